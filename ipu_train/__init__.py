@@ -1,0 +1,49 @@
+"""Batch norm, loss scaling and gradient accumulation that stay right however a batch is cut."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ipu_train.batch_config import BatchConfig
+
+if TYPE_CHECKING:
+    from ipu_train._library import (
+        BatchNormIPU,
+        add_bn_moving_vars_updates_to_optimizer,
+        add_gradient_accumulation_to_optimizer,
+        add_loss_scaling_to_optimizer,
+        build_model,
+        defer_batch_norm,
+        load_model,
+        recalibrate,
+        to_stock_batch_norm,
+        wrap_optimizer,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchConfig",
+    "BatchNormIPU",
+    "add_bn_moving_vars_updates_to_optimizer",
+    "add_gradient_accumulation_to_optimizer",
+    "add_loss_scaling_to_optimizer",
+    "build_model",
+    "defer_batch_norm",
+    "load_model",
+    "recalibrate",
+    "to_stock_batch_norm",
+    "wrap_optimizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # TensorFlow takes seconds to load, which `--help` and `--dry-run` should not pay.
+    if name in __all__:
+        return getattr(importlib.import_module("ipu_train._library"), name)
+    raise AttributeError(f"module 'ipu_train' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,36 @@
+"""The public names that need TensorFlow. Loading any one registers all our classes with Keras."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ipu_train.compat import keras
+from ipu_train.model.catalog import build_model
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.conversion import defer_batch_norm, to_stock_batch_norm
+from ipu_train.normalization.recalibration import recalibrate
+from ipu_train.optimizers.wrappers import (
+    add_bn_moving_vars_updates_to_optimizer,
+    add_gradient_accumulation_to_optimizer,
+    add_loss_scaling_to_optimizer,
+    wrap_optimizer,
+)
+
+__all__ = [
+    "BatchNormIPU",
+    "add_bn_moving_vars_updates_to_optimizer",
+    "add_gradient_accumulation_to_optimizer",
+    "add_loss_scaling_to_optimizer",
+    "build_model",
+    "defer_batch_norm",
+    "load_model",
+    "recalibrate",
+    "to_stock_batch_norm",
+    "wrap_optimizer",
+]
+
+
+def load_model(path: str | os.PathLike[str], **kwargs: Any) -> keras.Model:
+    """`keras.models.load_model`, for files that hold this library's layers or optimizers."""
+    return keras.models.load_model(os.fspath(path), **kwargs)

@@ -1,0 +1,72 @@
+"""How a global batch is cut into replicas, accumulation steps and micro-batches."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, init=False)
+class BatchConfig:
+    """`global_batch_size = micro_batch_size * num_replicas * gradient_accumulation_count`.
+
+    Give exactly one of `gradient_accumulation_count` and `global_batch_size`. A global size that
+    does not divide is rounded to the nearest count, at least 1, with a warning.
+    """
+
+    micro_batch_size: int
+    num_replicas: int
+    gradient_accumulation_count: int
+    global_batch_size: int
+
+    def __init__(
+        self,
+        micro_batch_size: int = 1,
+        num_replicas: int = 1,
+        gradient_accumulation_count: int | None = None,
+        global_batch_size: int | None = None,
+    ) -> None:
+        if (gradient_accumulation_count is None) == (global_batch_size is None):
+            raise ValueError(
+                "Give exactly one of gradient_accumulation_count and global_batch_size; "
+                "the other follows from it."
+            )
+        micro_batch_size = _positive("micro_batch_size", micro_batch_size)
+        num_replicas = _positive("num_replicas", num_replicas)
+        per_step = micro_batch_size * num_replicas
+        if global_batch_size is None:
+            count = _positive("gradient_accumulation_count", gradient_accumulation_count)
+        else:
+            asked = _positive("global_batch_size", global_batch_size)
+            count = max(1, (2 * asked + per_step) // (2 * per_step))
+            if count * per_step != asked:
+                warnings.warn(
+                    f"A global batch of {asked} does not divide into micro-batches of "
+                    f"{micro_batch_size} on {num_replicas} replica(s); using {count * per_step}.",
+                    stacklevel=2,
+                )
+        object.__setattr__(self, "micro_batch_size", micro_batch_size)
+        object.__setattr__(self, "num_replicas", num_replicas)
+        object.__setattr__(self, "gradient_accumulation_count", count)
+        object.__setattr__(self, "global_batch_size", count * per_step)
+
+    @property
+    def num_micro_batches_per_weight_update(self) -> int:
+        """Counted over all replicas."""
+        return self.gradient_accumulation_count * self.num_replicas
+
+    def get_num_micro_batches_per_epoch(self, dataset_size: int) -> int:
+        """The micro-batches, over all replicas, of the whole updates that the data can fill."""
+        if dataset_size < self.global_batch_size:
+            raise ValueError(
+                f"global_batch_size is {self.global_batch_size}, but the data holds only "
+                f"{dataset_size} examples. Lower it, or gradient_accumulation_count."
+            )
+        return dataset_size // self.global_batch_size * self.num_micro_batches_per_weight_update
+
+
+def _positive(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

@@ -1,0 +1,34 @@
+"""The seam between Keras 2.6 (the Poplar SDK's) and Keras 3.
+
+No other package tests a version or touches a private API of Keras. `keras2` and `keras3` define
+the same names, and `tests/test_private_apis.py` pins what they assume.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ipu_train.compat.common import (
+    KERAS_3,
+    all_layers,
+    current_graph,
+    in_loop_body,
+    in_recomputation,
+    is_ipu_strategy,
+    keras,
+)
+
+if TYPE_CHECKING or KERAS_3:
+    from ipu_train.compat import keras3 as generation
+else:
+    from ipu_train.compat import keras2 as generation
+
+__all__ = [
+    "all_layers",
+    "current_graph",
+    "generation",
+    "in_loop_body",
+    "in_recomputation",
+    "is_ipu_strategy",
+    "keras",
+]

@@ -1,0 +1,85 @@
+"""What both Keras generations need, and TensorFlow offers no public API for."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import keras as _keras_package
+import tensorflow as tf
+
+KERAS_3 = not _keras_package.__version__.startswith("2.")
+
+# Keras 2.6 publishes its API only under `tf.keras`.
+if KERAS_3:
+    import keras
+else:
+    from tensorflow import keras
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError("ipu_train needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow.")
+
+
+def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layer itself and every layer inside it, at any depth, once each."""
+    return list(model._flatten_layers())
+
+
+def current_graph() -> tf.Graph | None:
+    """The graph being traced, or None in eager mode."""
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def in_loop_body(graph: tf.Graph | None) -> bool:
+    return type(graph).__name__ == "WhileBodyFuncGraph"
+
+
+def in_recomputation() -> bool:
+    """Whether the backward pass of a `tf.recompute_grad` segment is on the call stack."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "inner_recompute_grad" for frame, _ in frames)
+
+
+def is_ipu_strategy(strategy: tf.distribute.Strategy) -> bool:
+    """Goes by class name, so that the library never has to import the SDK."""
+    names = [cls.__name__ for cls in type(strategy).__mro__]
+    return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
+
+
+def unique_id(variable: tf.Variable) -> str:
+    """One key for a variable and for each replica's copy of it."""
+    holder = getattr(variable, "handle", None) if not hasattr(variable, "values") else None
+    for source in (variable, holder):
+        container = getattr(source, "_distributed_container", None)
+        if container is not None:
+            return str(container()._unique_id)
+    return str(variable._unique_id)
+
+
+class _Hidden:
+    """Makes an inherited attribute look absent."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError
+
+
+def inert_loss_scale_optimizer() -> type:
+    """A subclass of `LossScaleOptimizer` that behaves as the plain base optimizer.
+
+    Under `mixed_float16`, `compile` wraps any optimizer that is not a `LossScaleOptimizer`
+    already. That wrapper drops micro-batches (Keras 3) or unscales the moments (Keras 2.6).
+    """
+    scaler, plain = keras.mixed_precision.LossScaleOptimizer, keras.optimizers.Optimizer
+    inherited = {name: value for cls in plain.__mro__[::-1] for name, value in vars(cls).items()}
+    overrides = {}
+    for cls in set(scaler.__mro__) - set(plain.__mro__):
+        for name in vars(cls):
+            if name not in ("__dict__", "__weakref__") and "_api_" not in name:
+                overrides[name] = inherited.get(name, _Hidden())
+    return type("InertLossScaleOptimizer", (scaler,), overrides)
+
+
+TWO_LOSS_SCALES = (
+    "This optimizer scales the loss itself, so {other} would be a second owner of the scale. "
+    "Remove it, and choose the scale with add_loss_scaling_to_optimizer."
+)

@@ -1,0 +1,174 @@
+"""Keras 2.6's side of the seam."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, Iterable, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat.common import TWO_LOSS_SCALES, keras, unique_id
+
+MODEL_FILE = "model.h5"
+READABLE_MODEL_SUFFIXES = (".h5",)
+TRAINS_IN_BFLOAT16 = False
+STOCK_BATCH_NORM_READS_MASKS = False
+STOCK_GROUP_NORM = None
+KEEP_FLOAT32 = {"experimental_autocast": False}
+FUSED_DTYPES = ("float32", "float16")
+
+
+def stock_variance_is_unbiased(rank: int, axes: Sequence[int], fused: bool | None) -> bool:
+    """The stock layer applies Bessel's correction exactly where it takes the fused kernel."""
+    return fused is not False and rank in (4, 5) and list(axes) in ([1], [rank - 1])
+
+
+def fused_batch_norm_is_stable() -> bool:
+    return True  # As the stock layer; the IPU's distributed batch norm needs this kernel.
+
+
+def resolve_training(training: Any) -> Any:
+    return keras.backend.learning_phase() if training is None else training
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    return variable
+
+
+def variable_key(variable: Any) -> str:
+    return unique_id(variable)
+
+
+def is_graph_model(layer: keras.layers.Layer) -> bool:
+    """Whether it is a functional or Sequential model, which can be rebuilt layer by layer."""
+    return isinstance(layer, keras.Sequential) or getattr(layer, "_is_graph_network", False)
+
+
+def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.Model:
+    """An uncompiled model of the same graph, in the layers that `copy_layer` gives."""
+    return keras.models.clone_model(model, clone_function=copy_layer)
+
+
+def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
+    copy.build(original._build_input_shape)
+
+
+def set_own_trainable(layer: keras.layers.Layer, trainable: bool) -> None:
+    """Sets the flag without passing it down to the layers inside."""
+    layer._trainable = trainable
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    model.compile()  # Or Keras warns that there are no metrics to save.
+    model.save(str(path), include_optimizer=False)
+
+
+def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    learning_rate = optimizer._hyper.get("learning_rate")
+    return learning_rate if callable(learning_rate) else None
+
+
+def copy_settings_outside_config(source: Any, target: Any) -> None:
+    target.gradient_transformers = source.gradient_transformers
+
+
+class WrapperHooks(keras.optimizers.Optimizer):
+    """Routes Keras 2.6's optimizer calls, and the SDK's, to `self._update`, a `WeightUpdate`.
+
+    The SDK refuses an optimizer that overrides `minimize`.
+    """
+
+    _update: Any
+
+    @property
+    def _is_wrapped_by_loss_scale_optimizer(self) -> bool:
+        raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
+
+    def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
+        with tf.init_scope(), self._distribution_strategy_scope():
+            initializer = keras.initializers.Constant(value)
+            return self.add_weight(name, shape, tf.as_dtype(dtype), initializer, trainable=False)
+
+    @property
+    def weights(self) -> list[tf.Variable]:
+        return [*super().weights, *self._update.state]
+
+    def variables(self) -> list[tf.Variable]:
+        return self.weights
+
+    def build(self, variables: Sequence[Any]) -> None:
+        with tf.init_scope():
+            self._create_all_weights(variables)
+
+    def _create_all_weights(self, var_list: Sequence[Any]) -> None:
+        self._update.create_scalars()
+        super()._create_all_weights(self._update.trained(var_list))
+        self._update.build(var_list)
+
+    def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return self._update.scale_loss(super()._transform_loss(loss))
+
+    def get_gradients(self, loss: tf.Tensor, params: Any) -> list[tf.Tensor]:
+        """The SDK's way to the loss. It wants a gradient even for a layer in inference mode."""
+        variables = tf.nest.flatten(params)
+        gradients = tf.gradients(self._update.scale_loss(loss), variables)
+        unreached = [v for g, v in zip(gradients, variables) if g is None]
+        for variable in self._update.trained(unreached):
+            raise ValueError(f"{variable.name} has no gradient: the loss does not depend on it.")
+        return [
+            tf.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(gradients, variables)
+        ]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        name: str | None = None,
+        experimental_aggregate_gradients: bool = True,
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        self.build([variable for _, variable in pairs])
+        return self._update.apply(pairs, reduce=experimental_aggregate_gradients)
+
+    def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
+        if not isinstance(self, RuleHooks):
+            gradients = [tf.cast(g, v.dtype) for g, v in zip(gradients, variables)]
+        if variables:
+            pairs = zip(gradients, variables)
+            super().apply_gradients(pairs, experimental_aggregate_gradients=False)
+        else:
+            self.iterations.assign_add(1)
+
+
+class RuleHooks(keras.optimizers.Optimizer):
+    """Routes Keras 2.6's optimizer calls to an `UpdateRule`."""
+
+    _HAS_AGGREGATE_GRAD = True
+
+    def __init__(self, learning_rate: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(name or type(self).__name__, **kwargs)
+        self._set_hyper("learning_rate", learning_rate)
+
+    def add_float32_slot(self, name: str, shape: Sequence[int]) -> tf.Variable:
+        # `add_slot` would give a float16 weight float16 state, in which squares underflow.
+        with self._distribution_strategy_scope():
+            slot = self.add_weight(name, shape, tf.float32, "zeros", trainable=False)
+        self._weights.append(slot)
+        return slot
+
+    def _create_slots(self, var_list: Sequence[Any]) -> None:
+        self.create_slots(var_list)
+
+    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> tf.Operation:
+        return self.update_variable(var, grad, self._decayed_lr(tf.float32))
+
+    def _resource_apply_sparse(
+        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
+    ) -> Any:
+        return self._resource_apply_dense(tf.IndexedSlices(grad, indices, tf.shape(var)), var)
+
+    def step_count(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.iterations)
+
+    def get_config(self) -> dict[str, Any]:
+        learning_rate = self._serialize_hyperparameter("learning_rate")
+        return {**super().get_config(), "learning_rate": learning_rate}

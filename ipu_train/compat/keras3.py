@@ -1,0 +1,143 @@
+"""Keras 3's side of the seam."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat.common import TWO_LOSS_SCALES, keras, unique_id
+
+MODEL_FILE = "model.keras"
+READABLE_MODEL_SUFFIXES = (".keras", ".h5")
+TRAINS_IN_BFLOAT16 = True
+STOCK_BATCH_NORM_READS_MASKS = True
+STOCK_GROUP_NORM = keras.layers.GroupNormalization
+KEEP_FLOAT32 = {"autocast": False}
+FUSED_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def stock_variance_is_unbiased(rank: int, axes: Sequence[int], fused: bool | None) -> bool:
+    return False
+
+
+def fused_batch_norm_is_stable() -> bool:
+    # XLA expands the fused kernel to E[x^2] - E[x]^2, which cancels when the mean is large.
+    return tf.__internal__.get_enclosing_xla_context() is None
+
+
+def resolve_training(training: Any) -> Any:
+    return training
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def variable_key(variable: Any) -> str:
+    return unique_id(tf_variable(variable))
+
+
+def is_graph_model(layer: keras.layers.Layer) -> bool:
+    """Whether it is a functional or Sequential model, which can be rebuilt layer by layer."""
+    return isinstance(layer, keras.Model) and isinstance(layer, (keras.Sequential, keras.Function))
+
+
+def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.Model:
+    """An uncompiled model of the same graph, in the layers that `copy_layer` gives."""
+    # `clone_model` would compile the clone, with an optimizer that no longer suits it.
+    compiled, model.compiled = model.compiled, False
+    try:
+        return keras.models.clone_model(model, clone_function=copy_layer)
+    finally:
+        model.compiled = compiled
+
+
+def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
+    copy.build_from_config(original.get_build_config())
+
+
+def set_own_trainable(layer: keras.layers.Layer, trainable: bool) -> None:
+    """Sets the flag without passing it down to the layers inside."""
+    layer._trainable = trainable
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    model.save(path)
+
+
+def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    return optimizer._learning_rate if callable(optimizer._learning_rate) else None
+
+
+def copy_settings_outside_config(source: Any, target: Any) -> None:
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
+
+
+class WrapperHooks(keras.optimizers.Optimizer):
+    """Routes Keras 3's optimizer calls to `self._update`, a `WeightUpdate`."""
+
+    _update: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Keras's LossScaleOptimizer clears this on the optimizer that it wraps.
+        if name == "loss_scale_factor" and hasattr(self, "_update"):
+            raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
+        super().__setattr__(name, value)
+
+    def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
+        initializer = keras.initializers.Constant(value)
+        return self.add_variable(tuple(shape), initializer, dtype, name=name).value
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if not self.built:
+            self._update.create_scalars()
+            super().build(self._update.trained(variables))
+            self._update.build(variables)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if trainable_variables is None and not self.built:
+            raise ValueError("Call build(variables) first, or pass the variables to apply().")
+        variables = list(trainable_variables or self._update.variables)
+        if len(grads) != len(variables):
+            raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
+        if not self.built:
+            with keras.name_scope(self.name):
+                self.build(variables)
+            self.built = True
+        self._check_variables_are_known(self._update.trained(variables))
+        self._update.apply(list(zip(grads, variables)))
+
+    def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
+        if variables:
+            super().apply(list(gradients), list(variables))
+        else:
+            self._iterations.assign_add(1)
+
+    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
+        return grads_and_vars  # Reduced already, ahead of clipping.
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        super().finalize_variable_values(self._update.trained(var_list))
+        self._update.review_training()
+
+
+class RuleHooks(keras.optimizers.Optimizer):
+    """Routes Keras 3's optimizer calls to an `UpdateRule`."""
+
+    def add_float32_slot(self, name: str, shape: Sequence[int]) -> tf.Variable:
+        return self.add_variable(tuple(shape), "zeros", "float32", name=name).value
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if not self.built:
+            super().build(variables)
+            self.create_slots(variables)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        self.update_variable(tf_variable(variable), gradient, learning_rate)
+
+    def step_count(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.iterations)

@@ -1,0 +1,1 @@
+"""Batch norm whose moving statistics travel to the optimizer as gradients."""

@@ -1,0 +1,248 @@
+"""The deferred batch-norm layer."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat import generation, keras
+from ipu_train.normalization import kernels, pooling
+from ipu_train.normalization.carriers import Carrier, MomentChannel
+from ipu_train.normalization.pooling import Moments
+
+# Arguments of the stock layer that are accepted only while switched off, and why.
+_UNSUPPORTED = {
+    "renorm": "it needs weights beyond the four of batch norm",
+    "adjustment": "apply it in a layer of its own",
+    "virtual_batch_size": "use micro-batches of that size, with gradient accumulation",
+}
+_SERIALIZERS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+_SERIALIZED = (
+    *(f"{weight}_{kind}" for weight in ("beta", "gamma") for kind in _SERIALIZERS),
+    "moving_mean_initializer",
+    "moving_variance_initializer",
+)
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class BatchNormIPU(keras.layers.Layer):
+    """Keras's `BatchNormalization`, with a forward pass that writes no variable.
+
+    It has the stock layer's arguments and weights, and normalizes each micro-batch by its own
+    moments. Those moments leave as the gradients of `moving_mean` and `moving_variance`, which are
+    therefore listed as trainable. An optimizer from `wrap_optimizer` or
+    `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per update.
+
+    `unbiased_variance` says whether the stored variance has Bessel's correction. By default it
+    does where the installed stock layer's does.
+    """
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        *,
+        synchronized: bool = False,
+        fused: bool | None = None,
+        unbiased_variance: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for name, reason in _UNSUPPORTED.items():
+            if kwargs.pop(name, None):
+                raise ValueError(f"BatchNormIPU does not support {name}: {reason}.")
+        for name in ("renorm_clipping", "renorm_momentum"):
+            kwargs.pop(name, None)
+        super().__init__(**kwargs)
+        if epsilon < 0:
+            raise ValueError(f"epsilon cannot be negative, but is {epsilon}.")
+        self.axis = axis if isinstance(axis, int) else tuple(axis)
+        self.momentum = checked_momentum("momentum", momentum)
+        self.epsilon = float(epsilon)
+        self.center = center
+        self.scale = scale
+        self.beta_initializer = keras.initializers.get(beta_initializer)
+        self.gamma_initializer = keras.initializers.get(gamma_initializer)
+        self.moving_mean_initializer = keras.initializers.get(moving_mean_initializer)
+        self.moving_variance_initializer = keras.initializers.get(moving_variance_initializer)
+        self.beta_regularizer = keras.regularizers.get(beta_regularizer)
+        self.gamma_regularizer = keras.regularizers.get(gamma_regularizer)
+        self.beta_constraint = keras.constraints.get(beta_constraint)
+        self.gamma_constraint = keras.constraints.get(gamma_constraint)
+        self.synchronized = synchronized
+        self.fused = fused
+        self.unbiased_variance = unbiased_variance
+        self.supports_masking = True
+        self._channel = MomentChannel(self.name)
+        self._values_per_example: int | None = None
+        self._observer: Callable[[Moments], None] | None = None
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        shape = tuple(input_shape)
+        rank = len(shape)
+        given = (self.axis,) if isinstance(self.axis, int) else self.axis
+        axes = sorted({axis % rank for axis in given if -rank <= axis < rank})
+        if len(axes) != len(given) or any(shape[axis] is None for axis in axes):
+            raise ValueError(
+                f"Layer {self.name!r} needs axis={self.axis} to name distinct axes of known "
+                f"length, but its input has shape {shape}."
+            )
+        self.input_spec = keras.layers.InputSpec(ndim=rank, axes={a: shape[a] for a in axes})
+        self._reduced_axes = tuple(axis for axis in range(rank) if axis not in axes)
+        self._broadcast_shape = tuple(shape[a] if a in axes else 1 for a in range(rank))
+        self._stock_is_unbiased = self.dtype != "float64" and generation.stock_variance_is_unbiased(
+            rank, axes, self.fused
+        )
+
+        def add(name: str, constraint: Any, regularizer: Any = None) -> Any:
+            return self.add_weight(
+                name=name,
+                shape=(shape[axes[0]],) if len(axes) == 1 else self._broadcast_shape,
+                dtype="float64" if self.dtype == "float64" else "float32",
+                initializer=getattr(self, f"{name}_initializer"),
+                regularizer=regularizer,
+                constraint=constraint,
+                trainable=True,
+                **generation.KEEP_FLOAT32,
+            )
+
+        self.gamma = (
+            add("gamma", self.gamma_constraint, self.gamma_regularizer) if self.scale else None
+        )
+        self.beta = (
+            add("beta", self.beta_constraint, self.beta_regularizer) if self.center else None
+        )
+        self.moving_mean = add("moving_mean", Carrier(self, is_mean=True))
+        self.moving_variance = add("moving_variance", Carrier(self, is_mean=False))
+        self.built = True
+
+    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        inputs = tf.cast(inputs, self.compute_dtype)
+        mask = mask if generation.STOCK_BATCH_NORM_READS_MASKS else None
+        training = self.trainable and generation.resolve_training(training)
+        if tf.is_tensor(training):
+            return tf.cond(
+                tf.cast(training, tf.bool),
+                lambda: self._normalize_by_batch(inputs, mask),
+                lambda: self._normalize_by_statistics(inputs),
+            )
+        if training:
+            return self._normalize_by_batch(inputs, mask)
+        return self._normalize_by_statistics(inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        config["axis"] = self.axis if isinstance(self.axis, int) else list(self.axis)
+        for name in ("momentum", "epsilon", "center", "scale"):
+            config[name] = getattr(self, name)
+        for name in ("synchronized", "fused", "unbiased_variance"):
+            config[name] = getattr(self, name)
+        for name in _SERIALIZED:
+            config[name] = _SERIALIZERS[name.rsplit("_", 1)[1]].serialize(getattr(self, name))
+        return config
+
+    def _normalize_by_batch(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        moving_mean = tf.convert_to_tensor(self.moving_mean)
+        plain = mask is None and not self.synchronized
+        if plain and self._can_fuse(inputs) and generation.fused_batch_norm_is_stable():
+            outputs, moments = kernels.fused_training(inputs, *self._affine(), self.epsilon)
+        else:
+            values = tf.cast(inputs, moving_mean.dtype)
+            mean, variance, count = kernels.moments(
+                values, self._reduced_axes, mask, self.synchronized
+            )
+            outputs = self._normalize(values, mean, variance)
+            shape = moving_mean.shape
+            moments = Moments(tf.reshape(mean, shape), tf.reshape(variance, shape), count)
+        if self._observer is not None:
+            self._observer(moments)
+        positions = [inputs.shape[axis] for axis in self._reduced_axes if axis != 0]
+        self._values_per_example = tf.TensorShape(positions).num_elements()
+        moving_variance = tf.convert_to_tensor(self.moving_variance)
+        return self._channel.send(outputs, moments, moving_mean, moving_variance)
+
+    def _normalize_by_statistics(self, inputs: tf.Tensor) -> tf.Tensor:
+        # A true gradient here would be mistaken for moments.
+        mean = tf.stop_gradient(tf.convert_to_tensor(self.moving_mean))
+        variance = tf.stop_gradient(tf.convert_to_tensor(self.moving_variance))
+        if self._can_fuse(inputs):
+            return kernels.fused_inference(inputs, mean, variance, *self._affine(), self.epsilon)
+        return self._normalize(tf.cast(inputs, mean.dtype), mean, variance)
+
+    def _normalize(self, values: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+        mean, variance, gamma, beta = (
+            tf.reshape(x, self._broadcast_shape) for x in (mean, variance, *self._affine())
+        )
+        outputs = (values - mean) * (gamma * tf.math.rsqrt(variance + self.epsilon)) + beta
+        return tf.cast(outputs, self.compute_dtype)
+
+    def _affine(self) -> tuple[tf.Tensor, tf.Tensor]:
+        shape, dtype = self.moving_mean.shape, self.moving_mean.dtype
+        return (
+            tf.convert_to_tensor(self.gamma) if self.scale else tf.ones(shape, dtype),
+            tf.convert_to_tensor(self.beta) if self.center else tf.zeros(shape, dtype),
+        )
+
+    def _can_fuse(self, inputs: tf.Tensor) -> bool:
+        return (
+            self.fused is not False
+            and inputs.shape.rank == 4
+            and self._reduced_axes == (0, 1, 2)
+            and inputs.dtype.name in generation.FUSED_DTYPES
+        )
+
+    # What the optimizer and `recalibrate` ask of the layer.
+
+    def _micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
+        """Values per channel in the micro-batch whose gradients were taken last."""
+        count = self._channel.last_count()
+        if count is not None:
+            return count
+        if self._values_per_example is None and self._stores_unbiased():
+            raise ValueError(
+                f"Layer {self.name!r} cannot count its samples for Bessel's correction. Give its "
+                "input a fixed height and width, or build it with unbiased_variance=False."
+            )
+        return tf.constant(float(micro_batch_size * (self._values_per_example or 1)))
+
+    def _stores_unbiased(self) -> bool:
+        return self._stock_is_unbiased if self.unbiased_variance is None else self.unbiased_variance
+
+    def _move_statistics(self, pooled: Moments, momentum: float) -> None:
+        variance = pooled.variance
+        if self._stores_unbiased():
+            variance = pooling.unbiased(variance, pooled.count)
+        for statistic, target in (
+            (self.moving_mean, pooled.mean),
+            (self.moving_variance, variance),
+        ):
+            variable = generation.tf_variable(statistic)
+            old = tf.convert_to_tensor(variable)
+            variable.assign(
+                tf.where(pooled.count > 0, old * momentum + target * (1 - momentum), old)
+            )
+
+
+def checked_momentum(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)

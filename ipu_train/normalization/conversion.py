@@ -1,0 +1,117 @@
+"""Swapping a model's batch-norm layers between the stock and the deferred kind."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ipu_train.compat import all_layers, generation, keras
+from ipu_train.normalization.batch_norm import BatchNormIPU
+
+Layer = keras.layers.Layer
+StockBatchNorm = keras.layers.BatchNormalization
+
+
+def defer_batch_norm(model: keras.Model) -> keras.Model:
+    """An uncompiled copy of `model` with `BatchNormIPU` in place of `BatchNormalization`.
+
+    Weights, names, frozen layers and sharing carry over. The original is left as it is.
+    """
+
+    def deferred(layer: Layer) -> Layer:
+        return BatchNormIPU.from_config({**layer.get_config(), **_unfused(layer)})
+
+    remedy = "Write ipu_train.BatchNormIPU in its code where it has BatchNormalization."
+    return _Converter(StockBatchNorm, deferred, remedy).convert(model)
+
+
+def to_stock_batch_norm(model: keras.Model) -> keras.Model:
+    """The reverse of `defer_batch_norm`: a copy that plain Keras can load and run."""
+
+    def stock(layer: Layer) -> Layer:
+        config = layer.get_config()
+        del config["unbiased_variance"], config["fused"]
+        if not config["synchronized"]:
+            del config["synchronized"]
+        if not isinstance(config["axis"], int) and len(config["axis"]) == 1:
+            (config["axis"],) = config["axis"]
+        return StockBatchNorm.from_config(config)
+
+    remedy = (
+        "Build it again with keras.layers.BatchNormalization, and copy each layer's weights "
+        "with get_weights and set_weights."
+    )
+    return _Converter(BatchNormIPU, stock, remedy).convert(model)
+
+
+def _unfused(layer: Layer) -> dict[str, bool]:
+    # Keras 2.6 leaves this out of its config, though it decides which variance is stored.
+    return {"fused": False} if getattr(layer, "fused", None) is False else {}
+
+
+class _Converter:
+    def __init__(self, kind: type, replace: Callable[[Layer], Layer], remedy: str) -> None:
+        self._kind = kind
+        self._replace = replace
+        self._remedy = remedy
+        self._copies: dict[int, tuple[Layer, Layer]] = {}
+
+    def convert(self, model: keras.Model) -> keras.Model:
+        if not generation.is_graph_model(model):
+            raise self._opaque(model)
+        converted = self._copy_of(model)
+        for original, copy in self._copies.values():
+            if copy is not original and not generation.is_graph_model(original):
+                _copy_weights(original, copy)
+        # Outermost first, since setting the flag passes it down.
+        for original, copy in reversed(self._copies.values()):
+            if generation.is_graph_model(original):
+                generation.set_own_trainable(copy, original.trainable)
+            else:
+                for source, target in zip(all_layers(original), all_layers(copy)):
+                    target.trainable = source.trainable
+        return converted
+
+    def _copy_of(self, layer: Layer) -> Layer:
+        if id(layer) not in self._copies:
+            self._copies[id(layer)] = (layer, self._copy(layer))
+        return self._copies[id(layer)][1]
+
+    def _copy(self, layer: Layer) -> Layer:
+        if generation.is_graph_model(layer):
+            return generation.clone_graph(layer, self._copy_of)
+        if type(layer) is self._kind:
+            return self._replace(layer)
+        if any(isinstance(inner, self._kind) for inner in all_layers(layer)):
+            raise self._opaque(layer)
+        # A config holds neither a Lambda's globals nor an adapted vocabulary.
+        if isinstance(layer, keras.layers.Lambda) or hasattr(layer, "get_vocabulary"):
+            return layer
+        try:
+            return type(layer).from_config(layer.get_config())
+        except (NotImplementedError, TypeError, ValueError) as error:
+            if not layer.weights:
+                return layer
+            raise ValueError(
+                f"Layer {layer.name!r} cannot be copied: give {type(layer).__name__} a "
+                "get_config method that returns its constructor's arguments."
+            ) from error
+
+    def _opaque(self, layer: Layer) -> ValueError:
+        return ValueError(
+            f"{layer.name!r} is of the subclassed type {type(layer).__name__}, whose layers "
+            f"cannot be swapped from outside. {self._remedy}"
+        )
+
+
+def _copy_weights(original: Layer, copy: Layer) -> None:
+    if not original.weights:
+        return
+    if not copy.built:
+        generation.build_like(copy, original)
+    # Keras 2.6 orders weights by whether they are frozen.
+    for source, target in zip(all_layers(original), all_layers(copy)):
+        target.trainable = source.trainable
+    copy.set_weights(original.get_weights())
+    for layer in all_layers(copy):
+        if hasattr(layer, "finalize_state"):
+            layer.finalize_state()

@@ -1,0 +1,72 @@
+"""Normalizing a batch: by the fused kernel where it applies, by plain ops elsewhere."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import tensorflow as tf
+
+from ipu_train.normalization.pooling import Moments
+
+
+def fused_training(
+    inputs: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, Moments]:
+    """Normalizes channels-last images by their own moments, and returns those too."""
+    nothing = tf.zeros([0])
+    result = tf.raw_ops.FusedBatchNormV3(
+        x=inputs, scale=gamma, offset=beta, mean=nothing, variance=nothing, epsilon=epsilon
+    )
+    count = _count(inputs, (0, 1, 2), gamma.dtype)
+    # The kernel reports the variance with Bessel's correction.
+    variance = result.batch_variance * ((count - 1) / tf.maximum(count, 1))
+    return result.y, Moments(result.batch_mean, variance, count)
+
+
+def fused_inference(
+    inputs: tf.Tensor,
+    mean: tf.Tensor,
+    variance: tf.Tensor,
+    gamma: tf.Tensor,
+    beta: tf.Tensor,
+    epsilon: float,
+) -> tf.Tensor:
+    return tf.raw_ops.FusedBatchNormV3(
+        x=inputs,
+        scale=gamma,
+        offset=beta,
+        mean=mean,
+        variance=variance,
+        epsilon=epsilon,
+        is_training=False,
+    ).y
+
+
+def moments(
+    values: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None, across_replicas: bool
+) -> Moments:
+    """Moments over `axes`, which keep a length of 1. The count is always this replica's own."""
+    if mask is None:
+        weights, count = None, _count(values, axes, values.dtype)
+    else:
+        weights = tf.cast(mask, values.dtype)
+        while weights.shape.rank < values.shape.rank:
+            weights = weights[..., None]
+        weights = tf.broadcast_to(weights, tf.shape(values))
+        count = tf.reduce_max(tf.reduce_sum(weights, axes))
+
+    def average(terms: tf.Tensor) -> tf.Tensor:
+        sums = [tf.reduce_sum(terms if weights is None else terms * weights, axes, True), count]
+        if across_replicas:
+            sums = tf.distribute.get_replica_context().all_reduce("sum", sums)
+        return sums[0] / tf.maximum(sums[1], 1)
+
+    mean = average(values)
+    return Moments(mean, average(tf.square(values - tf.stop_gradient(mean))), count)
+
+
+def _count(values: tf.Tensor, axes: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+    known = tf.TensorShape([values.shape[axis] for axis in axes]).num_elements()
+    if known is not None:
+        return tf.constant(known, dtype)
+    return tf.reduce_prod(tf.cast(tf.gather(tf.shape(values), list(axes)), dtype))

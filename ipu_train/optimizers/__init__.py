@@ -1,0 +1,1 @@
+"""The weight update: loss scaling, accumulation, update rules and schedules."""

@@ -1,0 +1,1 @@
+"""Re-exports from `ipu_train`, for programs run from the checkout."""
