@@ -1,0 +1,1 @@
+"""Typed settings, from recipes and flags. Nothing here imports TensorFlow."""

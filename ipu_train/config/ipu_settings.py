@@ -1,0 +1,143 @@
+"""The options that describe an IPU program, and the SDK's rules for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_train.config.option import option
+from ipu_train.config.values import Choice, ListOf, Parser, boolean, integer, number, text
+from ipu_train.errors import UserError
+
+
+def _poplar(default: Any, parse: Parser, help: str) -> Any:
+    return option(default, parse, help, poplar_only=True)
+
+
+@dataclass(frozen=True)
+class PipelineOptions:
+    """Pipeline"""
+
+    pipeline_splits: tuple[str, ...] = option(
+        (), ListOf(text), "Layers that each start a stage.", may_change=True
+    )
+    device_mapping: tuple[int, ...] = option(
+        (), ListOf(integer(0)), "The IPU of each stage; one each if not given.", may_change=True
+    )
+    pipeline_schedule: str = option(
+        "Grouped",
+        Choice("Grouped", "Interleaved", "Sequential"),
+        "How stages overlap.",
+        may_change=True,
+    )
+    recomputation: bool = option(
+        False, boolean, "Recompute each stage's activations to save memory.", may_change=True
+    )
+
+    @property
+    def num_stages(self) -> int:
+        return len(self.pipeline_splits) + 1
+
+    @property
+    def stage_devices(self) -> tuple[int, ...]:
+        return self.device_mapping or tuple(range(self.num_stages))
+
+    @property
+    def ipus_per_replica(self) -> int:
+        """The SDK rounds up to a power of two."""
+        return 1 << max(self.stage_devices).bit_length()
+
+    def check_pipeline(self, accumulation_count: int, images_per_step: int, training: bool) -> None:
+        stages, devices, schedule = self.num_stages, self.stage_devices, self.pipeline_schedule
+        if self.recomputation and stages == 1:
+            raise UserError("recomputation works stage by stage: give pipeline-splits too.")
+        if len(set(self.pipeline_splits)) != len(self.pipeline_splits):
+            raise UserError("pipeline-splits names a layer twice; name each once.")
+        if len(devices) != stages:
+            raise UserError(
+                f"device-mapping has {len(devices)} entries, but pipeline-splits makes {stages} "
+                "stage(s). Give one IPU for each stage."
+            )
+        if sorted(set(devices)) != list(range(len(set(devices)))):
+            raise UserError(f"device-mapping {list(devices)} has gaps: count the IPUs up from 0.")
+        if stages == 1 or not training:
+            return
+        if schedule == "Interleaved" and len(set(devices)) < stages:
+            raise UserError(
+                "pipeline-schedule Interleaved cannot put two stages on one IPU. Change "
+                "device-mapping, or use Grouped or Sequential."
+            )
+        multiple = {"Grouped": 2 * stages, "Interleaved": stages, "Sequential": 1}[schedule]
+        if accumulation_count % multiple:
+            allowed = -(-accumulation_count // multiple) * multiple
+            raise UserError(
+                f"With {stages} stages, pipeline-schedule {schedule} needs a "
+                f"gradient-accumulation-count that is a multiple of {multiple}, not "
+                f"{accumulation_count}. Use {allowed} (global-batch-size "
+                f"{allowed * images_per_step}), or pipeline-schedule Sequential."
+            )
+
+
+@dataclass(frozen=True)
+class PoplarOptions:
+    """Poplar (applied on an IPU; listed in the log elsewhere)"""
+
+    available_memory_proportion: tuple[float, ...] = _poplar(
+        (),
+        ListOf(number(most=100)),
+        "Percent of tile memory for temporaries: one value, or a convolution and a matmul value "
+        "for each stage.",
+    )
+    half_partials: bool = _poplar(False, boolean, "Sum convolutions and matmuls in float16.")
+    stable_norm: bool = _poplar(False, boolean, "Take the mean before the variance in norms.")
+    optimizer_state_offloading: bool = _poplar(
+        True, boolean, "Let optimizer state move to remote memory."
+    )
+    internal_exchange_optimization_target: str | None = _poplar(
+        None, Choice("cycles", "memory", "balanced"), "What exchange code is tuned for."
+    )
+    scheduling_algorithm: str = _poplar(
+        "CHOOSE_BEST",
+        Choice("CHOOSE_BEST", "CLUSTERING", "POST_ORDER", "LOOK_AHEAD", "SHORTEST_PATH"),
+        "How the compiler orders operations.",
+    )
+    max_cross_replica_buffer_size: int = _poplar(
+        0, integer(0, 2**62), "Bytes of all-reduces that may be merged."
+    )
+    max_reduce_many_buffer_size: int = _poplar(
+        0, integer(0, 2**62), "Bytes of reductions that may be merged."
+    )
+    min_remote_tensor_size: int = _poplar(
+        128, integer(0, 2**62), "Bytes below which a tensor stays on the chip."
+    )
+    conv_dithering: bool = _poplar(False, boolean, "Spread convolutions' placement over tiles.")
+    gather_conv_output: bool = _poplar(
+        False, boolean, "Lay convolutions' outputs out contiguously."
+    )
+    on_demand: bool = _poplar(
+        True, boolean, "Attach to IPUs only once compiled, and wait for them."
+    )
+    compile_only: bool = _poplar(
+        False, boolean, "Fill executable-cache-path without IPUs attached, and stop."
+    )
+    executable_cache_path: str | None = _poplar(None, text, "Folder that keeps compiled programs.")
+    ipu_version: str = _poplar(
+        "ipu2", Choice("ipu2", "ipu21", "ipu1"), "The chip that compile-only compiles for."
+    )
+    prefetch_depth: int = _poplar(1, integer(), "Micro-batches that the infeed holds ready.")
+    accelerator_side_reduction: bool = _poplar(
+        False, boolean, "Sum a pipeline's metrics on the IPU, once per weight update."
+    )
+    pipeline_validation_model: bool = _poplar(False, boolean, "Validate with the pipeline too.")
+    validation_num_replicas: int | None = _poplar(
+        None, integer(), "Replicas that validate; as many as the training IPUs hold if not given."
+    )
+    eight_bit_transfer: bool = option(
+        False, boolean, "Always in effect: images reach the device as 8 bits.", may_change=True
+    )
+    accelerator_side_preprocess: bool = option(
+        False, boolean, "Always in effect: the device normalizes the pixels.", may_change=True
+    )
+    fused_preprocessing: bool = option(
+        False, boolean, "Always in effect: normalizing is part of the model.", may_change=True
+    )

@@ -1,0 +1,128 @@
+"""Parsers for option values.
+
+Recipes and flags both arrive as text, in lists and mappings at most, so that the option's type
+decides what `16.16`, `ON` or `1e-4` means. A parser raises `ValueError` with what it expected.
+"""
+
+from __future__ import annotations
+
+import math
+from decimal import Decimal, InvalidOperation
+from typing import Any, Callable, Mapping
+
+from ipu_train.config.yaml_text import parse_inline
+from ipu_train.errors import suggestion
+
+Parser = Callable[[Any], Any]
+
+_TRUE = ("true", "t", "yes", "y", "on", "1")
+_FALSE = ("false", "f", "no", "n", "off", "0")
+
+
+def text(raw: Any) -> str:
+    if not isinstance(raw, str) or not raw.strip():
+        raise ValueError("expected one word or phrase")
+    return raw.strip()
+
+
+def boolean(raw: Any) -> bool:
+    word = str(raw).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError("expected true or false")
+    return word in _TRUE
+
+
+def _decimal(raw: Any, expected: str) -> Decimal:
+    try:
+        numerator, slash, denominator = text(raw).partition("/")
+        value = Decimal(numerator) / Decimal(denominator) if slash else Decimal(numerator)
+        if math.isfinite(value):
+            return value
+    except (ArithmeticError, InvalidOperation, ValueError):
+        pass
+    raise ValueError(f"expected {expected}")
+
+
+def integer(least: int = 1, most: int = 2**31 - 1) -> Parser:
+    expected = f"a whole number from {least} to {most}"
+
+    def parse(raw: Any) -> int:
+        value = _decimal(raw, expected)
+        if not least <= value <= most or value != value.to_integral_value():
+            raise ValueError(f"expected {expected}")
+        return int(value)
+
+    return parse
+
+
+def number(least: float = 0, most: float = math.inf, below: float = math.inf) -> Parser:
+    """A number or a fraction, such as 1/4."""
+    if below < math.inf:
+        expected = f"a number from {least:g} up to, but not including, {below:g}"
+    elif most < math.inf:
+        expected = f"a number from {least:g} to {most:g}"
+    else:
+        expected = f"a number of at least {least:g}"
+
+    def parse(raw: Any) -> float:
+        value = float(_decimal(raw, expected))
+        if not least <= value <= most or value >= below:
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return parse
+
+
+class Choice:
+    """One of `names`, in any case, with `-` for `_`."""
+
+    def __init__(self, *names: str, synonyms: Mapping[str, str] | None = None) -> None:
+        self.names = names
+        self._known = {**{name.lower(): name for name in names}, **(synonyms or {})}
+
+    def __call__(self, raw: Any) -> str:
+        word = str(raw).strip().lower().replace("-", "_")
+        for spelling, name in self._known.items():
+            if spelling.replace("-", "_") == word:
+                return name
+        raise ValueError(f"expected one of {', '.join(self.names)}.{suggestion(word, self.names)}")
+
+
+class ListOf:
+    """A YAML list, or items apart by spaces or commas."""
+
+    def __init__(self, item: Parser) -> None:
+        self._item = item
+
+    def __call__(self, raw: Any) -> tuple[Any, ...]:
+        if isinstance(raw, str):
+            bracketed = raw.lstrip().startswith("[")
+            raw = parse_inline(raw) if bracketed else raw.replace(",", " ").split()
+        if not isinstance(raw, list):
+            raise ValueError("expected a list")
+        return tuple(self._item(item) for item in raw)
+
+
+def mapping(**fields: Parser) -> Parser:
+    """A mapping with some of these keys, given in the recipe or as inline YAML or JSON."""
+
+    def parse(raw: Any) -> dict[str, Any]:
+        if isinstance(raw, str):
+            raw = parse_inline(raw)
+        if not isinstance(raw, dict):
+            raise ValueError(f"expected a mapping, such as {{{next(iter(fields))}: ...}}")
+        parsed = {}
+        for spelling, value in raw.items():
+            key = spelling.replace("-", "_")
+            if key not in fields:
+                raise ValueError(
+                    f"unknown key {spelling}; the keys are {', '.join(fields)}."
+                    + suggestion(key, fields)
+                )
+            try:
+                parsed[key] = fields[key](value)
+            except ValueError as error:
+                raise ValueError(f"for {key}, {error}") from None
+        return parsed
+
+    return parse
