@@ -1,0 +1,45 @@
+"""The official binary layout of CIFAR-10 and CIFAR-100."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from ipu_train.errors import UserError
+
+CIFAR10_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
+CIFAR100_FILES = ("train.bin", "test.bin")
+_PIXELS = 3 * 32 * 32
+_TRAIN_PER_TEST_IMAGE = 5
+_OFFICIAL_TEST_IMAGES = 10_000
+
+
+def read(paths: Sequence[Path], label_bytes: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The training and the test examples; the last path holds the latter."""
+    files = [_records(path, label_bytes) for path in paths]
+    # The format has no header, so a file cut between two records shows only beside the others.
+    official = [_OFFICIAL_TEST_IMAGES] * len(files)
+    official[0] *= _TRAIN_PER_TEST_IMAGE // (len(files) - 1)
+    if any(len(records) == count for records, count in zip(files, official)):
+        for path, records, count in zip(paths, files, official):
+            if len(records) < count:
+                raise _truncated(path, f"it has {len(records):,} of {count:,} images")
+    examples = []
+    for records in (np.concatenate(files[:-1]), files[-1]):
+        images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        # CIFAR-100 gives the coarse label first, then the fine one.
+        examples.append((images, records[:, label_bytes - 1]))
+    return examples
+
+
+def _records(path: Path, label_bytes: int) -> np.ndarray:
+    data, length = np.fromfile(path, np.uint8), label_bytes + _PIXELS
+    if not len(data) or len(data) % length:
+        raise _truncated(path, f"its {len(data):,} bytes are not whole records of {length:,}")
+    return data.reshape(-1, length)
+
+
+def _truncated(path: Path, evidence: str) -> UserError:
+    return UserError(f"{path} is truncated: {evidence}. Replace it with a whole copy.")

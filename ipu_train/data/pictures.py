@@ -1,0 +1,123 @@
+"""Reading a picture file as an image viewer shows it, for training and prediction alike."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import Iterator
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+MAX_PIXELS = 250_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+# Files with these suffixes must be readable. Others count as pictures only if they look like one.
+_PICTURE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".heic", ".heif", ".avif"),
+}
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+_CLUTTER = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+}
+
+# Ours is the limit that applies, with a message that names it.
+Image.MAX_IMAGE_PIXELS = None
+warnings.filterwarnings("ignore", module="PIL")
+
+
+class UnreadableError(Exception):
+    pass
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without what operating systems and tools leave behind."""
+    with os.scandir(folder) as entries:
+        kept = [x for x in entries if not x.name.startswith(".") and x.name.lower() not in _CLUTTER]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def find_pictures(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """The pictures in a folder and below it, in order. Links are followed, but not in circles."""
+    real = folder.resolve()
+    if real in _above:
+        return
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            yield from find_pictures(Path(entry.path), _above | {real})
+        elif os.path.splitext(entry.name)[1].lower() in _PICTURE_SUFFIXES or _looks_like_one(entry):
+            yield entry.path
+
+
+def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
+    """Upright sRGB or grey pixels on white, with a shorter side of at most twice `input_size`."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UnreadableError("not a regular file")
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableError(
+                    f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels"
+                )
+            bound = 2 * input_size
+            image.draft(None, (2 * bound, 2 * bound))
+            image.load()
+            shown = _as_shown(image)
+    except Image.UnidentifiedImageError:
+        raise UnreadableError("not a JPEG, PNG, WebP, BMP, GIF or TIFF picture") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
+    shrink = bound / min(shown.size)
+    if shrink < 1:
+        size = (round(shown.width * shrink), round(shown.height * shrink))
+        shown = shown.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+    return np.asarray(shown if channels == 3 else shown.convert("L")).reshape(
+        -1, shown.width, channels
+    )
+
+
+def _looks_like_one(entry: os.DirEntry[str]) -> bool:
+    if not entry.is_file():
+        return False
+    with contextlib.suppress(OSError), open(entry.path, "rb") as file:
+        start = file.read(12)
+        is_bitmap = start.startswith(b"BM") and start[6:10] == bytes(4)
+        return start.startswith(_SIGNATURES) or start[8:] == b"WEBP" or is_bitmap
+    return False
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    with contextlib.suppress(Exception):  # A viewer shows a picture whose EXIF is damaged, too.
+        image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
+    opacity = None
+    if {"A", "a"} & set(image.getbands()) and image.mode != "LAB" or "transparency" in image.info:
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
+    colours = _in_srgb(
+        image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGB"), profile
+    )
+    if opacity is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", colours.size, "white"), opacity)
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        with contextlib.suppress(ImageCms.PyCMSError, OSError):
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            target = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
+    return image.convert("RGB")

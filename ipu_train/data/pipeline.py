@@ -1,0 +1,66 @@
+"""The input pipeline. What a position in an epoch holds depends only on the seed and the epoch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.data.augmentation import NUM_DRAWS, Framing
+from ipu_train.data.splits import Split
+
+_NEVER_ENDING = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class TrainingStream:
+    """The endless sequence of global batches, from which each lane takes its own micro-batches."""
+
+    split: Split
+    framing: Framing
+    seed: int
+    shuffle: bool
+    updates_per_epoch: int
+    global_batch_size: int
+
+    def micro_batches(
+        self, size: int, slots: Sequence[int], first_update: int = 0
+    ) -> tf.data.Dataset:
+        """Cuts each global batch into micro-batches of `size`, and yields those numbered `slots`."""
+        length = self.updates_per_epoch * self.global_batch_size
+
+        def epoch_requests(epoch: tf.Tensor) -> tf.data.Dataset:
+            by_slot = tf.reshape(tf.range(length), [self.updates_per_epoch, -1, size])
+            positions = tf.reshape(tf.gather(by_slot, list(slots), axis=1), [-1, size])
+            indices = positions % self.split.size
+            if self.shuffle:
+                keys = tf.random.stateless_uniform(
+                    [self.split.size], self._seed(2 * epoch), 0, 2**62, tf.int64
+                )
+                indices = tf.gather(tf.argsort(keys, stable=True), indices)
+            draws = tf.random.stateless_uniform([length, NUM_DRAWS], self._seed(2 * epoch + 1))
+            return tf.data.Dataset.from_tensor_slices((indices, tf.gather(draws, positions)))
+
+        first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
+        requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
+        requests = requests.skip(updates_done * len(slots))
+        return self.split.load(requests, self.framing, augment=True).prefetch(2)
+
+    def _seed(self, stream: tf.Tensor) -> tf.Tensor:
+        return tf.stack([tf.constant(self.seed, tf.int64), stream])
+
+
+def plain_batches(
+    split: Split, framing: Framing, indices: np.ndarray, size: int, multiple: int = 1
+) -> tf.data.Dataset:
+    """The given examples in order, unaugmented, in a `multiple` of full batches.
+
+    Repeats fill the last batches; the caller keeps only the first `len(indices)` results.
+    """
+    step = size * multiple
+    padded = np.resize(indices.astype(np.int32), -(-len(indices) // step) * step).reshape(-1, size)
+    requests = tf.data.Dataset.from_tensor_slices(padded)
+    requests = requests.map(lambda batch: (batch, tf.zeros([size, NUM_DRAWS])))
+    return split.load(requests, framing, augment=False).prefetch(2)

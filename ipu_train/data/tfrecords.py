@@ -1,0 +1,108 @@
+"""TFRecord files: ImageNet's shards, streamed, and TensorFlow Datasets' small sets, in memory."""
+
+from __future__ import annotations
+
+import array
+import os
+import struct
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.data.splits import StreamedSplit
+from ipu_train.errors import UserError
+
+# A record is its length and a checksum, its bytes, and another checksum.
+_HEADER = struct.Struct("<QI")
+_FOOTER_BYTES = 4
+
+
+class ImageNetShards(StreamedSplit):
+    """Reads records by offset, so that the order is a true shuffle and a run resumes anywhere."""
+
+    def __init__(self, paths: Sequence[Path], num_classes: int, threads: int | None) -> None:
+        self._paths = paths
+        self._num_classes = num_classes
+        self._offsets = [_record_offsets(path) for path in paths]
+        self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
+        super().__init__(int(self._firsts[-1]), threads)
+        for path, first in zip(paths, self._firsts):
+            try:
+                self.decode(tf.constant(first))
+            except tf.errors.OpError:
+                raise UserError(
+                    f"{path} is not an ImageNet shard: each record needs a picture in image/encoded "
+                    f"and an image/class/label from 1 to {num_classes}."
+                ) from None
+
+    def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        record = tf.ensure_shape(tf.numpy_function(self._read, [index], tf.string), [])
+        picture, label = _parse(record, "image/encoded", "image/class/label", channels=3)
+        in_range = (label >= 1) & (label <= self._num_classes)
+        check = tf.debugging.Assert(in_range, ["image/class/label counts from 1, but is", label])
+        with tf.control_dependencies([check]):
+            return picture, label - 1
+
+    def _read(self, index: np.ndarray) -> np.ndarray:
+        shard = int(np.searchsorted(self._firsts, index, "right")) - 1
+        position = int(index - self._firsts[shard])
+        start, end = self._offsets[shard][position : position + 2]
+        with self._paths[shard].open("rb") as file:
+            file.seek(start + _HEADER.size)
+            # As an object, since NumPy's own strings lose trailing zero bytes.
+            return np.array(file.read(end - start - _HEADER.size - _FOOTER_BYTES), object)
+
+
+def find_tfds(root: Path, name: str) -> list[list[Path]] | None:
+    """The training and test shards of the newest version, given it or a folder above it."""
+    versions = [root, *sorted(root.glob("[0-9]*"))[::-1], *sorted(root.glob(f"{name}/*"))[::-1]]
+    for folder in versions:
+        shards = [sorted(folder.glob(f"{name}-{split}.tfrecord*")) for split in ("train", "test")]
+        if all(shards):
+            return shards
+    return None
+
+
+def read_tfds(paths: Sequence[Path], channels: int) -> tuple[np.ndarray, np.ndarray]:
+    batches = []
+    for path in paths:
+        _record_offsets(path)
+        examples = tf.data.TFRecordDataset(str(path)).map(
+            lambda record: _parse(record, "image", "label", channels), tf.data.AUTOTUNE
+        )
+        try:
+            batches += list(examples.batch(4096).as_numpy_iterator())
+        except tf.errors.OpError:
+            raise UserError(
+                f"{path} is damaged, or lacks `image` and `label`. Replace it."
+            ) from None
+    images, labels = zip(*batches)
+    return np.concatenate(images), np.concatenate(labels)
+
+
+def _parse(
+    record: tf.Tensor, image_key: str, label_key: str, channels: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    features = {
+        image_key: tf.io.FixedLenFeature([], tf.string),
+        label_key: tf.io.FixedLenFeature([], tf.int64),
+    }
+    example = tf.io.parse_single_example(record, features)
+    picture = tf.io.decode_image(example[image_key], channels, expand_animations=False)
+    return tf.ensure_shape(picture, [None, None, channels]), tf.cast(example[label_key], tf.int32)
+
+
+def _record_offsets(path: Path) -> array.array[int]:
+    """Where each record starts, and then where the file ends."""
+    offsets, size = array.array("q", [0]), path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        while offsets[-1] + _HEADER.size <= size:
+            length, _ = _HEADER.unpack(os.pread(file.fileno(), _HEADER.size, offsets[-1]))
+            offsets.append(offsets[-1] + _HEADER.size + min(length, size) + _FOOTER_BYTES)
+    if offsets[-1] != size or not size:
+        raise UserError(
+            f"{path} is truncated, or not a TFRecord file. Replace it with a whole copy."
+        )
+    return offsets
