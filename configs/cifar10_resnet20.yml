@@ -1,0 +1,12 @@
+# ResNet-20 on CIFAR-10, with crop and flip.
+dataset: cifar10
+model-name: cifar_resnet20
+num-epochs: 60
+micro-batch-size: 32
+global-batch-size: 128
+optimizer-params: {momentum: 0.9, nesterov: true}
+learning-rate: 0.1
+lr-schedule: cosine
+lr-warmup-params: {warmup_mode: shift, warmup_epochs: 1}
+l2-regularization: 5e-4
+label-smoothing: 0.1

@@ -1,0 +1,3 @@
+from ipu_train.cli import run
+
+run()

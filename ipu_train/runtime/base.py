@@ -1,0 +1,133 @@
+"""What a run asks of the place where it runs."""
+
+from __future__ import annotations
+
+import abc
+import logging
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import generation, keras
+from ipu_train.config.settings import Settings
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.model.catalog import Architecture
+from ipu_train.model.stages import Stage, split_into_stages
+from ipu_train.model.weights import Weights, named_variables
+from ipu_train.optimizers.loss_scale import DYNAMIC
+from ipu_train.optimizers.wrappers import (
+    add_bn_moving_vars_updates_to_optimizer,
+    add_loss_scaling_to_optimizer,
+)
+from ipu_train.runtime.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where training stands, and the means over the updates since the last report."""
+
+    update: int
+    loss: float
+    accuracy: float
+
+
+# Takes each report, and says whether to go on.
+Listener = Callable[[Progress], bool]
+# Batches of (uint8 images, labels), given their size and a number that must divide their count.
+BatchSource = Callable[[int, int], tf.data.Dataset]
+
+
+class Runtime(abc.ABC):
+    """`settings` here has the device and the precision decided."""
+
+    #: Whether validating between two updates is cheap. An IPU would have to load another program.
+    validates_while_training = True
+
+    model: keras.Model
+    optimizer: Any
+    stages: list[Stage]
+
+    def __init__(
+        self, settings: Settings, strategy: tf.distribute.Strategy, cluster: Cluster
+    ) -> None:
+        self.settings = settings
+        self.strategy = strategy
+        self.cluster = cluster
+
+    def build(
+        self, architecture: Architecture, seed: int, rule: type, arguments: Mapping[str, Any]
+    ) -> None:
+        """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
+        settings = self.settings
+        with self.strategy.scope():
+            self.model = self._build_model(architecture, seed)
+            self.stages = split_into_stages(self.model, settings.pipeline_splits)
+            if settings.freeze_backbone:
+                for layer in self.model.layers[:-1]:
+                    layer.trainable = False
+            # Even a scale of 1 is spelled out, or a float16 model would get a dynamic one.
+            scale = DYNAMIC if settings.auto_loss_scaling else settings.loss_scaling or 1
+            cls = add_loss_scaling_to_optimizer(rule, scale)
+            cls = add_bn_moving_vars_updates_to_optimizer(cls, self.model, self._batch())
+            rounding = self._weight_rounding() if settings.precision == "16.16" else None
+            self.optimizer = cls(
+                rounding=rounding, saturate=settings.overflow_saturates, **arguments
+            )
+            self.optimizer.build(self.model.trainable_variables)
+        if len(self.stages) > 1:
+            self._log_stage_memory()
+
+    def state(self) -> dict[str, tf.Variable]:
+        """Every variable that training changes, under names that no layout or Keras alters."""
+        weights = named_variables(self.model)
+        state = {f"weights/{name}": variable for name, variable in weights.items()}
+        for name, variable in weights.items():
+            slots = self.optimizer.slots_of(variable)
+            state.update({f"slots/{name}/{slot}": value for slot, value in slots.items()})
+        counters = {
+            "iterations": generation.tf_variable(self.optimizer.iterations),
+            **self.optimizer._update.create_scalars().variables(),
+        }
+        return {**state, **{f"optimizer/{name}": value for name, value in counters.items()}}
+
+    @abc.abstractmethod
+    def train(
+        self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
+    ) -> None:
+        """Takes these updates, and reports at least after every `report_period` of them."""
+
+    @abc.abstractmethod
+    def infer(
+        self, architecture: Architecture, weights: Weights, batches: BatchSource
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of (logits, labels) on this worker, in order."""
+
+    @abc.abstractmethod
+    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model: ...
+
+    @abc.abstractmethod
+    def _batch(self) -> BatchConfig:
+        """The batch as the optimizer really gets it."""
+
+    @abc.abstractmethod
+    def _weight_rounding(self) -> str: ...
+
+    def _log_stage_memory(self) -> None:
+        settings = self.settings
+        compute_bytes = 4 if settings.precision == "32.32" else 2
+        weight_bytes = 2 if settings.precision == "16.16" else 4
+        for index, (stage, device) in enumerate(zip(self.stages, settings.stage_devices)):
+            activations = stage.activations_per_image() * settings.micro_batch_size
+            log.info(
+                "Stage %d on IPU %d, from %s: weights %.2f MiB, activations %.2f MiB a micro-batch.",
+                index,
+                device,
+                stage.layers[0].name,
+                stage.weight_count() * weight_bytes / 2**20,
+                activations * compute_bytes / 2**20,
+            )

@@ -1,0 +1,85 @@
+"""Choosing the device and the precision, and opening a runtime on them."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from dataclasses import replace
+
+import tensorflow as tf
+
+from ipu_train.compat import generation
+from ipu_train.config.settings import Settings
+from ipu_train.errors import UserError
+from ipu_train.runtime.base import Runtime
+from ipu_train.runtime.host import cpu_has_bfloat16
+from ipu_train.runtime.portable import PortableRuntime
+
+log = logging.getLogger(__name__)
+
+_FIRST_BFLOAT16_GPU = (8, 0)
+
+
+def open_runtime(settings: Settings) -> Runtime:
+    runtime = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
+    runtime = runtime or _open_portable(settings)
+    device, precision = runtime.settings.device, runtime.settings.precision
+    emulated = not device.startswith("ipu") and precision in ("16.32", "16.16")
+    log.info("Device: %s. Precision: %s%s.", device, precision, ", emulated" if emulated else "")
+    return runtime
+
+
+def _open_ipu(settings: Settings) -> Runtime | None:
+    required = settings.device != "auto" or settings.compile_only
+    try:
+        importlib.import_module("tensorflow.python.ipu")
+    except ImportError:
+        if not required:
+            return None
+        asked = "--compile-only" if settings.device == "auto" else f"--device {settings.device}"
+        raise UserError(
+            f"{asked} needs Graphcore's Poplar SDK 3.4: enable it, and install its tensorflow and "
+            "keras wheels on Python 3.8. To emulate the recipe here, use --device cpu."
+        ) from None
+    from ipu_train.runtime.ipu import IpuRuntime
+    from ipu_train.runtime.ipu_config import NoIpuError
+
+    if settings.precision == "bf16.32":
+        raise UserError("An IPU has no bfloat16: use --precision 16.32, or --device cpu or gpu.")
+    settings = replace(settings, device="ipu-model" if settings.device == "ipu-model" else "ipu")
+    if settings.precision == "auto" and settings.device == "ipu-model":
+        settings = replace(settings, precision="32.32")
+    elif settings.precision == "auto":
+        settings = replace(settings, precision="16.32", auto_loss_scaling=not settings.loss_scaling)
+    try:
+        return IpuRuntime(settings)
+    except NoIpuError:
+        if required:
+            raise
+        log.info("The Poplar SDK is installed, but no IPU is attached.")
+        return None
+
+
+def _open_portable(settings: Settings) -> Runtime:
+    gpus = tf.config.get_visible_devices("GPU")
+    if settings.device == "gpu" and not gpus:
+        raise UserError(
+            "--device gpu: TensorFlow sees no GPU. Install NVIDIA's driver and the cuda extra "
+            '(pip install ".[cuda]" in the checkout), or use --device cpu.'
+        )
+    if settings.compile_only:
+        raise UserError("--compile-only compiles for IPUs: use it with --device ipu.")
+    on_gpu = bool(gpus) and settings.device != "cpu"
+    precision = settings.precision
+    if precision == "bf16.32" and not generation.TRAINS_IN_BFLOAT16:
+        raise UserError("TensorFlow 2.6 cannot train in bfloat16: use --precision 32.32 or auto.")
+    if precision == "auto":
+        if on_gpu:
+            details = tf.config.experimental.get_device_details(gpus[0])
+            native = details.get("compute_capability", (0, 0)) >= _FIRST_BFLOAT16_GPU
+        else:
+            native = cpu_has_bfloat16()
+        precision = "bf16.32" if native and generation.TRAINS_IN_BFLOAT16 else "32.32"
+    return PortableRuntime(
+        replace(settings, device="gpu" if on_gpu else "cpu", precision=precision)
+    )

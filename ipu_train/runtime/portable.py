@@ -1,0 +1,204 @@
+"""Training on CPUs and GPUs: one compiled function for a whole weight update."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import generation, keras
+from ipu_train.config.settings import OPTIONS, Settings
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.model import weights as model_weights
+from ipu_train.model.catalog import Architecture
+from ipu_train.runtime import objective
+from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
+from ipu_train.runtime.emulation import Float16Rounding, Forward
+from ipu_train.runtime.host import usable_cores
+from ipu_train.runtime.layout import plan_layout
+
+log = logging.getLogger(__name__)
+
+
+class PortableRuntime(Runtime):
+    def __init__(self, settings: Settings) -> None:
+        kind, workers = settings.device.upper(), configured_workers()
+        self._on_gpu = kind == "GPU"
+        self._cores = 1 if self._on_gpu else usable_cores()
+        self.layout = plan_layout(settings, workers, _count_devices(kind), self._cores)
+        local_replicas = self.layout.batch.num_replicas // workers
+        # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
+        with contextlib.suppress(RuntimeError):
+            if not self._on_gpu:
+                tf.config.set_visible_devices([], "GPU")
+                busy = self.layout.lanes * local_replicas >= self._cores
+                tf.config.threading.set_intra_op_parallelism_threads(1 if busy else self._cores)
+                tf.config.threading.set_inter_op_parallelism_threads(max(self._cores, 2))
+        strategy, cluster = tf.distribute.get_strategy(), Cluster()
+        if workers > 1:
+            log.info("Waiting for all %d workers of TF_CONFIG.", workers)
+            strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            cluster = cluster_of(strategy)
+        elif local_replicas > 1:
+            strategy = tf.distribute.MirroredStrategy(
+                [f"{kind}:{i}" for i in range(local_replicas)]
+            )
+        super().__init__(settings, strategy, cluster)
+        self._classifier: tuple[Architecture, keras.Model, Callable[..., Any]] | None = None
+
+    def train(
+        self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
+    ) -> None:
+        self._log_emulation()
+        take_update = self._compile_update(stream, updates.start)
+        for update in updates:
+            loss, accuracy = take_update().numpy().tolist()
+            if not listener(Progress(update + 1, loss, accuracy)):
+                return
+
+    def infer(
+        self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Runs the very model that a run saves: stock layers, in float32."""
+        if self._classifier is None or self._classifier[0] != architecture:
+            model = architecture.build(stock=True)
+            classify = tf.function(
+                lambda images: model(tf.cast(images, tf.float32), training=False)
+            )
+            self._classifier = architecture, model, classify
+        _, model, classify = self._classifier
+        model_weights.write(model_weights.named_variables(model), weights)
+        dataset = batches(
+            self.settings.validation_micro_batch_size or self.settings.micro_batch_size, 1
+        )
+        classify = classify.get_concrete_function(dataset.element_spec[0])  # type: ignore[attr-defined]
+        running: collections.deque[Future[Any]] = collections.deque()
+        with ThreadPoolExecutor(self._cores) as pool:
+            for batch in dataset:
+                running.append(pool.submit(lambda x, y: (classify(x).numpy(), y.numpy()), *batch))
+                if len(running) > self._cores:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model:
+        policy = "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
+        return architecture.build(policy, seed=seed)
+
+    def _batch(self) -> BatchConfig:
+        return self.layout.batch
+
+    def _weight_rounding(self) -> str:
+        return "nearest" if self.settings.stochastic_rounding == "OFF" else "stochastic"
+
+    def _compile_update(self, stream: TrainingStream, first_update: int) -> Callable[[], tf.Tensor]:
+        layout, batch = self.layout, self.layout.batch
+        local_replicas = batch.num_replicas // self.cluster.size
+        first_replica = self.cluster.index * local_replicas
+        variables = self.model.trainable_variables
+        lanes_by_replica = [
+            [
+                (
+                    iter(stream.micro_batches(batch.micro_batch_size, slots, first_update)),
+                    len(slots),
+                )
+                for slots in (layout.slots(replica, lane) for lane in range(layout.lanes))
+            ]
+            for replica in range(first_replica, first_replica + local_replicas)
+        ]
+
+        def replica_update() -> tf.Tensor:
+            replica = tf.get_static_value(
+                tf.distribute.get_replica_context().replica_id_in_sync_group
+            )
+            step = self._compile_micro_step(variables)
+            lanes = [_run_lane(step, *lane) for lane in lanes_by_replica[replica % local_replicas]]
+            share = 1 / batch.gradient_accumulation_count
+            metrics, *gradients = (tf.add_n(list(totals)) * share for totals in zip(*lanes))
+            self.optimizer.apply_gradients(zip(gradients, variables))
+            return metrics
+
+        @tf.function(autograph=False)
+        def take_update() -> tf.Tensor:
+            return self.strategy.reduce("mean", self.strategy.run(replica_update), axis=None)
+
+        return take_update
+
+    def _compile_micro_step(self, variables: Sequence[Any]) -> Callable[..., list[tf.Tensor]]:
+        settings, replicas = self.settings, self.layout.batch.num_replicas
+        rounds = settings.precision in ("16.32", "16.16")
+        rounding = Float16Rounding(settings.overflow_saturates) if rounds else None
+        forward = Forward(self.stages, settings.recomputation, rounding)
+
+        # XLA is a cliff on a CPU, and would merge recomputed activations with the first ones.
+        @tf.function(autograph=False, jit_compile=self._on_gpu and not settings.recomputation)
+        def step(images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                logits = forward(images)
+                loss = tf.reduce_mean(objective.example_losses(settings, labels, logits))
+                scaled = self.optimizer.scale_loss(loss)
+            gradients = tape.gradient(scaled, [generation.tf_variable(v) for v in variables])
+            if replicas > 1:
+                # The optimizer sums over replicas. Dividing only now keeps float16's underflow
+                # the same in every layout.
+                trained = {id(v) for v in self.optimizer._update.trained(variables)}
+                gradients = [
+                    g / replicas if id(v) in trained else g for g, v in zip(gradients, variables)
+                ]
+            return [
+                tf.stack([loss, tf.reduce_mean(objective.accuracy(labels, logits))]),
+                *gradients,
+            ]
+
+        return step
+
+    def _log_emulation(self) -> None:
+        settings, batch = self.settings, self.layout.batch
+        log.info(
+            "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) x "
+            "%d images, in %d lane(s) each.",
+            settings.num_replicas,
+            settings.gradient_accumulation_count,
+            settings.micro_batch_size,
+            batch.num_replicas,
+            batch.gradient_accumulation_count,
+            batch.micro_batch_size,
+            self.layout.lanes,
+        )
+        unapplied = [
+            name
+            for name, option in OPTIONS.items()
+            if option.poplar_only and getattr(settings, option.attribute) != option.default
+        ]
+        if unapplied:
+            log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
+        if settings.synthetic_data == "ipu":
+            log.info("Without an IPU, synthetic data is made on the host.")
+
+
+def _run_lane(step: Callable[..., list[tf.Tensor]], batches: Any, count: int) -> list[tf.Tensor]:
+    """The sums of `step` over the next `count` batches, taken one after another."""
+    if count == 1:
+        return step(*next(batches))
+    outputs = step.get_concrete_function(*batches.element_spec).outputs  # type: ignore[attr-defined]
+
+    def add_next(taken: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return taken + 1, [total + value for total, value in zip(totals, step(*next(batches)))]
+
+    zeros = [tf.zeros(output.shape, output.dtype) for output in outputs]
+    _, totals = tf.while_loop(
+        lambda taken, _: taken < count, add_next, (0, zeros), parallel_iterations=1
+    )
+    return list(totals)
+
+
+def _count_devices(kind: str) -> int:
+    """Counts logical devices too, without starting the runtime, which would fix its threads."""
+    physical = tf.config.get_visible_devices(kind)
+    return sum(len(tf.config.get_logical_device_configuration(x) or [x]) for x in physical)

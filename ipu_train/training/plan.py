@@ -1,0 +1,128 @@
+"""A recipe in the one unit that the training loop knows: weight updates."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_train.config.settings import Settings
+from ipu_train.errors import UserError
+from ipu_train.optimizers import update_rules
+from ipu_train.optimizers.schedules import RecipeSchedule
+
+_RULES = {
+    "sgd": update_rules.SGD,
+    "adamw": update_rules.AdamW,
+    "rmsprop": update_rules.RMSprop,
+    "lars": update_rules.LARS,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A period of 0 means never. Otherwise the last update is logged and saved too."""
+
+    updates_per_epoch: int
+    total_updates: int
+    log_period: int
+    checkpoint_period: int
+    first_checkpoint: int
+
+    @classmethod
+    def of(cls, settings: Settings, training_examples: int) -> Plan:
+        if settings.global_batch_size > training_examples:
+            raise UserError(
+                f"global-batch-size is {settings.global_batch_size}, but there are only "
+                f"{training_examples} training images. Lower it, or the micro-batch-size, "
+                "num-replicas or gradient-accumulation-count that make it up."
+            )
+        per_epoch = settings.weight_updates_per_epoch
+        if per_epoch < 0:
+            per_epoch = training_examples // settings.global_batch_size
+
+        def period(events_per_epoch: float) -> int:
+            return max(round(per_epoch / events_per_epoch), 1) if events_per_epoch else 0
+
+        return cls(
+            per_epoch,
+            per_epoch * settings.num_epochs,
+            period(settings.logs_per_epoch),
+            period(settings.ckpts_per_epoch),
+            round(settings.first_ckpt_epoch * per_epoch),
+        )
+
+    def epoch(self, update: int) -> float:
+        return update / self.updates_per_epoch
+
+    def logs_at(self, update: int) -> bool:
+        period = self.log_period
+        return bool(period) and (update % period == 0 or update == self.total_updates)
+
+    def checkpoints_at(self, update: int) -> bool:
+        since, period = update - self.first_checkpoint, self.checkpoint_period
+        return bool(period) and since >= 0 and since % period == 0
+
+    def report_period(self, first_update: int) -> int:
+        """The most updates that a device may take in one go without passing an event."""
+        marks = (
+            first_update,
+            self.total_updates,
+            self.log_period,
+            self.checkpoint_period,
+            self.first_checkpoint if self.checkpoint_period else 0,
+        )
+        return functools.reduce(math.gcd, marks)
+
+
+def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
+    parameters, warmup = settings.lr_schedule_params, settings.lr_warmup_params or {}
+
+    def updates(epochs: float) -> int:
+        return round(epochs * plan.updates_per_epoch)
+
+    if settings.lr_schedule == "stepped":
+        rates = list(parameters["values"])
+        if settings.learning_rate is not None:
+            rates = [rate * settings.learning_rate / (max(rates) or 1) for rate in rates]
+    elif settings.learning_rate is not None:
+        rates = [settings.learning_rate]
+    else:
+        rates = [parameters["initial_learning_rate"] * settings.global_batch_size]
+    warmup_steps = updates(warmup.get("warmup_epochs", 0))
+    shifts = warmup.get("warmup_mode", "shift") == "shift"
+    decay_steps = plan.total_updates - (warmup_steps if shifts else 0)
+    if "epochs_to_total_decay" in parameters:
+        decay_steps = updates(parameters["epochs_to_total_decay"])
+    return RecipeSchedule(
+        settings.lr_schedule,
+        rates,
+        boundaries=[updates(epochs) for epochs in parameters.get("boundaries", ())],
+        decay_steps=decay_steps,
+        end_ratio=parameters.get("end_learning_rate_ratio", 0.0),
+        power=parameters.get("power", 1.0),
+        warmup_steps=warmup_steps,
+        shifts=shifts,
+        hold_steps=plan.updates_per_epoch if settings.lr_staircase else 1,
+    )
+
+
+def update_rule(settings: Settings, plan: Plan, seed: int) -> tuple[type, dict[str, Any]]:
+    """The optimizer's class and arguments."""
+    arguments = dict(settings.optimizer_params)
+    if "weight_decay" in arguments:
+        arguments["lars_decay"] = arguments.pop("weight_decay")
+    if "base_decay_exponent" in arguments:
+        arguments["rho"] = (
+            1 - 2 ** arguments.pop("base_decay_exponent") * settings.global_batch_size
+        )
+    if settings.clip_norm:
+        arguments["global_clipnorm"] = settings.clip_norm
+    return _RULES[settings.optimizer], {
+        "learning_rate": learning_rate_schedule(settings, plan),
+        "l2": settings.l2_regularization,
+        "decoupled_decay": settings.weight_decay,
+        "seed": seed,
+        **arguments,
+    }
