@@ -124,7 +124,8 @@ class Runtime(abc.ABC):
         for index, (stage, device) in enumerate(zip(self.stages, settings.stage_devices)):
             activations = stage.activations_per_image() * settings.micro_batch_size
             log.info(
-                "Stage %d on IPU %d, from %s: weights %.2f MiB, activations %.2f MiB a micro-batch.",
+                "Stage %d on IPU %d, from %s: weights %.2f MiB, "
+                "activations %.2f MiB a micro-batch.",
                 index,
                 device,
                 stage.layers[0].name,

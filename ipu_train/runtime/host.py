@@ -42,9 +42,8 @@ def start_tensorflow(settings: Settings | None = None) -> None:
         _add_poplar_flags(settings)
         if settings.deterministic:
             os.environ["TF_DETERMINISTIC_OPS"] = "1"
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or "tensorflow" in sys.modules:
         return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     # Some lines are written before that setting is read, straight to the file descriptor.
     sys.stderr.flush()
     stderr = os.dup(2)

@@ -21,5 +21,5 @@ def accuracy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def _flat(labels: tf.Tensor) -> tf.Tensor:
-    # Keras hands labels over as a column of the logits' dtype.
+    # Keras hands labels over as a column, and to a metric as floats.
     return tf.cast(tf.reshape(labels, [-1]), tf.int32)

@@ -47,16 +47,15 @@ class PortableRuntime(Runtime):
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
             cluster = cluster_of(strategy)
         elif local_replicas > 1:
-            strategy = tf.distribute.MirroredStrategy(
-                [f"{kind}:{i}" for i in range(local_replicas)]
-            )
+            devices = [f"{kind}:{index}" for index in range(local_replicas)]
+            reduction = None if self._on_gpu else tf.distribute.ReductionToOneDevice()
+            strategy = tf.distribute.MirroredStrategy(devices, reduction)
         super().__init__(settings, strategy, cluster)
         self._classifier: tuple[Architecture, keras.Model, Callable[..., Any]] | None = None
 
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
     ) -> None:
-        self._log_emulation()
         take_update = self._compile_update(stream, updates.start)
         for update in updates:
             loss, accuracy = take_update().numpy().tolist()
@@ -88,6 +87,7 @@ class PortableRuntime(Runtime):
             yield from (future.result() for future in running)
 
     def _build_model(self, architecture: Architecture, seed: int) -> keras.Model:
+        self._log_emulation()
         policy = "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
         return architecture.build(policy, seed=seed)
 
@@ -161,8 +161,8 @@ class PortableRuntime(Runtime):
     def _log_emulation(self) -> None:
         settings, batch = self.settings, self.layout.batch
         log.info(
-            "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) x "
-            "%d images, in %d lane(s) each.",
+            "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) "
+            "x %d images, in %d lane(s) each.",
             settings.num_replicas,
             settings.gradient_accumulation_count,
             settings.micro_batch_size,

@@ -1,0 +1,237 @@
+"""Training on IPUs, by the Poplar SDK's own `fit`.
+
+Written from the source of SDK 3.4 and tested against a double of it. It has not run on hardware.
+"""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import Any, Iterator
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python import ipu
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import keras
+from ipu_train.config.settings import Settings
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.errors import UserError
+from ipu_train.model import weights as model_weights
+from ipu_train.model.catalog import Architecture
+from ipu_train.model.stages import split_into_stages
+from ipu_train.normalization.carriers import carrier_of
+from ipu_train.runtime import ipu_config, objective
+from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+_POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
+
+
+class IpuRuntime(Runtime):
+    validates_while_training = False
+
+    def __init__(self, settings: Settings) -> None:
+        distributed = ipu_config.under_poprun()
+        cluster = _join_popdist(settings) if distributed else Cluster()
+        self._validation_replicas, self._pipelined_validation = _validation_layout(
+            settings, distributed
+        )
+        config = ipu_config.make_config(settings, training=True)
+        ipu_config.attach(config, settings, settings.num_replicas, settings.ipus_per_replica)
+        if distributed:
+            from tensorflow.python.ipu.distributed.popdist_strategy import PopDistStrategy
+
+            strategy = PopDistStrategy()
+        else:
+            strategy = ipu.ipu_strategy.IPUStrategy()
+        super().__init__(settings, strategy, cluster)
+        self._seed = 0
+        self._classifier: tuple[Architecture, keras.Model] | None = None
+
+    def train(
+        self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
+    ) -> None:
+        settings, count = self.settings, self.settings.gradient_accumulation_count
+        replicas = self._local(settings.num_replicas)
+        # Batches go to this instance's replicas in rotation. Neighbouring replicas get
+        # neighbouring micro-batches, as distributed batch norm is emulated.
+        first = self.cluster.index * replicas
+        slots = [
+            step * settings.num_replicas + first + replica
+            for step in range(count)
+            for replica in range(replicas)
+        ]
+        dataset = stream.micro_batches(settings.micro_batch_size, slots, updates.start)
+        ipu.utils.reset_ipu_seed(
+            (self._seed + updates.start) % 2**31, experimental_identical_replicas=True
+        )
+
+        def report(execution: int, logs: dict[str, Any]) -> None:
+            # With synthetic data on the IPU, nothing comes back from it.
+            means = np.array([logs.get(name, np.nan) for name in ("loss", "accuracy")], np.float32)
+            loss, accuracy = (self.cluster.add(means) / self.cluster.size).tolist()
+            update = updates.start + (execution + 1) * report_period
+            self.model.stop_training = not listener(Progress(update, loss, accuracy))
+
+        def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+            return objective.example_losses(settings, labels, logits)
+
+        with self.strategy.scope():
+            self._set_training_options()
+            # One counts per replica, the other over this instance's replicas.
+            self.model.compile(
+                self.optimizer,
+                loss,
+                metrics=[objective.accuracy],
+                steps_per_execution=report_period * count,
+            )
+            self.model.fit(
+                dataset,
+                epochs=len(updates) // report_period,
+                steps_per_epoch=report_period * count * replicas,
+                callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=report)],
+                verbose=0,
+            )
+
+    def infer(
+        self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        settings, replicas = self.settings, self._local(self._validation_replicas)
+        size = settings.validation_micro_batch_size or settings.micro_batch_size
+        stages = settings.num_stages if self._pipelined_validation else 1
+        dataset = batches(size, replicas * stages)
+        model = self._validation_model(architecture, len(dataset) // replicas)
+        model_weights.write(model_weights.named_variables(model), weights)
+        with self.strategy.scope():
+            logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
+        yield logits, np.concatenate([labels.numpy() for _, labels in dataset])
+
+    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model:
+        self._seed = seed
+        return self._build_for_ipu(architecture, seed=seed)
+
+    def _batch(self) -> BatchConfig:
+        return self.settings.batch
+
+    def _weight_rounding(self) -> str:
+        return "device"
+
+    def _local(self, replicas: int) -> int:
+        return replicas // self.cluster.size
+
+    def _build_for_ipu(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
+        if architecture.norm_layer["name"] == "group_norm":
+            try:
+                from ipu_tensorflow_addons.keras.layers import GroupNormalization
+            except ImportError:
+                raise UserError(
+                    "group_norm on an IPU needs the SDK's ipu_tensorflow_addons wheel: install it."
+                ) from None
+            # Its default groups every nth channel, which no other device would reproduce.
+            kwargs["group_norm_class"] = partial(GroupNormalization, strided_channel_grouping=False)
+        return architecture.build(_POLICIES[self.settings.precision], "uint8", **kwargs)
+
+    def _set_training_options(self) -> None:
+        settings, model = self.settings, self.model
+        model.set_infeed_queue_options(prefetch_depth=settings.prefetch_depth)
+        shared = {
+            "gradient_accumulation_steps_per_replica": settings.gradient_accumulation_count,
+            # The default is a sum, which would multiply the moments by the count.
+            "gradient_accumulation_reduction_method": "running_mean",
+            # True would force it, and fail where there is no remote memory.
+            "offload_weight_update_variables": None
+            if settings.optimizer_state_offloading
+            else False,
+        }
+        if not settings.pipeline_splits:
+            model.set_gradient_accumulation_options(dtype=_accumulator_dtype, **shared)
+            model.set_replication_options("MEAN")
+            if settings.accelerator_side_reduction:
+                log.info("accelerator-side-reduction is not applied: it needs a pipeline.")
+            return
+        self._set_pipeline(
+            model,
+            gradient_accumulation_dtype=_accumulator_dtype,
+            accumulate_outfeed=settings.accelerator_side_reduction,
+            backward_propagation_stages_poplar_options=ipu_config.stage_options(settings),
+            **shared,
+        )
+
+    def _set_pipeline(self, model: keras.Model, **options: Any) -> None:
+        settings = self.settings
+        stages = split_into_stages(model, settings.pipeline_splits)
+        stage_of = {
+            layer.name: index for index, stage in enumerate(stages) for layer in stage.layers
+        }
+        # PopDist refuses the `PipelineStage` scope, so stages are assigned afterwards.
+        assignments = model.get_pipeline_stage_assignment()
+        for assignment in assignments:
+            assignment.pipeline_stage = stage_of[assignment.layer.name]
+        model.set_pipeline_stage_assignment(assignments)
+        model.set_pipelining_options(
+            device_mapping=list(settings.stage_devices),
+            pipeline_schedule=ipu.pipelining_ops.PipelineSchedule[settings.pipeline_schedule],
+            forward_propagation_stages_poplar_options=ipu_config.stage_options(settings),
+            **options,
+        )
+
+    def _validation_model(self, architecture: Architecture, steps_per_replica: int) -> keras.Model:
+        if self._classifier is None:
+            ipus = self.settings.ipus_per_replica if self._pipelined_validation else 1
+            config = ipu_config.make_config(self.settings, training=False)
+            ipu_config.attach(config, self.settings, self._validation_replicas, ipus)
+        if self._classifier is None or self._classifier[0] != architecture:
+            with self.strategy.scope():
+                model = self._build_for_ipu(architecture, stock=True)
+                if self._pipelined_validation:
+                    self._set_pipeline(model)
+                model.compile(steps_per_execution=steps_per_replica)
+            self._classifier = architecture, model
+        return self._classifier[1]
+
+
+def _accumulator_dtype(variable: tf.Variable) -> tf.DType:
+    return tf.float32 if carrier_of(variable) else variable.dtype
+
+
+def _validation_layout(settings: Settings, distributed: bool) -> tuple[int, bool]:
+    """The replicas that validate, and whether each is a pipeline."""
+    asked = settings.validation_num_replicas
+    if distributed:
+        if asked not in (None, settings.num_replicas):
+            raise UserError("poprun fixes the replicas, so leave validation-num-replicas out.")
+        return (
+            settings.num_replicas,
+            settings.pipeline_validation_model or settings.ipus_per_replica > 1,
+        )
+    if asked and asked & (asked - 1):
+        raise UserError(f"validation-num-replicas is {asked}, but IPUs come in powers of two.")
+    pipelined = settings.pipeline_validation_model
+    spread = 1 if pipelined or settings.device == "ipu-model" else settings.ipus_per_replica
+    return asked or settings.num_replicas * spread, pipelined
+
+
+def _join_popdist(settings: Settings) -> Cluster:
+    import popdist
+    from tensorflow.python.ipu import distributed
+
+    if settings.device == "ipu-model":
+        raise UserError("The IPU Model cannot run under poprun.")
+    popdist.init()
+    launched = popdist.getNumTotalReplicas(), popdist.getNumIpusPerReplica()
+    if launched != (settings.num_replicas, settings.ipus_per_replica):
+        raise UserError(
+            f"poprun started {launched[0]} replica(s) of {launched[1]} IPU(s), but the recipe "
+            f"needs poprun --num-replicas {settings.num_replicas} --ipus-per-replica "
+            f"{settings.ipus_per_replica}."
+        )
+
+    def add(values: np.ndarray) -> np.ndarray:
+        with tf.device("CPU:0"):
+            return distributed.allreduce(tf.constant(values), tf.distribute.ReduceOp.SUM).numpy()
+
+    return Cluster(popdist.getInstanceIndex(), popdist.getNumInstances(), add)

@@ -1,0 +1,138 @@
+"""From the options to the SDK's `IPUConfig`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+import tensorflow as tf
+from tensorflow.python import ipu
+
+from ipu_train.config.settings import Settings
+from ipu_train.errors import UserError
+
+
+class NoIpuError(UserError):
+    pass
+
+
+def make_config(settings: Settings, training: bool) -> Any:
+    """Everything but the choice of devices. The SDK checks each value's exact type."""
+    config = ipu.config.IPUConfig()
+    config.allow_recompute = settings.recomputation and training
+    config.scheduling.algorithm = ipu.config.SchedulingAlgorithm[settings.scheduling_algorithm]
+
+    connection, kinds = config.device_connection, ipu.config.DeviceConnectionType
+    if settings.compile_only:
+        connection.type, connection.version = kinds.PRE_COMPILE, settings.ipu_version
+    elif settings.on_demand and settings.device == "ipu":
+        connection.type = kinds.ON_DEMAND
+    connection.enable_remote_buffers = settings.device == "ipu"
+
+    # Without per-stage values, the first and the last are for convolutions and matmuls.
+    proportions = settings.available_memory_proportion
+    overall = () if has_stage_proportions(settings) else proportions
+    config.convolutions.poplar_options = convolution_options(settings, overall[:1])
+    config.matmuls.poplar_options = matmul_options(settings, overall[-1:])
+
+    compilation = {}
+    if settings.internal_exchange_optimization_target:
+        target = settings.internal_exchange_optimization_target
+        compilation["opt.internalExchangeOptimisationTarget"] = target
+    if settings.deterministic:
+        compilation["target.deterministicWorkers"] = "portable"
+    config.compilation_poplar_options = compilation
+
+    optimizations = config.optimizations
+    optimizations.maximum_cross_replica_sum_buffer_size = settings.max_cross_replica_buffer_size
+    optimizations.maximum_reduce_many_buffer_size = settings.max_reduce_many_buffer_size
+    optimizations.minimum_remote_tensor_size = settings.min_remote_tensor_size
+
+    floats = config.floating_point_behaviour
+    floats.esr = ipu.config.StochasticRoundingBehaviour[
+        settings.stochastic_rounding if training else "OFF"
+    ]
+    floats.nanoo = not settings.overflow_saturates
+    floats.inv = floats.div0 = floats.oflo = settings.fp_exceptions
+    # Replicas have to round alike, or their weights drift apart.
+    config.experimental.enable_prng_stability = training
+
+    config.norms.use_stable_statistics = settings.stable_norm
+    group_size = settings.dbn_replica_group_size if training else 1
+    config.norms.experimental.distributed_batch_norm_replica_group_size = group_size
+    return config
+
+
+def attach(config: Any, settings: Settings, replicas: int, ipus_per_replica: int) -> None:
+    """Selects the IPUs and configures them, through PopDist under `poprun`."""
+    count = replicas * ipus_per_replica
+    if settings.compile_only and not settings.executable_cache_path:
+        raise UserError("compile-only needs executable-cache-path, to keep what it compiles.")
+    if settings.device == "ipu-model" and replicas > 1:
+        raise UserError("The IPU Model runs one replica: use --num-replicas 1, or --device cpu.")
+    if count & (count - 1):
+        raise UserError(
+            f"{replicas} replica(s) of {ipus_per_replica} IPU(s) need {count} IPUs, but IPUs come "
+            "in powers of two. Change num-replicas or validation-num-replicas."
+        )
+    if settings.executable_cache_path:
+        os.makedirs(os.path.expanduser(settings.executable_cache_path), exist_ok=True)
+    if under_poprun():
+        import popdist.tensorflow
+
+        popdist.tensorflow.set_ipu_config(
+            config, ipus_per_replica=ipus_per_replica, configure_device=True
+        )
+    else:
+        config.auto_select_ipus = count
+    try:
+        # TensorFlow lists IPUs even where there are none, so this is the only test for them.
+        config.configure_ipu_system()
+    except tf.errors.InvalidArgumentError as error:
+        raise NoIpuError(
+            f"No IPU is attached ({error.message.strip()}). Check gc-info -l, or use --device "
+            "ipu-model or cpu."
+        ) from None
+    except tf.errors.OpError as error:
+        raise UserError(
+            f"Cannot get {count} IPU(s): {error.message.strip()} Lower num-replicas; the global "
+            "batch can stay."
+        ) from None
+
+
+def under_poprun() -> bool:
+    import popdist
+
+    return bool(popdist.isPopdistEnvSet())
+
+
+def has_stage_proportions(settings: Settings) -> bool:
+    return bool(settings.pipeline_splits) and len(settings.available_memory_proportion) > 1
+
+
+def stage_options(settings: Settings) -> list[Any] | None:
+    if not has_stage_proportions(settings):
+        return None
+    proportions = settings.available_memory_proportion
+    return [
+        ipu.pipelining_ops.PipelineStageOptions(
+            convolution_options(settings, [convolution]), matmul_options(settings, [matmul])
+        )
+        for convolution, matmul in zip(proportions[::2], proportions[1::2])
+    ]
+
+
+def matmul_options(settings: Settings, percent: Sequence[float]) -> dict[str, str]:
+    options = {"partialsType": "half" if settings.half_partials else "float"}
+    if percent:
+        options["availableMemoryProportion"] = f"{percent[0] / 100:g}"
+    return options
+
+
+def convolution_options(settings: Settings, percent: Sequence[float]) -> dict[str, str]:
+    switches = {
+        "enableConvDithering": settings.conv_dithering,
+        "gatherConvOutput": settings.gather_conv_output,
+    }
+    chosen = {name: "true" for name, is_on in switches.items() if is_on}
+    return {**matmul_options(settings, percent), **chosen}
