@@ -34,8 +34,9 @@ With no recipe and no data set named, it runs the recipe quickstart."""
 
 def run() -> NoReturn:
     status = main(sys.argv[1:])
-    if status and "TF_CONFIG" in os.environ:
-        # TensorFlow's own shutdown would wait for the workers that are gone.
+    if "TF_CONFIG" in os.environ:
+        # TensorFlow's own shutdown hangs or aborts once another worker is gone.
+        sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)

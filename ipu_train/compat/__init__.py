@@ -16,6 +16,7 @@ from ipu_train.compat.common import (
     in_recomputation,
     is_ipu_strategy,
     keras,
+    sum_over_replicas,
 )
 
 if TYPE_CHECKING or KERAS_3:
@@ -31,4 +32,5 @@ __all__ = [
     "in_recomputation",
     "is_ipu_strategy",
     "keras",
+    "sum_over_replicas",
 ]

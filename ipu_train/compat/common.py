@@ -46,6 +46,24 @@ def is_ipu_strategy(strategy: tf.distribute.Strategy) -> bool:
     return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
 
 
+def sum_over_replicas(values: list[tf.Tensor]) -> list[tf.Tensor]:
+    """An all-reduce, from a replica's context."""
+    replica = tf.distribute.get_replica_context()
+    strategy = replica.strategy
+    if not isinstance(strategy, tf.distribute.MirroredStrategy) or not all(
+        "CPU" in device for device in strategy.extended.worker_devices
+    ):
+        return replica.all_reduce("sum", values)
+
+    # CPUs share memory, so they need no collectives, whose keys clash in TensorFlow 2.22 as soon
+    # as a process makes a second MirroredStrategy.
+    def add(strategy: tf.distribute.Strategy, *spread: Any) -> list[tf.Tensor]:
+        copies = map(strategy.experimental_local_results, spread)
+        return [tf.add_n(list(x) * (strategy.num_replicas_in_sync // len(x))) for x in copies]
+
+    return replica.merge_call(add, args=tuple(values))
+
+
 def unique_id(variable: tf.Variable) -> str:
     """One key for a variable and for each replica's copy of it."""
     holder = getattr(variable, "handle", None) if not hasattr(variable, "values") else None

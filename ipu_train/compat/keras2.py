@@ -63,9 +63,16 @@ def save_model(model: keras.Model, path: Path) -> None:
     model.save(str(path), include_optimizer=False)
 
 
-def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
-    learning_rate = optimizer._hyper.get("learning_rate")
-    return learning_rate if callable(learning_rate) else None
+def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """The config, but with a schedule as the object itself, which may have no config."""
+    schedule = optimizer._hyper.get("learning_rate")
+    if not callable(schedule):
+        return optimizer.get_config()
+    optimizer._hyper["learning_rate"] = 0.0
+    try:
+        return {**optimizer.get_config(), "learning_rate": schedule}
+    finally:
+        optimizer._hyper["learning_rate"] = schedule
 
 
 def copy_settings_outside_config(source: Any, target: Any) -> None:

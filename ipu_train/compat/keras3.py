@@ -67,8 +67,16 @@ def save_model(model: keras.Model, path: Path) -> None:
     model.save(path)
 
 
-def schedule_of(optimizer: keras.optimizers.Optimizer) -> Any:
-    return optimizer._learning_rate if callable(optimizer._learning_rate) else None
+def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """The config, but with a schedule as the object itself, which may have no config."""
+    schedule = optimizer._learning_rate
+    if not callable(schedule):
+        return optimizer.get_config()
+    optimizer._learning_rate = 0.0
+    try:
+        return {**optimizer.get_config(), "learning_rate": schedule}
+    finally:
+        optimizer._learning_rate = schedule
 
 
 def copy_settings_outside_config(source: Any, target: Any) -> None:
@@ -81,6 +89,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
     """Routes Keras 3's optimizer calls to `self._update`, a `WeightUpdate`."""
 
     _update: Any
+    built: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras's LossScaleOptimizer clears this on the optimizer that it wraps.

@@ -82,8 +82,8 @@ def _batch(values: Mapping[str, Any]) -> BatchConfig:
     batch = BatchConfig(size, replicas, count)
     if values[_GLOBAL] not in (None, batch.global_batch_size):
         raise UserError(
-            f"{_GLOBAL} is {values[_GLOBAL]}, but micro-batch-size {size} x num-replicas {replicas} "
-            f"x {_COUNT} {count} is {batch.global_batch_size}. Give only one of the two."
+            f"{_GLOBAL} is {values[_GLOBAL]}, but micro-batch-size {size} x num-replicas "
+            f"{replicas} x {_COUNT} {count} is {batch.global_batch_size}. Give only one of the two."
         )
     return batch
 

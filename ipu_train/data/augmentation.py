@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
@@ -27,6 +28,7 @@ class Framing:
     def framed(self, pictures: tf.Tensor) -> tf.Tensor:
         """What validation, prediction and an exported model see of one picture or a batch."""
         if self.centre_share is not None:
+            pictures = reduced(pictures, self.height)
             extent = tf.shape(pictures)[-3:-1]
             side = _pixels(tf.cast(tf.reduce_min(extent), tf.float32) * self.centre_share)
             top, left = tf.unstack((extent - side) // 2)
@@ -37,8 +39,7 @@ class Framing:
         size = (self.height, self.width)
         if tuple(pictures.shape[-3:-1]) == size:
             return pictures
-        resized = tf.round(tf.image.resize(pictures, size, antialias=True))
-        return tf.cast(tf.clip_by_value(resized, 0, 255), pictures.dtype)
+        return _resize(pictures, size)
 
     def shifted_and_flipped(self, images: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
         """Pads a batch with black, and crops and mirrors each image, in two gathers."""
@@ -69,6 +70,20 @@ class Framing:
         left = _pick(draws[_LEFT], extent[1] - width + 1)
         image = self.resized(picture[top : top + height, left : left + width])
         return tf.where(draws[_FLIP] < 0.5, image[:, ::-1], image) if self.flip else image
+
+
+def reduced(pictures: tf.Tensor, input_size: int) -> tf.Tensor:
+    """Limits the shorter side to twice the model's input: enough to crop, and cheap to keep."""
+    extent = tf.cast(tf.shape(pictures)[-3:-1], tf.float32)
+    shrink = 2 * input_size / tf.reduce_min(extent)
+    return tf.cond(
+        shrink < 1, lambda: _resize(pictures, _pixels(extent * shrink)), lambda: pictures
+    )
+
+
+def _resize(pictures: tf.Tensor, size: Any) -> tf.Tensor:
+    resized = tf.round(tf.image.resize(pictures, size, antialias=True))
+    return tf.cast(tf.clip_by_value(resized, 0, 255), pictures.dtype)
 
 
 def _pick(draws: tf.Tensor, choices: tf.Tensor | int) -> tf.Tensor:

@@ -18,7 +18,15 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from ipu_train.data.pictures import UnreadableError, find_pictures, read_picture, visible_entries
+from ipu_train.config.settings import Settings
+from ipu_train.data.augmentation import reduced
+from ipu_train.data.pictures import (
+    UnreadableError,
+    find_pictures,
+    read_picture,
+    report_unreadable,
+    visible_entries,
+)
 from ipu_train.data.splits import ImageData, StreamedSplit
 from ipu_train.errors import UserError
 
@@ -39,7 +47,7 @@ class PictureStore:
 
     def __init__(self, paths: Sequence[str], input_size: int) -> None:
         self.paths = paths
-        self.problems: dict[int, str] = {}
+        self.problems: dict[str, str] = {}
         self._input_size = input_size
         self._cache = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as we do)
         weakref.finalize(self, self._cache.close)
@@ -51,7 +59,7 @@ class PictureStore:
         )
         for index, pixels in enumerate(decoded):
             if isinstance(pixels, UnreadableError):
-                self.problems[index] = str(pixels)
+                self.problems[paths[index]] = str(pixels)
             elif used + pixels.size <= budget:
                 with contextlib.suppress(OSError):
                     if os.pwrite(self._cache.fileno(), pixels.tobytes(), used) == pixels.size:
@@ -61,14 +69,21 @@ class PictureStore:
     def read(self, index: int) -> np.ndarray:
         offset, height, width = map(int, self._places[index])
         if not height:
-            return read_picture(self.paths[index], self._input_size)
+            return self._decode(self.paths[index])
         data = os.pread(self._cache.fileno(), height * width * 3, offset)
         return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+
+    def _decode(self, path: str) -> np.ndarray:
+        pixels = read_picture(path, self._input_size)
+        if min(pixels.shape[:2]) <= 2 * self._input_size:
+            return pixels
+        with tf.device("CPU:0"):
+            return reduced(tf.constant(pixels), self._input_size).numpy()
 
     def _decode_all(self) -> Iterator[np.ndarray | UnreadableError]:
         def attempt(path: str) -> np.ndarray | UnreadableError:
             try:
-                return read_picture(path, self._input_size)
+                return self._decode(path)
             except UnreadableError as error:
                 return error
 
@@ -97,14 +112,19 @@ class FolderSplit(StreamedSplit):
 def load_folder(
     root: Path,
     input_size: int,
-    validation_share: float,
-    seed: int,
-    skip_unreadable: bool,
-    threads: int | None,
-    known_classes: Sequence[str] | None = None,
+    settings: Settings,
+    known_classes: Sequence[str] | None,
+    holds_out: bool,
 ) -> ImageData:
-    """With `known_classes`, those of a trained model, the folders may hold any of them."""
+    """With `known_classes`, those of a trained model, the folders may hold any of them.
+
+    A folder without a validation part gives a share of each class if it `holds_out`, else all.
+    """
     train_folder, validation_folder = _split_folders(root, needs_training=known_classes is None)
+    if not holds_out:
+        validation_folder = validation_folder or train_folder
+    if known_classes is not None and validation_folder:
+        train_folder = None
     train = _files_by_class(train_folder) if train_folder else {}
     validation = _files_by_class(validation_folder) if validation_folder else {}
     classes = sorted(train) if known_classes is None else list(known_classes)
@@ -113,8 +133,6 @@ def load_folder(
             f"{train_folder} has pictures of {len(classes)} class(es). --dataset folder needs two "
             "or more, each in a folder named after its class."
         )
-    if known_classes is not None and validation:
-        train = {}
     for name in sorted({*train, *validation} - set(classes)):
         raise UserError(
             f"{root}: there is no class {name} to train on. Rename or remove its folder."
@@ -122,8 +140,8 @@ def load_folder(
 
     paths = [path for files in (train, validation) for name in files for path in files[name]]
     store = PictureStore(paths, input_size)
-    _report_unreadable(store, skip_unreadable)
-    readable = {path: index for index, path in enumerate(paths) if index not in store.problems}
+    report_unreadable(store.problems, settings.skip_unreadable)
+    readable = {path: index for index, path in enumerate(paths) if path not in store.problems}
     train_examples, validation_examples = [], []
     for label, name in enumerate(classes):
         kept, held_out = (
@@ -132,9 +150,10 @@ def load_folder(
         if known_classes is None and not kept:
             raise UserError(f"{train_folder}: class {name} has no readable picture.")
         if not validation_folder:
-            kept, held_out = _held_out(kept, root, validation_share, seed)
+            kept, held_out = _held_out(kept, root, settings.validation_share, settings.seed or 0)
         train_examples += [(readable[path], label) for path in kept]
         validation_examples += [(readable[path], label) for path in held_out]
+    threads = settings.pipeline_num_parallel
     return ImageData(
         FolderSplit(store, train_examples, threads),
         FolderSplit(store, validation_examples, threads),
@@ -172,16 +191,6 @@ def _files_by_class(folder: Path) -> FilesByClass:
     if not classes:
         raise UserError(f"{folder} holds no pictures in class folders, such as {folder}/cat/1.jpg.")
     return classes
-
-
-def _report_unreadable(store: PictureStore, skip: bool) -> None:
-    if not store.problems:
-        return
-    listing = "".join(f"\n  {store.paths[index]}: {why}" for index, why in store.problems.items())
-    message = f"{len(store.problems)} file(s) cannot be read as pictures:{listing}"
-    if not skip:
-        raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
-    log.warning("%s\nThey are left out.", message)
 
 
 def _held_out(files: list[str], root: Path, share: float, seed: int) -> tuple[list[str], list[str]]:

@@ -28,28 +28,20 @@ def input_shape(settings: Settings) -> tuple[int, int, int]:
 
 
 def load_data(
-    settings: Settings, seed: int, known_classes: Sequence[str] | None = None
+    settings: Settings, known_classes: Sequence[str] | None = None, holds_out: bool = True
 ) -> ImageData:
     """Checks the files, so that a bad one stops the run before it starts.
 
-    `known_classes` are those of a trained model that is only to be validated.
+    The other arguments are `load_folder`'s, for a trained model that is only to be validated.
     """
     info, root = CATALOG[settings.dataset], Path(settings.dataset_path).expanduser()
     if settings.synthetic_data:
-        return _synthetic(info, input_shape(settings), seed)
+        return _synthetic(info, input_shape(settings), settings.seed or 0)
     try:
         if settings.dataset == "imagenet" and (shards := _imagenet_shards(root, info, settings)):
             return shards
         if settings.dataset in ("imagenet", "folder"):
-            return load_folder(
-                root,
-                input_shape(settings)[0],
-                settings.validation_share,
-                seed,
-                settings.skip_unreadable,
-                settings.pipeline_num_parallel,
-                known_classes,
-            )
+            return load_folder(root, input_shape(settings)[0], settings, known_classes, holds_out)
         is_sample = settings.dataset == "fashion_mnist_sample"
         return _in_memory(settings.dataset, info, _SAMPLE if is_sample else root)
     except OSError as error:

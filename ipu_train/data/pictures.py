@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import os
 import warnings
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Mapping
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from ipu_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
 MAX_PIXELS = 250_000_000
+_LARGE_SIDE = 1024
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # Files with these suffixes must be readable. Others count as pictures only if they look like one.
 _PICTURE_SUFFIXES = {
@@ -58,7 +64,7 @@ def find_pictures(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterat
 
 
 def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
-    """Upright sRGB or grey pixels on white, with a shorter side of at most twice `input_size`."""
+    """Upright sRGB or grey pixels on white, reduced at once if it is a large photograph."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise UnreadableError("not a regular file")
     try:
@@ -67,8 +73,8 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
                 raise UnreadableError(
                     f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels"
                 )
-            bound = 2 * input_size
-            image.draft(None, (2 * bound, 2 * bound))
+            bound = max(2 * input_size, _LARGE_SIDE)
+            image.draft(None, (bound, bound))
             image.load()
             shown = _as_shown(image)
     except Image.UnidentifiedImageError:
@@ -82,6 +88,17 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
     return np.asarray(shown if channels == 3 else shown.convert("L")).reshape(
         -1, shown.width, channels
     )
+
+
+def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
+    """Names every file with its problem: in an error, or in a warning if they may be skipped."""
+    if not problems:
+        return
+    listing = "".join(f"\n  {path}: {problem}" for path, problem in problems.items())
+    message = f"{len(problems)} file(s) cannot be read as pictures:{listing}"
+    if not skip:
+        raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
+    log.warning("%s\nThey are left out.", message)
 
 
 def _looks_like_one(entry: os.DirEntry[str]) -> bool:
@@ -103,7 +120,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
     opacity = None
-    if {"A", "a"} & set(image.getbands()) and image.mode != "LAB" or "transparency" in image.info:
+    if ({"A", "a"} & set(image.getbands()) and image.mode != "LAB") or "transparency" in image.info:
         image = image.convert("RGBA")
         opacity = image.getchannel("A")
     colours = _in_srgb(

@@ -28,7 +28,7 @@ class TrainingStream:
     def micro_batches(
         self, size: int, slots: Sequence[int], first_update: int = 0
     ) -> tf.data.Dataset:
-        """Cuts each global batch into micro-batches of `size`, and yields those numbered `slots`."""
+        """Cuts each global batch into micro-batches of `size`, and yields those in `slots`."""
         length = self.updates_per_epoch * self.global_batch_size
 
         def epoch_requests(epoch: tf.Tensor) -> tf.data.Dataset:
@@ -63,4 +63,5 @@ def plain_batches(
     padded = np.resize(indices.astype(np.int32), -(-len(indices) // step) * step).reshape(-1, size)
     requests = tf.data.Dataset.from_tensor_slices(padded)
     requests = requests.map(lambda batch: (batch, tf.zeros([size, NUM_DRAWS])))
-    return split.load(requests, framing, augment=False).prefetch(2)
+    batches = split.load(requests, framing, augment=False)
+    return batches.apply(tf.data.experimental.assert_cardinality(len(padded))).prefetch(2)

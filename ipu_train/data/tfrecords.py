@@ -33,8 +33,8 @@ class ImageNetShards(StreamedSplit):
                 self.decode(tf.constant(first))
             except tf.errors.OpError:
                 raise UserError(
-                    f"{path} is not an ImageNet shard: each record needs a picture in image/encoded "
-                    f"and an image/class/label from 1 to {num_classes}."
+                    f"{path} is not an ImageNet shard: each record needs a picture in "
+                    f"image/encoded and an image/class/label from 1 to {num_classes}."
                 ) from None
 
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

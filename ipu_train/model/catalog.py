@@ -51,8 +51,8 @@ class Architecture:
     """All that is needed to build a run's classifier again. Run directories store it.
 
     `pixel_norm` is `unit` (divide by 255), `per_image` or `imagenet`. `symmetric_padding` pads
-    strided convolutions on both sides, as weights from PyTorch expect. `centre_share` is the part of
-    a picture's shorter side that is classified; None squeezes the whole picture into the input.
+    strided convolutions on both sides, as weights from PyTorch expect. `centre_share` is the part
+    of a picture's shorter side that is classified; None squeezes all of it into the input.
     """
 
     name: str

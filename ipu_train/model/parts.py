@@ -15,7 +15,8 @@ EPSILON = 1.001e-5
 
 
 class Parts:
-    """`stock` builds with Keras's own batch norm, for a model that leaves this package."""
+    """For a model that leaves this package, `stock` builds with Keras's own batch norm, and
+    `folded` with a bias on each convolution in its place."""
 
     def __init__(
         self,
@@ -23,6 +24,7 @@ class Parts:
         policy: str = "float32",
         seed: int | None = None,
         stock: bool = False,
+        folded: bool = False,
         symmetric_padding: bool = False,
         group_norm_class: Callable[..., keras.layers.Layer] | None = None,
     ) -> None:
@@ -30,6 +32,7 @@ class Parts:
         self._norm_layer = norm_layer
         self._seeds = None if seed is None else itertools.count(seed * 1000)
         self._stock = stock
+        self._folded = folded
         self._symmetric_padding = symmetric_padding
         self._group_norm_class = (
             group_norm_class or generation.STOCK_GROUP_NORM or GroupNormalization
@@ -51,11 +54,13 @@ class Parts:
             size,
             strides=stride,
             padding=padding,
-            use_bias=False,
+            use_bias=self._folded,
             kernel_initializer=self._initializer(),
         )(x)
 
     def norm(self, x: Tensor, name: str, gamma: str = "ones") -> Tensor:
+        if self._folded:
+            return x
         shared = {"epsilon": EPSILON, "gamma_initializer": gamma, "beta_initializer": "zeros"}
         if self._norm_layer["name"] == "group_norm":
             groups = self._groups(name, x.shape[-1])

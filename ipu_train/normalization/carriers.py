@@ -28,8 +28,8 @@ class Carrier(keras.constraints.Constraint):
 
     def missing_wrapper(self) -> ValueError:
         return ValueError(
-            f"Layer {self.layer.name!r} leaves its moving statistics to the optimizer, and this one "
-            "would train them as weights. Use ipu_train.wrap_optimizer(model, optimizer, "
+            f"Layer {self.layer.name!r} leaves its moving statistics to the optimizer, and this "
+            "one would train them as weights. Use ipu_train.wrap_optimizer(model, optimizer, "
             "batch_config) or add_bn_moving_vars_updates_to_optimizer."
         )
 

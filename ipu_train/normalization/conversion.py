@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ipu_train.compat import all_layers, generation, keras
 from ipu_train.normalization.batch_norm import BatchNormIPU
 
-Layer = keras.layers.Layer
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+Layer: TypeAlias = keras.layers.Layer
 StockBatchNorm = keras.layers.BatchNormalization
 
 
@@ -72,6 +75,8 @@ class _Converter:
         return converted
 
     def _copy_of(self, layer: Layer) -> Layer:
+        if not isinstance(layer, Layer):  # Keras 3 also passes bare operations, such as a sum.
+            return layer
         if id(layer) not in self._copies:
             self._copies[id(layer)] = (layer, self._copy(layer))
         return self._copies[id(layer)][1]

@@ -6,6 +6,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
+from ipu_train.compat import sum_over_replicas
 from ipu_train.normalization.pooling import Moments
 
 
@@ -58,7 +59,7 @@ def moments(
     def average(terms: tf.Tensor) -> tf.Tensor:
         sums = [tf.reduce_sum(terms if weights is None else terms * weights, axes, True), count]
         if across_replicas:
-            sums = tf.distribute.get_replica_context().all_reduce("sum", sums)
+            sums = sum_over_replicas(sums)
         return sums[0] / tf.maximum(sums[1], 1)
 
     mean = average(values)

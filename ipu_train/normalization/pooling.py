@@ -47,8 +47,7 @@ def to_sums(shifted: Shifted) -> Shifted:
 
 def from_sums(sums: Shifted, moving_mean: tf.Tensor) -> Moments:
     """The moments of all the summed values, the spread between their groups included."""
-    first = tf.math.divide_no_nan(sums.first, sums.count)
-    second = tf.math.divide_no_nan(sums.second, sums.count)
+    first, second = (total / tf.maximum(sums.count, 1) for total in sums[:2])
     return Moments(moving_mean + first, tf.maximum(second - tf.square(first), 0), sums.count)
 
 

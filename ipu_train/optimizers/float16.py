@@ -14,9 +14,8 @@ def round_to_nearest(values: tf.Tensor, saturate: bool) -> tf.Tensor:
 
     Written without a cast to float16 and back, which XLA may drop as redundant.
     """
-    # Adding this pushes the unwanted bits off the end of a float32.
-    shifter = _spacing(values) * (1.5 * 2.0**23)
-    return _limited((values + shifter) - shifter, values, saturate)
+    spacing = _spacing(values)
+    return _limited(tf.math.rint(values / spacing) * spacing, values, saturate)
 
 
 def round_stochastically(values: tf.Tensor, seed: tf.Tensor, saturate: bool) -> tf.Tensor:

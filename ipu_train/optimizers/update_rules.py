@@ -141,8 +141,10 @@ class LARS(SGD):
         if weight.shape.rank > 1:
             decay, eeta, epsilon = (self._settings[x] for x in ("lars_decay", "eeta", "epsilon"))
             weight_norm, gradient_norm = tf.norm(weight), tf.norm(gradient)
-            trust = eeta * weight_norm / (gradient_norm + decay * weight_norm + epsilon)
-            rate *= tf.where(tf.minimum(weight_norm, gradient_norm) > 0, trust, 1.0)
+            # An IPU may trap a division by zero, even one whose result is dropped.
+            defined = tf.minimum(weight_norm, gradient_norm) > 0
+            divisor = tf.where(defined, gradient_norm + decay * weight_norm + epsilon, 1.0)
+            rate *= tf.where(defined, eeta * weight_norm / divisor, 1.0)
             gradient += decay * weight
         return super().step(weight, gradient, slots, rate)
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import generation, is_ipu_strategy
+from ipu_train.compat import generation, is_ipu_strategy, sum_over_replicas
 from ipu_train.normalization import pooling
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import Shifted
@@ -100,7 +100,7 @@ class WeightUpdate:
         if reduce and tf.distribute.has_strategy():
             # Keras has divided the loss by `num_replicas_in_sync`, which IPUStrategy puts at 1
             # whatever its replicas. Counting them covers both cases.
-            summed = replica.all_reduce("sum", [tf.ones(()), *tf.nest.flatten([gradients, sums])])
+            summed = sum_over_replicas([tf.ones(()), *tf.nest.flatten([gradients, sums])])
             gradients, sums = tf.nest.pack_sequence_as([gradients, sums], summed[1:])
             factor *= replica.num_replicas_in_sync / summed[0]
         elif layers and self._batch.num_replicas > 1:
@@ -208,14 +208,14 @@ class WeightUpdate:
         if is_ipu_strategy(strategy):
             if self._steps > 1:
                 raise ValueError(
-                    "On an IPU the SDK accumulates: drop add_gradient_accumulation_to_optimizer, and "
-                    "call model.set_gradient_accumulation_options(count, 'running_mean')."
+                    "On an IPU the SDK accumulates: drop add_gradient_accumulation_to_optimizer, "
+                    "and call model.set_gradient_accumulation_options(count, 'running_mean')."
                 )
             if replicas == 1:  # IPUStrategy does not know its replicas.
                 return
         if self.options.batch and self._batch.num_replicas != replicas:
             raise ValueError(
-                f"The BatchConfig has num_replicas={self._batch.num_replicas}, but the distribution "
+                f"The BatchConfig has num_replicas={self._batch.num_replicas}, but the "
                 f"strategy runs {replicas}. Pass num_replicas=strategy.num_replicas_in_sync, and "
                 "keep the global batch through gradient_accumulation_count."
             )

@@ -99,11 +99,8 @@ def wrap_optimizer(
         model.set_gradient_accumulation_options(count, "running_mean")
     else:
         cls = add_gradient_accumulation_to_optimizer(cls, batch_config)
-    config = optimizer.get_config()
+    config = generation.live_config(optimizer)
     config.pop(_CONFIG_KEY, None)
-    schedule = generation.schedule_of(optimizer)
-    if schedule is not None:  # It may be a class or function that Keras cannot rebuild.
-        config["learning_rate"] = schedule
     wrapped = cls.from_config(config)  # type: ignore[attr-defined]
     generation.copy_settings_outside_config(optimizer, wrapped)
     return wrapped
@@ -121,8 +118,9 @@ class WrappedOptimizer(generation.WrapperHooks):
             raise ValueError(TWO_LOSS_SCALES.format(other="loss_scale_factor"))
         if kwargs.get("gradient_accumulation_steps"):
             raise ValueError(
-                "Keras's gradient_accumulation_steps cannot be combined with these wrappers. Remove "
-                "it, set the count in the BatchConfig, and use add_gradient_accumulation_to_optimizer."
+                "Keras's gradient_accumulation_steps cannot be combined with these wrappers. "
+                "Remove it, set the count in the BatchConfig, and use wrap_optimizer or "
+                "add_gradient_accumulation_to_optimizer."
             )
         super().__init__(*args, **kwargs)
         options = self._options

@@ -53,16 +53,23 @@ class Checkpoint:
             "epoch": self.epoch,
             "history": self.history,
         }
-        arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        arrays: dict[str, Any] = dict(self.state)
+        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
         buffer = io.BytesIO()
-        np.savez(buffer, **arrays, **self.state)
+        np.savez(buffer, **arrays)
         return buffer.getvalue()
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object) -> Checkpoint:
         try:
-            with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
-                state = {key: archive[key] for key in archive.files}
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                # Reading each member to its end checks its CRC.
+                state = {
+                    member[: -len(".npy")]: np.load(
+                        io.BytesIO(archive.read(member)), allow_pickle=False
+                    )
+                    for member in archive.namelist()
+                }
             header = json.loads(state.pop("header").tobytes())
             version = int(header["format_version"])
             if version <= FORMAT_VERSION:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Mapping, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 from ipu_train.config.settings import Settings
 from ipu_train.data.augmentation import Framing
@@ -66,7 +66,7 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
         architecture = start.adapt(architecture)
     if settings.norm_layer["name"] == "batch_norm":
         log.info(
-            "batch_norm trains as the deferred layer with momentum %.6g, for %d accumulation step(s).",
+            "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
             architecture.norm_layer["momentum"],
             settings.gradient_accumulation_count,
         )
@@ -84,8 +84,10 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
     return Job(settings, runtime, data, architecture, plan, stream)
 
 
-def load_checked_data(settings: Settings, known_classes: Any = None) -> ImageData:
-    data = load_data(settings, settings.seed or 0, known_classes)
+def load_checked_data(
+    settings: Settings, known_classes: Sequence[str] | None = None, holds_out: bool = True
+) -> ImageData:
+    data = load_data(settings, known_classes, holds_out)
     if settings.validation and not data.validation.size:
         raise UserError(
             f"There are no validation images in {settings.dataset_path}. Add some, raise "
@@ -152,8 +154,8 @@ def _check_same_data(resumed: Manifest, data: ImageData) -> None:
     if before != (data.train.size, tuple(data.classes)):
         raise UserError(
             f"The run began with {before[0]} training images of {len(before[1])} classes, but the "
-            f"data has changed: it has {data.train.size} of {len(data.classes)}. Restore it, or use "
-            "another --run-dir, with --init-from this one."
+            f"data has changed: it has {data.train.size} of {len(data.classes)}. Restore it, or "
+            "use another --run-dir, with --init-from this one."
         )
 
 

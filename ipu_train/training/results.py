@@ -48,7 +48,7 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
         model_weights.write(model_weights.named_variables(model), weights)
         with replacing(directory.path / generation.MODEL_FILE) as partial:
             generation.save_model(model, partial)
-        write_report(directory, job, summary, evaluation, weights)
+        write_report(directory, job, summary, history.validations, evaluation)
         # Last, since it marks the run as finished.
         directory.write_summary(summary)
     if settings.clean_dir:

@@ -67,6 +67,9 @@ def explained_failures(cluster: Cluster) -> Iterator[None]:
     """Gives TensorFlow's errors at run time a message that a user can act on."""
     try:
         yield
+        # A worker that left early would look dead to the chief, which is still writing.
+        with contextlib.suppress(tf.errors.OpError):
+            cluster.any(False)
     except tf.errors.OpError as error:
         if NEVER_FINITE in error.message:
             raise RunError(NEVER_FINITE) from None
@@ -74,11 +77,9 @@ def explained_failures(cluster: Cluster) -> Iterator[None]:
             raise RunError(
                 "Out of memory. Lower micro-batch-size, or use pipeline-splits with recomputation."
             ) from None
-        if "IteratorGetNext" in error.message and "ollective" not in error.message:
-            reason = [
-                line for line in error.message.splitlines() if line.strip() and line[0] not in " \t"
-            ]
-            raise RunError(f"An image could not be loaded: {reason[-1][:300]}") from None
+        if isinstance(error, tf.errors.InvalidArgumentError) and "IteratorGetNext" in error.message:
+            reason = error.message.rpartition("[[{{node")[0].strip().splitlines() or [error.message]
+            raise UserError(f"The data holds a record that cannot be read: {reason[-1]}") from None
         if cluster.size > 1:
             raise RunError(
                 f"Lost contact with another worker ({type(error).__name__}). Start all workers "
@@ -144,7 +145,9 @@ def _train(
     if settings.compile_only:
         return results.compile_programs(job)
     trainer = Trainer(job, directory, resumed)
-    on_every_worker(cluster, lambda: cluster.is_chief and directory.start(settings, job.manifest))
+    on_every_worker(
+        cluster, lambda: directory.start(settings, job.manifest) if cluster.is_chief else None
+    )
     log.info(
         "%s %s on %s in %s: %d updates of %d images, seed %d.",
         f"Resuming from update {trainer.update}:" if resumed else "Training",

@@ -60,7 +60,7 @@ class StartingWeights:
                 if x not in variables and not x.startswith(_HEADS)
             ),
             *(
-                f"its {name} has shape {self.weights[name].shape}, not {tuple(variables[name].shape)}"
+                f"its {name} has shape {self.weights[name].shape}, not {variables[name].shape}"
                 for name in wanted
                 if name in self.weights and self.weights[name].shape != variables[name].shape
             ),
@@ -83,7 +83,8 @@ def read_starting_weights(source: str, model_name: str) -> StartingWeights:
         return _of_architecture(source, architecture, weights)
     if not path.is_file():
         raise UserError(
-            f"init-from: there is no {path}. Give a run directory, a checkpoint, a Keras file, or imagenet."
+            f"init-from: there is no {path}. Give a run directory, a checkpoint, a Keras file, "
+            "or imagenet."
         )
     return read_weights_file(path)
 

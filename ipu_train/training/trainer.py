@@ -56,8 +56,9 @@ class History:
         )
 
     @property
-    def best(self) -> dict[str, float] | None:
-        return max(self.validations, key=lambda x: x["accuracy"], default=None)
+    def best_update(self) -> int | None:
+        best = max(self.validations, key=lambda x: x["accuracy"], default=None)
+        return int(best["update"]) if best else None
 
 
 class Trainer:
@@ -107,10 +108,7 @@ class Trainer:
         """Scores and saves the final `weights`."""
         for moment, earlier in self._postponed:
             self._validate(moment, earlier)
-        if self._job.settings.validation:
-            evaluation = self._validate(self._now(), weights)
-        else:
-            evaluation = None
+        evaluation = self._validate(self._now(), weights) if self._job.settings.validation else None
         if self._job.plan.log_period and self.history.since_log.updates:
             self._log(evaluation)
         if self._job.plan.checkpoint_period:
@@ -207,7 +205,8 @@ class Trainer:
             "skipped_updates": self.counter("skipped_updates"),
             "images_per_second": self.images_per_second(tally),
         }
-        line = "Epoch {epoch:.4g}: loss {loss:.4f}, accuracy {accuracy:.2%}, {images_per_second:,.0f} images/s"
+        line = "Epoch {epoch:.4g}: loss {loss:.4f}, accuracy {accuracy:.2%}"
+        line += ", {images_per_second:,.0f} images/s"
         if evaluation:
             event["validation_accuracy"] = evaluation.accuracy
             line += ", validation {validation_accuracy:.2%}"
@@ -226,10 +225,7 @@ class Trainer:
             Checkpoint(self._job.architecture, self.update, epoch, history, state).write(folders)
         keeps_all = settings.checkpoint_output_dir is not None
         if cluster.is_chief and not keeps_all:
-            best = self.history.best
-            checkpoints.prune(
-                self._directory.checkpoints, self.update, best and int(best["update"])
-            )
+            checkpoints.prune(self._directory.checkpoints, self.update, self.history.best_update)
 
 
 def kept_checkpoints_folder(output_dir: str, worker: int) -> Path:

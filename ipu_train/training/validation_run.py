@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
@@ -33,7 +33,7 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
     wanted = architecture_for(settings, data)
     variables = model_weights.named_variables(wanted.build(seed=settings.seed))
     scored = []
-    for path in paths or [None]:
+    for path in paths:
         if path:
             start = read_weights_file(path)
         elif settings.init_from:
@@ -63,9 +63,9 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
     return summary
 
 
-def _checkpoint_paths(settings: Settings) -> list[Path]:
+def _checkpoint_paths(settings: Settings) -> Sequence[Path | None]:
     if not settings.checkpoint_input_dir:
-        return []
+        return [None]
     folder = Path(settings.checkpoint_input_dir).expanduser()
     if RunDirectory(folder).holds_run:
         folder = RunDirectory(folder).checkpoints
