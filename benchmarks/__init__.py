@@ -1,0 +1,1 @@
+"""Measurements. Run each from the checkout's root, as `python -m benchmarks.NAME`."""

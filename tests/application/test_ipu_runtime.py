@@ -1,0 +1,252 @@
+"""The IPU runtime, on the SDK's double or, with `--device`, on the real SDK."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ipu_train import BatchConfig, add_gradient_accumulation_to_optimizer, wrap_optimizer
+from ipu_train.compat import keras
+from tests.commands import events, final_state, short_run, summary
+from tests.support import (
+    ROOT,
+    SHARED,
+    assert_all_close,
+    examples,
+    needs_keras_2,
+    needs_shared,
+    small_network,
+    take_step,
+)
+
+pytestmark = needs_keras_2
+
+STAGES = {"pipeline_splits": ["conv2d_1"], "recomputation": True}
+
+
+@pytest.fixture
+def device(request):
+    chosen = request.config.getoption("--device")
+    if chosen == "double":
+        request.getfixturevalue("machine")
+    return "ipu" if chosen == "double" else chosen
+
+
+@pytest.fixture
+def machine(request):
+    if request.config.getoption("--device") != "double":
+        pytest.skip("reads the double's records")
+    from tests.ipu_double import machine
+
+    machine.reset()
+    yield machine
+    machine.reset()
+
+
+def assert_equals_emulation(cli, device, **changes):
+    options = {
+        "global_batch_size": 32,
+        "num_epochs": 1,
+        "validation": True,
+        "clip_norm": 2,
+        **changes,
+    }
+    cli.train(**options, run_dir="emulated")
+    cli.train(**options, device=device)
+    assert_all_close(final_state(), final_state("emulated"), 1e-4)
+    result, emulated = summary(), summary("emulated")
+    assert (result["device"], result["validation_examples"]) == (device, 1000)
+    assert result["validation_accuracy"] == pytest.approx(
+        emulated["validation_accuracy"], abs=0.002
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"global_batch_size": 4},
+        {"loss_scaling": 128, "optimizer": "lars"},
+        {"num_replicas": 4, "auto_loss_scaling": True},
+        {**STAGES, "pipeline_validation_model": True, "validation_micro_batch_size": 300},
+        {**STAGES, "num_replicas": 2, "pipeline_schedule": "Interleaved"},
+        {"norm_layer": {"name": "group_norm", "num_groups": 4}},
+    ],
+    ids=["plain", "accumulated", "replicated", "pipelined", "replicated pipeline", "group norm"],
+)
+def test_ends_where_emulation_does(cli, device, changes):
+    if device == "ipu-model" and "num_replicas" in changes:
+        pytest.skip("the IPU Model has one replica")
+    assert_equals_emulation(cli, device, **changes)
+    if "pipeline_splits" not in changes:
+        assert events()[0]["loss"] == pytest.approx(events("emulated")[0]["loss"], 1e-4)
+
+
+@pytest.mark.parametrize(("changes", "ipus"), [({}, 1), (STAGES, 2)])
+def test_under_poprun(cli, machine, changes, ipus):
+    machine.poprun = 2, ipus
+    assert_equals_emulation(cli, "ipu", num_replicas=2, **changes)
+    cli(*short_run(device="ipu", num_replicas=4, run_dir="other")).refused(
+        "poprun --num-replicas 4"
+    )
+
+
+@pytest.mark.parametrize("precision", ["16.32", "16.16"])
+def test_float16_follows_float32(cli, device, precision):
+    cli.train(run_dir="exact")
+    cli.train(device=device, precision=precision, loss_scaling=128, validation=True)
+    state, exact = final_state(), final_state("exact")
+    assert state["weights/conv2d_0/kernel"].dtype == (
+        np.float16 if precision == "16.16" else np.float32
+    )
+    assert state["weights/bn_0/moving_variance"].dtype == np.float32
+    for name in ("weights/conv2d_1/kernel", "weights/bn_1/moving_variance"):
+        np.testing.assert_allclose(state[name], exact[name], atol=5e-3)
+
+
+def test_a_run_goes_on_from_an_ipu_to_a_cpu_and_back(cli, device):
+    options = {"lr_schedule": "const", "ckpts_per_epoch": 1.5}
+    cli.train(**options, num_epochs=3, run_dir="unbroken")
+    for epochs, place in enumerate((device, "cpu", device), 1):
+        cli.train(**options, num_epochs=epochs, device=place)
+    assert_all_close(final_state(), final_state("unbroken"), 1e-4)
+
+
+def test_the_options_reach_the_sdk(cli, machine):
+    cli.train(
+        **STAGES,
+        device="ipu",
+        num_replicas=2,
+        global_batch_size=32,
+        weight_updates_per_epoch=4,
+        logs_per_epoch=2,
+        device_mapping=[0, 0],
+        dbn_replica_group_size=2,
+        available_memory_proportion=[10, 20, 30, 13.5],
+        internal_exchange_optimization_target="memory",
+        scheduling_algorithm="SHORTEST_PATH",
+        stochastic_rounding="REPLICA_IDENTICAL_ONLY",
+        max_cross_replica_buffer_size=11,
+        max_reduce_many_buffer_size=12,
+        min_remote_tensor_size=13,
+        prefetch_depth=3,
+        optimizer_state_offloading=False,
+        validation=True,
+        validation_num_replicas=8,
+        mlperf_logging=True,
+        target_accuracy=0,
+        **dict.fromkeys(("half_partials", "stable_norm", "conv_dithering", "fp_exceptions"), True),
+        accelerator_side_reduction=True,
+    )
+    (training, validation), (model,) = machine.configs, machine.fitted
+    expected = {
+        "auto_select_ipus": [2],
+        "allow_recompute": True,
+        "device_connection.type": "ON_DEMAND",
+        "scheduling.algorithm": "SHORTEST_PATH",
+        "floating_point_behaviour.esr": "REPLICA_IDENTICAL_ONLY",
+        "floating_point_behaviour.oflo": True,
+        "norms.use_stable_statistics": True,
+        "norms.experimental.distributed_batch_norm_replica_group_size": 2,
+        "optimizations.maximum_cross_replica_sum_buffer_size": 11,
+        "optimizations.maximum_reduce_many_buffer_size": 12,
+        "optimizations.minimum_remote_tensor_size": 13,
+        "compilation_poplar_options": {"opt.internalExchangeOptimisationTarget": "memory"},
+        "convolutions.poplar_options": {"partialsType": "half", "enableConvDithering": "true"},
+    }
+    assert {name: getattr(training[name], "name", training[name]) for name in expected} == expected
+    assert validation["auto_select_ipus"] == [8]
+    pipelining = model.sdk.pipelining
+    assert (model.sdk.stages["pool_0"], model.sdk.stages["conv2d_1"]) == (0, 1)
+    assert (pipelining["offload_weight_update_variables"], pipelining["accumulate_outfeed"]) == (
+        False,
+        True,
+    )
+    stage = pipelining["backward_propagation_stages_poplar_options"][1]
+    assert stage.matmul_options["availableMemoryProportion"] == "0.135"
+    assert (model.input.dtype, model.sdk.infeed) == (tf.uint8, {"prefetch_depth": 3})
+    assert int(model._steps_per_execution) == 2 * 4
+    assert [event["update"] for event in events()] == [2, 4, 6, 8]
+    assert summary()["epochs_to_target"] == 1
+
+
+def test_compile_only_needs_no_ipu_and_writes_no_run(cli, machine):
+    machine.attached_ipus = 0
+    cli(*short_run(device="ipu", compile_only=True)).refused("executable-cache-path")
+    outcome = cli.train(
+        device="ipu", compile_only=True, executable_cache_path="cache", validation=True
+    )
+    assert "Compiled" in outcome.out
+    assert "--executable_cache_path=cache" in os.environ["TF_POPLAR_FLAGS"]
+    assert os.listdir() == ["cache"]
+
+
+def test_without_hardware(cli, machine):
+    machine.attached_ipus = 0
+    cli(*short_run(device="ipu")).refused("No IPU is attached")
+    assert "Device: cpu" in cli.train(device="auto").err
+    assert "Device: ipu-model" in cli.train(device="ipu-model", run_dir="model").err
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"num_replicas": 4}, "Cannot get 4 IPU(s)"),
+        ({"num_replicas": 3}, "powers of two"),
+        ({"precision": "bf16.32"}, "no bfloat16"),
+        ({"num_replicas": 2, "device": "ipu-model"}, "one replica"),
+    ],
+)
+def test_what_the_ipus_cannot_do(cli, machine, changes, phrase):
+    machine.attached_ipus = 2
+    cli(*short_run(**{"device": "ipu", **changes})).refused(phrase)
+    assert not Path("run").exists()
+
+
+def test_wrap_optimizer_leaves_accumulation_to_the_sdk(device):
+    from tensorflow.python import ipu
+
+    config, batch, (inputs, targets) = ipu.config.IPUConfig(), BatchConfig(4, 1, 2), examples(4)
+    config.auto_select_ipus = 1
+    config.configure_ipu_system()
+    strategy, expected = ipu.ipu_strategy.IPUStrategy(), small_network()
+    targets = np.zeros_like(targets)
+    with strategy.scope():
+        model = small_network()
+        model.compile(
+            wrap_optimizer(model, keras.optimizers.SGD(0.1), batch), "mse", steps_per_execution=2
+        )
+        model.fit(
+            tf.data.Dataset.from_tensors((inputs, targets)).repeat(), steps_per_epoch=2, verbose=0
+        )
+        doubly = add_gradient_accumulation_to_optimizer(keras.optimizers.SGD, batch)()
+        with pytest.raises(ValueError, match="the SDK accumulates"):
+            strategy.run(tf.function(take_step), (small_network(None), doubly, inputs, targets))
+    take_step(
+        expected,
+        wrap_optimizer(expected, keras.optimizers.SGD(0.1), BatchConfig(4, 1, 1)),
+        inputs,
+        targets,
+    )
+    assert_all_close(model.get_weights(), expected.get_weights(), 1e-4)
+
+
+@needs_shared
+def test_graphcores_own_batch_norm_test_passes_unchanged(request):
+    plugin = ["-p", "tests.ipu_double.plugin"] * (request.config.getoption("--device") == "double")
+    example = SHARED / "examples" / "test_batch_norm.py"
+    command = [
+        sys.executable,
+        "-B",
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        *plugin,
+        str(example),
+    ]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "2 passed" in result.stdout, result.stdout

@@ -1,0 +1,130 @@
+"""One contract for every layer and optimizer. A new one fails here until it is listed."""
+
+import importlib
+import json
+import pkgutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import ipu_train
+from ipu_train import BatchConfig
+from ipu_train.compat import keras
+from ipu_train.compat.common import KERAS_3
+from ipu_train.normalization.group_norm import GroupNormalization
+from ipu_train.optimizers import update_rules
+from tests.support import assert_all_close, examples, small_network, take_step, varied
+
+SGD, BATCH = keras.optimizers.SGD, BatchConfig(4, 1, 2)
+POLICIES = ["float32", "mixed_float16", *["mixed_bfloat16"] * KERAS_3]
+LAYERS = {
+    ipu_train.BatchNormIPU: {"momentum": 0.5, "epsilon": 0.1, "gamma_regularizer": "l2"},
+    GroupNormalization: {"groups": 2, "epsilon": 0.1},
+}
+OPTIMIZERS = {
+    ipu_train.add_loss_scaling_to_optimizer: lambda add, model: add(SGD, 64)(0.1, 0.9),
+    ipu_train.add_gradient_accumulation_to_optimizer: lambda add, model: add(SGD, BATCH)(0.1),
+    ipu_train.add_bn_moving_vars_updates_to_optimizer: lambda add, model: add(
+        SGD, model, BATCH, 0.5
+    )(0.1),
+    ipu_train.wrap_optimizer: lambda wrap, model: wrap(model, SGD(0.1), BATCH, 64, 0.5),
+    update_rules.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
+    update_rules.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
+    update_rules.AdamW: lambda kind, model: kind(
+        0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01
+    ),
+    update_rules.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
+}
+DEFERRING = (ipu_train.add_bn_moving_vars_updates_to_optimizer, ipu_train.wrap_optimizer)
+ABSTRACT = {"UpdateRule", "WrappedOptimizer", "WrapperHooks", "RuleHooks"}
+
+each_layer = pytest.mark.parametrize("kind", LAYERS, ids=lambda x: x.__name__)
+each_optimizer = pytest.mark.parametrize("maker", OPTIMIZERS, ids=lambda x: x.__name__)
+
+
+def test_nothing_is_left_out():
+    found = {getattr(ipu_train, name) for name in ipu_train.__all__ if name.endswith("_optimizer")}
+    for module in pkgutil.walk_packages(ipu_train.__path__, "ipu_train."):
+        if module.name.split(".")[1] in ("model", "normalization", "optimizers"):
+            found |= {
+                value
+                for name, value in vars(importlib.import_module(module.name)).items()
+                if isinstance(value, type)
+                and value.__module__ == module.name
+                and issubclass(value, (keras.layers.Layer, keras.optimizers.Optimizer))
+                and name not in ABSTRACT
+            }
+    assert found == {*LAYERS, *OPTIMIZERS}
+
+
+@each_layer
+@pytest.mark.parametrize("training", [False, True])
+def test_layer_is_the_same_eager_symbolic_and_compiled(kind, training):
+    inputs, layer = varied((5, 3, 3, 4)), kind(**LAYERS[kind])
+    eager = layer(inputs, training=training)
+    symbol = keras.Input((3, 3, 4))
+    functional = keras.Model(symbol, layer(symbol, training=training))
+    assert tuple(functional.output_shape) == (None, 3, 3, 4)
+    signature = [tf.TensorSpec((None, 3, 3, 4))]
+    for jit_compile in (False, True):
+        compiled = tf.function(
+            lambda x: functional(x, training=training), signature, jit_compile=jit_compile
+        )
+        assert_all_close([compiled(inputs)], [eager], 1e-4)
+
+
+@each_layer
+@pytest.mark.parametrize("policy", POLICIES)
+def test_layer_follows_the_dtype_policy(kind, policy):
+    inputs, layer = (
+        varied((5, 3, 3, 4)),
+        kind(dtype=keras.mixed_precision.Policy(policy), **LAYERS[kind]),
+    )
+    outputs = layer(inputs, training=True)
+    assert outputs.dtype == layer.compute_dtype
+    assert {weight.dtype for weight in layer.get_weights()} == {np.dtype("float32")}
+    assert_all_close(
+        [tf.cast(outputs, tf.float32)], [kind(**LAYERS[kind])(inputs, training=True)], 0.03
+    )
+
+
+@each_layer
+def test_layer_survives_its_config(kind):
+    layer, inputs = kind(**LAYERS[kind]), varied((5, 3, 3, 4))
+    copy = keras.layers.deserialize(json.loads(json.dumps(keras.layers.serialize(layer))))
+    assert copy.get_config() == layer.get_config()
+    assert_all_close([copy(inputs, training=True)], [layer(inputs, training=True)], 0)
+
+
+def trained(maker, wrap=lambda step: step, rebuild=lambda optimizer: optimizer):
+    model = small_network(ipu_train.BatchNormIPU if maker in DEFERRING else None)
+    optimizer, before = rebuild(OPTIMIZERS[maker](maker, model)), model.get_weights()
+    step = wrap(lambda *batch: take_step(model, optimizer, *batch))
+    for seed in range(4):
+        step(*examples(4, seed))
+    assert not np.allclose(model.get_weights()[0], before[0], atol=1e-3)
+    return model.get_weights()
+
+
+@each_optimizer
+def test_optimizer_is_the_same_eager_and_compiled(maker):
+    for jit_compile in (False, True):
+        assert_all_close(trained(maker, tf.function(jit_compile=jit_compile)), trained(maker))
+
+
+@each_optimizer
+@pytest.mark.parametrize("policy", POLICIES[1:])
+def test_optimizer_in_mixed_precision(maker, policy):
+    expected = trained(maker)
+    keras.mixed_precision.set_global_policy(policy)
+    assert_all_close(trained(maker), expected, 0.03)
+
+
+@each_optimizer
+def test_optimizer_survives_its_config(maker):
+    def rebuild(optimizer):
+        stored = json.dumps(keras.optimizers.serialize(optimizer), default=float)
+        return keras.optimizers.deserialize(json.loads(stored))
+
+    assert_all_close(trained(maker, rebuild=rebuild), trained(maker), 1e-6)

@@ -1,0 +1,169 @@
+"""Pooled statistics equal those of the concatenated batch, however it is cut or shared."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ipu_train import (
+    BatchConfig,
+    BatchNormIPU,
+    add_bn_moving_vars_updates_to_optimizer,
+    wrap_optimizer,
+)
+from ipu_train.compat import keras
+from tests.support import assert_all_close, gradients_of, two_replicas, varied
+
+
+def prepared(shape, count=1, replicas=1, **arguments):
+    layer = BatchNormIPU(**{"momentum": 0.0, "unbiased_variance": False, **arguments})
+    layer.build((None, *shape[1:]))
+    batch = BatchConfig(shape[0], replicas, count)
+    optimizer = wrap_optimizer(layer, keras.optimizers.SGD(0.0), batch)
+
+    def step(loss):
+        optimizer.apply_gradients(zip(gradients_of(layer, loss), layer.trainable_variables))
+
+    return layer, step
+
+
+def assert_statistics(layer, *parts, ddof=0):
+    values = np.concatenate([np.float64(x).reshape(-1, x.shape[-1]) for x in parts])
+    assert_all_close(layer.get_weights()[2:], [values.mean(0), values.var(0, ddof=ddof)], 2e-5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_cut_into_accumulation_steps_and_replicas(seed):
+    generator = np.random.default_rng(seed)
+    count, replicas, unbiased = int(generator.integers(1, 5)), seed % 2 + 1, seed % 4 > 1
+    tail = tuple(generator.integers(1, 4, generator.integers(1, 4)).tolist())
+    parts = [
+        varied((int(n), *tail), 10 * seed + i)
+        for i, n in enumerate(generator.integers(2, 7, count * replicas))
+    ]
+    strategy = two_replicas() if replicas == 2 else tf.distribute.get_strategy()
+    with strategy.scope():
+        start = keras.initializers.Constant(generator.normal(0, 2))
+        layer, step = prepared(
+            parts[0].shape,
+            count,
+            replicas,
+            unbiased_variance=unbiased,
+            moving_mean_initializer=start,
+        )
+    for first in range(0, len(parts), replicas):
+        values = strategy.experimental_distribute_values_from_function(
+            lambda replica, first=first: tf.constant(
+                parts[first + replica.replica_id_in_sync_group]
+            )
+        )
+        strategy.run(lambda x: step(lambda: layer(x, training=True)), (values,))
+    assert_statistics(layer, *parts, ddof=int(unbiased))
+
+
+def test_gradients_averaged_by_the_caller():
+    parts = [varied((3, 2, 2, 4), seed) for seed in range(4)]
+    layer = BatchNormIPU(momentum=0.0, unbiased_variance=True)
+    layer.build(parts[0].shape)
+    kind = add_bn_moving_vars_updates_to_optimizer(
+        keras.optimizers.SGD, layer, BatchConfig(3, 1, 4)
+    )
+    gradients = tf.function(lambda x: gradients_of(layer, lambda: layer(x, training=True)))
+    means = [tf.reduce_mean(group, 0) for group in zip(*map(gradients, parts))]
+    kind().apply_gradients(zip(means, layer.trainable_variables))
+    assert_statistics(layer, *parts, ddof=1)
+
+
+def test_an_empty_replica_counts_for_nothing():
+    inputs, strategy = varied((3, 2, 2, 2)), two_replicas()
+    with strategy.scope():
+        layer, step = prepared(inputs.shape, replicas=2)
+    values = strategy.experimental_distribute_values_from_function(
+        lambda replica: tf.constant(inputs[: 0 if replica.replica_id_in_sync_group else 3])
+    )
+    strategy.run(lambda x: step(lambda: layer(x, training=True)), (values,))
+    assert_statistics(layer, inputs)
+
+
+def test_constant_inputs_at_the_moving_mean_give_zero_variance():
+    layer, step = prepared((4, 2))
+    step(lambda: layer(tf.zeros((4, 2)), training=True))
+    assert_statistics(layer, np.zeros((4, 2)))
+
+
+def test_micro_batches_that_skip_the_layer_do_not_dilute_it():
+    parts = [varied((4, 2), seed) for seed in range(3)]
+    layer, step = prepared(parts[0].shape, count=3)
+    branching = tf.function(
+        lambda x, used: step(lambda: tf.cond(used, lambda: layer(x, training=True), lambda: x))
+    )
+    for part, used in zip(parts, (True, False, True)):
+        branching(tf.constant(part), tf.constant(used))
+    assert_statistics(layer, parts[0], parts[2])
+
+
+def test_a_layer_reached_only_early_in_an_update_still_moves():
+    inputs = varied((4, 2))
+    layer, step = prepared(inputs.shape, count=2)
+    step(lambda: layer(inputs, training=True))
+    step(lambda: layer(inputs, training=False))
+    assert_statistics(layer, inputs)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_calls_of_a_shared_layer_pool_by_sample_count(mode):
+    parts = [varied((size, 3), size) for size in (2, 7, 4)]
+    layer, step = prepared(parts[0].shape)
+
+    def loss():
+        first = layer(parts[0], training=True)
+        layer(100 * parts[0], training=True)  # The loss does not use this call.
+        return sum(map(tf.reduce_sum, (first, *(layer(x, training=True) for x in parts[1:]))))
+
+    def two_updates():
+        step(lambda: layer(5 * parts[1], training=True))
+        step(loss)
+
+    (two_updates if mode == "eager" else tf.function(two_updates, jit_compile=mode == "xla"))()
+    assert_statistics(layer, *parts)
+
+
+def test_interleaved_tapes_stay_apart():
+    parts = [varied((4, 2), seed) for seed in range(2)]
+    layer, _ = prepared(parts[0].shape)
+    recorded = []
+    for part in parts:
+        with tf.GradientTape() as tape:
+            recorded.append((tape, layer(part, training=True)))
+    for part, (tape, outputs) in zip(parts, recorded):
+        assert_all_close(tape.gradient(outputs, [layer.moving_mean]), [part.mean(0)])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_sharing_within_one_recomputed_segment(wrap):
+    parts = [varied((4, 2), seed) for seed in range(2)]
+    layer, step = prepared(parts[0].shape)
+    segment = tf.recompute_grad(lambda a, b: layer(a, training=True) + layer(b, training=True))
+    for _ in range(2):
+        wrap(lambda: step(lambda: segment(*map(tf.constant, parts))))()
+    assert_statistics(layer, *parts)
+
+
+SHARINGS = {
+    "more than one tf.recompute_grad": lambda f, x: tf.recompute_grad(f)(tf.recompute_grad(f)(x)),
+    "recompute_grad segment": lambda f, x: f(tf.recompute_grad(f)(x)),
+    "outside a tf.recompute_grad": lambda f, x: tf.recompute_grad(f)(f(x)),
+    "graph loop": lambda f, x: tf.while_loop(
+        lambda i, _: i < 2, lambda i, y: (i + 1, f(y)), (0, x)
+    )[1],
+    "tf.cond": lambda f, x: f(x) + tf.cond(x[0, 0] < 99, lambda: f(x), lambda: x),
+}
+
+
+@pytest.mark.parametrize("phrase", SHARINGS)
+def test_sharing_that_cannot_be_pooled_is_refused(phrase):
+    layer, step = prepared((4, 2))
+    update = tf.function(
+        lambda x: step(lambda: SHARINGS[phrase](lambda y: layer(y, training=True), x))
+    )
+    with pytest.raises(ValueError, match=f"{phrase}.*own layer"):
+        update(varied((4, 2)))

@@ -1,0 +1,80 @@
+"""What `ipu_train.compat` assumes of Keras and TensorFlow beyond their public APIs."""
+
+import inspect
+
+import tensorflow as tf
+
+from ipu_train import compat
+from ipu_train.compat import generation, keras
+from ipu_train.compat.common import inert_loss_scale_optimizer
+from tests.support import needs_keras_2, needs_keras_3, two_replicas
+
+Optimizer, Scaler = keras.optimizers.Optimizer, keras.mixed_precision.LossScaleOptimizer
+
+
+def test_all_layers_reaches_nested_ones_once():
+    dense = keras.layers.Dense(2)
+    outer = keras.Sequential([keras.Sequential([dense]), keras.layers.TimeDistributed(dense)])
+    assert [x for x in compat.all_layers(outer) if isinstance(x, keras.layers.Dense)] == [dense]
+
+
+def test_own_trainable_flag_is_not_passed_down():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    generation.set_own_trainable(model, False)
+    assert (model.trainable, model.layers[0].trainable) == (False, True)
+
+
+def test_loop_bodies_are_recognized():
+    seen = []
+
+    def body(i):
+        seen.append(compat.in_loop_body(compat.current_graph()))
+        return [i + 1]
+
+    tf.function(lambda: tf.while_loop(lambda i: i < 2, body, body(tf.constant(0))))()
+    assert seen[:2] == [False, True]
+
+
+def test_recomputation_is_recognized():
+    seen, x = [], tf.constant(1.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.recompute_grad(lambda x: seen.append(compat.in_recomputation()) or x * x)(x)
+    tape.gradient(y, x)
+    assert seen == [False, True]
+
+
+def test_the_copies_of_a_mirrored_variable_share_its_key():
+    with two_replicas().scope():
+        first, second = tf.Variable(0.0), tf.Variable(0.0)
+    assert len({generation.variable_key(x) for x in (first, *first.values)}) == 1
+    assert generation.variable_key(first) != generation.variable_key(second)
+
+
+def test_the_inert_scaler_keeps_nothing_of_the_real_one():
+    inert = inert_loss_scale_optimizer()
+    for name, value in vars(Scaler).items():
+        if inspect.isfunction(value):
+            assert getattr(inert, name, None) is getattr(Optimizer, name, None)
+
+
+def test_a_live_config_holds_the_schedule_itself_and_leaves_it_in_place():
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 2)
+    optimizer = keras.optimizers.SGD(schedule)
+    assert generation.live_config(optimizer)["learning_rate"] is schedule
+    assert optimizer.get_config()["learning_rate"]["class_name"] == "CosineDecay"
+
+
+@needs_keras_3
+def test_keras_3_hooks():
+    assert "_all_reduce_sum_gradients" in inspect.getsource(Optimizer._backend_update_step)
+    assert "inner_optimizer.loss_scale_factor = None" in inspect.getsource(Scaler.__init__)
+    assert tf.function(generation.fused_batch_norm_is_stable)()
+    assert not tf.function(generation.fused_batch_norm_is_stable, jit_compile=True)()
+
+
+@needs_keras_2
+def test_keras_2_hooks():
+    assert "_transform_loss" in inspect.getsource(Optimizer._compute_gradients)
+    assert "_create_all_weights" in inspect.getsource(Optimizer.apply_gradients)
+    assert "_is_wrapped_by_loss_scale_optimizer" in inspect.getsource(Scaler.__init__)
