@@ -1,0 +1,58 @@
+# Each target sets up what it needs. ARGS goes on to train.py or pytest.
+PYTHON ?= python3
+PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) python3.8)
+
+VENV := .venv
+POPLAR_VENV := .venv-poplar
+
+# With the Poplar SDK enabled, its interpreter holds Graphcore's TensorFlow and Keras: use that.
+ifneq ($(POPLAR_SDK_ENABLED),)
+RUN := $(PYTHON)
+RUN_POPLAR := $(PYTHON)
+READY := sdk-packages
+READY_TO_TEST := sdk-packages
+POPLAR_READY := sdk-packages
+else
+RUN := $(VENV)/bin/python
+RUN_POPLAR := $(POPLAR_VENV)/bin/python
+READY := $(VENV)/.requirements
+READY_TO_TEST := $(VENV)/.requirements-dev
+POPLAR_READY := $(POPLAR_VENV)/.requirements
+endif
+
+.PHONY: train test test-poplar lint sdk-packages
+
+train: $(READY)
+	$(RUN) train.py $(ARGS)
+
+test: $(READY_TO_TEST)
+	$(RUN) -m pytest -p xdist -n 2 $(ARGS)
+
+test-poplar: $(POPLAR_READY)
+	$(RUN_POPLAR) -m pytest -p xdist -n 2 $(ARGS)
+
+# The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
+test test-poplar: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+
+lint: $(VENV)/.requirements-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.requirements: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements.txt
+	touch $@
+
+$(VENV)/.requirements-dev: $(VENV)/.requirements requirements-dev.txt
+	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(POPLAR_VENV)/.requirements: requirements-poplar.txt
+	$(PYTHON38) -m venv $(POPLAR_VENV)
+	$(POPLAR_VENV)/bin/python -m pip install --quiet -r requirements-poplar.txt \
+		tensorflow-cpu==2.6.3 keras==2.6.0
+	touch $@
+
+sdk-packages:
+	$(PYTHON) -m pip install --quiet -r requirements-poplar.txt

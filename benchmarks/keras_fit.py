@@ -1,0 +1,58 @@
+"""Prints the images a second of Keras's `fit` on `cifar10_resnet20`. `speed` runs this.
+
+The model, update rule and input pipeline are the recipe's, and the threads are TensorFlow's choice.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import tensorflow as tf
+
+import ipu_train
+from ipu_train.compat import keras
+from ipu_train.config.recipes import Given, read_recipe
+from ipu_train.config.resolve import resolve
+from ipu_train.data.augmentation import Framing
+from ipu_train.data.loading import load_data
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.training.job import architecture_for
+
+_WARM_UP_UPDATES = 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=("stock", "wrapped"))
+    parser.add_argument("options", nargs="*", metavar="NAME=VALUE")
+    arguments = parser.parse_args()
+    pairs = (option.split("=", 1) for option in arguments.options)
+    flags = {name.replace("_", "-"): Given(value, name) for name, value in pairs}
+    settings = resolve([*read_recipe("cifar10_resnet20"), flags])
+    count, updates = settings.gradient_accumulation_count, settings.weight_updates_per_epoch
+
+    data = load_data(settings)
+    framing = Framing(32, 32, crop_padding=4, flip=True)
+    stream = TrainingStream(data.train, framing, 1, True, updates, settings.global_batch_size)
+    dataset = stream.micro_batches(settings.micro_batch_size, range(count))
+    dataset = dataset.map(lambda images, labels: (tf.cast(images, tf.float32), labels))
+
+    stock = arguments.kind == "stock"
+    policy = "mixed_bfloat16" if settings.precision == "bf16.32" else "float32"
+    model = architecture_for(settings, data).build(policy, stock=stock)
+    optimizer = keras.optimizers.SGD(
+        0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if stock else None
+    )
+    if not stock:
+        optimizer = ipu_train.wrap_optimizer(model, optimizer, settings.batch)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=False)
+    model.fit(dataset, steps_per_epoch=_WARM_UP_UPDATES * count, verbose=0, shuffle=False)
+    start = time.perf_counter()
+    model.fit(dataset, steps_per_epoch=updates * count, verbose=0, shuffle=False)
+    print(updates * settings.global_batch_size / (time.perf_counter() - start))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Running a fresh process for each measurement."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Sequence
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Measured:
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+def run_python(arguments: Sequence[str]) -> Measured:
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=errors
+        )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(arguments)} failed:\n{errors.read()}")
+        # Linux reports the peak in KiB.
+        return Measured(output.read(), time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def train(run_dir: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:
+    """One epoch of `train.py` on the CPU, without validation. Returns its summary too."""
+    fixed = {
+        "device": "cpu",
+        "seed": 1,
+        "num_epochs": 1,
+        "validation": False,
+        "recalibrate_batches": 0,
+    }
+    flags = [
+        f"--{name}={value}" for name, value in {**fixed, **options, "run_dir": run_dir}.items()
+    ]
+    measured = run_python(["train.py", *flags])
+    return measured, json.loads((run_dir / "summary.json").read_text())

@@ -1,0 +1,101 @@
+"""Peak memory: against the accumulation count, with recomputation, and against a folder's size."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.measuring import train
+
+_RESNET50_SPLITS = (
+    "conv2_block1_out conv2_block3_out conv3_block2_out conv3_block4_out conv4_block4_out"
+)
+
+
+def accumulation(scratch: Path) -> None:
+    few, many = (
+        train(
+            scratch / str(count),
+            config="cifar10_resnet20",
+            synthetic_data="host",
+            gradient_accumulation_count=count,
+            weight_updates_per_epoch=2,
+        )[0].peak_mib
+        for count in (8, 256)
+    )
+    print(f"Peak at 8 accumulation steps {few:.0f} MiB, at 256 {many:.0f} MiB: {many / few:.2f}x.")
+
+
+def recomputation(scratch: Path) -> None:
+    """Activations are what grows with the micro-batch, so two sizes give their cost per image."""
+    small, large = 8, 24
+    per_image, statistics = {}, {}
+    for recompute in (False, True):
+        peaks = [
+            train(
+                scratch / f"{recompute}-{size}",
+                dataset="imagenet",
+                synthetic_data="host",
+                model_name="resnet50",
+                precision="32.32",
+                micro_batch_size=size,
+                weight_updates_per_epoch=1,
+                pipeline_splits=_RESNET50_SPLITS,
+                pipeline_schedule="Sequential",
+                recomputation=recompute,
+            )[0].peak_mib
+            for size in (small, large)
+        ]
+        per_image[recompute] = (peaks[1] - peaks[0]) / (large - small)
+        (checkpoint,) = (scratch / f"{recompute}-{large}" / "checkpoints").iterdir()
+        with np.load(checkpoint) as state:
+            statistics[recompute] = np.concatenate([state[x] for x in state if "moving_" in x])
+    print(
+        f"ResNet-50's activations per image: {per_image[False]:.0f} MiB, with recomputation "
+        f"{per_image[True]:.0f} MiB: {per_image[True] / per_image[False]:.2f}x. Largest difference "
+        f"in the statistics: {np.abs(statistics[True] - statistics[False]).max():.2g}."
+    )
+
+
+def folder(scratch: Path) -> None:
+    generator, results = np.random.default_rng(0), []
+    for start, end in ((0, 5_000), (5_000, 50_000)):
+        for number in range(start, end):
+            path = scratch / "pictures" / str(number % 10) / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(generator.integers(0, 256, (8, 8, 3), np.uint8)).resize((96, 96)).save(
+                path
+            )
+        measured, summary = train(
+            scratch / str(end),
+            dataset="folder",
+            dataset_path=scratch / "pictures",
+            image_size=64,
+            micro_batch_size=50,
+            global_batch_size=100,
+        )
+        seconds, peak = measured.seconds - summary["training_seconds"], measured.peak_mib
+        results.append((seconds, peak))
+        print(f"{end:,} files: {seconds:.1f} s outside training, peak {peak:.0f} MiB.")
+    time_ratio, memory_ratio = np.divide(results[1], results[0])
+    print(
+        f"Ten times the files: {time_ratio:.1f}x the start-up time, {memory_ratio:.2f}x the memory."
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (accumulation, recomputation, folder)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
