@@ -9,7 +9,16 @@ from ipu_train.batch_config import BatchConfig
 
 if TYPE_CHECKING:
     from ipu_train._library import (
+        LIF,
+        AddSignClip,
         BatchNormIPU,
+        Confidence,
+        L1L2Avg,
+        LookupSchedule,
+        NoiseInjector,
+        NoiseMultiplier,
+        PowerSignClip,
+        TdBatchNorm,
         add_bn_moving_vars_updates_to_optimizer,
         add_gradient_accumulation_to_optimizer,
         add_loss_scaling_to_optimizer,
@@ -24,8 +33,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "LIF",
+    "AddSignClip",
     "BatchConfig",
     "BatchNormIPU",
+    "Confidence",
+    "L1L2Avg",
+    "LookupSchedule",
+    "NoiseInjector",
+    "NoiseMultiplier",
+    "PowerSignClip",
+    "TdBatchNorm",
     "add_bn_moving_vars_updates_to_optimizer",
     "add_gradient_accumulation_to_optimizer",
     "add_loss_scaling_to_optimizer",

@@ -7,9 +7,15 @@ from typing import Any
 
 from ipu_train.compat import keras
 from ipu_train.model.catalog import build_model
+from ipu_train.model.noise import NoiseInjector, NoiseMultiplier
+from ipu_train.model.spiking_layers import LIF
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.conversion import defer_batch_norm, to_stock_batch_norm
 from ipu_train.normalization.recalibration import recalibrate
+from ipu_train.normalization.td_batch_norm import TdBatchNorm
+from ipu_train.optimizers.penalties import Confidence, L1L2Avg
+from ipu_train.optimizers.schedules import LookupSchedule
+from ipu_train.optimizers.sign_rules import AddSignClip, PowerSignClip
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
     add_gradient_accumulation_to_optimizer,
@@ -18,7 +24,16 @@ from ipu_train.optimizers.wrappers import (
 )
 
 __all__ = [
+    "LIF",
+    "AddSignClip",
     "BatchNormIPU",
+    "Confidence",
+    "L1L2Avg",
+    "LookupSchedule",
+    "NoiseInjector",
+    "NoiseMultiplier",
+    "PowerSignClip",
+    "TdBatchNorm",
     "add_bn_moving_vars_updates_to_optimizer",
     "add_gradient_accumulation_to_optimizer",
     "add_loss_scaling_to_optimizer",

@@ -54,6 +54,27 @@ def gradients_of(model, loss):
     return tape.gradient(value, model.trainable_variables)
 
 
+def numerical_gradient(function, values, step=1e-6):
+    nudges = np.eye(values.size).reshape(-1, *values.shape) * step
+    slopes = [(function(values + x) - function(values - x)) / (2 * step) for x in nudges]
+    return np.reshape(slopes, values.shape)
+
+
+def input_gradient(layer, inputs, upstream):
+    inputs = tf.constant(inputs, tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = layer(inputs, training=True)
+    return tape.gradient(outputs, inputs, tf.constant(upstream, tf.float32))
+
+
+def variable(values):
+    layer = keras.layers.Layer()
+    weight = layer.add_weight(name="w", shape=values.shape, initializer="zeros")
+    weight.assign(values)
+    return weight
+
+
 def take_step(model, optimizer, inputs, targets, replicas=1):
     def loss():
         value = mean_squared_error(targets, model(inputs, training=True)) / replicas

@@ -1,7 +1,7 @@
 """The seam between Keras 2.6 (the Poplar SDK's) and Keras 3.
 
 No other package tests a version or touches a private API of Keras. `keras2` and `keras3` define
-the same names, and `tests/test_private_apis.py` pins what they assume.
+the same names, and `tests/library/test_private_apis.py` pins what they assume.
 """
 
 from __future__ import annotations

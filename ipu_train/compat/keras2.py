@@ -39,6 +39,12 @@ def variable_key(variable: Any) -> str:
     return unique_id(variable)
 
 
+def add_counter(layer: keras.layers.Layer, name: str) -> Any:
+    """A weight that every replica advances alike."""
+    aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
+    return layer.add_weight(name, (), tf.int64, "zeros", trainable=False, aggregation=aggregation)
+
+
 def is_graph_model(layer: keras.layers.Layer) -> bool:
     """Whether it is a functional or Sequential model, which can be rebuilt layer by layer."""
     return isinstance(layer, keras.Sequential) or getattr(layer, "_is_graph_network", False)
@@ -164,6 +170,11 @@ class RuleHooks(keras.optimizers.Optimizer):
 
     def _create_slots(self, var_list: Sequence[Any]) -> None:
         self.create_slots(var_list)
+
+    def _transform_gradients(self, grads_and_vars: Any) -> Any:
+        pairs = list(super()._transform_gradients(grads_and_vars))
+        self.survey(pairs)
+        return pairs
 
     def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> tf.Operation:
         return self.update_variable(var, grad, self._decayed_lr(tf.float32))

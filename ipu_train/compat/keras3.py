@@ -39,6 +39,13 @@ def variable_key(variable: Any) -> str:
     return unique_id(tf_variable(variable))
 
 
+def add_counter(layer: keras.layers.Layer, name: str) -> Any:
+    """A weight that every replica advances alike."""
+    return layer.add_weight(
+        (), "zeros", "int64", trainable=False, aggregation="only_first_replica", name=name
+    )
+
+
 def is_graph_model(layer: keras.layers.Layer) -> bool:
     """Whether it is a functional or Sequential model, which can be rebuilt layer by layer."""
     return isinstance(layer, keras.Model) and isinstance(layer, (keras.Sequential, keras.Function))
@@ -144,6 +151,10 @@ class RuleHooks(keras.optimizers.Optimizer):
         if not self.built:
             super().build(variables)
             self.create_slots(variables)
+
+    def _distributed_tf_update_step(self, strategy: Any, pairs: Any, learning_rate: Any) -> None:
+        self.survey([(strategy.experimental_local_results(g)[0], v) for g, v in pairs])
+        super()._distributed_tf_update_step(strategy, pairs, learning_rate)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         self.update_variable(tf_variable(variable), gradient, learning_rate)

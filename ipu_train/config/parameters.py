@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from ipu_train.config.values import Choice, ListOf, boolean, integer, mapping, number
+from ipu_train.config.values import (
+    Choice,
+    ListOf,
+    Parser,
+    boolean,
+    integer,
+    mapping,
+    number,
+    positive,
+    text,
+)
 
 OPTIMIZER_KEYS = {
     "sgd": ("momentum", "nesterov"),
     "adamw": ("beta_1", "beta_2", "epsilon"),
     "rmsprop": ("momentum", "epsilon", "rho", "base_decay_exponent"),
     "lars": ("momentum", "nesterov", "weight_decay", "eeta", "epsilon"),
+    "addsign": ("mu", "alpha", "clip"),
+    "powersign": ("mu", "alpha", "clip"),
 }
 SCHEDULE_KEYS = {
     "const": ("initial_learning_rate",),
@@ -20,6 +32,7 @@ SCHEDULE_KEYS = {
         "power",
     ),
     "stepped": ("boundaries", "values"),
+    "lookup": ("rates", "lerp"),
 }
 NORM_KEYS = {
     "custom_batch_norm": ("name", "momentum"),
@@ -37,6 +50,9 @@ optimizer_params = mapping(
     epsilon=number(),
     weight_decay=number(),
     eeta=number(),
+    mu=number(most=1),
+    alpha=positive,
+    clip=positive,
 )
 schedule_params = mapping(
     initial_learning_rate=number(),
@@ -45,7 +61,26 @@ schedule_params = mapping(
     power=number(),
     boundaries=ListOf(number()),
     values=ListOf(number()),
+    rates=ListOf(number()),
+    lerp=boolean,
 )
+spiking_params = mapping(
+    widths=ListOf(integer(1, 4096)),
+    blocks=integer(1, 64),
+    time_steps=integer(1, 256),
+    threshold=positive,
+    decay=number(most=1),
+)
+_NOISE: dict[str, Parser] = {
+    "scale": number(),
+    "uniform": boolean,
+    "forwards": boolean,
+    "backwards": boolean,
+    "after": ListOf(text),
+}
+noise_injector = mapping(**_NOISE, absolute=boolean)
+noise_multiplier = mapping(**_NOISE)
+l1l2_avg = mapping(l1=number(), l2=number())
 warmup_params = mapping(warmup_mode=Choice("shift", "mask"), warmup_epochs=number())
 norm_layer = mapping(
     name=Choice(*NORM_KEYS),

@@ -56,8 +56,12 @@ def _overlay(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
         values.update(sizes)
     elif {"micro-batch-size", "num-replicas"} & set(layer) and values[_GLOBAL]:
         values[_COUNT] = None
-    if {"initial_learning_rate", "values"} & set(layer.get("lr-schedule-params", ())):
+    if {"initial_learning_rate", "values", "rates"} & set(layer.get("lr-schedule-params", ())):
         values["learning-rate"] = None
+    if layer.get("model-name", "spiking_resnet") != "spiking_resnet":
+        values["spiking-params"] = None
+    elif layer.get("spiking-params") and values["spiking-params"]:
+        layer = {**layer, "spiking-params": {**values["spiking-params"], **layer["spiking-params"]}}
     if layer.get("loss-scaling"):
         values["auto-loss-scaling"] = False
     elif layer.get("auto-loss-scaling"):
@@ -114,6 +118,9 @@ def _check_optimizer(settings: Settings) -> None:
             raise UserError(
                 "lr-schedule-params: stepped needs rising boundaries, and one more of values."
             )
+    elif settings.lr_schedule == "lookup":
+        if not schedule.get("rates"):
+            raise UserError("lr-schedule-params: lookup needs rates, a list of one or more.")
     elif settings.learning_rate is None and "initial_learning_rate" not in schedule:
         raise UserError("Give learning-rate, or initial_learning_rate in lr-schedule-params.")
     if settings.lr_warmup_params and "warmup_epochs" not in settings.lr_warmup_params:
@@ -129,6 +136,12 @@ def _check_model(settings: Settings) -> None:
     _check_keys("norm-layer", norm, norm["name"], NORM_KEYS[norm["name"]])
     if norm["name"] == "group_norm" and len(norm) != 2:
         raise UserError("norm-layer: group_norm needs one of num_groups and channels_per_group.")
+    if settings.model_name != "spiking_resnet" and settings.spiking_params:
+        raise UserError("spiking-params needs model-name spiking_resnet.")
+    if settings.model_name == "spiking_resnet" and norm["name"] == "group_norm":
+        raise UserError("spiking_resnet is built on batch norm: leave norm-layer group_norm out.")
+    if (settings.spiking_params or {}).get("widths") == ():
+        raise UserError("spiking-params: widths needs an entry for each stage, but is empty.")
     if settings.freeze_backbone and not settings.init_from:
         raise UserError("freeze-backbone would keep random weights: give init-from too.")
 

@@ -16,6 +16,7 @@ MODELS = (
     "toy_model_bn",
     *(f"cifar_resnet{depth}" for depth in (8, 20, 32, 44, 56)),
     *(f"resnet{depth}" for depth in (18, 34, 50)),
+    "spiking_resnet",
 )
 DATASETS = (
     "cifar10",
@@ -112,6 +113,12 @@ class ModelOptions:
     """Model"""
 
     model_name: str = option("toy_model", Choice(*MODELS), "The network.")
+    spiking_params: dict[str, Any] | None = option(
+        None,
+        parameters.spiking_params,
+        "For spiking_resnet: widths (64 128 256), blocks in a stage (2), time_steps (6), threshold "
+        "(1) and decay (0.5).",
+    )
     norm_layer: dict[str, Any] = option(
         {"name": "custom_batch_norm", "momentum": 0.97},
         parameters.norm_layer,
@@ -183,7 +190,8 @@ class OptimizerOptions:
         parameters.schedule_params,
         "initial_learning_rate (per sample); for cosine and polynomial, epochs_to_total_decay (the "
         "rest of the run); for polynomial, end_learning_rate_ratio (0) and power (1); for stepped, "
-        "boundaries in epochs and one more absolute values.",
+        "boundaries in epochs and one more absolute values; for lookup, absolute rates, one for "
+        "each epoch, and lerp (false).",
     )
     lr_warmup_params: dict[str, Any] | None = option(
         None,
@@ -191,6 +199,27 @@ class OptimizerOptions:
         "warmup_epochs, and warmup_mode: shift delays the schedule, mask does not.",
     )
     lr_staircase: bool = option(False, boolean, "Hold the rate for each epoch, warm-up included.")
+
+
+@dataclass(frozen=True)
+class NoiseAndPenaltyOptions:
+    """Noise and penalties"""
+
+    noise_injector: dict[str, Any] | None = option(
+        None,
+        parameters.noise_injector,
+        "Added noise: scale (1), uniform (false), absolute (false), forwards (true), backwards "
+        "(false), and after, the layers that it follows (the last before the head).",
+    )
+    noise_multiplier: dict[str, Any] | None = option(
+        None,
+        parameters.noise_multiplier,
+        "Multiplied noise: scale (1), uniform (false), forwards (true), backwards (true), after.",
+    )
+    l1l2_avg: dict[str, float] | None = option(
+        None, parameters.l1l2_avg, "l1 and l2: penalties on each kernel's mean size and square."
+    )
+    confidence_penalty: float = option(0.0, number(), "Adds this times the confidence to the loss.")
 
 
 @dataclass(frozen=True)
@@ -256,6 +285,7 @@ class Settings(
     ModelOptions,
     PrecisionOptions,
     OptimizerOptions,
+    NoiseAndPenaltyOptions,
     ValidationOptions,
     EventOptions,
     PipelineOptions,

@@ -73,6 +73,13 @@ def number(least: float = 0, most: float = math.inf, below: float = math.inf) ->
     return parse
 
 
+def positive(raw: Any) -> float:
+    value = float(_decimal(raw, "a number above 0"))
+    if value <= 0:
+        raise ValueError("expected a number above 0")
+    return value
+
+
 class Choice:
     """One of `names`, in any case, with `-` for `_`."""
 

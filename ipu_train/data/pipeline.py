@@ -29,6 +29,19 @@ class TrainingStream:
         self, size: int, slots: Sequence[int], first_update: int = 0
     ) -> tf.data.Dataset:
         """Cuts each global batch into micro-batches of `size`, and yields those in `slots`."""
+        return self._unbuffered(size, slots, first_update).prefetch(2)
+
+    def numbered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
+        """As `micro_batches`, each led by its number in the run, which no layout changes."""
+        per_update = self.global_batch_size // size
+
+        def number(taken: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            slot = tf.gather(tf.constant(list(slots), tf.int64), taken % len(slots))
+            return ((first_update + taken // len(slots)) * per_update + slot, *batch)
+
+        return self._unbuffered(size, slots, first_update).enumerate().map(number).prefetch(2)
+
+    def _unbuffered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
         length = self.updates_per_epoch * self.global_batch_size
 
         def epoch_requests(epoch: tf.Tensor) -> tf.data.Dataset:
@@ -46,7 +59,7 @@ class TrainingStream:
         first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
         requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
         requests = requests.skip(updates_done * len(slots))
-        return self.split.load(requests, self.framing, augment=True).prefetch(2)
+        return self.split.load(requests, self.framing, augment=True)
 
     def _seed(self, stream: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.constant(self.seed, tf.int64), stream])

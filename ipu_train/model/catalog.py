@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
@@ -10,8 +10,9 @@ from ipu_train.compat import keras
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model import networks
 from ipu_train.model.parts import Parts, Tensor
+from ipu_train.model.spiking_resnet import spiking_resnet
 
-NETWORKS: dict[str, Callable[[Parts, Tensor, int], Tensor]] = {
+NETWORKS: dict[str, Callable[..., Tensor]] = {
     "toy_model": partial(networks.toy_model, normalized=False),
     "toy_model_bn": partial(networks.toy_model, normalized=True),
     **{
@@ -21,6 +22,7 @@ NETWORKS: dict[str, Callable[[Parts, Tensor, int], Tensor]] = {
     "resnet18": partial(networks.resnet, blocks=(2, 2, 2, 2), bottleneck=False),
     "resnet34": partial(networks.resnet, blocks=(3, 4, 6, 3), bottleneck=False),
     "resnet50": partial(networks.resnet, blocks=(3, 4, 6, 3), bottleneck=True),
+    "spiking_resnet": spiking_resnet,
 }
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
@@ -33,17 +35,22 @@ def build_model(
     *,
     norm_layer: Mapping[str, Any] | None = None,
     seed: int | None = None,
+    **spiking_params: Any,
 ) -> keras.Model:
     """A network from normalized, channels-last images to logits, in Keras's global dtype policy.
 
-    `name` and `norm_layer` are as the options `model-name` and `norm-layer`.
+    `name` and `norm_layer` are as the options `model-name` and `norm-layer`. The other keywords
+    are for `spiking_resnet`, as the keys of `spiking-params`.
     """
     if name not in NETWORKS:
         raise UserError(f"Unknown model {name!r}.{suggestion(name, NETWORKS)}")
+    if spiking_params and name != "spiking_resnet":
+        raise TypeError(f"{name} takes no argument {next(iter(spiking_params))}.")
     policy = keras.mixed_precision.global_policy().name
     parts = Parts(norm_layer or {"name": "custom_batch_norm"}, policy, seed)
     images = keras.Input(tuple(input_shape), name="images")
-    return keras.Model(images, NETWORKS[name](parts, images, num_classes), name=name)
+    logits = NETWORKS[name](parts, images, num_classes, **spiking_params)
+    return keras.Model(images, logits, name=name)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class Architecture:
     pixel_norm: str
     symmetric_padding: bool = False
     centre_share: float | None = None
+    spiking_params: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any]) -> Architecture:
@@ -74,7 +82,8 @@ class Architecture:
         """A model from pixels in 0-255 to logits. `kwargs` go to `Parts`."""
         parts = Parts(self.norm_layer, policy, symmetric_padding=self.symmetric_padding, **kwargs)
         images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
-        logits = NETWORKS[self.name](parts, self._normalized(images), len(self.classes))
+        network = partial(NETWORKS[self.name], **self.spiking_params)
+        logits = network(parts, self._normalized(images), len(self.classes))
         return keras.Model(images, logits, name=self.name)
 
     def _normalized(self, images: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Dict, Mapping
 import numpy as np
 
 from ipu_train.compat import generation, keras
+from ipu_train.model.noise import Noise
 
 Weights = Dict[str, np.ndarray]
 
@@ -16,9 +17,11 @@ def short_name(weight_name: str) -> str:
 
 
 def named_variables(model: keras.Model) -> dict[str, Any]:
+    """Less the noise layers' counters, which a run never uses."""
     return {
         f"{layer.name}/{short_name(weight.name)}": generation.tf_variable(weight)
         for layer in model.layers
+        if not isinstance(layer, Noise)
         for weight in layer.weights
     }
 

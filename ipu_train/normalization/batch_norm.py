@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_train import arguments
 from ipu_train.compat import generation, keras
 from ipu_train.normalization import kernels, pooling
 from ipu_train.normalization.carriers import Carrier, MomentChannel
@@ -73,7 +73,7 @@ class BatchNormIPU(keras.layers.Layer):
         if epsilon < 0:
             raise ValueError(f"epsilon cannot be negative, but is {epsilon}.")
         self.axis = axis if isinstance(axis, int) else tuple(axis)
-        self.momentum = checked_momentum("momentum", momentum)
+        self.momentum = arguments.number("momentum", momentum, most=1)
         self.epsilon = float(epsilon)
         self.center = center
         self.scale = scale
@@ -205,8 +205,8 @@ class BatchNormIPU(keras.layers.Layer):
     def _can_fuse(self, inputs: tf.Tensor) -> bool:
         return (
             self.fused is not False
-            and inputs.shape.rank == 4
-            and self._reduced_axes == (0, 1, 2)
+            and self._reduced_axes == tuple(range(inputs.shape.rank - 1))
+            and (inputs.shape.rank == 4 or _folds_to_rank_4(inputs.shape))
             and inputs.dtype.name in generation.FUSED_DTYPES
         )
 
@@ -242,7 +242,5 @@ class BatchNormIPU(keras.layers.Layer):
             )
 
 
-def checked_momentum(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    return float(value)
+def _folds_to_rank_4(shape: tf.TensorShape) -> bool:
+    return shape.rank == 5 and shape[1:].is_fully_defined()

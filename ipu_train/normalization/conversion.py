@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Callable
 
 from ipu_train.compat import all_layers, generation, keras
 from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.td_batch_norm import TdBatchNorm
 
 if TYPE_CHECKING:
     from typing import TypeAlias
 
 Layer: TypeAlias = keras.layers.Layer
 StockBatchNorm = keras.layers.BatchNormalization
+_SWAPPABLE = (StockBatchNorm, BatchNormIPU, TdBatchNorm)
 
 
 def defer_batch_norm(model: keras.Model) -> keras.Model:
@@ -28,11 +30,17 @@ def defer_batch_norm(model: keras.Model) -> keras.Model:
 
 
 def to_stock_batch_norm(model: keras.Model) -> keras.Model:
-    """The reverse of `defer_batch_norm`: a copy that plain Keras can load and run."""
+    """The reverse of `defer_batch_norm`: a copy that plain Keras can load and run.
+
+    A `TdBatchNorm` becomes a stock layer whose gamma holds its `alpha * threshold`.
+    """
 
     def stock(layer: Layer) -> Layer:
         config = layer.get_config()
         del config["unbiased_variance"], config["fused"]
+        if isinstance(layer, TdBatchNorm):
+            del config["alpha"], config["threshold"]
+            config["scale"] = True
         if not config["synchronized"]:
             del config["synchronized"]
         if not isinstance(config["axis"], int) and len(config["axis"]) == 1:
@@ -84,7 +92,7 @@ class _Converter:
     def _copy(self, layer: Layer) -> Layer:
         if generation.is_graph_model(layer):
             return generation.clone_graph(layer, self._copy_of)
-        if type(layer) is self._kind:
+        if isinstance(layer, self._kind) and type(layer) in _SWAPPABLE:
             return self._replace(layer)
         if any(isinstance(inner, self._kind) for inner in all_layers(layer)):
             raise self._opaque(layer)
@@ -116,7 +124,10 @@ def _copy_weights(original: Layer, copy: Layer) -> None:
     # Keras 2.6 orders weights by whether they are frozen.
     for source, target in zip(all_layers(original), all_layers(copy)):
         target.trainable = source.trainable
-    copy.set_weights(original.get_weights())
+    weights = original.get_weights()
+    if isinstance(original, TdBatchNorm) and isinstance(copy, StockBatchNorm):
+        weights[: int(original.scale)] = [original._affine()[0].numpy()]
+    copy.set_weights(weights)
     for layer in all_layers(copy):
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()

@@ -14,14 +14,14 @@ def fused_training(
     inputs: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, Moments]:
     """Normalizes channels-last images by their own moments, and returns those too."""
-    nothing = tf.zeros([0])
+    nothing, images = tf.zeros([0]), _as_images(inputs)
     result = tf.raw_ops.FusedBatchNormV3(
-        x=inputs, scale=gamma, offset=beta, mean=nothing, variance=nothing, epsilon=epsilon
+        x=images, scale=gamma, offset=beta, mean=nothing, variance=nothing, epsilon=epsilon
     )
-    count = _count(inputs, (0, 1, 2), gamma.dtype)
+    count = _count(images, (0, 1, 2), gamma.dtype)
     # The kernel reports the variance with Bessel's correction.
     variance = result.batch_variance * ((count - 1) / tf.maximum(count, 1))
-    return result.y, Moments(result.batch_mean, variance, count)
+    return _shaped_like(result.y, inputs), Moments(result.batch_mean, variance, count)
 
 
 def fused_inference(
@@ -32,15 +32,16 @@ def fused_inference(
     beta: tf.Tensor,
     epsilon: float,
 ) -> tf.Tensor:
-    return tf.raw_ops.FusedBatchNormV3(
-        x=inputs,
+    result = tf.raw_ops.FusedBatchNormV3(
+        x=_as_images(inputs),
         scale=gamma,
         offset=beta,
         mean=mean,
         variance=variance,
         epsilon=epsilon,
         is_training=False,
-    ).y
+    )
+    return _shaped_like(result.y, inputs)
 
 
 def moments(
@@ -64,6 +65,15 @@ def moments(
 
     mean = average(values)
     return Moments(mean, average(tf.square(values - tf.stop_gradient(mean))), count)
+
+
+def _as_images(inputs: tf.Tensor) -> tf.Tensor:
+    """Folds a fifth axis, of time or depth, into the batch."""
+    return inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [-1, *inputs.shape[2:]])
+
+
+def _shaped_like(images: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+    return images if inputs.shape.rank == 4 else tf.reshape(images, [-1, *inputs.shape[1:]])
 
 
 def _count(values: tf.Tensor, axes: Sequence[int], dtype: tf.DType) -> tf.Tensor:

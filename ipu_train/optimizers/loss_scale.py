@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import threading
 import weakref
 from typing import Any, Callable, Union
 
@@ -64,6 +65,27 @@ class LossScale:
             scale = self.scale * tf.where(applied, tf.where(grows, 2.0, 1.0), 0.5)
             self.scale.assign(tf.clip_by_value(scale, _SMALLEST_SCALE, _LARGEST_SCALE))
             self.good_updates.assign(tf.where(grows, tf.zeros_like(good_updates), good_updates))
+
+
+class _ScaleInForce(threading.local):
+    """The scale of the loss being differentiated, for a layer that adds to its gradients.
+
+    Such a layer forgets it in the forward pass, which comes before the loss is scaled.
+    """
+
+    _variable: tf.Variable | None = None
+
+    def note(self, variable: tf.Variable) -> None:
+        self._variable = variable
+
+    def forget(self) -> None:
+        self._variable = None
+
+    def read(self) -> tf.Tensor:
+        return tf.convert_to_tensor(1.0 if self._variable is None else self._variable)
+
+
+scale_in_force = _ScaleInForce()
 
 
 class ScalingWitness:

@@ -1,4 +1,4 @@
-"""The recipes' learning-rate schedules. A step is an applied weight update."""
+"""Learning-rate schedules. A step is an applied weight update."""
 
 from __future__ import annotations
 
@@ -8,13 +8,42 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
+from ipu_train import arguments
 from ipu_train.compat import keras
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class LookupSchedule(keras.optimizers.schedules.LearningRateSchedule):
+    """`rates[i]` at the start of epoch i, from 0, and the last of them from then on.
+
+    Within an epoch the rate holds, or with `lerp` moves in a straight line to the next.
+    """
+
+    def __init__(self, rates: Sequence[float], updates_per_epoch: int, lerp: bool = False) -> None:
+        self.rates = [arguments.number("Each of rates", rate) for rate in rates]
+        if not self.rates:
+            raise ValueError("rates needs at least one learning rate, but is empty.")
+        self.updates_per_epoch = arguments.count("updates_per_epoch", updates_per_epoch)
+        self.lerp = bool(lerp)
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        length, rates = self.updates_per_epoch, tf.constant([*self.rates, self.rates[-1]])
+        # In whole numbers, since float32 cannot tell late steps apart.
+        step = tf.clip_by_value(tf.cast(step, tf.int64), 0, (len(self.rates) - 1) * length)
+        rate = tf.gather(rates, step // length)
+        if not self.lerp:
+            return rate
+        done = tf.cast(step % length, tf.float32) / length
+        return (1 - done) * rate + done * tf.gather(rates, step // length + 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"rates": self.rates, "updates_per_epoch": self.updates_per_epoch, "lerp": self.lerp}
 
 
 @keras.utils.register_keras_serializable("ipu_train")
 @dataclass(eq=False)
 class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """`kind` is const, cosine, polynomial or stepped; only stepped has more than one rate.
+    """`kind` is const, cosine, polynomial, or with several rates stepped or lookup.
 
     During warm-up the rate is scaled by `(step + 1) / (warmup_steps + 1)`. A warm-up that `shifts`
     starts the schedule afterwards. The rate changes only every `hold_steps`.
@@ -29,6 +58,8 @@ class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
     warmup_steps: int = 0
     shifts: bool = True
     hold_steps: int = 1
+    epoch_steps: int = 1
+    lerp: bool = False
 
     def __call__(self, step: Any) -> tf.Tensor:
         step = tf.cast(tf.cast(step, tf.int32) // self.hold_steps * self.hold_steps, tf.float32)
@@ -38,6 +69,8 @@ class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
         return warmth * self._rate(step)
 
     def _rate(self, step: tf.Tensor) -> tf.Tensor:
+        if self.kind == "lookup":
+            return LookupSchedule(self.rates, self.epoch_steps, self.lerp)(step)
         rate = tf.constant(self.rates[0], tf.float32)
         for boundary, later_rate in zip(self.boundaries, self.rates[1:]):
             rate = tf.where(step >= boundary, tf.constant(later_rate, tf.float32), rate)

@@ -6,29 +6,33 @@ differently. Writing each rule once makes a recipe mean the same on every device
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Sequence
+from typing import Any, ClassVar, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import generation, keras
 from ipu_train.optimizers import float16
+from ipu_train.optimizers.penalties import L1L2Avg
 
 Slots = Sequence[tf.Tensor]
 
 
-class _SlotTable:
-    """A plain object, so that Keras does not track the slots a second time."""
+class _Untracked:
+    """A plain object, so that Keras neither tracks the slots a second time nor saves the rest."""
+
+    divisor: tf.Tensor
 
     def __init__(self) -> None:
-        self.by_key: dict[str, tuple[int, list[tf.Variable]]] = {}
+        self.slots: dict[str, tuple[int, list[tf.Variable]]] = {}
 
 
 class UpdateRule(generation.RuleHooks):
     """An optimizer given by `step`, a pure function in float32.
 
     `l2` adds `l2 * w` to each gradient, and `decoupled_decay` takes `rate * decay * w` off each
-    weight. `rounding` keeps weights at float16 values: `nearest`, `stochastic` (from `seed`), or
-    `device`, a plain cast that an IPU rounds as it is configured to.
+    weight. `kernel_penalty` holds the arguments of an `L1L2Avg` on all weights but vectors.
+    `rounding` keeps weights at float16 values: `nearest`, `stochastic` (from `seed`), or `device`,
+    a plain cast that an IPU rounds as it is configured to.
     """
 
     defaults: ClassVar[dict[str, Any]]
@@ -42,6 +46,7 @@ class UpdateRule(generation.RuleHooks):
         rounding: str | None = None,
         saturate: bool = True,
         seed: int = 0,
+        kernel_penalty: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
         own = {name: kwargs.pop(name, default) for name, default in self.defaults.items()}
@@ -52,9 +57,10 @@ class UpdateRule(generation.RuleHooks):
             "rounding": rounding,
             "saturate": saturate,
             "seed": seed,
+            "kernel_penalty": kernel_penalty and dict(kernel_penalty),
         }
         self._settings = {**shared, **own}
-        self._slot_table = _SlotTable()
+        self._untracked = _Untracked()
 
     def step(
         self, weight: tf.Tensor, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor
@@ -62,8 +68,11 @@ class UpdateRule(generation.RuleHooks):
         """What to add to the weight, and the new slots."""
         raise NotImplementedError
 
+    def survey(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Sees all reduced and clipped gradients, with their variables, before the first `step`."""
+
     def create_slots(self, variables: Sequence[Any]) -> None:
-        table = self._slot_table.by_key
+        table = self._untracked.slots
         for variable in variables:
             key, index = generation.variable_key(variable), len(table)
             if key not in table:
@@ -72,17 +81,14 @@ class UpdateRule(generation.RuleHooks):
 
     def slots_of(self, variable: Any) -> dict[str, tf.Variable]:
         """Empty for a variable that is not trained."""
-        _, slots = self._slot_table.by_key.get(generation.variable_key(variable), (0, []))
+        _, slots = self._untracked.slots.get(generation.variable_key(variable), (0, []))
         return dict(zip(self.slot_names, slots))
 
     def update_variable(self, variable: tf.Variable, gradient: Any, rate: Any) -> tf.Operation:
-        index, slots = self._slot_table.by_key[generation.variable_key(variable)]
-        weight, gradient, rate = (
-            tf.cast(tf.convert_to_tensor(x), tf.float32) for x in (variable, gradient, rate)
-        )
-        if self._settings["l2"]:
-            gradient += self._settings["l2"] * weight
-        change, new_slots = self.step(weight, gradient, [tf.identity(x) for x in slots], rate)
+        index, slots = self._untracked.slots[generation.variable_key(variable)]
+        weight, gradient, old_slots = self._operands(variable, gradient)
+        rate = tf.cast(tf.convert_to_tensor(rate), tf.float32)
+        change, new_slots = self.step(weight, gradient, old_slots, rate)
         if self._settings["decoupled_decay"]:
             change -= rate * self._settings["decoupled_decay"] * weight
         weight = tf.cast(self._rounded(weight + change, index), variable.dtype)
@@ -90,6 +96,17 @@ class UpdateRule(generation.RuleHooks):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._settings}
+
+    def _operands(self, variable: tf.Variable, gradient: Any) -> tuple[tf.Tensor, tf.Tensor, Slots]:
+        """The weight, its gradient with the penalties', and its slots, all in float32."""
+        weight, gradient = (
+            tf.cast(tf.convert_to_tensor(x), tf.float32) for x in (variable, gradient)
+        )
+        if self._settings["l2"]:
+            gradient += self._settings["l2"] * weight
+        if self._settings["kernel_penalty"] and weight.shape.rank > 1:
+            gradient += L1L2Avg(**self._settings["kernel_penalty"]).gradient(weight)
+        return weight, gradient, [tf.identity(x) for x in self.slots_of(variable).values()]
 
     def _rounded(self, weight: tf.Tensor, index: int) -> tf.Tensor:
         rounding, saturate = self._settings["rounding"], self._settings["saturate"]
@@ -121,9 +138,8 @@ class SGD(UpdateRule):
             return descent, ()
         momentum = self._settings["momentum"]
         velocity = momentum * slots[0] + descent
-        return (momentum * velocity + descent if self._settings["nesterov"] else velocity), [
-            velocity
-        ]
+        change = momentum * velocity + descent if self._settings["nesterov"] else velocity
+        return change, [velocity]
 
 
 @keras.utils.register_keras_serializable("ipu_train")
@@ -164,10 +180,8 @@ class AdamW(UpdateRule):
         mean = beta_1 * slots[0] + (1 - beta_1) * gradient
         mean_square = beta_2 * slots[1] + (1 - beta_2) * tf.square(gradient)
         rate *= tf.sqrt(1 - beta_2**count) / (1 - beta_1**count)
-        return -rate * tf.math.divide_no_nan(mean, tf.sqrt(mean_square) + epsilon), [
-            mean,
-            mean_square,
-        ]
+        change = -rate * tf.math.divide_no_nan(mean, tf.sqrt(mean_square) + epsilon)
+        return change, [mean, mean_square]
 
 
 @keras.utils.register_keras_serializable("ipu_train")

@@ -15,12 +15,14 @@ from ipu_train.normalization import pooling
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import Shifted
 from ipu_train.optimizers.accumulation import Accumulator
+from ipu_train.optimizers.float16 import widened
 from ipu_train.optimizers.loss_scale import (
     MAX_CONSECUTIVE_SKIPS,
     NEVER_FINITE,
     LossScale,
     LossScaleSetting,
     ScalingWitness,
+    scale_in_force,
 )
 
 
@@ -74,8 +76,9 @@ class WeightUpdate:
         if self.options.loss_scale is None:
             return loss
         self._witness.note_scaling()
-        loss = _widened(loss)
-        return loss * tf.cast(self.create_scalars().scale, loss.dtype)
+        loss, scale = widened(loss), self.create_scalars().scale
+        scale_in_force.note(scale)
+        return loss * tf.cast(scale, loss.dtype)
 
     def apply(self, pairs: Sequence[tuple[Any, Any]], reduce: bool = True) -> tf.Operation:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
@@ -90,7 +93,7 @@ class WeightUpdate:
         if self._accumulator:
             pairs = self._accumulator.fill_gaps(pairs)
         pairs = [
-            (_widened(gradient), variable) for gradient, variable in pairs if gradient is not None
+            (widened(gradient), variable) for gradient, variable in pairs if gradient is not None
         ]
         weights = self.trained([variable for _, variable in pairs])
         gradients = [gradient for gradient, variable in pairs if not carrier_of(variable)]
@@ -118,7 +121,7 @@ class WeightUpdate:
 
     def review_training(self) -> None:
         """Reports, at the end of `fit`, what a compiled step cannot."""
-        if self.loss_scale and int(self.loss_scale.consecutive_skips) >= MAX_CONSECUTIVE_SKIPS:
+        if self.loss_scale and self.loss_scale.consecutive_skips.numpy() >= MAX_CONSECUTIVE_SKIPS:
             raise FloatingPointError(NEVER_FINITE)
         updates = int(self._optimizer.iterations.numpy())
         notice = pooling.stale_statistics_notice(self._momentum_of_new_layers or 0.0, updates)
@@ -223,12 +226,6 @@ class WeightUpdate:
     def _add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
         self.state.append(self._optimizer.add_state(name, shape, dtype, value))
         return self.state[-1]
-
-
-def _widened(values: Any) -> tf.Tensor:
-    """A dense tensor of at least float32."""
-    values = tf.convert_to_tensor(values)
-    return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
 
 
 def _first_copy(strategy: tf.distribute.Strategy, value: Any) -> Any:

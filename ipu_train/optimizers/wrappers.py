@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import all_layers, generation, is_ipu_strategy, keras
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
-from ipu_train.normalization.batch_norm import checked_momentum
 from ipu_train.optimizers.loss_scale import DYNAMIC, checked_loss_scale, initial_scale
 from ipu_train.optimizers.weight_update import UpdateOptions, WeightUpdate
 
@@ -47,7 +47,7 @@ def add_bn_moving_vars_updates_to_optimizer(
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras model, not {model!r}.")
     if bn_momentum is not None:
-        bn_momentum = checked_momentum("bn_momentum", bn_momentum)
+        bn_momentum = arguments.number("bn_momentum", bn_momentum, most=1)
     layers = all_layers(model)
     wrapped = _wrap(
         optimizer_class,

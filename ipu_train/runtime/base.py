@@ -14,7 +14,9 @@ from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import generation, keras
 from ipu_train.config.settings import Settings
 from ipu_train.data.pipeline import TrainingStream
+from ipu_train.errors import UserError, suggestion
 from ipu_train.model.catalog import Architecture
+from ipu_train.model.noise import NoiseInjector, NoiseMultiplier
 from ipu_train.model.stages import Stage, split_into_stages
 from ipu_train.model.weights import Weights, named_variables
 from ipu_train.optimizers.loss_scale import DYNAMIC
@@ -34,12 +36,14 @@ class Progress:
     update: int
     loss: float
     accuracy: float
+    confidence: float
 
 
 # Takes each report, and says whether to go on.
 Listener = Callable[[Progress], bool]
 # Batches of (uint8 images, labels), given their size and a number that must divide their count.
 BatchSource = Callable[[int, int], tf.data.Dataset]
+NoiseSettings = Mapping[type, Mapping[str, Any]]
 
 
 class Runtime(abc.ABC):
@@ -65,10 +69,11 @@ class Runtime(abc.ABC):
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
         settings = self.settings
         with self.strategy.scope():
-            self.model = self._build_model(architecture, seed)
+            self.model = self._build_model(architecture, seed, self._noise())
+            self._check_noise_places()
             self.stages = split_into_stages(self.model, settings.pipeline_splits)
             if settings.freeze_backbone:
-                for layer in self.model.layers[:-1]:
+                for layer in [x for x in self.model.layers if x.trainable_weights][:-1]:
                     layer.trainable = False
             # Even a scale of 1 is spelled out, or a float16 model would get a dynamic one.
             scale = DYNAMIC if settings.auto_loss_scaling else settings.loss_scaling or 1
@@ -108,7 +113,9 @@ class Runtime(abc.ABC):
         """Batches of (logits, labels) on this worker, in order."""
 
     @abc.abstractmethod
-    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model: ...
+    def _build_model(
+        self, architecture: Architecture, seed: int, noise: NoiseSettings
+    ) -> keras.Model: ...
 
     @abc.abstractmethod
     def _batch(self) -> BatchConfig:
@@ -116,6 +123,21 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def _weight_rounding(self) -> str: ...
+
+    def _noise(self) -> NoiseSettings:
+        chosen = {
+            NoiseInjector: self.settings.noise_injector,
+            NoiseMultiplier: self.settings.noise_multiplier,
+        }
+        return {kind: settings for kind, settings in chosen.items() if settings is not None}
+
+    def _check_noise_places(self) -> None:
+        names = [layer.name for layer in self.model.layers]
+        for kind, settings in self._noise().items():
+            for place in settings.get("after", ()):
+                if f"{place}_{kind.__name__}" not in names:
+                    hint = suggestion(place, set(names) - {place})
+                    raise UserError(f"There is no layer {place} for noise to follow.{hint}")
 
     def _log_stage_memory(self) -> None:
         settings = self.settings

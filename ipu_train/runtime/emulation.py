@@ -8,6 +8,7 @@ from typing import Any, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
+from ipu_train.model.noise import Noise
 from ipu_train.model.stages import Stage
 from ipu_train.optimizers import float16
 
@@ -55,26 +56,32 @@ class Forward:
         self._recompute = recompute
         self._rounding = rounding
 
-    def __call__(self, images: tf.Tensor) -> tf.Tensor:
+    def __call__(self, images: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        """`key` numbers the micro-batch within the run."""
         tensors = [tf.cast(images, tf.float32)]
         for stage in self._stages:
-            run = self._stage_function(stage)
+            run = self._stage_function(stage, key)
             # The last stage's backward pass comes at once, so recomputing it would save nothing.
             if self._recompute and stage is not self._stages[-1]:
                 run = tf.recompute_grad(run)
             tensors = tf.nest.flatten(run(*tensors))
         return tensors[0]
 
-    def _stage_function(self, stage: Stage) -> Any:
+    def _stage_function(self, stage: Stage, key: tf.Tensor) -> Any:
         def run(*tensors: tf.Tensor) -> Any:
             values = {id(symbol): tensor for symbol, tensor in zip(stage.inputs, tensors)}
             for layer in stage.layers:
                 inputs = tf.nest.map_structure(lambda symbol: values[id(symbol)], layer.input)
-                if self._rounding:
-                    values[id(layer.output)] = self._rounding.call_layer(layer, inputs)
-                else:
-                    values[id(layer.output)] = layer(inputs, training=True)
+                values[id(layer.output)] = self._call(layer, inputs, key)
             outputs = [values[id(symbol)] for symbol in stage.outputs]
             return outputs if len(outputs) > 1 else outputs[0]
 
         return run
+
+    def _call(self, layer: keras.layers.Layer, inputs: Any, key: tf.Tensor) -> tf.Tensor:
+        if isinstance(layer, Noise):
+            outputs = layer.perturb(inputs, key)
+            return self._rounding(outputs) if self._rounding else outputs
+        if self._rounding:
+            return self._rounding.call_layer(layer, inputs)
+        return layer(inputs, training=True)

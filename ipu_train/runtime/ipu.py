@@ -23,7 +23,7 @@ from ipu_train.model.catalog import Architecture
 from ipu_train.model.stages import split_into_stages
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.runtime import ipu_config, objective
-from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -72,10 +72,11 @@ class IpuRuntime(Runtime):
 
         def report(execution: int, logs: dict[str, Any]) -> None:
             # With synthetic data on the IPU, nothing comes back from it.
-            means = np.array([logs.get(name, np.nan) for name in ("loss", "accuracy")], np.float32)
-            loss, accuracy = (self.cluster.add(means) / self.cluster.size).tolist()
+            names = ["loss", *(metric.__name__ for metric in objective.METRICS)]
+            local = np.array([logs.get(name, np.nan) for name in names], np.float32)
+            means = (self.cluster.add(local) / self.cluster.size).tolist()
             update = updates.start + (execution + 1) * report_period
-            self.model.stop_training = not listener(Progress(update, loss, accuracy))
+            self.model.stop_training = not listener(Progress(update, *means))
 
         def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
             return objective.example_losses(settings, labels, logits)
@@ -86,7 +87,7 @@ class IpuRuntime(Runtime):
             self.model.compile(
                 self.optimizer,
                 loss,
-                metrics=[objective.accuracy],
+                metrics=list(objective.METRICS),
                 steps_per_execution=report_period * count,
             )
             self.model.fit(
@@ -110,9 +111,11 @@ class IpuRuntime(Runtime):
             logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
         yield logits, np.concatenate([labels.numpy() for _, labels in dataset])
 
-    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model:
+    def _build_model(
+        self, architecture: Architecture, seed: int, noise: NoiseSettings
+    ) -> keras.Model:
         self._seed = seed
-        return self._build_for_ipu(architecture, seed=seed)
+        return self._build_for_ipu(architecture, seed=seed, noise=noise)
 
     def _batch(self) -> BatchConfig:
         return self.settings.batch

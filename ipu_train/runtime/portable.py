@@ -18,7 +18,7 @@ from ipu_train.data.pipeline import TrainingStream
 from ipu_train.model import weights as model_weights
 from ipu_train.model.catalog import Architecture
 from ipu_train.runtime import objective
-from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.emulation import Float16Rounding, Forward
 from ipu_train.runtime.host import usable_cores
@@ -58,8 +58,7 @@ class PortableRuntime(Runtime):
     ) -> None:
         take_update = self._compile_update(stream, updates.start)
         for update in updates:
-            loss, accuracy = take_update().numpy().tolist()
-            if not listener(Progress(update + 1, loss, accuracy)):
+            if not listener(Progress(update + 1, *take_update().numpy().tolist())):
                 return
 
     def infer(
@@ -86,10 +85,12 @@ class PortableRuntime(Runtime):
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _build_model(self, architecture: Architecture, seed: int) -> keras.Model:
+    def _build_model(
+        self, architecture: Architecture, seed: int, noise: NoiseSettings
+    ) -> keras.Model:
         self._log_emulation()
         policy = "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
-        return architecture.build(policy, seed=seed)
+        return architecture.build(policy, seed=seed, noise=noise)
 
     def _batch(self) -> BatchConfig:
         return self.layout.batch
@@ -104,10 +105,7 @@ class PortableRuntime(Runtime):
         variables = self.model.trainable_variables
         lanes_by_replica = [
             [
-                (
-                    iter(stream.micro_batches(batch.micro_batch_size, slots, first_update)),
-                    len(slots),
-                )
+                (iter(stream.numbered(batch.micro_batch_size, slots, first_update)), len(slots))
                 for slots in (layout.slots(replica, lane) for lane in range(layout.lanes))
             ]
             for replica in range(first_replica, first_replica + local_replicas)
@@ -138,9 +136,9 @@ class PortableRuntime(Runtime):
 
         # XLA is a cliff on a CPU, and would merge recomputed activations with the first ones.
         @tf.function(autograph=False, jit_compile=self._on_gpu and not settings.recomputation)
-        def step(images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+        def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
-                logits = forward(images)
+                logits = forward(images, number)
                 loss = tf.reduce_mean(objective.example_losses(settings, labels, logits))
                 scaled = self.optimizer.scale_loss(loss)
             gradients = tape.gradient(scaled, [generation.tf_variable(v) for v in variables])
@@ -151,10 +149,8 @@ class PortableRuntime(Runtime):
                 gradients = [
                     g / replicas if id(v) in trained else g for g, v in zip(gradients, variables)
                 ]
-            return [
-                tf.stack([loss, tf.reduce_mean(objective.accuracy(labels, logits))]),
-                *gradients,
-            ]
+            metrics = [tf.reduce_mean(metric(labels, logits)) for metric in objective.METRICS]
+            return [tf.stack([loss, *metrics]), *gradients]
 
         return step
 

@@ -36,6 +36,15 @@ def curves(lines: Mapping[str, tuple[Sequence[Event], str]], log_scale: bool = F
     return _figure_uri(figure)
 
 
+def bars(values: Mapping[str, float]) -> str:
+    figure = Figure(figsize=(6.4, 0.8 + 0.25 * len(values)), layout="tight")
+    axes = figure.subplots()
+    axes.barh(list(values), list(values.values()), color=_COLOURS[0])
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return _figure_uri(figure)
+
+
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> str:
     figure = Figure(figsize=(6.4, 6), layout="tight")
     axes = figure.subplots()

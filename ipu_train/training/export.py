@@ -15,6 +15,7 @@ from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors
 from ipu_train.model.catalog import Architecture
 from ipu_train.model.weights import Weights, named_variables, write
+from ipu_train.normalization.td_batch_norm import TdBatchNorm
 from ipu_train.training.evaluation import framing_of
 from ipu_train.training.run_directory import RunDirectory
 from ipu_train.training.starting_weights import read_run
@@ -50,7 +51,9 @@ def export(run: Path, output: Path) -> None:
 def folded_model(architecture: Architecture, weights: Weights) -> keras.Model:
     """The classifier with each batch norm merged into the convolution before it."""
     stock = architecture.build(stock=True)
-    norms = [x for x in stock.layers if isinstance(x, keras.layers.BatchNormalization)]
+    norms = [
+        x for x in stock.layers if isinstance(x, (keras.layers.BatchNormalization, TdBatchNorm))
+    ]
     model = architecture.build(folded=True) if norms else stock
     producers = {id(layer.output): layer.name for layer in stock.layers}
     folded = dict(weights)
@@ -60,7 +63,8 @@ def folded_model(architecture: Architecture, weights: Weights) -> keras.Model:
             weights[f"{norm.name}/{name}"].astype(np.float64)
             for name in ("gamma", "beta", "moving_mean", "moving_variance")
         )
-        scale = gamma / np.sqrt(variance + norm.epsilon)
+        gain = norm.alpha * norm.threshold if isinstance(norm, TdBatchNorm) else 1
+        scale = gain * gamma / np.sqrt(variance + norm.epsilon)
         folded[f"{convolution}/kernel"] = weights[f"{convolution}/kernel"] * scale
         folded[f"{convolution}/bias"] = beta - mean * scale
     write(named_variables(model), folded)

@@ -105,6 +105,7 @@ def architecture_for(settings: Settings, data: ImageData) -> Architecture:
         _norm_layer(settings),
         info.pixel_norm,
         centre_share=info.centre_share,
+        spiking_params=settings.spiking_params or {},
     )
 
 

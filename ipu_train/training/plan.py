@@ -9,7 +9,7 @@ from typing import Any
 
 from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
-from ipu_train.optimizers import update_rules
+from ipu_train.optimizers import sign_rules, update_rules
 from ipu_train.optimizers.schedules import RecipeSchedule
 
 _RULES = {
@@ -17,6 +17,8 @@ _RULES = {
     "adamw": update_rules.AdamW,
     "rmsprop": update_rules.RMSprop,
     "lars": update_rules.LARS,
+    "addsign": sign_rules.AddSignClip,
+    "powersign": sign_rules.PowerSignClip,
 }
 
 
@@ -82,8 +84,8 @@ def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
     def updates(epochs: float) -> int:
         return round(epochs * plan.updates_per_epoch)
 
-    if settings.lr_schedule == "stepped":
-        rates = list(parameters["values"])
+    if settings.lr_schedule in ("stepped", "lookup"):
+        rates = list(parameters["values" if settings.lr_schedule == "stepped" else "rates"])
         if settings.learning_rate is not None:
             rates = [rate * settings.learning_rate / (max(rates) or 1) for rate in rates]
     elif settings.learning_rate is not None:
@@ -105,6 +107,8 @@ def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
         warmup_steps=warmup_steps,
         shifts=shifts,
         hold_steps=plan.updates_per_epoch if settings.lr_staircase else 1,
+        epoch_steps=plan.updates_per_epoch,
+        lerp=parameters.get("lerp", False),
     )
 
 
@@ -123,6 +127,7 @@ def update_rule(settings: Settings, plan: Plan, seed: int) -> tuple[type, dict[s
         "learning_rate": learning_rate_schedule(settings, plan),
         "l2": settings.l2_regularization,
         "decoupled_decay": settings.weight_decay,
+        "kernel_penalty": settings.l1l2_avg,
         "seed": seed,
         **arguments,
     }

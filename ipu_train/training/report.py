@@ -48,6 +48,7 @@ def write_report(
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         _headline(summary),
         _curves(read_events(directory.metrics), validations),
+        _firing_rates(summary["firing_rates"]) if "firing_rates" in summary else "",
         _classes(evaluation, job.architecture.classes) if evaluation else "",
         _mistakes(evaluation, job) if evaluation else "",
         f"<h2>Options</h2><details><summary>All options</summary>{_table(options)}</details>",
@@ -81,12 +82,19 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> str:
     plots = {
         "Loss": single("loss"),
         "Accuracy": charts.curves(accuracies),
+        "Confidence": single("confidence"),
         "Learning rate": single("learning_rate"),
         "Throughput, images a second": single("images_per_second"),
         "Loss scale": single("loss_scale", log_scale=True),
         "Skipped updates so far": single("skipped_updates"),
     }
     return "<h2>Training</h2>" + _section("curves", (_chart(*plot) for plot in plots.items()))
+
+
+def _firing_rates(rates: dict[str, float]) -> str:
+    chart = _chart("Spikes per neuron and time step", charts.bars(rates))
+    table = _table([(name, _percent(rate)) for name, rate in rates.items()], ("Layer", "Rate"))
+    return "<h2>Firing rates</h2>" + _section("classes", (chart, table))
 
 
 def _classes(evaluation: Evaluation, classes: Sequence[str]) -> str:

@@ -15,6 +15,7 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import stale_statistics_notice
 from ipu_train.normalization.recalibration import recalibrate
 from ipu_train.training import checkpoints
+from ipu_train.training.firing_rates import firing_rates
 from ipu_train.training.job import Job
 from ipu_train.training.report import write_report
 from ipu_train.training.run_directory import RunDirectory
@@ -48,6 +49,8 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
         model_weights.write(model_weights.named_variables(model), weights)
         with replacing(directory.path / generation.MODEL_FILE) as partial:
             generation.save_model(model, partial)
+        if rates := firing_rates(model, job):
+            summary["firing_rates"] = rates
         write_report(directory, job, summary, history.validations, evaluation)
         # Last, since it marks the run as finished.
         directory.write_summary(summary)

@@ -36,6 +36,7 @@ class Tally:
     updates: int = 0
     loss: float = 0.0
     accuracy: float = 0.0
+    confidence: float = 0.0
     timed_updates: int = 0
     timed_seconds: float = 0.0
 
@@ -147,6 +148,7 @@ class Trainer:
             tally.updates += updates
             tally.loss += progress.loss * updates
             tally.accuracy += progress.accuracy * updates
+            tally.confidence += progress.confidence * updates
             if self._warm:
                 tally.timed_updates += updates
                 tally.timed_seconds += seconds
@@ -200,6 +202,7 @@ class Trainer:
             "epoch": self._job.plan.epoch(self.update),
             "loss": tally.loss / tally.updates,
             "accuracy": tally.accuracy / tally.updates,
+            "confidence": tally.confidence / tally.updates,
             "learning_rate": float(self._schedule(max(self.counter("iterations") - 1, 0))),
             "loss_scale": float(self._state["optimizer/scale"].numpy()),
             "skipped_updates": self.counter("skipped_updates"),

@@ -12,6 +12,8 @@ import ipu_train
 from ipu_train import BatchConfig
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
+from ipu_train.model.noise import Noise
+from ipu_train.model.spiking_layers import RepeatOverTime, TimeFoldedConv2D
 from ipu_train.normalization.group_norm import GroupNormalization
 from ipu_train.optimizers import update_rules
 from tests.support import assert_all_close, examples, small_network, take_step, varied
@@ -21,6 +23,16 @@ POLICIES = ["float32", "mixed_float16", *["mixed_bfloat16"] * KERAS_3]
 LAYERS = {
     ipu_train.BatchNormIPU: {"momentum": 0.5, "epsilon": 0.1, "gamma_regularizer": "l2"},
     GroupNormalization: {"groups": 2, "epsilon": 0.1},
+    ipu_train.TdBatchNorm: {"alpha": 0.5, "threshold": 3, "momentum": 0.5},
+    ipu_train.LIF: {"threshold": 2.5, "decay": 0.25, "surrogate_width": 2},
+    ipu_train.NoiseInjector: {"scale": 0.5, "absolute": True, "backwards": True, "seed": 1},
+    ipu_train.NoiseMultiplier: {"scale": 0.5, "uniform": True, "backwards": False, "seed": 1},
+    RepeatOverTime: {"time_steps": 3},
+    TimeFoldedConv2D: {
+        "filters": 4,
+        "kernel_size": 1,
+        "kernel_initializer": keras.initializers.RandomNormal(seed=1),
+    },
 }
 OPTIMIZERS = {
     ipu_train.add_loss_scaling_to_optimizer: lambda add, model: add(SGD, 64)(0.1, 0.9),
@@ -35,9 +47,11 @@ OPTIMIZERS = {
         0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01
     ),
     update_rules.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
+    ipu_train.AddSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=2, clip=0.5),
+    ipu_train.PowerSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=1.2, clip=2),
 }
 DEFERRING = (ipu_train.add_bn_moving_vars_updates_to_optimizer, ipu_train.wrap_optimizer)
-ABSTRACT = {"UpdateRule", "WrappedOptimizer", "WrapperHooks", "RuleHooks"}
+ABSTRACT = {"UpdateRule", "WrappedOptimizer", "WrapperHooks", "RuleHooks", "SignRule", "Noise"}
 
 each_layer = pytest.mark.parametrize("kind", LAYERS, ids=lambda x: x.__name__)
 each_optimizer = pytest.mark.parametrize("maker", OPTIMIZERS, ids=lambda x: x.__name__)
@@ -58,19 +72,26 @@ def test_nothing_is_left_out():
     assert found == {*LAYERS, *OPTIMIZERS}
 
 
+def inputs_for(kind):
+    return varied((5, 2, 3, 3, 4) if kind is TimeFoldedConv2D else (5, 3, 3, 4))
+
+
 @each_layer
 @pytest.mark.parametrize("training", [False, True])
-def test_layer_is_the_same_eager_symbolic_and_compiled(kind, training):
-    inputs, layer = varied((5, 3, 3, 4)), kind(**LAYERS[kind])
-    eager = layer(inputs, training=training)
-    symbol = keras.Input((3, 3, 4))
-    functional = keras.Model(symbol, layer(symbol, training=training))
-    assert tuple(functional.output_shape) == (None, 3, 3, 4)
-    signature = [tf.TensorSpec((None, 3, 3, 4))]
-    for jit_compile in (False, True):
-        compiled = tf.function(
-            lambda x: functional(x, training=training), signature, jit_compile=jit_compile
-        )
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_layer_is_the_same_eager_symbolic_and_compiled(kind, training, jit_compile):
+    inputs = inputs_for(kind)
+    eager = kind(**LAYERS[kind])(inputs, training=training)
+    symbol = keras.Input(inputs.shape[1:])
+    functional = keras.Model(symbol, kind(**LAYERS[kind])(symbol, training=training))
+    assert tuple(functional.output_shape) == (None, *eager.shape[1:])
+    signature = [tf.TensorSpec((None, *inputs.shape[1:]))]
+    compiled = tf.function(
+        lambda x: functional(x, training=training), signature, jit_compile=jit_compile
+    )
+    if issubclass(kind, Noise) and training and jit_compile:  # XLA has a generator of its own.
+        assert np.std(compiled(inputs) - inputs) == pytest.approx(np.std(eager - inputs), rel=0.3)
+    else:
         assert_all_close([compiled(inputs)], [eager], 1e-4)
 
 
@@ -78,12 +99,12 @@ def test_layer_is_the_same_eager_symbolic_and_compiled(kind, training):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_layer_follows_the_dtype_policy(kind, policy):
     inputs, layer = (
-        varied((5, 3, 3, 4)),
+        inputs_for(kind),
         kind(dtype=keras.mixed_precision.Policy(policy), **LAYERS[kind]),
     )
     outputs = layer(inputs, training=True)
     assert outputs.dtype == layer.compute_dtype
-    assert {weight.dtype for weight in layer.get_weights()} == {np.dtype("float32")}
+    assert all(weight.dtype in ("float32", "int64") for weight in layer.get_weights())
     assert_all_close(
         [tf.cast(outputs, tf.float32)], [kind(**LAYERS[kind])(inputs, training=True)], 0.03
     )
@@ -91,7 +112,7 @@ def test_layer_follows_the_dtype_policy(kind, policy):
 
 @each_layer
 def test_layer_survives_its_config(kind):
-    layer, inputs = kind(**LAYERS[kind]), varied((5, 3, 3, 4))
+    layer, inputs = kind(**LAYERS[kind]), inputs_for(kind)
     copy = keras.layers.deserialize(json.loads(json.dumps(keras.layers.serialize(layer))))
     assert copy.get_config() == layer.get_config()
     assert_all_close([copy(inputs, training=True)], [layer(inputs, training=True)], 0)

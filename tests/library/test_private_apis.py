@@ -68,6 +68,7 @@ def test_a_live_config_holds_the_schedule_itself_and_leaves_it_in_place():
 @needs_keras_3
 def test_keras_3_hooks():
     assert "_all_reduce_sum_gradients" in inspect.getsource(Optimizer._backend_update_step)
+    assert "_distributed_tf_update_step" in inspect.getsource(Optimizer._backend_update_step)
     assert "inner_optimizer.loss_scale_factor = None" in inspect.getsource(Scaler.__init__)
     assert tf.function(generation.fused_batch_norm_is_stable)()
     assert not tf.function(generation.fused_batch_norm_is_stable, jit_compile=True)()
@@ -76,5 +77,6 @@ def test_keras_3_hooks():
 @needs_keras_2
 def test_keras_2_hooks():
     assert "_transform_loss" in inspect.getsource(Optimizer._compute_gradients)
+    assert "_transform_gradients" in inspect.getsource(Optimizer.apply_gradients)
     assert "_create_all_weights" in inspect.getsource(Optimizer.apply_gradients)
     assert "_is_wrapped_by_loss_scale_optimizer" in inspect.getsource(Scaler.__init__)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train.compat import keras
 from ipu_train.optimizers import float16, update_rules
 from ipu_train.optimizers.schedules import RecipeSchedule
-from tests.support import assert_all_close, varied
+from tests.support import assert_all_close, variable, varied
 
 RATE, L2, DECAY = 0.1, 0.03, 0.2
 
@@ -46,13 +45,6 @@ RULES = {
     adam: (update_rules.AdamW, {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.0}),
     rmsprop: (update_rules.RMSprop, {"rho": 0.7, "momentum": 0.9, "epsilon": 0.01}),
 }
-
-
-def variable(values):
-    layer = keras.layers.Layer()
-    weight = layer.add_weight(name="w", shape=values.shape, initializer="zeros")
-    weight.assign(values)
-    return weight
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 4)])

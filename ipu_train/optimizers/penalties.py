@@ -1,0 +1,70 @@
+"""Penalties on weights and on predictions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_train import arguments
+from ipu_train.compat import keras
+from ipu_train.optimizers.float16 import widened
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class L1L2Avg(keras.regularizers.Regularizer):
+    """`l1 * mean(|w|) + l2 * mean(w**2)`: a penalty that does not grow with a layer's size."""
+
+    def __init__(self, l1: float = 0.0, l2: float = 0.0) -> None:
+        self.l1 = arguments.number("l1", l1)
+        self.l2 = arguments.number("l2", l2)
+
+    def __call__(self, weight: Any) -> tf.Tensor:
+        weight = widened(weight)
+        # In this order, no square overflows unless the penalty itself does.
+        share = weight / tf.cast(tf.size(weight), weight.dtype)
+        return tf.reduce_sum(self.l1 * tf.abs(share) + self.l2 * share * weight)
+
+    def gradient(self, weight: tf.Tensor) -> tf.Tensor:
+        return (self.l1 * tf.sign(weight) + 2 * self.l2 * weight) / math.prod(weight.shape)
+
+    def get_config(self) -> dict[str, float]:
+        return {"l1": self.l1, "l2": self.l2}
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class Confidence(keras.losses.Loss):
+    """`weight * (max(p) - 1/C) / (1 - 1/C)`: 0 for an even guess among C classes, 1 for certainty.
+
+    It ignores the labels. List it in `metrics` to log it, or add it to a loss as a penalty.
+    """
+
+    def __init__(
+        self,
+        weight: float = 1.0,
+        from_logits: bool = False,
+        name: str = "confidence",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.weight = arguments.number("weight", weight)
+        self.from_logits = from_logits
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        return super().__call__(y_pred if y_true is None else y_true, y_pred, sample_weight)
+
+    def call(self, y_true: Any, y_pred: tf.Tensor) -> tf.Tensor:
+        values = widened(y_pred)
+        return self.weight * confidence(tf.nn.softmax(values) if self.from_logits else values)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "weight": self.weight, "from_logits": self.from_logits}
+
+
+def confidence(probabilities: tf.Tensor) -> tf.Tensor:
+    """One value for each example."""
+    classes = probabilities.shape[-1]
+    if classes is None or classes < 2:
+        raise ValueError(f"Confidence needs 2 or more classes on the last axis, not {classes}.")
+    return (classes * tf.reduce_max(probabilities, -1) - 1) / (classes - 1)

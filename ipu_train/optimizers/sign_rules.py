@@ -1,0 +1,92 @@
+"""AddSign and PowerSign (Bello et al., 2017), with a soft limit on the length of a step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar, Sequence
+
+import tensorflow as tf
+
+from ipu_train import arguments
+from ipu_train.compat import keras
+from ipu_train.optimizers.update_rules import Slots, UpdateRule
+
+
+class SignRule(UpdateRule):
+    """Scales each entry of the gradient by whether its sign agrees with its history.
+
+    With `m = mu * m + g`, the direction is `d = g * gain(sign(g) * sign(m))`, and the step is
+    `-rate * d / (1 + softplus(|d| / clip - 1))`. The norm is over all weights together.
+    """
+
+    defaults: ClassVar = {"mu": 0.9, "alpha": 1.0, "clip": 1.0}
+    slot_names = ("history",)
+
+    def __init__(
+        self, learning_rate: Any, mu: float, alpha: float, clip: float, **kwargs: Any
+    ) -> None:
+        mu, clip = arguments.number("mu", mu, most=1), arguments.positive("clip", clip)
+        super().__init__(learning_rate, mu=mu, alpha=alpha, clip=clip, **kwargs)
+
+    def survey(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        directions = []
+        for gradient, variable in pairs:
+            _, gradient, slots = self._operands(variable, gradient)
+            directions.append(self._direction(gradient, slots)[0])
+        excess = _global_norm(directions) / self._settings["clip"] - 1
+        self._untracked.divisor = 1 + tf.nn.softplus(excess)
+
+    def step(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor
+    ) -> tuple[tf.Tensor, Slots]:
+        direction, history = self._direction(gradient, slots)
+        return -rate * (direction / self._untracked.divisor), [history]
+
+    def _direction(self, gradient: tf.Tensor, slots: Slots) -> tuple[tf.Tensor, tf.Tensor]:
+        history = self._settings["mu"] * slots[0] + gradient
+        return gradient * self._gain(tf.sign(gradient) * tf.sign(history)), history
+
+    def _gain(self, agreement: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class AddSignClip(SignRule):
+    """The gain is `alpha + agreement`."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        mu: float = 0.9,
+        alpha: float = 1.0,
+        clip: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, mu, arguments.number("alpha", alpha), clip, **kwargs)
+
+    def _gain(self, agreement: tf.Tensor) -> tf.Tensor:
+        return self._settings["alpha"] + agreement
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class PowerSignClip(SignRule):
+    """The gain is `alpha ** agreement`."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        mu: float = 0.9,
+        alpha: float = math.e,
+        clip: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, mu, arguments.positive("alpha", alpha), clip, **kwargs)
+
+    def _gain(self, agreement: tf.Tensor) -> tf.Tensor:
+        return tf.exp(math.log(self._settings["alpha"]) * agreement)
+
+
+def _global_norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    # Squares overflow from 2e19 on, so large entries are brought down to 1 first.
+    unit = tf.reduce_max([1.0, *(tf.reduce_max(tf.abs(x)) for x in tensors)])
+    return unit * tf.linalg.global_norm([x / unit for x in tensors])
