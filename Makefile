@@ -26,10 +26,10 @@ train: $(READY)
 	$(RUN) train.py $(ARGS)
 
 test: $(READY_TO_TEST)
-	$(RUN) -m pytest -p xdist -n 2 $(ARGS)
+	$(RUN) -m pytest -p xdist -n 2 --dist worksteal $(ARGS)
 
 test-poplar: $(POPLAR_READY)
-	$(RUN_POPLAR) -m pytest -p xdist -n 2 $(ARGS)
+	$(RUN_POPLAR) -m pytest -p xdist -n 2 --dist worksteal $(ARGS)
 
 # The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
 test test-poplar: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1

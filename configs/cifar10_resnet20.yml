@@ -1,7 +1,7 @@
 # ResNet-20 on CIFAR-10, with crop and flip.
 dataset: cifar10
 model-name: cifar_resnet20
-num-epochs: 60
+num-epochs: 12
 micro-batch-size: 32
 global-batch-size: 128
 optimizer-params: {momentum: 0.9, nesterov: true}

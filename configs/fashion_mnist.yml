@@ -1,6 +1,7 @@
 # ResNet-20 on Fashion-MNIST.
 extends: cifar10_resnet20
 dataset: fashion_mnist
-num-epochs: 10
+num-epochs: 6
+lr-warmup-params: {warmup_mode: shift, warmup_epochs: 0.5}
 crop-padding: 1
 flip: true

@@ -84,10 +84,13 @@ class Cli:
 
 
 def start_process(argv, folder, **environment):
+    inherited = {
+        name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"
+    }
     return subprocess.Popen(
         [sys.executable, str(ROOT / "train.py"), *argv],
         cwd=folder,
-        env={**os.environ, **environment},
+        env={**inherited, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -121,8 +121,9 @@ def load_folder(
     A folder without a validation part gives a share of each class if it `holds_out`, else all.
     """
     train_folder, validation_folder = _split_folders(root, needs_training=known_classes is None)
-    if not holds_out:
-        validation_folder = validation_folder or train_folder
+    if not holds_out and not validation_folder:
+        log.info("Scoring every picture in %s, which is not the folder that was trained on.", root)
+        validation_folder = train_folder
     if known_classes is not None and validation_folder:
         train_folder = None
     train = _files_by_class(train_folder) if train_folder else {}

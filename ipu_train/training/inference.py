@@ -19,7 +19,7 @@ from ipu_train.errors import UserError
 from ipu_train.model.weights import named_variables, write
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.training.evaluation import evaluate, framing_of, softmax
-from ipu_train.training.job import load_checked_data
+from ipu_train.training.job import data_folder, load_checked_data
 from ipu_train.training.run import explained_failures
 from ipu_train.training.run_directory import RunDirectory
 from ipu_train.training.starting_weights import read_run
@@ -38,6 +38,11 @@ def evaluate_run(path: Path, flags: Layer) -> dict[str, Any]:
     architecture, weights = read_run(directory)
     stored = directory.stored_recipe()
     here = {name: Given(value, "evaluate") for name, value in _HERE.items()}
+    trained_on = directory.read_manifest().data_folder
+    if trained_on and os.path.isdir(trained_on):
+        here["dataset-path"] = Given(trained_on, "evaluate")
+    else:  # It may have moved along with the run.
+        trained_on = data_folder(resolve(stored))
     settings = resolve([*stored, here, flags])
     if (settings.model_name, input_shape(settings)) != (
         architecture.name,
@@ -49,9 +54,7 @@ def evaluate_run(path: Path, flags: Layer) -> dict[str, Any]:
         )
     runtime = open_runtime(settings)
     # Another folder is new to the model, so all of it is scored, not a held-out share.
-    same_data = os.path.realpath(settings.dataset_path) == os.path.realpath(
-        resolve(stored).dataset_path
-    )
+    same_data = data_folder(settings) == trained_on
     data = load_checked_data(settings, architecture.classes, holds_out=same_data)
     if len(data.classes) != len(architecture.classes):
         raise UserError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Mapping, Sequence, TypeVar
 
@@ -43,7 +44,7 @@ class Job:
 
     @property
     def manifest(self) -> Manifest:
-        return Manifest(self.architecture, self.data.train.size)
+        return Manifest(self.architecture, self.data.train.size, data_folder(self.settings))
 
     def weights(self) -> model_weights.Weights:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
@@ -82,6 +83,10 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
         settings.global_batch_size,
     )
     return Job(settings, runtime, data, architecture, plan, stream)
+
+
+def data_folder(settings: Settings) -> str:
+    return os.path.realpath(os.path.expanduser(settings.dataset_path))
 
 
 def load_checked_data(

@@ -29,10 +29,14 @@ _RESULTS = ("summary.json", "report.html", "model.keras", "model.h5")
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a run learned from its data and starting weights, and must find again to resume."""
+    """What a run learned from its data and starting weights, and must find again to resume.
+
+    `data_folder` is `dataset-path` made absolute, for commands that are run from elsewhere.
+    """
 
     architecture: Architecture
     training_examples: int
+    data_folder: str | None = None
 
 
 class RunDirectory:
@@ -80,7 +84,7 @@ class RunDirectory:
             if stored["format_version"] > FORMAT_VERSION:
                 raise newer_format(self.manifest, stored["format_version"])
             architecture = Architecture.from_mapping(stored["architecture"])
-            return Manifest(architecture, stored["training_examples"])
+            return Manifest(architecture, stored["training_examples"], stored.get("data_folder"))
         except (KeyError, TypeError):
             raise _damaged(self.manifest) from None
 

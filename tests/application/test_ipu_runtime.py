@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ipu_train import BatchConfig, add_gradient_accumulation_to_optimizer, wrap_optimizer
 from ipu_train.compat import keras
+from tests.application.test_experimental_recipes import KIT, NOISE, SPIKING
 from tests.commands import events, final_state, short_run, summary
 from tests.support import (
     ROOT,
@@ -105,6 +106,18 @@ def test_float16_follows_float32(cli, device, precision):
     assert state["weights/bn_0/moving_variance"].dtype == np.float32
     for name in ("weights/conv2d_1/kernel", "weights/bn_1/moving_variance"):
         np.testing.assert_allclose(state[name], exact[name], atol=5e-3)
+
+
+def test_a_spiking_network_and_the_kit(cli, device):
+    assert_equals_emulation(cli, device, **SPIKING, **KIT, weight_updates_per_epoch=1)
+
+
+def test_noise_in_a_pipeline_writes_no_variable(cli, device):
+    staged = {**STAGES, "num_epochs": 1, "device": device}
+    cli.train(**staged, run_dir="quiet")
+    cli.train(**staged, **NOISE)
+    assert summary()["weight_updates"] == 3
+    assert events()[0]["loss"] != events("quiet")[0]["loss"]
 
 
 def test_a_run_goes_on_from_an_ipu_to_a_cpu_and_back(cli, device):

@@ -66,6 +66,15 @@ def test_evaluate_predict_and_export_agree(cli):
     assert [x["examples"] for x in scores["per_class"].values()] == [7, 0]
 
 
+def test_evaluate_finds_the_held_out_pictures_from_another_working_directory(cli, monkeypatch):
+    write_pictures(Path("data"))
+    cli.train(**FOLDER, num_epochs=1)
+    monkeypatch.chdir("run")
+    for naming in ((), ("--dataset-path", "../data")):
+        scores = json.loads(cli.ok("evaluate", ".", "--device=cpu", *naming).out)
+        assert scores["validation_examples"] == 4
+
+
 def test_names_stay_text_in_the_report(cli):
     write_pictures(Path("data/train"), CLASSES)
     write_pictures(Path("data/val"), CLASSES[::-1], count=2)  # Mislabelled, to make mistakes.
@@ -83,7 +92,7 @@ def test_names_stay_text_in_the_report(cli):
     page = Page()
     page.feed(Path("run/report.html").read_text("utf-8"))
     images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 6 + 1 + 4
+    assert len(images) == 7 + 1 + 4
     assert all(set(x) == {"src", "alt"} and x["src"].startswith("data:image/png") for x in images)
     assert "script" not in dict(page.tags)
     assert all(name in page.text for name in CLASSES)
