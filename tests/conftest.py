@@ -2,7 +2,11 @@ import os
 
 import pytest
 
+from ipu_train.runtime.host import prefer_onednn
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Runs in this process are compared bit for bit with runs of the command.
+prefer_onednn()
 
 
 def pytest_addoption(parser):
