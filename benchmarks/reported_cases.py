@@ -61,7 +61,8 @@ def step(layer: Any, optimizer: Any, loss: Callable[[], tf.Tensor]) -> None:
 
 
 def two_replicas() -> tf.distribute.Strategy:
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    # With collectives, stock Keras would fail on a clash between one case's keys and the next's.
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
 
 
 def accumulated(kit: Ours) -> str:

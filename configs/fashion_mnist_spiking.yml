@@ -2,6 +2,6 @@
 extends: fashion_mnist
 model-name: spiking_resnet
 spiking-params: {widths: [24, 48, 96], blocks: 1, time_steps: 2}
-num-epochs: 10
+num-epochs: 12
 crop-padding: 0
 flip: false

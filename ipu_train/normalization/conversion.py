@@ -83,7 +83,8 @@ class _Converter:
         return converted
 
     def _copy_of(self, layer: Layer) -> Layer:
-        if not isinstance(layer, Layer):  # Keras 3 also passes bare operations, such as a sum.
+        # Keras 3 also passes bare operations, such as a sum.
+        if not isinstance(layer, keras.layers.Layer):
             return layer
         if id(layer) not in self._copies:
             self._copies[id(layer)] = (layer, self._copy(layer))
