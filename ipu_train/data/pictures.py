@@ -79,7 +79,7 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
             shown = _as_shown(image)
     except Image.UnidentifiedImageError:
         raise UnreadableError("not a JPEG, PNG, WebP, BMP, GIF or TIFF picture") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
         raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
     shrink = bound / min(shown.size)
     if shrink < 1:

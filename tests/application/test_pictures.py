@@ -145,3 +145,12 @@ def test_classes_that_cannot_be_trained(cli, train, validation, phrase):
     write_pictures(Path("data/train"), train)
     write_pictures(Path("data/val"), validation)
     cli(*short_run(dataset="folder", dataset_path="data")).refused(phrase)
+
+
+def test_a_header_of_the_wrong_type_makes_a_picture_unreadable(tmp_path):
+    path = tmp_path / "scan.tiff"
+    Image.new("RGB", (4, 4)).save(path)
+    strip_offsets_as_long, as_float = b"\x11\x01\x04\x00", b"\x11\x01\x0b\x00"
+    path.write_bytes(path.read_bytes().replace(strip_offsets_as_long, as_float))
+    with pytest.raises(UnreadableError):
+        read_picture(str(path), 4)
