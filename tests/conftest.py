@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -54,6 +55,10 @@ def _fresh_keras():
 
     yield
     keras.mixed_precision.set_global_policy("float32")
+    # Closing one of `fit`'s iterators can take as long as it has lived, so none may linger.
+    # Freezing the survivors keeps each collection short.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -31,6 +31,10 @@ def resolve_training(training: Any) -> Any:
     return keras.backend.learning_phase() if training is None else training
 
 
+def disable_autotuning(options: tf.data.Options) -> None:
+    options.experimental_optimization.autotune = False
+
+
 def tf_variable(variable: Any) -> tf.Variable:
     return variable
 

@@ -31,6 +31,10 @@ def resolve_training(training: Any) -> Any:
     return training
 
 
+def disable_autotuning(options: tf.data.Options) -> None:
+    options.autotune.enabled = False
+
+
 def tf_variable(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 

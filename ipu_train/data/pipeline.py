@@ -8,6 +8,7 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.compat import generation
 from ipu_train.data.augmentation import NUM_DRAWS, Framing
 from ipu_train.data.splits import Split
 
@@ -59,7 +60,7 @@ class TrainingStream:
         first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
         requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
         requests = requests.skip(updates_done * len(slots))
-        return self.split.load(requests, self.framing, augment=True)
+        return self.split.load(_untuned(requests), self.framing, augment=True)
 
     def _seed(self, stream: tf.Tensor) -> tf.Tensor:
         return tf.stack([tf.constant(self.seed, tf.int64), stream])
@@ -76,5 +77,12 @@ def plain_batches(
     padded = np.resize(indices.astype(np.int32), -(-len(indices) // step) * step).reshape(-1, size)
     requests = tf.data.Dataset.from_tensor_slices(padded)
     requests = requests.map(lambda batch: (batch, tf.zeros([size, NUM_DRAWS])))
-    batches = split.load(requests, framing, augment=False)
+    batches = split.load(_untuned(requests), framing, augment=False)
     return batches.apply(tf.data.experimental.assert_cardinality(len(padded))).prefetch(2)
+
+
+def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The autotuner's thread can miss its signal to stop, and hold us up for a minute."""
+    options = tf.data.Options()
+    generation.disable_autotuning(options)
+    return dataset.with_options(options)

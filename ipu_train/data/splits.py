@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -54,7 +55,7 @@ class StreamedSplit(Split):
 
     def __init__(self, size: int, threads: int | None) -> None:
         self.size = size
-        self._threads = threads or tf.data.AUTOTUNE
+        self._threads = threads or os.cpu_count()
 
     @abc.abstractmethod
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

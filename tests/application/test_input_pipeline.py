@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.compat import generation
 from ipu_train.data.augmentation import NUM_DRAWS, Framing
-from ipu_train.data.pipeline import TrainingStream
+from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.splits import ArraySplit
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)
@@ -71,3 +72,11 @@ def test_validation_takes_the_centre():
     picture = np.zeros((16, 30, 3), np.uint8)
     picture[1:15, 8:22] = 200
     assert (Framing(8, 8, centre_share=224 / 256).framed(tf.constant(picture)).numpy() == 200).all()
+
+
+def test_no_pipeline_starts_the_autotuner():
+    untuned = tf.data.Options()
+    generation.disable_autotuning(untuned)
+    assert untuned != tf.data.Options()
+    assert stream().numbered(2, [0], 0).options() == untuned
+    assert plain_batches(stream().split, FRAMING, np.arange(4), 2).options() == untuned
