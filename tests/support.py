@@ -1,5 +1,6 @@
 """What the library's tests share."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,9 @@ def optimizer_state(optimizer):
     return [variable.numpy() for variable in variables]
 
 
+@functools.lru_cache(None)
 def two_replicas():
+    """One for all tests: in TensorFlow 2.22 the collective keys of two strategies clash."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 

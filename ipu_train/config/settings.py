@@ -104,7 +104,10 @@ class DataOptions:
     )
     skip_unreadable: bool = option(False, boolean, "Leave out files that cannot be read as images.")
     pipeline_num_parallel: int | None = option(
-        None, integer(), "Host threads that decode images; one per core by default.", may_change=True
+        None,
+        integer(),
+        "Host threads that decode images; one per core by default.",
+        may_change=True,
     )
 
 

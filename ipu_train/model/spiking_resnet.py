@@ -12,6 +12,7 @@ from ipu_train.model.spiking_layers import LIF, RepeatOverTime
 
 # The two arms of a residual sum together have the variance of one plain layer.
 _ARM_ALPHA = 1 / math.sqrt(2)
+_AVX2_CHANNELS = 8
 
 
 def spiking_resnet(
@@ -33,6 +34,10 @@ def spiking_resnet(
         return parts.layer(LIF, name, threshold, decay)(x)
 
     def current(x: Tensor, name: str, width: int, size: int, stride: int, alpha: float) -> Tensor:
+        if size == 1 and x.shape[-1] < _AVX2_CHANNELS:
+            # With a stride, oneDNN's AVX2 kernel gets this filter's gradient wrong.
+            pool = keras.layers.AveragePooling3D
+            x, stride = parts.layer(pool, f"{name}_subsample", 1, (1, stride, stride))(x), 1
         x = parts.conv(x, f"{name}_conv", width, size, stride)
         return parts.td_norm(x, f"{name}_bn", alpha, threshold)
 

@@ -1,5 +1,7 @@
 """Pooled statistics equal those of the concatenated batch, however it is cut or shared."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -58,6 +60,16 @@ def test_any_cut_into_accumulation_steps_and_replicas(seed):
         )
         strategy.run(lambda x: step(lambda: layer(x, training=True)), (values,))
     assert_statistics(layer, *parts, ddof=int(unbiased))
+
+
+def test_a_process_may_use_one_strategy_after_another():
+    for channels in (2, 3):
+        inputs = varied((4, channels))
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        with strategy.scope():
+            layer, step = prepared(inputs.shape, replicas=2)
+        strategy.run(step, (functools.partial(layer, inputs, training=True),))
+        assert_statistics(layer, inputs)
 
 
 def test_gradients_averaged_by_the_caller():

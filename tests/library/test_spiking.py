@@ -123,6 +123,26 @@ def test_the_network_equals_one_that_repeats_the_image_and_averages_the_logits()
     assert not isinstance(model.get_layer("conv1_conv"), TimeFoldedConv2D)
 
 
+@pytest.mark.parametrize("width", [1, 4, 7, 8, 9])
+def test_the_gradient_of_a_narrow_projection(width):
+    model = build_model("spiking_resnet", (12, 12, 1), 2, seed=0, widths=[width], blocks=1)
+    projection = model.get_layer("conv2_block1_0_conv")
+    start = keras.Model(model.input, [model.get_layer("conv1_lif").output, projection.output])
+    upstream = varied((4, 6, 6, 6, width), seed=1)
+
+    @tf.function
+    def spikes_and_gradient(images):
+        with tf.GradientTape() as tape:
+            spikes, currents = start(images, training=True)
+            loss = tf.reduce_mean(currents * upstream) * width
+        return spikes, tape.gradient(loss, generation.tf_variable(projection.kernel))
+
+    spikes, gradient = spikes_and_gradient(varied((4, 12, 12, 1)))
+    seen = np.float64(spikes)[:, :, ::2, ::2].reshape(-1, width)
+    assert seen.any()
+    assert_all_close([gradient[0, 0]], [seen.T @ upstream.reshape(-1, width) / len(seen)])
+
+
 def test_at_full_size_xla_equals_eager_while_neurons_fire():
     model = build_model("spiking_resnet", (16, 16, 3), 10, seed=0)
     images = np.random.default_rng(0).random((4, 16, 16, 3), np.float32)
