@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import run_python, train
-from ipu_train.runtime.host import cpu_has_bfloat16, prefer_onednn
+from ipu_train.runtime.onednn import choose_kernels, cpu_has_bfloat16
 
 _CONTENDERS = {
     "stock": "stock `fit`",
@@ -43,7 +43,7 @@ def main() -> None:
         options["dataset_path"] = os.path.abspath(arguments.dataset_path)
     else:
         options["synthetic_data"] = "host"
-    prefer_onednn()  # For all, so that stock Keras has the same convolution kernels.
+    choose_kernels()  # For all, so that stock Keras has the same convolution kernels.
     if not cpu_has_bfloat16():
         print("This CPU has no bfloat16 instructions, so only float32 is measured.\n")
     print("| Precision | Trainer | Images/s: median (range) | Over stock |\n|---|---|---|---|")

@@ -3,11 +3,11 @@ import os
 
 import pytest
 
-from ipu_train.runtime.host import prefer_onednn
+from ipu_train.runtime.onednn import choose_kernels
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Runs in this process are compared bit for bit with runs of the command.
-prefer_onednn()
+choose_kernels()
 
 
 def pytest_addoption(parser):

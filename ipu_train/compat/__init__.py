@@ -2,7 +2,7 @@
 
 `keras2` and `keras3` define the same names, and `tests/library/test_private_apis.py` pins what they
 assume. No other package touches a private API of Keras. The one other test of a version is in
-`runtime.host.prefer_onednn`, which has to run before TensorFlow loads.
+`runtime.onednn`, which has to run before TensorFlow loads.
 """
 
 from __future__ import annotations

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
+import tensorflow as tf
+
 from ipu_train.compat import keras
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model import networks
@@ -51,6 +53,13 @@ def build_model(
     images = keras.Input(tuple(input_shape), name="images")
     logits = NETWORKS[name](parts, images, num_classes, **spiking_params)
     return keras.Model(images, logits, name=name)
+
+
+def logits_of(classifier: keras.Model, images: tf.Tensor) -> tf.Tensor:
+    """Inference. A lone image runs twice, since oneDNN has no fast kernel for a batch of one."""
+    count = tf.shape(images)[0]
+    batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])
+    return classifier(batch, training=False)[:count]
 
 
 @dataclass(frozen=True)

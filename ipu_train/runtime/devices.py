@@ -12,7 +12,7 @@ from ipu_train.compat import generation
 from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
 from ipu_train.runtime.base import Runtime
-from ipu_train.runtime.host import cpu_has_bfloat16
+from ipu_train.runtime.onednn import cpu_has_bfloat16
 from ipu_train.runtime.portable import PortableRuntime
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from ipu_train.config.settings import Settings
+from ipu_train.runtime.onednn import choose_kernels
 
 
 def usable_cores() -> int:
@@ -25,21 +26,9 @@ def usable_cores() -> int:
     return cores
 
 
-def cpu_has_bfloat16() -> bool:
-    has_kernels = os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
-    return has_kernels and bool({"avx512_bf16", "amx_bf16"} & _cpu_flags())
-
-
-def prefer_onednn() -> None:
-    """TensorFlow leaves oneDNN off on CPUs with only AVX2, where it is much the faster too."""
-    # Python 3.8 means the SDK's TensorFlow 2.6, which can crash with oneDNN.
-    if sys.version_info >= (3, 9) and "avx2" in _cpu_flags():
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-
-
 def start_tensorflow(settings: Settings | None = None) -> None:
     """Sets what TensorFlow reads only as it loads, and loads it without its start-up chatter."""
-    prefer_onednn()
+    choose_kernels(settings)
     if settings is not None:
         # Otherwise a lane hands each oneDNN kernel to another thread, and waits for it.
         os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
@@ -58,12 +47,6 @@ def start_tensorflow(settings: Settings | None = None) -> None:
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
-
-
-def _cpu_flags() -> set[str]:
-    with contextlib.suppress(OSError):
-        return set(Path("/proc/cpuinfo").read_text().split())
-    return set()
 
 
 def _add_poplar_flags(settings: Settings) -> None:

@@ -16,7 +16,7 @@ from ipu_train.compat import generation, keras
 from ipu_train.config.settings import OPTIONS, Settings
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.model import weights as model_weights
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.catalog import Architecture, logits_of
 from ipu_train.runtime import objective
 from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
@@ -67,9 +67,7 @@ class PortableRuntime(Runtime):
         """Runs the very model that a run saves: stock layers, in float32."""
         if self._classifier is None or self._classifier[0] != architecture:
             model = architecture.build(stock=True)
-            classify = tf.function(
-                lambda images: model(tf.cast(images, tf.float32), training=False)
-            )
+            classify = tf.function(lambda images: logits_of(model, images))
             self._classifier = architecture, model, classify
         _, model, classify = self._classifier
         model_weights.write(model_weights.named_variables(model), weights)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from ipu_train.compat import keras
 from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.catalog import Architecture, logits_of
 from ipu_train.model.weights import Weights, named_variables, write
 from ipu_train.normalization.td_batch_norm import TdBatchNorm
 from ipu_train.training.evaluation import framing_of
@@ -30,7 +30,7 @@ def export(run: Path, output: Path) -> None:
 
     @tf.function(input_signature=[spec], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probabilities": tf.nn.softmax(model(framing.framed(images), training=False))}
+        return {"probabilities": tf.nn.softmax(logits_of(model, framing.framed(images)))}
 
     module = tf.Module()
     module.weights, module.serve = list(named_variables(model).values()), serve

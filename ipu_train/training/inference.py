@@ -16,6 +16,7 @@ from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import input_shape
 from ipu_train.data.pictures import UnreadableError, find_pictures, read_picture, report_unreadable
 from ipu_train.errors import UserError
+from ipu_train.model.catalog import logits_of
 from ipu_train.model.weights import named_variables, write
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.training.evaluation import evaluate, framing_of, softmax
@@ -82,7 +83,7 @@ def predict(path: Path, sources: Sequence[str], skip_unreadable: bool, output: T
             except UnreadableError as error:
                 problems[name] = str(error)
         if images and (skip_unreadable or not problems):
-            logits = model(tf.cast(tf.stack(images), tf.float32), training=False)
+            logits = logits_of(model, tf.stack(images))
             for name, probabilities in zip(names, softmax(logits.numpy())):
                 best = int(np.argmax(probabilities))
                 label = architecture.classes[best]
