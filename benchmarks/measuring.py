@@ -22,11 +22,15 @@ class Measured:
     peak_mib: float
 
 
-def run_python(arguments: Sequence[str]) -> Measured:
+def run_python(arguments: Sequence[str], **environment: str) -> Measured:
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=errors
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env={**os.environ, **environment},
+            stdout=output,
+            stderr=errors,
         )
         _, process.returncode, usage = os.wait4(process.pid, 0)
         output.seek(0)

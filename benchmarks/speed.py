@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import run_python, train
-from ipu_train.runtime.onednn import choose_kernels, cpu_has_bfloat16
+from ipu_train.runtime.onednn import cpu_has_bfloat16
 
 _CONTENDERS = {
-    "stock": "stock `fit`",
-    "wrapped": "`fit` with `wrap_optimizer`",
+    "default": "stock `fit`, with TensorFlow's choice of kernels",
+    "stock": "stock `fit`, with oneDNN",
+    "wrapped": "`fit` with `wrap_optimizer` and oneDNN",
     "ours": "`train.py`",
 }
 
@@ -22,7 +23,9 @@ _CONTENDERS = {
 def images_per_second(contender: str, options: dict[str, Any]) -> float:
     if contender != "ours":
         pairs = [f"{name}={value}" for name, value in options.items()]
-        return float(run_python(["-m", "benchmarks.keras_fit", contender, *pairs]).output)
+        kind = "wrapped" if contender == "wrapped" else "stock"
+        kernels = {} if contender == "default" else {"TF_ENABLE_ONEDNN_OPTS": "1"}
+        return float(run_python(["-m", "benchmarks.keras_fit", kind, *pairs], **kernels).output)
     with tempfile.TemporaryDirectory() as folder:
         _, summary = train(Path(folder), config="cifar10_resnet20", **options)
     return float(summary["images_per_second"])
@@ -43,10 +46,10 @@ def main() -> None:
         options["dataset_path"] = os.path.abspath(arguments.dataset_path)
     else:
         options["synthetic_data"] = "host"
-    choose_kernels()  # For all, so that stock Keras has the same convolution kernels.
     if not cpu_has_bfloat16():
         print("This CPU has no bfloat16 instructions, so only float32 is measured.\n")
-    print("| Precision | Trainer | Images/s: median (range) | Over stock |\n|---|---|---|---|")
+    print("| Precision | Trainer | Images/s: median (range) | Over the faster stock |")
+    print("|---|---|---|---|")
     for precision in ("32.32", "bf16.32")[: 1 + cpu_has_bfloat16()]:
         # In turns, so that a slow spell of the machine hits all alike.
         rounds = [
@@ -56,7 +59,7 @@ def main() -> None:
             }
             for _ in range(arguments.repeats)
         ]
-        stock = statistics.median(each["stock"] for each in rounds)
+        stock = max(statistics.median(each[x] for each in rounds) for x in ("default", "stock"))
         for name, label in _CONTENDERS.items():
             speeds = [each[name] for each in rounds]
             median = statistics.median(speeds)

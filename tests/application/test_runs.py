@@ -146,7 +146,9 @@ def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
 def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path, kills):
     """Every other kill waits for a checkpoint that is half written."""
     options = {**ADAM, "num_epochs": 12 * kills, "ckpts_per_epoch": 1.5, "logs_per_epoch": 3}
-    assert start_process(short_run(**options, run_dir="unbroken"), tmp_path).wait() == 0
+    unbroken = start_process(short_run(**options, run_dir="unbroken"), tmp_path)
+    output, _ = unbroken.communicate()
+    assert unbroken.returncode == 0, output
     folder, generator = tmp_path / "run" / "checkpoints", np.random.default_rng(0)
     for kill in range(kills):
         update = max(checkpoints.list_checkpoints(folder), default=0) + generator.integers(1, 9)
