@@ -29,7 +29,8 @@ def test_takes_an_update(cli, name):
         device="cpu" if KERAS_3 else "ipu",
         synthetic_data="host",
         image_size=8,
-        micro_batch_size=2,
+        # Batch norm over two values gives huge gradients, and the double's float16 cannot saturate.
+        micro_batch_size=2 if KERAS_3 else 8,
         num_replicas=min(recipe.get("num-replicas", 1), 2),
         gradient_accumulation_count=8 if recipe.get("pipeline-schedule") == "Grouped" else 1,
         num_epochs=1,
