@@ -1,4 +1,5 @@
 # ResNet-20 on CIFAR-10, with crop and flip.
+# Accuracy and time are not measured. docs/benchmarks.md has its speed.
 dataset: cifar10
 model-name: cifar_resnet20
 num-epochs: 12
