@@ -2,7 +2,7 @@
 # Accuracy and time are not measured. docs/benchmarks.md has its speed.
 dataset: cifar10
 model-name: cifar_resnet20
-num-epochs: 12
+num-epochs: 56
 micro-batch-size: 32
 global-batch-size: 128
 optimizer-params: {momentum: 0.9, nesterov: true}

@@ -1,8 +1,8 @@
 """The seam between Keras 2.6 (the Poplar SDK's) and Keras 3.
 
 `keras2` and `keras3` define the same names, and `tests/library/test_private_apis.py` pins what they
-assume. No other package touches a private API of Keras. The one other test of a version is in
-`runtime.onednn`, which has to run before TensorFlow loads.
+assume. No other package touches a private API of Keras. The only other tests of a version are in
+`runtime.onednn` and `runtime.native.build`, which have to run before TensorFlow loads.
 """
 
 from __future__ import annotations

@@ -35,6 +35,13 @@ def disable_autotuning(options: tf.data.Options) -> None:
     options.experimental_optimization.autotune = False
 
 
+def parse_trace(trace: bytes) -> Any:
+    """The profiler's file, as an XSpace message."""
+    from tensorflow.core.profiler.protobuf import xplane_pb2
+
+    return xplane_pb2.XSpace.FromString(trace)
+
+
 def tf_variable(variable: Any) -> tf.Variable:
     return variable
 

@@ -53,6 +53,12 @@ class RunOptions:
     deterministic: bool = option(
         False, boolean, "Use only deterministic kernels on a GPU or IPU.", may_change=True
     )
+    cpu_kernels: str = option(
+        "auto",
+        Choice("auto", "native", "tensorflow"),
+        "native are ours, which need a C++ compiler; auto takes them if it can.",
+        may_change=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -271,6 +277,12 @@ class EventOptions:
     )
     clean_dir: bool = option(
         False, boolean, "Delete this run's checkpoints once it is finished.", may_change=True
+    )
+    profile: bool = option(
+        False,
+        boolean,
+        "First show where an update's time goes, in profile.txt too.",
+        may_change=True,
     )
     tensorboard: bool = option(
         False, boolean, "Write TensorBoard events to the run directory.", may_change=True

@@ -28,7 +28,9 @@ def read(paths: Sequence[Path], label_bytes: int) -> list[tuple[np.ndarray, np.n
                 raise _truncated(path, f"it has {len(records):,} of {count:,} images")
     examples = []
     for records in (np.concatenate(files[:-1]), files[-1]):
-        images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        planes = records[:, label_bytes:].reshape(-1, 3, 32, 32)
+        # A transposed copy would go three bytes at a time.
+        images = np.stack([planes[:, channel] for channel in range(3)], axis=-1)
         # CIFAR-100 gives the coarse label first, then the fine one.
         examples.append((images, records[:, label_bytes - 1]))
     return examples

@@ -19,6 +19,7 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from ipu_train.config.settings import Settings
+from ipu_train.cpu import usable_cores
 from ipu_train.data.augmentation import reduced
 from ipu_train.data.pictures import (
     UnreadableError,
@@ -87,7 +88,7 @@ class PictureStore:
             except UnreadableError as error:
                 return error
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             for start in range(0, len(self.paths), _SCAN_CHUNK):
                 yield from pool.map(attempt, self.paths[start : start + _SCAN_CHUNK])
 

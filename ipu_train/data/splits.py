@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-import os
 from dataclasses import dataclass
 from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.cpu import usable_cores
 from ipu_train.data.augmentation import Framing
 
 
@@ -55,7 +55,7 @@ class StreamedSplit(Split):
 
     def __init__(self, size: int, threads: int | None) -> None:
         self.size = size
-        self._threads = threads or os.cpu_count()
+        self._threads = threads or usable_cores()
 
     @abc.abstractmethod
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -55,7 +55,7 @@ def build_model(
     return keras.Model(images, logits, name=name)
 
 
-def logits_of(classifier: keras.Model, images: tf.Tensor) -> tf.Tensor:
+def logits_of(classifier: Callable[..., tf.Tensor], images: tf.Tensor) -> tf.Tensor:
     """Inference. A lone image runs twice, since oneDNN has no fast kernel for a batch of one."""
     count = tf.shape(images)[0]
     batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])

@@ -161,24 +161,27 @@ class BatchNormIPU(keras.layers.Layer):
         return config
 
     def _normalize_by_batch(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        moving_mean = tf.convert_to_tensor(self.moving_mean)
         plain = mask is None and not self.synchronized
         if plain and self._can_fuse(inputs) and generation.fused_batch_norm_is_stable():
             outputs, moments = kernels.fused_training(inputs, *self._affine(), self.epsilon)
         else:
-            values = tf.cast(inputs, moving_mean.dtype)
+            values = tf.cast(inputs, self.moving_mean.dtype)
             mean, variance, count = kernels.moments(
                 values, self._reduced_axes, mask, self.synchronized
             )
             outputs = self._normalize(values, mean, variance)
-            shape = moving_mean.shape
+            shape = self.moving_mean.shape
             moments = Moments(tf.reshape(mean, shape), tf.reshape(variance, shape), count)
-        if self._observer is not None:
-            self._observer(moments)
         positions = [inputs.shape[axis] for axis in self._reduced_axes if axis != 0]
         self._values_per_example = tf.TensorShape(positions).num_elements()
-        moving_variance = tf.convert_to_tensor(self.moving_variance)
-        return self._channel.send(outputs, moments, moving_mean, moving_variance)
+        return self._defer(outputs, moments)
+
+    def _defer(self, outputs: tf.Tensor, moments: Moments) -> tf.Tensor:
+        """Returns `outputs`, whose gradient then brings `moments` to the optimizer."""
+        if self._observer is not None:
+            self._observer(moments)
+        carriers = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
+        return self._channel.send(outputs, moments, *carriers)
 
     def _normalize_by_statistics(self, inputs: tf.Tensor) -> tf.Tensor:
         # A true gradient here would be mistaken for moments.

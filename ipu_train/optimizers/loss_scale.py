@@ -14,11 +14,12 @@ LossScaleSetting = Union[float, str, None]
 
 DYNAMIC = "dynamic"
 MAX_CONSECUTIVE_SKIPS = 50
-NEVER_FINITE = (
-    f"Training stopped: {MAX_CONSECUTIVE_SKIPS} weight updates in a row were skipped because their "
-    "gradients or batch statistics were not finite. Check the data for NaN and infinity, and "
-    "lower the learning rate or a static loss scale."
+_SKIPPED = (
+    "Training stopped: {} skipped because their gradients or batch statistics were not finite. "
+    "Check the data for NaN and infinity, and lower the learning rate or a static loss scale."
 )
+NEVER_FINITE = _SKIPPED.format(f"{MAX_CONSECUTIVE_SKIPS} weight updates in a row were")
+ALL_SKIPPED = _SKIPPED.format("all weight updates were")
 
 _INITIAL_SCALE = 2.0**15
 _SMALLEST_SCALE, _LARGEST_SCALE = 1.0, 2.0**24

@@ -1,15 +1,13 @@
-"""An IPU recipe's forward pass on a CPU or GPU: its stages, recomputation and float16."""
+"""An IPU's float16 on a CPU or GPU."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from ipu_train.compat import keras
-from ipu_train.model.noise import Noise
-from ipu_train.model.stages import Stage
 from ipu_train.optimizers import float16
 
 # These only select or move values, so float16 values stay float16 values both ways.
@@ -36,52 +34,12 @@ class Float16Rounding:
         )
 
     def call_layer(self, layer: keras.layers.Layer, inputs: Any) -> tf.Tensor:
-        """The layer as float16 hardware runs it: rounded weights and results, float32 sums."""
+        """The layer as float16 hardware runs it: rounded weights and float32 sums."""
         if isinstance(layer, keras.layers.Conv2D):
-            outputs = tf.nn.conv2d(inputs, self(layer.kernel), layer.strides, layer.padding.upper())
-        elif isinstance(layer, keras.layers.Dense):
-            outputs = tf.matmul(inputs, self(layer.kernel)) + self(layer.bias)
-        else:
-            outputs = layer(inputs, training=True)
-        return outputs if isinstance(layer, _EXACT) else self(outputs)
-
-
-class Forward:
-    """Runs a model stage by stage, in training mode."""
-
-    def __init__(
-        self, stages: Sequence[Stage], recompute: bool, rounding: Float16Rounding | None
-    ) -> None:
-        self._stages = stages
-        self._recompute = recompute
-        self._rounding = rounding
-
-    def __call__(self, images: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        """`key` numbers the micro-batch within the run."""
-        tensors = [tf.cast(images, tf.float32)]
-        for stage in self._stages:
-            run = self._stage_function(stage, key)
-            # The last stage's backward pass comes at once, so recomputing it would save nothing.
-            if self._recompute and stage is not self._stages[-1]:
-                run = tf.recompute_grad(run)
-            tensors = tf.nest.flatten(run(*tensors))
-        return tensors[0]
-
-    def _stage_function(self, stage: Stage, key: tf.Tensor) -> Any:
-        def run(*tensors: tf.Tensor) -> Any:
-            values = {id(symbol): tensor for symbol, tensor in zip(stage.inputs, tensors)}
-            for layer in stage.layers:
-                inputs = tf.nest.map_structure(lambda symbol: values[id(symbol)], layer.input)
-                values[id(layer.output)] = self._call(layer, inputs, key)
-            outputs = [values[id(symbol)] for symbol in stage.outputs]
-            return outputs if len(outputs) > 1 else outputs[0]
-
-        return run
-
-    def _call(self, layer: keras.layers.Layer, inputs: Any, key: tf.Tensor) -> tf.Tensor:
-        if isinstance(layer, Noise):
-            outputs = layer.perturb(inputs, key)
-            return self._rounding(outputs) if self._rounding else outputs
-        if self._rounding:
-            return self._rounding.call_layer(layer, inputs)
+            return tf.nn.conv2d(inputs, self(layer.kernel), layer.strides, layer.padding.upper())
+        if isinstance(layer, keras.layers.Dense):
+            return tf.matmul(inputs, self(layer.kernel)) + self(layer.bias)
         return layer(inputs, training=True)
+
+    def output_of(self, layer: keras.layers.Layer, outputs: tf.Tensor) -> tf.Tensor:
+        return outputs if isinstance(layer, _EXACT) else self(outputs)

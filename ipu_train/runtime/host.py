@@ -1,29 +1,17 @@
-"""What this machine offers, and starting TensorFlow on it. Importing this does not load it."""
+"""Starting TensorFlow on this machine. Importing this does not load it."""
 
 from __future__ import annotations
 
-import contextlib
+import gc
 import importlib
-import math
 import os
 import shlex
 import sys
 import tempfile
-from pathlib import Path
 
 from ipu_train.config.settings import Settings
+from ipu_train.runtime.native import build
 from ipu_train.runtime.onednn import choose_kernels
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within a container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 def start_tensorflow(settings: Settings | None = None) -> None:
@@ -33,6 +21,8 @@ def start_tensorflow(settings: Settings | None = None) -> None:
         # Otherwise a lane hands each oneDNN kernel to another thread, and waits for it.
         os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
         _add_poplar_flags(settings)
+        if settings.device in ("auto", "cpu") and build.wanted(settings.cpu_kernels):
+            build.in_background()
         if settings.deterministic:
             os.environ["TF_DETERMINISTIC_OPS"] = "1"
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or "tensorflow" in sys.modules:
@@ -42,9 +32,14 @@ def start_tensorflow(settings: Settings | None = None) -> None:
     stderr = os.dup(2)
     with tempfile.TemporaryFile() as chatter:
         os.dup2(chatter.fileno(), 2)
+        # Loading makes a million objects, all of which stay: searching them for garbage takes
+        # seconds, now and again while a graph is traced.
+        gc.disable()
         try:
             importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
         finally:
+            gc.freeze()
+            gc.enable()
             os.dup2(stderr, 2)
             os.close(stderr)
 

@@ -6,13 +6,12 @@ convolution, which is a hundred times slower.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
-from pathlib import Path
 
 from ipu_train.config.settings import Settings
+from ipu_train.cpu import cpu_flags
 
 _SWITCH = "TF_ENABLE_ONEDNN_OPTS"
 
@@ -21,7 +20,7 @@ def choose_kernels(settings: Settings | None = None) -> None:
     """For training by `settings`, or else for inference. The user's own choice stands."""
     trained = settings if settings and settings.training else None
     # TensorFlow's default asks for more than AVX2, which lacks kernels for the smallest maps.
-    avx2_will_do = "avx2" in _cpu_flags() and not (trained and _smallest_feature_map(trained) < 3)
+    avx2_will_do = "avx2" in cpu_flags() and not (trained and _smallest_feature_map(trained) < 3)
     if trained and _convolves_lone_images(trained):
         os.environ.setdefault(_SWITCH, "0")
     # Python 3.8 means the SDK's TensorFlow 2.6, which can crash with oneDNN.
@@ -30,7 +29,7 @@ def choose_kernels(settings: Settings | None = None) -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    return os.environ.get(_SWITCH) != "0" and bool({"avx512_bf16", "amx_bf16"} & _cpu_flags())
+    return os.environ.get(_SWITCH) != "0" and bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
 
 
 def _convolves_lone_images(settings: Settings) -> bool:
@@ -46,9 +45,3 @@ def _smallest_feature_map(settings: Settings) -> int:
         widths = (settings.spiking_params or {}).get("widths")
         halvings = len(widths) if widths else 3
     return math.ceil((settings.image_size or CATALOG[settings.dataset].shape[0]) / 2**halvings)
-
-
-def _cpu_flags() -> set[str]:
-    with contextlib.suppress(OSError):
-        return set(Path("/proc/cpuinfo").read_text().split())
-    return set()

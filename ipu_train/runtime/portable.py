@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Callable, Iterator, Sequence
@@ -14,15 +15,19 @@ import tensorflow as tf
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import generation, keras
 from ipu_train.config.settings import OPTIONS, Settings
+from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.model import weights as model_weights
 from ipu_train.model.catalog import Architecture, logits_of
+from ipu_train.model.stages import split_into_stages
 from ipu_train.runtime import objective
 from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
-from ipu_train.runtime.emulation import Float16Rounding, Forward
-from ipu_train.runtime.host import usable_cores
+from ipu_train.runtime.emulation import Float16Rounding
+from ipu_train.runtime.forward import Forward
+from ipu_train.runtime.lanes import Packing, Step, run_lane
 from ipu_train.runtime.layout import plan_layout
+from ipu_train.runtime.native.kernels import NativeKernels, open_kernels
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +39,7 @@ class PortableRuntime(Runtime):
         self._cores = 1 if self._on_gpu else usable_cores()
         self.layout = plan_layout(settings, workers, _count_devices(kind), self._cores)
         local_replicas = self.layout.batch.num_replicas // workers
+        self._threads_per_lane = max(self._cores // (self.layout.lanes * local_replicas), 1)
         # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
         with contextlib.suppress(RuntimeError):
             if not self._on_gpu:
@@ -67,7 +73,9 @@ class PortableRuntime(Runtime):
         """Runs the very model that a run saves: stock layers, in float32."""
         if self._classifier is None or self._classifier[0] != architecture:
             model = architecture.build(stock=True)
-            classify = tf.function(lambda images: logits_of(model, images))
+            kernels = self._kernels and self._kernels.with_threads(1)
+            forward = Forward(split_into_stages(model, ()), kernels)
+            classify = tf.function(lambda images: logits_of(forward, images), autograph=False)
             self._classifier = architecture, model, classify
         _, model, classify = self._classifier
         model_weights.write(model_weights.named_variables(model), weights)
@@ -83,12 +91,20 @@ class PortableRuntime(Runtime):
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
+    @functools.cached_property
+    def _kernels(self) -> NativeKernels | None:
+        choice = "tensorflow" if self._on_gpu else self.settings.cpu_kernels
+        return open_kernels(choice, self._threads_per_lane)
+
     def _build_model(
         self, architecture: Architecture, seed: int, noise: NoiseSettings
     ) -> keras.Model:
         self._log_emulation()
         policy = "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
-        return architecture.build(policy, seed=seed, noise=noise)
+        model = architecture.build(policy, seed=seed, noise=noise)
+        if self._kernels:
+            log.info("Using the native CPU kernels.")
+        return model
 
     def _batch(self) -> BatchConfig:
         return self.layout.batch
@@ -101,6 +117,7 @@ class PortableRuntime(Runtime):
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
         variables = self.model.trainable_variables
+        packing = Packing([[1 + len(objective.METRICS)], *(v.shape for v in variables)])
         lanes_by_replica = [
             [
                 (iter(stream.numbered(batch.micro_batch_size, slots, first_update)), len(slots))
@@ -113,10 +130,11 @@ class PortableRuntime(Runtime):
             replica = tf.get_static_value(
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
-            step = self._compile_micro_step(variables)
-            lanes = [_run_lane(step, *lane) for lane in lanes_by_replica[replica % local_replicas]]
+            step = self._compile_micro_step(variables, packing)
+            lanes = [run_lane(step, *lane) for lane in lanes_by_replica[replica % local_replicas]]
             share = 1 / batch.gradient_accumulation_count
-            metrics, *gradients = (tf.add_n(list(totals)) * share for totals in zip(*lanes))
+            means = [tf.add_n(list(totals)) * share for totals in zip(*lanes)]
+            metrics, *gradients = packing.unpack(means)
             self.optimizer.apply_gradients(zip(gradients, variables))
             return metrics
 
@@ -126,17 +144,17 @@ class PortableRuntime(Runtime):
 
         return take_update
 
-    def _compile_micro_step(self, variables: Sequence[Any]) -> Callable[..., list[tf.Tensor]]:
+    def _compile_micro_step(self, variables: Sequence[Any], packing: Packing) -> Step:
         settings, replicas = self.settings, self.layout.batch.num_replicas
         rounds = settings.precision in ("16.32", "16.16")
         rounding = Float16Rounding(settings.overflow_saturates) if rounds else None
-        forward = Forward(self.stages, settings.recomputation, rounding)
+        forward = Forward(self.stages, self._kernels, settings.recomputation, rounding)
 
         # XLA is a cliff on a CPU, and would merge recomputed activations with the first ones.
         @tf.function(autograph=False, jit_compile=self._on_gpu and not settings.recomputation)
         def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
-                logits = forward(images, number)
+                logits = forward(images, training=True, key=number)
                 loss = tf.reduce_mean(objective.example_losses(settings, labels, logits))
                 scaled = self.optimizer.scale_loss(loss)
             gradients = tape.gradient(scaled, [generation.tf_variable(v) for v in variables])
@@ -148,7 +166,7 @@ class PortableRuntime(Runtime):
                     g / replicas if id(v) in trained else g for g, v in zip(gradients, variables)
                 ]
             metrics = [tf.reduce_mean(metric(labels, logits)) for metric in objective.METRICS]
-            return [tf.stack([loss, *metrics]), *gradients]
+            return packing.pack([tf.stack([loss, *metrics]), *gradients])
 
         return step
 
@@ -174,22 +192,6 @@ class PortableRuntime(Runtime):
             log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
         if settings.synthetic_data == "ipu":
             log.info("Without an IPU, synthetic data is made on the host.")
-
-
-def _run_lane(step: Callable[..., list[tf.Tensor]], batches: Any, count: int) -> list[tf.Tensor]:
-    """The sums of `step` over the next `count` batches, taken one after another."""
-    if count == 1:
-        return step(*next(batches))
-    outputs = step.get_concrete_function(*batches.element_spec).outputs  # type: ignore[attr-defined]
-
-    def add_next(taken: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        return taken + 1, [total + value for total, value in zip(totals, step(*next(batches)))]
-
-    zeros = [tf.zeros(output.shape, output.dtype) for output in outputs]
-    _, totals = tf.while_loop(
-        lambda taken, _: taken < count, add_next, (0, zeros), parallel_iterations=1
-    )
-    return list(totals)
 
 
 def _count_devices(kind: str) -> int:

@@ -76,7 +76,7 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
         _start_from(start, runtime, architecture)
     stream = TrainingStream(
         data.train,
-        _training_framing(settings, architecture),
+        training_framing(settings, architecture),
         settings.seed,
         settings.shuffle,
         plan.updates_per_epoch,
@@ -143,7 +143,7 @@ def _norm_layer(settings: Settings) -> Mapping[str, Any]:
     return {"name": "custom_batch_norm", "momentum": momentum}
 
 
-def _training_framing(settings: Settings, architecture: Architecture) -> Framing:
+def training_framing(settings: Settings, architecture: Architecture) -> Framing:
     info = CATALOG[settings.dataset]
     if settings.crop_padding and info.centre_share:
         raise UserError(f"{settings.dataset} is cropped by min-crop-area, not by crop-padding.")

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from ipu_train.config.settings import Settings
 from ipu_train.errors import RunError, UserError
+from ipu_train.files import write_text
 from ipu_train.optimizers.loss_scale import NEVER_FINITE
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import Cluster
@@ -22,6 +23,7 @@ from ipu_train.training import checkpoints, results
 from ipu_train.training.checkpoints import Checkpoint
 from ipu_train.training.job import assemble, on_every_worker
 from ipu_train.training.journal import Journal, check_extras
+from ipu_train.training.profile import profile
 from ipu_train.training.run_directory import Manifest, RunDirectory
 from ipu_train.training.trainer import Trainer, kept_checkpoints_folder
 from ipu_train.training.validation_run import validate_only
@@ -53,6 +55,8 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
         opening = _Opening(**json.loads(cluster.broadcast(told)))
         directory = claimed[0] if claimed else RunDirectory(Path(opening.path))
         settings = replace(settings, seed=opening.seed)
+        if settings.profile and (opening.finished is not None or not settings.training):
+            log.warning("--profile has no effect, since there is no update to take.")
         if opening.finished is not None:
             log.info("%s is finished already.", directory.path)
             return opening.finished, directory.path
@@ -145,9 +149,13 @@ def _train(
     if settings.compile_only:
         return results.compile_programs(job)
     trainer = Trainer(job, directory, resumed)
+    timings = profile(job, trainer.update) if settings.profile else None
     on_every_worker(
         cluster, lambda: directory.start(settings, job.manifest) if cluster.is_chief else None
     )
+    if timings and cluster.is_chief:
+        log.info("\n%s", timings)
+        write_text(directory.profile, timings)
     log.info(
         "%s %s on %s in %s: %d updates of %d images, seed %d.",
         f"Resuming from update {trainer.update}:" if resumed else "Training",

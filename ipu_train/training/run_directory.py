@@ -47,6 +47,7 @@ class RunDirectory:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
+        self.profile = path / "profile.txt"
         self.checkpoints = path / "checkpoints"
         self._lock: int | None = None
 
@@ -136,7 +137,9 @@ class RunDirectory:
         if os.path.lexists(self.path) and not self.path.is_dir():
             return f"{self.path} is a file, not a run directory."
         if not self.holds_run:
-            names = (self.config.name, self.metrics.name, self.checkpoints.name, *_RESULTS)
+            names = [self.config.name, self.metrics.name, self.checkpoints.name, *_RESULTS]
+            if settings.profile:
+                names.append(self.profile.name)
             taken = [name for name in names if os.path.lexists(self.path / name)]
             return (
                 f"{self.path} is not a run, and its {taken[0]} would be overwritten."

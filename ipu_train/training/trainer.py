@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ipu_train.errors import RunError
 from ipu_train.model import weights as model_weights
-from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
+from ipu_train.optimizers.loss_scale import ALL_SKIPPED, MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.runtime.base import Progress
 from ipu_train.training import checkpoints
 from ipu_train.training.checkpoints import Checkpoint
@@ -103,7 +103,7 @@ class Trainer:
         if self.update < plan.total_updates:
             raise Interrupted(self._stop.signal, self.update)
         if not self.counter("iterations") and self.counter("skipped_updates"):
-            raise RunError(NEVER_FINITE.replace(str(MAX_CONSECUTIVE_SKIPS), "all"))
+            raise RunError(ALL_SKIPPED)
 
     def finish(self, weights: model_weights.Weights) -> Evaluation | None:
         """Scores and saves the final `weights`."""

@@ -26,7 +26,7 @@ ON = "1" if KERAS_3 else None
     ],
 )
 def test_the_choice_of_kernels(monkeypatch, flag, users_choice, options, expected):
-    monkeypatch.setattr(onednn, "_cpu_flags", lambda: {flag})
+    monkeypatch.setattr(onednn, "cpu_flags", lambda: {flag})
     environment = {"TF_ENABLE_ONEDNN_OPTS": users_choice} if users_choice else {}
     monkeypatch.setattr(os, "environ", environment)
     onednn.choose_kernels(Settings(**{"micro_batch_size": 8, **options}))
@@ -46,7 +46,7 @@ def test_bfloat16_needs_both_the_instructions_and_onednn(monkeypatch):
         ({"avx512_bf16"}, "0", False),
         ({"avx512_bf16"}, "1", True),
     ]:
-        monkeypatch.setattr(onednn, "_cpu_flags", flags.copy)
+        monkeypatch.setattr(onednn, "cpu_flags", flags.copy)
         monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", switch)
         assert onednn.cpu_has_bfloat16() is expected
 

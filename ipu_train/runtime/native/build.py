@@ -1,0 +1,107 @@
+"""Compiling the kernels for this CPU, once. Importing this does not load TensorFlow."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Sequence
+
+from ipu_train.cpu import cpu_flags
+from ipu_train.errors import RunError
+from ipu_train.files import replacing
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
+_C_API = "tensorflow/c/kernels.h"
+_FRAMEWORK = "libtensorflow_framework.so.2"
+
+
+class BuildError(Exception):
+    """Says why there are no native kernels here."""
+
+
+def wanted(choice: str) -> bool:
+    """By the option `cpu-kernels`."""
+    # Python 3.8 means Graphcore's build of TensorFlow, which the kernels have never run in.
+    return choice == "native" or (choice == "auto" and sys.version_info >= (3, 9))
+
+
+@functools.lru_cache(maxsize=None)
+def in_background() -> Future[Path]:
+    """Starts `library` once, so that it can compile while TensorFlow loads."""
+    return ThreadPoolExecutor(1).submit(library)
+
+
+def library(extra_flags: Sequence[str] = ()) -> Path:
+    """The compiled kernels, from the cache if they are there."""
+    compiler, headers = _compiler(), _tensorflow_headers()
+    wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_flags() else []
+    flags = [*_FLAGS, *wide, f"-I{headers}", *extra_flags]
+    # Machines of several kinds may share one home.
+    digest = hashlib.sha256(repr((compiler, flags, sorted(cpu_flags()))).encode())
+    for source in (headers / _C_API, _SOURCES / "ops.cc", *sorted(_SOURCES.glob("*.h"))):
+        digest.update(source.read_bytes())
+    name = f"kernels-{digest.hexdigest()[:16]}.so"
+    try:
+        return _compiled(compiler, flags, _cache_folder() / name)
+    except (RunError, RuntimeError):  # No home, or none that we may write to.
+        scratch = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        return _compiled(compiler, flags, Path(scratch, name))
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ipu-train")
+
+
+def _compiler() -> list[str]:
+    if sys.platform != "linux":
+        raise BuildError("they are written for Linux")
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(compiler[0]):
+        raise BuildError(f"there is no C++ compiler {compiler[0]}; install g++, or name one in CXX")
+    return compiler
+
+
+def _tensorflow_headers() -> Path:
+    spec = importlib.util.find_spec("tensorflow")
+    headers = Path(spec.origin).with_name("include") if spec and spec.origin else None
+    if headers is None or not (headers / _C_API).is_file():
+        raise BuildError("this TensorFlow comes without its headers")
+    return headers
+
+
+def _compiled(compiler: Sequence[str], flags: Sequence[str], path: Path) -> Path:
+    if not os.path.isfile(path):
+        with replacing(path) as partial, tempfile.TemporaryDirectory() as scratch:
+            partial.touch()
+            # The linker takes longer to read TensorFlow's library than the compiler takes in all.
+            # An empty one of the same name records the dependency just as well.
+            stand_in = str(Path(scratch, _FRAMEWORK))
+            _run([*compiler, "-shared", "-xc", os.devnull, f"-Wl,-soname,{_FRAMEWORK}"], stand_in)
+            source = str(_SOURCES / "ops.cc")
+            _run([*compiler, *flags, "-shared", source, "-Wl,--no-as-needed", stand_in], partial)
+    return path
+
+
+def _run(command: Sequence[str], output: str | Path) -> None:
+    try:
+        result = subprocess.run(
+            [*command, "-o", str(output)], capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"{command[0]} does not start ({error.strerror})") from None
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed with {reason}")

@@ -1,0 +1,112 @@
+// One call of an op, through TensorFlow's C API, which is stable and quick to compile.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "resources.h"
+#include "tensorflow/c/kernels.h"
+
+using Dimensions = std::vector<std::int64_t>;
+using Status = std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)>;
+
+inline Status new_status() { return {TF_NewStatus(), TF_DeleteStatus}; }
+
+// Each op has some of these.
+struct Attributes {
+  std::int64_t threads = 1, stride = 1;
+  float epsilon = 0;
+  TF_Bool same_padding = false, relu = false, input_gradient = false;
+
+  explicit Attributes(TF_OpKernelConstruction* node) {
+    const Status absent = new_status();
+    TF_OpKernelConstruction_GetAttrInt64(node, "threads", &threads, absent.get());
+    TF_OpKernelConstruction_GetAttrInt64(node, "stride", &stride, absent.get());
+    TF_OpKernelConstruction_GetAttrFloat(node, "epsilon", &epsilon, absent.get());
+    TF_OpKernelConstruction_GetAttrBool(node, "same_padding", &same_padding, absent.get());
+    TF_OpKernelConstruction_GetAttrBool(node, "relu", &relu, absent.get());
+    TF_OpKernelConstruction_GetAttrBool(node, "input_gradient", &input_gradient, absent.get());
+  }
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+class OpCall {
+ public:
+  const Attributes& attributes;
+  const Resources resources;
+
+  OpCall(TF_OpKernelContext* context, const Attributes& node)
+      : attributes(node),
+        resources{node.threads, [this](Index floats) { return scratch(floats); }},
+        context_(context) {}
+
+  ~OpCall() {
+    for (TF_Tensor* tensor : held_) TF_DeleteTensor(tensor);
+  }
+
+  // Reports a failure to TensorFlow, which exceptions must not reach.
+  void run(void (*kernel)(OpCall&)) {
+    try {
+      return kernel(*this);
+    } catch (const std::invalid_argument& error) {
+      TF_SetStatus(status_.get(), TF_INVALID_ARGUMENT, error.what());
+    } catch (const std::exception& error) {
+      TF_SetStatus(status_.get(), TF_RESOURCE_EXHAUSTED, error.what());
+    }
+    TF_OpKernelContext_Failure(context_, status_.get());
+  }
+
+  int input_count() const { return TF_NumInputs(context_); }
+  int output_count() const { return TF_NumOutputs(context_); }
+
+  Dimensions dimensions(int index) {
+    const TF_Tensor* tensor = input_tensor(index);
+    Dimensions result(TF_NumDims(tensor));
+    for (std::size_t axis = 0; axis < result.size(); ++axis) result[axis] = TF_Dim(tensor, axis);
+    return result;
+  }
+
+  template <class T>
+  T* input(int index, const Dimensions& expected) {
+    require(dimensions(index) == expected, "The shapes of the inputs do not agree.");
+    return static_cast<T*>(TF_TensorData(input_tensor(index)));
+  }
+
+  template <class T>
+  T* output(int index, Dimensions shape) {
+    std::size_t bytes = sizeof(T);
+    for (const std::int64_t length : shape) bytes *= length;
+    const TF_DataType type = TF_ExpectedOutputDataType(context_, index);
+    return static_cast<T*>(TF_TensorData(hold(
+        TF_AllocateOutput(context_, index, type, shape.data(), shape.size(), bytes, status_.get()))));
+  }
+
+ private:
+  TF_Tensor* input_tensor(int index) {
+    TF_Tensor* tensor = nullptr;
+    TF_GetInput(context_, index, &tensor, status_.get());
+    return hold(tensor);
+  }
+
+  float* scratch(Index floats) {
+    if (!floats) return nullptr;
+    TF_AllocatorAttributes on_host{TF_ALLOCATOR_ATTRIBUTES_STRUCT_SIZE, 1};
+    return static_cast<float*>(TF_TensorData(
+        hold(TF_AllocateTemp(context_, TF_FLOAT, &floats, 1, &on_host, status_.get()))));
+  }
+
+  TF_Tensor* hold(TF_Tensor* tensor) {
+    if (tensor) held_.push_back(tensor);
+    if (TF_GetCode(status_.get()) != TF_OK) throw std::runtime_error(TF_Message(status_.get()));
+    return tensor;
+  }
+
+  TF_OpKernelContext* context_;
+  Status status_ = new_status();
+  std::vector<TF_Tensor*> held_;
+};
