@@ -1,4 +1,4 @@
-# Each target sets up what it needs. ARGS goes on to train.py or pytest.
+# Each target sets up what it needs. ARGS goes on to train.py, pytest or the benchmark.
 PYTHON ?= python3
 PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) python3.8)
 
@@ -20,7 +20,7 @@ READY_TO_TEST := $(VENV)/.requirements-dev
 POPLAR_READY := $(POPLAR_VENV)/.requirements
 endif
 
-.PHONY: train test test-poplar lint sdk-packages
+.PHONY: train test test-poplar lint benchmark sdk-packages
 
 train: $(READY)
 	$(RUN) train.py $(ARGS)
@@ -39,6 +39,9 @@ lint: $(VENV)/.requirements-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+benchmark: $(VENV)/.requirements-benchmark
+	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
+
 $(VENV)/.requirements: requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -r requirements.txt
@@ -46,6 +49,10 @@ $(VENV)/.requirements: requirements.txt
 
 $(VENV)/.requirements-dev: $(VENV)/.requirements requirements-dev.txt
 	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.requirements-benchmark: $(VENV)/.requirements
+	$(VENV)/bin/python -m pip install --quiet torch==2.13.0
 	touch $@
 
 $(POPLAR_VENV)/.requirements: requirements-poplar.txt

@@ -1,6 +1,7 @@
-"""Prints the images a second of Keras's `fit` on `cifar10_resnet20`. `speed` runs this.
+"""Prints the images a second of Keras's `fit` on `cifar10_resnet20` with other options.
 
-The model, update rule and input pipeline are the recipe's, and the threads are TensorFlow's choice.
+`speed` runs this. The model, update rule and input pipeline are the recipe's, and the threads
+are TensorFlow's choice.
 """
 
 from __future__ import annotations
@@ -14,12 +15,11 @@ import ipu_train
 from ipu_train.compat import keras
 from ipu_train.config.recipes import Given, read_recipe
 from ipu_train.config.resolve import resolve
-from ipu_train.data.augmentation import Framing
 from ipu_train.data.loading import load_data
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.training.job import architecture_for
+from ipu_train.training.job import architecture_for, training_framing
 
-_WARM_UP_UPDATES = 3
+_WARM_UP_UPDATES = 2
 
 
 def main() -> None:
@@ -33,14 +33,15 @@ def main() -> None:
     count, updates = settings.gradient_accumulation_count, settings.weight_updates_per_epoch
 
     data = load_data(settings)
-    framing = Framing(32, 32, crop_padding=4, flip=True)
+    architecture = architecture_for(settings, data)
+    framing = training_framing(settings, architecture)
     stream = TrainingStream(data.train, framing, 1, True, updates, settings.global_batch_size)
     dataset = stream.micro_batches(settings.micro_batch_size, range(count))
     dataset = dataset.map(lambda images, labels: (tf.cast(images, tf.float32), labels))
 
     stock = arguments.kind == "stock"
     policy = "mixed_bfloat16" if settings.precision == "bf16.32" else "float32"
-    model = architecture_for(settings, data).build(policy, stock=stock)
+    model = architecture.build(policy, stock=stock)
     optimizer = keras.optimizers.SGD(
         0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if stock else None
     )

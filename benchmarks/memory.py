@@ -1,4 +1,4 @@
-"""Peak memory: against the accumulation count, with recomputation, and against a folder's size."""
+"""Peak memory: against accumulation, a run's length and a folder's size, and with recomputation."""
 
 from __future__ import annotations
 
@@ -28,6 +28,20 @@ def accumulation(scratch: Path) -> None:
         for count in (8, 256)
     )
     print(f"Peak at 8 accumulation steps {few:.0f} MiB, at 256 {many:.0f} MiB: {many / few:.2f}x.")
+
+
+def length(scratch: Path) -> None:
+    short, long = (
+        train(
+            scratch / str(epochs),
+            config="cifar10_resnet20",
+            synthetic_data="host",
+            weight_updates_per_epoch=20,
+            num_epochs=epochs,
+        )[0].peak_mib
+        for epochs in (2, 20)
+    )
+    print(f"Peak over 40 updates {short:.0f} MiB, over 400 {long:.0f} MiB: {long / short:.2f}x.")
 
 
 def recomputation(scratch: Path) -> None:
@@ -88,7 +102,7 @@ def folder(scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (accumulation, recomputation, folder)}
+    parts = {part.__name__: part for part in (accumulation, length, recomputation, folder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

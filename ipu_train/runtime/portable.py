@@ -70,7 +70,7 @@ class PortableRuntime(Runtime):
     def infer(
         self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Runs the very model that a run saves: stock layers, in float32."""
+        """Runs the layers of the model that a run saves: stock ones, in float32."""
         if self._classifier is None or self._classifier[0] != architecture:
             model = architecture.build(stock=True)
             kernels = self._kernels and self._kernels.with_threads(1)
@@ -102,7 +102,7 @@ class PortableRuntime(Runtime):
         self._log_emulation()
         policy = "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
         model = architecture.build(policy, seed=seed, noise=noise)
-        if self._kernels:
+        if self._kernels and any(map(self._kernels.convolves, model.layers)):
             log.info("Using the native CPU kernels.")
         return model
 

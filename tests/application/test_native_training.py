@@ -129,7 +129,7 @@ def test_auto_leaves_the_sdks_tensorflow_its_own_kernels():
     ("script", "message"),
     [
         ("echo 'x.h:1: error: no OpenMP' >&2; echo note >&2; exit 1", "error: no OpenMP"),
-        (WRITES_ITS_OUTPUT, "does not load; delete it"),
+        (WRITES_ITS_OUTPUT, "is damaged, delete it"),
     ],
 )
 def test_a_failed_build_names_its_cause(cli, compiler, script, message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -52,12 +53,14 @@ def library(extra_flags: Sequence[str] = ()) -> Path:
     for source in (headers / _C_API, _SOURCES / "ops.cc", *sorted(_SOURCES.glob("*.h"))):
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.so"
-    try:
+    with contextlib.suppress(RunError, RuntimeError):  # No home, or none that we may write to.
         return _compiled(compiler, flags, _cache_folder() / name)
-    except (RunError, RuntimeError):  # No home, or none that we may write to.
+    try:
         scratch = tempfile.mkdtemp()
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         return _compiled(compiler, flags, Path(scratch, name))
+    except (OSError, RunError):
+        raise BuildError("neither the cache nor a temporary folder can be written to") from None
 
 
 def _cache_folder() -> Path:
@@ -67,7 +70,10 @@ def _cache_folder() -> Path:
 def _compiler() -> list[str]:
     if sys.platform != "linux":
         raise BuildError("they are written for Linux")
-    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX is not a command ({error})") from None
     if not shutil.which(compiler[0]):
         raise BuildError(f"there is no C++ compiler {compiler[0]}; install g++, or name one in CXX")
     return compiler

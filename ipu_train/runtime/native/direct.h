@@ -49,7 +49,7 @@ INLINE void for_each_run(const Convolution& conv, Matrix patches, Index first, I
 }
 
 template <class T>
-__attribute__((noinline)) void gather(const Convolution& conv, Matrix patches, const T* x, Index first, Index count) {
+OUTLINE void gather(const Convolution& conv, Matrix patches, const T* x, Index first, Index count) {
   const auto copy = [x](float* run, Index offset, Index length) { read(run, x + offset, length); };
   for_each_run(conv, patches, first, count, copy, clear);
 }

@@ -13,7 +13,9 @@ struct Matrix {
   float* at(Index row, Index column = 0) const {
     return data + row * row_stride + column * column_stride;
   }
-  Matrix from(Index row, Index column) const { return {at(row, column), row_stride, column_stride}; }
+  Matrix from(Index row, Index column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
@@ -28,10 +30,12 @@ inline void transpose(Matrix target, const float* source, Index rows, Index colu
 
 namespace product {
 
-// AVX-512 has 32 registers, so its blocks can be twice as wide.
+// Vectors across a block: AVX-512 has twice the registers.
 constexpr int kWidest = kLanes == 16 ? 4 : 2;
 // A panel of `b` this deep stays in the first-level cache.
-constexpr Index kDepth = 4096 / (kWidest * kLanes) * (kLanes == 16 ? 2 : 1);
+constexpr Index kDepth = kLanes == 16 ? 128 : 256;
+// And this many rows of `a` stay in the second-level cache.
+constexpr Index kHeight = 264;
 
 // A block of the result that stays in registers.
 template <int kRows, int kVectors>
@@ -55,14 +59,15 @@ INLINE void block(Matrix c, Matrix a, Matrix b, Index depth, bool accumulate) {
 }
 
 template <int kVectors>
-__attribute__((noinline)) void panel(const Matrix& c, const Matrix& a, const Matrix& b, Index rows,
-                                     Index depth, bool accumulate) {
+OUTLINE void panel(const Matrix& c, const Matrix& a, const Matrix& b, Index rows, Index depth,
+                   bool accumulate) {
   constexpr int kRows = kVectors == 1 ? 8 : 6;
   Index i = 0;
   // Eight rows go faster as four and four than as six and two.
   for (; rows - i >= kRows && (kRows == 8 || rows - i != 8); i += kRows)
     block<kRows, kVectors>(c.from(i, 0), a.from(i, 0), b, depth, accumulate);
-  for (; rows - i >= 4; i += 4) block<4, kVectors>(c.from(i, 0), a.from(i, 0), b, depth, accumulate);
+  for (; rows - i >= 4; i += 4)
+    block<4, kVectors>(c.from(i, 0), a.from(i, 0), b, depth, accumulate);
   for (; i < rows; ++i) block<1, kVectors>(c.from(i, 0), a.from(i, 0), b, depth, accumulate);
 }
 
@@ -89,7 +94,9 @@ void panels(Matrix c, Matrix a, Matrix b, Index rows, Index columns, Index depth
 // c = a b, or c += a b. `columns` is whole cache lines, and only `a` may be transposed.
 inline void multiply(Matrix c, Matrix a, Matrix b, Index rows, Index columns, Index depth,
                      bool accumulate = false) {
-  for (Index k = 0; k < depth; k += product::kDepth)
-    product::panels(c, a.from(0, k), b.from(k, 0), rows, columns,
-                    std::min(product::kDepth, depth - k), accumulate || k);
+  using product::kDepth, product::kHeight;
+  for (Index i = 0; i < rows; i += kHeight)
+    for (Index k = 0; k < depth; k += kDepth)
+      product::panels(c.from(i, 0), a.from(i, k), b.from(k, 0), std::min(kHeight, rows - i),
+                      columns, std::min(kDepth, depth - k), accumulate || k);
 }

@@ -82,8 +82,9 @@ class OpCall {
     std::size_t bytes = sizeof(T);
     for (const std::int64_t length : shape) bytes *= length;
     const TF_DataType type = TF_ExpectedOutputDataType(context_, index);
-    return static_cast<T*>(TF_TensorData(hold(
-        TF_AllocateOutput(context_, index, type, shape.data(), shape.size(), bytes, status_.get()))));
+    TF_Tensor* tensor =
+        TF_AllocateOutput(context_, index, type, shape.data(), shape.size(), bytes, status_.get());
+    return static_cast<T*>(TF_TensorData(hold(tensor)));
   }
 
  private:

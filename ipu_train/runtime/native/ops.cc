@@ -62,8 +62,10 @@ void convolve_backward(OpCall& call) {
   T* dx = call.output<T>(0, wants_dx ? images : Dimensions{0});
   float* dfilter = call.output<float>(1, weights);
   if (!wants_dx) dx = nullptr;
-  if (dx && winograd::pays(conv)) winograd::backward(conv, x, filter, dy, dx, dfilter, call.resources);
-  else direct::backward(conv, x, filter, dy, dx, dfilter, call.resources);
+  if (dx && winograd::pays(conv))
+    winograd::backward(conv, x, filter, dy, dx, dfilter, call.resources);
+  else
+    direct::backward(conv, x, filter, dy, dx, dfilter, call.resources);
 }
 
 template <class T>

@@ -207,8 +207,10 @@ inline Index tile_count(const Convolution& conv) {
   return conv.images * ceil_div(conv.height, 4) * ceil_div(conv.width, 4);
 }
 
+// As many as keep a block in the second-level cache, until the filter alone overflows it.
 inline Index block_tiles(const Convolution& conv) {
-  return std::min<Index>(conv.inputs * conv.outputs <= 1024 ? 24 : 48, tile_count(conv));
+  const Index tap = conv.inputs * conv.outputs;
+  return std::min<Index>(tap <= 32 * 32 ? 24 : tap <= 64 * 64 ? 48 : 102, tile_count(conv));
 }
 
 // Transforming a filter costs about as much as multiplying it by this many tiles.
