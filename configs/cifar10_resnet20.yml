@@ -2,12 +2,14 @@
 # Accuracy and time are not measured. docs/benchmarks.md has its speed.
 dataset: cifar10
 model-name: cifar_resnet20
-num-epochs: 56
+# Standardizing each image would count the crop's black border, which test images lack.
+pixel-norm: imagenet
+num-epochs: 54
 micro-batch-size: 32
 global-batch-size: 128
 optimizer-params: {momentum: 0.9, nesterov: true}
 learning-rate: 0.1
-lr-schedule: cosine
+lr-schedule: polynomial  # Of power 1: a straight line down to zero.
 lr-warmup-params: {warmup_mode: shift, warmup_epochs: 1}
 l2-regularization: 5e-4
 label-smoothing: 0.1

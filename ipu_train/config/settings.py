@@ -94,6 +94,12 @@ class DataOptions:
         None, integer(4, 4096), "Height and width to train at; the data set's own if not given."
     )
     shuffle: bool = option(True, boolean, "Take each epoch in a new order.")
+    pixel_norm: str | None = option(
+        None,
+        Choice("unit", "per_image", "imagenet"),
+        "Divide by 255, standardize each image, or standardize each colour as in ImageNet (for "
+        "grey images, unit). The data set's own if not given.",
+    )
     crop_padding: int | None = option(
         None, integer(0, 1024), "Pixels to pad by before a random crop; 4 for CIFAR, else 0."
     )

@@ -103,12 +103,15 @@ def load_checked_data(
 
 def architecture_for(settings: Settings, data: ImageData) -> Architecture:
     info = CATALOG[settings.dataset]
+    pixel_norm = settings.pixel_norm or info.pixel_norm
+    if pixel_norm == "imagenet" and info.shape[-1] == 1:
+        pixel_norm = "unit"
     return Architecture(
         settings.model_name,
         input_shape(settings),
         tuple(data.classes),
         _norm_layer(settings),
-        info.pixel_norm,
+        pixel_norm,
         centre_share=info.centre_share,
         spiking_params=settings.spiking_params or {},
     )

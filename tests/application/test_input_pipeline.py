@@ -1,12 +1,15 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from ipu_train.compat import generation
+from ipu_train.config.settings import Settings
 from ipu_train.data.augmentation import NUM_DRAWS, Framing
 from ipu_train.data.pipeline import TrainingStream, plain_batches
-from ipu_train.data.splits import ArraySplit
+from ipu_train.data.splits import ArraySplit, ImageData
+from ipu_train.training.job import architecture_for
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)
 FRAMING = Framing(6, 6, crop_padding=2, flip=True)
@@ -80,3 +83,17 @@ def test_no_pipeline_starts_the_autotuner():
     assert untuned != tf.data.Options()
     assert stream().numbered(2, [0], 0).options() == untuned
     assert plain_batches(stream().split, FRAMING, np.arange(4), 2).options() == untuned
+
+
+@pytest.mark.parametrize(
+    ("dataset", "chosen", "expected"),
+    [
+        ("cifar10", None, "per_image"),
+        ("cifar10", "imagenet", "imagenet"),
+        ("mnist", "per_image", "per_image"),
+        ("mnist", "imagenet", "unit"),
+    ],
+)
+def test_pixel_norm_overrides_the_data_sets(dataset, chosen, expected):
+    settings = Settings(dataset=dataset, pixel_norm=chosen)
+    assert architecture_for(settings, ImageData(None, None, "ab")).pixel_norm == expected
