@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ipu_train import python_version  # noqa: F401 (refuses an unsupported Python)
 from ipu_train.batch_config import BatchConfig
 
 if TYPE_CHECKING:
