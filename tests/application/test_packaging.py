@@ -1,7 +1,11 @@
 import importlib
+import re
+import runpy
+import sys
 import zipfile
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 import ipu_train
 from tests.commands import run_python
@@ -17,6 +21,21 @@ def test_the_root_modules_give_the_packages_own_objects(name):
     assert all(getattr(module, each) is getattr(ipu_train, each) for each in module.__all__)
 
 
+@pytest.mark.parametrize(
+    ("minor", "supported"), [(7, False), (8, True), (9, False), (10, False), (11, True), (14, True)]
+)
+def test_pip_and_a_checkout_accept_the_same_pythons(monkeypatch, minor, supported):
+    required = re.search('requires-python = "(.*)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert (f"3.{minor}.1" in SpecifierSet(required[1])) == supported
+    monkeypatch.delitem(sys.modules, "ipu_train.python_version")  # The package imports it.
+    monkeypatch.setattr(sys, "version_info", (3, minor, 1))
+    if supported:
+        runpy.run_module("ipu_train.python_version")
+    else:
+        with pytest.raises(ImportError, match=rf"on Python 3\.{minor}\. Use Python 3\.11"):
+            runpy.run_module("ipu_train.python_version")
+
+
 def test_the_wheel_installs_one_name_with_its_recipes_and_sample(tmp_path, monkeypatch):
     backend = pytest.importorskip("hatchling.build")
     monkeypatch.chdir(ROOT)
@@ -26,6 +45,7 @@ def test_the_wheel_installs_one_name_with_its_recipes_and_sample(tmp_path, monke
     installed = {name.partition("/")[0] for name in names}
     assert installed == {"ipu_train", f"ipu_train-{ipu_train.__version__}.dist-info"}
     assert sum(name.endswith("-ubyte.gz") for name in names) == 4
+    assert any(name.endswith("/report/report.html.jinja") for name in names)
     kernels = (ROOT / "ipu_train/runtime/native").glob("*.[hc]*")
     assert {str(path.relative_to(ROOT)) for path in kernels} < set(names)
     monkeypatch.chdir(tmp_path)
