@@ -6,7 +6,9 @@ import contextlib
 import io
 import logging
 import os
-import warnings
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 from typing import Iterator, Mapping
 
@@ -34,10 +36,7 @@ _CLUTTER = {
     "system volume information",
     "lost+found",
 }
-
-# Ours is the limit that applies, with a message that names it.
-Image.MAX_IMAGE_PIXELS = None
-warnings.filterwarnings("ignore", module="PIL")
+_TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 
 
 class UnreadableError(Exception):
@@ -68,6 +67,24 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UnreadableError("not a regular file")
     try:
+        return _decode(path, input_size, channels)
+    except _TOO_LARGE_FOR_PILLOW:
+        return _decode_in_child_process(path, input_size, channels)
+
+
+def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
+    """Names every file with its problem: in an error, or in a warning if they may be skipped."""
+    if not problems:
+        return
+    listing = "".join(f"\n  {path}: {problem}" for path, problem in problems.items())
+    message = f"{len(problems)} file(s) cannot be read as pictures:{listing}"
+    if not skip:
+        raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
+    log.warning("%s\nThey are left out.", message)
+
+
+def _decode(path: str, input_size: int, channels: int) -> np.ndarray:
+    try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableError(
@@ -77,6 +94,8 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
             image.draft(None, (bound, bound))
             image.load()
             shown = _as_shown(image)
+    except _TOO_LARGE_FOR_PILLOW:
+        raise
     except Image.UnidentifiedImageError:
         raise UnreadableError("not a JPEG, PNG, WebP, BMP, GIF or TIFF picture") from None
     except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
@@ -90,15 +109,33 @@ def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
     )
 
 
-def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
-    """Names every file with its problem: in an error, or in a warning if they may be skipped."""
-    if not problems:
-        return
-    listing = "".join(f"\n  {path}: {problem}" for path, problem in problems.items())
-    message = f"{len(problems)} file(s) cannot be read as pictures:{listing}"
-    if not skip:
-        raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
-    log.warning("%s\nThey are left out.", message)
+def _decode_in_child_process(path: str, input_size: int, channels: int) -> np.ndarray:
+    """Decodes a picture over Pillow's size limit, which is lower than ours.
+
+    That limit is a global of the user's process, and the TIFF, WebP and GIF decoders check it
+    themselves, so only another process can lift it without affecting other threads.
+    """
+    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._child_main()"
+    child = subprocess.run(
+        [sys.executable, "-c", code, *map(str, sys.path)],
+        input=pickle.dumps((path, input_size, channels)),
+        capture_output=True,
+        start_new_session=True,  # Ctrl-C lets a run finish its update, which needs the picture.
+    )
+    if child.returncode:
+        raise UnreadableError(f"the process decoding it ended with status {child.returncode}")
+    result = pickle.loads(child.stdout)
+    if isinstance(result, UnreadableError):
+        raise result
+    return result
+
+
+def _child_main() -> None:
+    Image.MAX_IMAGE_PIXELS = None
+    try:
+        pickle.dump(_decode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    except UnreadableError as error:
+        pickle.dump(error, sys.stdout.buffer)
 
 
 def _looks_like_one(entry: os.DirEntry[str]) -> bool:

@@ -1,6 +1,7 @@
 """A user's own pictures and folders."""
 
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from ipu_train.data import folder, pictures
 from ipu_train.data.loading import load_data
 from ipu_train.data.pictures import UnreadableError, read_picture
 from tests.application.test_data_files import contents
-from tests.commands import short_run, summary, write_pictures
+from tests.commands import run_python, short_run, summary, write_pictures
 
 ORANGE, GREY, WHITE = (250, 120, 10), (100, 100, 100), (255, 255, 255)
 
@@ -74,6 +75,44 @@ def test_too_many_pixels(tmp_path, monkeypatch):
     flat("L", 0).save(tmp_path / "x.png")
     with pytest.raises(UnreadableError, match="9 x 6 is over 50 pixels"):
         read_picture(str(tmp_path / "x.png"), 8)
+
+
+def test_importing_changes_no_global_of_pillows():
+    run_python(
+        "import warnings, numpy; from PIL import Image\n"
+        "before = Image.MAX_IMAGE_PIXELS, list(warnings.filters)\n"
+        "import ipu_train.data.pictures\n"
+        "assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("JPEG", {}),
+        ("PNG", {}),
+        ("WEBP", {}),
+        ("TIFF", {"compression": "tiff_lzw"}),
+        ("GIF", {"disposal": 2}),
+    ],
+)
+def test_a_picture_over_pillows_limit_is_read(tmp_path, monkeypatch, kind, options):
+    path = str(tmp_path / "x.jpg")
+    flat("RGB", ORANGE).save(path, kind, **options)
+    expected = read_picture(path, 8)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert np.array_equal(read_picture(path, 8), expected)
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_a_picture_over_both_limits_is_refused_with_ours(tmp_path):
+    path = tmp_path / "x.bmp"
+    flat("RGB", ORANGE).save(path)
+    path.write_bytes(
+        path.read_bytes().replace(struct.pack("<2i", 9, 6), struct.pack("<2i", 20_000, 20_000))
+    )
+    with pytest.raises(UnreadableError, match="20000 x 20000 is over 250,000,000 pixels"):
+        read_picture(str(path), 8)
 
 
 def test_clutter_is_passed_over(tmp_path):
