@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
+import charset_normalizer
 import yaml
 
 from ipu_train.errors import UserError
@@ -17,13 +19,8 @@ MAX_VALUES = 100_000
 
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Preferred first. cp850 decodes any byte, so a comment in some other code page does no harm.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp850"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +37,12 @@ class Document:
     def __init__(self, text: str, name: str) -> None:
         self._name = name
         self._values = 0
+        text = text.replace("\ufeff", "").rstrip("\x1a")
         # YAML forbids tabs as separators, and editors and web pages leave no-break spaces.
-        text = text.replace("\xa0", " ").replace("\ufeff", "").rstrip("\x1a").expandtabs(4)
+        spaced = text.replace("\xa0", " ").expandtabs(4)
         try:
-            self._check_nesting(text)
-            documents = yaml.compose_all(text, yaml.SafeLoader)
+            self._check_nesting(spaced)
+            documents = yaml.compose_all(_restore_quoted(spaced, text), yaml.SafeLoader)
             roots = [node for node in documents if node.tag != _NULL]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -131,12 +129,27 @@ def parse_inline(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # `best()` ranks readings as prose, and so garbles short files such as `run-dir: €5`.
+    recipes = [each for each in readings if ":" in str(each) and "\0" not in str(each)]
+    return str(min(recipes or readings, key=lambda each: _ENCODINGS.index(each.encoding)))
+
+
+def _restore_quoted(spaced: str, original: str) -> str:
+    """`spaced`, with the tabs and no-break spaces that `original` has inside quoted values."""
+    if spaced == original:
+        return spaced
+    # The texts differ only in blanks, so their quotation marks pair up in order.
+    here, there = ([x.start() for x in re.finditer("['\"]", text)] for text in (spaced, original))
+    position = dict(zip(here, there))
+    pieces, done = [], 0
+    for token in yaml.scan(spaced, yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+            first, last = token.start_mark.index, token.end_mark.index - 1
+            quoted = original[position[first] : position[last]]
+            # A value's later lines are indented too.
+            pieces += [spaced[done:first], re.sub("(?<=[\r\n])[ \t\xa0]+", " ", quoted)]
+            done = last
+    return "".join(pieces) + spaced[done:]

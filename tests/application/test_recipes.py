@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from ipu_train.config.recipes import shipped_recipes
 from ipu_train.config.settings import OPTIONS
@@ -91,6 +92,80 @@ def test_a_recipe_as_people_save_it(cli, data):
     subset(
         cli.options(*recipe(data)), {"micro-batch-size": 8, "norm-layer": {"name": "batch_norm"}}
     )
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_a_short_recipe_keeps_every_character(cli, encoding):
+    # Ranked as prose, several of these look likelier in another encoding.
+    names = ["/€5", "°_é", "½_€5_±", "Größe"]
+    if encoding != "cp1252":
+        names += ["→_€5", "δεδομένα", "данные", "图片集", "بيانات", "चित्र", "🙂"]
+    for name in names:
+        for text in (f"wandb-run-name: {name}", f"# {name}\r\nwandb-run-name: {name}\r\n"):
+            assert cli.options(*recipe(text.encode(encoding)))["wandb-run-name"] == name
+
+
+@pytest.mark.parametrize(("comment", "encoding"), [("für", "cp850"), ("写真、データ", "shift_jis")])
+def test_a_comment_in_another_code_page_does_no_harm(cli, comment, encoding):
+    assert cli.options(*recipe(f"# {comment}\nseed: 3".encode(encoding)))["seed"] == 3
+
+
+@pytest.mark.parametrize("blank", ["\t", "\xa0"])
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_blanks_are_kept_only_inside_quotes(cli, blank, quote):
+    text = """# it's~a comment
+dataset-path:~&path~|/my~photos|~# and~"another
+norm-layer:
+~name:~batch_norm
+wandb-tags: [it's,~|a~b|,~*path]
+wandb-run-name: |two
+~lines|
+"""
+    options = cli.options(*recipe(text.replace("~", blank).replace("|", quote)))
+    expected = {
+        "dataset-path": f"/my{blank}photos",
+        "norm-layer": {"name": "batch_norm"},
+        "wandb-tags": ["it's", f"a{blank}b", f"/my{blank}photos"],
+        "wandb-run-name": "two lines",
+    }
+    subset(options, expected)
+    # A run stores its options in this form.
+    subset(cli.options(*recipe(yaml.safe_dump(options))), expected)
+
+
+PIPELINE = """
+pipeline-splits: [a]
+device-mapping: [1, 0]
+gradient-accumulation-count: 12
+recomputation: true
+pipeline-validation-model: true
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "expected"),
+    [
+        (
+            "learning-rate: 0.5",
+            "--lr-schedule-params={initial_learning_rate: 0.1}",
+            {"learning-rate": None},
+        ),
+        ("auto-loss-scaling: true", "--loss-scaling=8", {"auto-loss-scaling": False}),
+        ("loss-scaling: 8", "--auto-loss-scaling=true", {"loss-scaling": 0}),
+        (PIPELINE, "--pipeline-splits=[a, b]", {"device-mapping": [], "recomputation": True}),
+        (
+            PIPELINE,
+            "--pipeline-splits=[]",
+            {"device-mapping": [], "recomputation": False, "pipeline-validation-model": False},
+        ),
+        ("extends: fashion_mnist_spiking", "--model-name=resnet18", {"spiking-params": None}),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_an_option_drops_the_inherited_values_that_it_makes_stale(cli, text, flag, expected):
+    subset(cli.options(*recipe(text), flag), expected)
 
 
 def test_an_own_key_beats_an_inherited_one_in_any_spelling(cli):
