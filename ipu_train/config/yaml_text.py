@@ -129,10 +129,16 @@ def parse_inline(text: str) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    readings = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    # The thresholds and `best()` judge a text as prose, and would garble `run-dir: €5`.
+    matches = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        threshold=math.inf,
+        language_threshold=math.inf,
+        preemptive_behaviour=False,
     )
-    # `best()` ranks readings as prose, and so garbles short files such as `run-dir: €5`.
+    # Matches are grouped by a hash, which a Latin-1 text shares with its bytes read as UTF-16.
+    readings = [each for match in matches for each in (match, *match.submatch)]
     recipes = [each for each in readings if ":" in str(each) and "\0" not in str(each)]
     return str(min(recipes or readings, key=lambda each: _ENCODINGS.index(each.encoding)))
 

@@ -9,6 +9,7 @@ import yaml
 
 from ipu_train.config.recipes import shipped_recipes
 from ipu_train.config.settings import OPTIONS
+from ipu_train.config.yaml_text import _decode
 from tests.commands import run_python
 from tests.support import SHARED, needs_shared
 
@@ -105,6 +106,11 @@ def test_a_short_recipe_keeps_every_character(cli, encoding):
     for name in names:
         for text in (f"wandb-run-name: {name}", f"# {name}\r\nwandb-run-name: {name}\r\n"):
             assert cli.options(*recipe(text.encode(encoding)))["wandb-run-name"] == name
+
+
+def test_windows_1252_that_is_also_plausible_utf_16():
+    text = "# é\r\nseed: 1"
+    assert _decode(text.encode("cp1252")) == text
 
 
 @pytest.mark.parametrize(("comment", "encoding"), [("für", "cp850"), ("写真、データ", "shift_jis")])
