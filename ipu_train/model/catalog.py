@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
@@ -28,6 +28,7 @@ NETWORKS: dict[str, Callable[..., Tensor]] = {
 }
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+_GRAPHCORE_FIELDS = ("strided_groups", "first_block_projects")
 
 
 def build_model(
@@ -83,17 +84,29 @@ class Architecture:
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any]) -> Architecture:
         shape, classes = tuple(stored["input_shape"]), tuple(stored["classes"])
-        return cls(**{**stored, "input_shape": shape, "classes": classes})
+        kind = GraphcoreArchitecture if stored.keys() & _GRAPHCORE_FIELDS else Architecture
+        return kind(**{**stored, "input_shape": shape, "classes": classes})
+
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """The fields that trained weights take with them into another run."""
+        return {"pixel_norm": self.pixel_norm, **self._layer_conventions()}
+
+    def with_conventions(self, conventions: Mapping[str, Any]) -> Architecture:
+        return self.from_mapping({**asdict(self), **conventions})
 
     def build(
         self, policy: str = "float32", input_dtype: str = "float32", **kwargs: Any
     ) -> keras.Model:
         """A model from pixels in 0-255 to logits. `kwargs` go to `Parts`."""
-        parts = Parts(self.norm_layer, policy, symmetric_padding=self.symmetric_padding, **kwargs)
+        parts = Parts(self.norm_layer, policy, **self._layer_conventions(), **kwargs)
         images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
         network = partial(NETWORKS[self.name], **self.spiking_params)
         logits = network(parts, self._normalized(images), len(self.classes))
         return keras.Model(images, logits, name=self.name)
+
+    def _layer_conventions(self) -> dict[str, Any]:
+        return {"symmetric_padding": self.symmetric_padding}
 
     def _normalized(self, images: Tensor) -> Tensor:
         rescaling = partial(keras.layers.Rescaling, name="rescale_pixels", dtype="float32")
@@ -113,3 +126,20 @@ class Architecture:
             dtype="float32",
         )
         return standardize(rescaling(1.0)(images))
+
+
+@dataclass(frozen=True)
+class GraphcoreArchitecture(Architecture):
+    """A network as Graphcore's application builds it, for weights that were trained there.
+
+    `strided_groups` puts channel `c` in group `c % groups` of each group norm.
+    `first_block_projects` gives `conv2_block1` of ResNet-18 and ResNet-34 a projection shortcut.
+    Only runs of this class store the two, so releases without them can open every other run.
+    """
+
+    strided_groups: bool = False
+    first_block_projects: bool = False
+
+    def _layer_conventions(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in _GRAPHCORE_FIELDS}
+        return {**super()._layer_conventions(), **own}

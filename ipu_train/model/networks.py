@@ -70,7 +70,8 @@ def _block(parts: Parts, x: Tensor, name: str, width: int, stride: int, bottlene
     else:
         convolutions = [(width, 3, stride), (width, 3, 1)]
     output_width = convolutions[-1][0]
-    projects = stride > 1 or x.shape[-1] != output_width
+    reshapes = stride > 1 or x.shape[-1] != output_width
+    projects = reshapes or (parts.first_block_projects and name == "conv2_block1")
     y = x
     for index, (channels, size, step) in enumerate(convolutions, 1):
         last = index == len(convolutions)

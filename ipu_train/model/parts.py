@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any, Callable, Mapping
 
 from ipu_train.compat import generation, keras
@@ -33,10 +34,13 @@ class Parts:
         stock: bool = False,
         folded: bool = False,
         symmetric_padding: bool = False,
+        strided_groups: bool = False,
+        first_block_projects: bool = False,
         group_norm_class: Callable[..., keras.layers.Layer] | None = None,
         noise: Mapping[type, Mapping[str, Any]] | None = None,
     ) -> None:
         self.policy = keras.mixed_precision.Policy(policy)
+        self.first_block_projects = first_block_projects
         self._norm_layer = norm_layer
         self._momentum = norm_layer.get("momentum", 0.97)
         self._seeds = None if seed is None else itertools.count(seed * 1000)
@@ -46,6 +50,10 @@ class Parts:
         self._group_norm_class = (
             group_norm_class or generation.STOCK_GROUP_NORM or GroupNormalization
         )
+        if strided_groups:  # Keras's own layer has no such option.
+            self._group_norm_class = partial(
+                group_norm_class or GroupNormalization, strided_channel_grouping=True
+            )
         self._noise = noise or {}
         # Apart from the weights' seeds, so that adding noise leaves the initial weights alone.
         self._noise_seeds = None if seed is None else itertools.count(seed * 1000 + 999, -1)

@@ -22,7 +22,8 @@ from ipu_train.runtime.cluster import Cluster
 from ipu_train.training.evaluation import Evaluation, evaluate, framing_of
 from ipu_train.training.plan import Plan, update_rule
 from ipu_train.training.run_directory import Manifest
-from ipu_train.training.starting_weights import StartingWeights, read_starting_weights
+from ipu_train.training.starting_weights import read_starting_weights
+from ipu_train.training.weight_fitting import StartingWeights
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Job:
     def weights(self) -> model_weights.Weights:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
-    def evaluate(self, weights: model_weights.Weights) -> Evaluation:
+    def evaluate(self, weights: model_weights.Weights) -> Evaluation | None:
         return evaluate(self.runtime, self.architecture, weights, self.data.validation)
 
 
@@ -64,7 +65,7 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
         architecture = replace(resumed.architecture, norm_layer=architecture.norm_layer)
     elif settings.init_from:
         start = read_starting_weights(settings.init_from, settings.model_name)
-        architecture = start.adapt(architecture)
+        architecture = start.adapt(architecture, settings.pixel_norm)
     if settings.norm_layer["name"] == "batch_norm":
         log.info(
             "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
@@ -170,7 +171,7 @@ def _check_same_data(resumed: Manifest, data: ImageData) -> None:
 
 def _start_from(start: StartingWeights, runtime: Runtime, architecture: Architecture) -> None:
     variables = model_weights.named_variables(runtime.model)
-    weights = start.fitted_to(variables, architecture.classes, may_replace_head=True)
+    weights = start.fitted_to(variables, architecture, may_replace_head=True)
     model_weights.write({name: variables[name] for name in weights}, weights)
     head = "its own head" if len(weights) == len(variables) else "a new head"
     log.info("Starting from %s, with %s.", start.source, head)

@@ -1,12 +1,12 @@
-"""Reading weights that were trained elsewhere, and fitting them to a model by name."""
+"""Reading weights that were trained elsewhere: runs, checkpoints and Keras files."""
 
 from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import h5py
 import numpy as np
@@ -15,62 +15,15 @@ from ipu_train.compat import generation, keras
 from ipu_train.errors import UserError
 from ipu_train.model import pretrained
 from ipu_train.model import weights as model_weights
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.catalog import NETWORKS, Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.training import checkpoints
 from ipu_train.training.checkpoints import Checkpoint
+from ipu_train.training.graphcore_checkpoints import BASIC_BLOCK_RESNETS, GraphcoreCheckpoint
 from ipu_train.training.run_directory import RunDirectory
+from ipu_train.training.weight_fitting import StartingWeights
 
-_HEADS = ("dense/", "fc_layer/", "predictions/")
 _MODEL_FILES = ("model.keras", "model.h5")
-
-
-@dataclass(frozen=True)
-class StartingWeights:
-    """`conventions` are the fields of `Architecture` that the weights were trained under."""
-
-    source: str
-    weights: Weights
-    conventions: Mapping[str, Any] = field(default_factory=dict)
-    classes: Sequence[str] | None = None
-    epoch: float | None = None
-
-    def adapt(self, architecture: Architecture) -> Architecture:
-        if self.conventions.get("pixel_norm") == "imagenet" and architecture.input_shape[-1] != 3:
-            raise UserError(f"{self.source} was trained on colour images, but these are grey.")
-        return replace(architecture, **self.conventions)
-
-    def fitted_to(
-        self, variables: Mapping[str, Any], classes: Sequence[str], may_replace_head: bool
-    ) -> Weights:
-        """The weights for `variables`, less the head if that is for other classes."""
-        head = [name for name in variables if name.startswith(_HEADS)]
-        head_fits = self.classes in (None, tuple(classes)) and all(
-            name in self.weights and self.weights[name].shape == variables[name].shape
-            for name in head
-        )
-        if not head_fits and not may_replace_head:
-            raise UserError(f"{self.source} was trained on other classes than the data's.")
-        wanted = [name for name in variables if head_fits or name not in head]
-        problems = [
-            *(f"it lacks {name}" for name in wanted if name not in self.weights),
-            *(
-                f"it has {x} besides"
-                for x in self.weights
-                if x not in variables and not x.startswith(_HEADS)
-            ),
-            *(
-                f"its {name} has shape {self.weights[name].shape}, not {variables[name].shape}"
-                for name in wanted
-                if name in self.weights and self.weights[name].shape != variables[name].shape
-            ),
-        ]
-        if problems:
-            raise UserError(
-                f"{self.source} does not fit the model: {problems[0]}. Give the model-name and "
-                "norm-layer that it was trained with."
-            )
-        return {name: self.weights[name] for name in wanted}
 
 
 def read_starting_weights(source: str, model_name: str) -> StartingWeights:
@@ -117,24 +70,36 @@ def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
 
 
 def _of_architecture(source: str, architecture: Architecture, weights: Weights) -> StartingWeights:
-    conventions = {
-        name: getattr(architecture, name) for name in ("pixel_norm", "symmetric_padding")
-    }
-    return StartingWeights(source, weights, conventions, tuple(architecture.classes))
+    return StartingWeights(
+        source,
+        weights,
+        architecture.conventions,
+        classes=tuple(architecture.classes),
+        model_name=architecture.name,
+        norm_layer=architecture.norm_layer,
+    )
 
 
-def _conventions(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Recognizes the input layers of our own saved models, given each layer's config by name."""
+def _of_keras_model(
+    path: Path, name: str | None, layers: Mapping[str, Mapping[str, Any]], weights: Weights
+) -> StartingWeights:
+    """Recognizes our own saved models, given each layer's config by name."""
+    model_name = name if name in NETWORKS else None
     if "rescale_pixels" not in layers:
-        return {}
+        return StartingWeights(str(path), weights, model_name=model_name)
     per_channel = np.ndim(layers["rescale_pixels"]["scale"]) > 0
     pixel_norm = (
         "per_image" if "standardize_pixels" in layers else "imagenet" if per_channel else "unit"
     )
-    return {
+    conventions = {
         "pixel_norm": pixel_norm,
         "symmetric_padding": any(x.endswith("_conv_pad") for x in layers),
     }
+    if any(config.get("strided_channel_grouping") for config in layers.values()):
+        conventions["strided_groups"] = True
+    if name in BASIC_BLOCK_RESNETS and "conv2_block1_0_conv" in layers:
+        conventions["first_block_projects"] = True
+    return StartingWeights(str(path), weights, conventions, model_name=model_name)
 
 
 def _read_keras_archive(path: Path) -> StartingWeights:
@@ -148,8 +113,8 @@ def _read_keras_archive(path: Path) -> StartingWeights:
     except Exception as error:  # A damaged archive fails in any of a dozen ways.
         raise UserError(f"Keras cannot load {path}: {str(error).splitlines()[0][:200]}") from None
     weights = model_weights.read(model_weights.named_variables(model))
-    inputs = {x.name: x.get_config() for x in model.layers if not x.weights}
-    return StartingWeights(str(path), weights, _conventions(inputs))
+    layers = {layer.name: layer.get_config() for layer in model.layers}
+    return _of_keras_model(path, model.name, layers, weights)
 
 
 def _read_hdf5(path: Path) -> StartingWeights:
@@ -166,8 +131,10 @@ def _read_hdf5(path: Path) -> StartingWeights:
             if "layer_names" not in group.attrs and "layer_names0" not in group.attrs:
                 raise UserError(f"{path} does not name its layers. Save the whole model as .keras.")
             group.visititems(collect)
-            config = json.loads(file.attrs.get("model_config", "{}"))
+            layer_names = set(group)
+            config = json.loads(file.attrs.get("model_config", "{}")).get("config", {})
     except (OSError, KeyError, RuntimeError, json.JSONDecodeError):
         raise UserError(f"{path} is damaged, or neither a checkpoint nor a Keras file.") from None
-    layers = [layer["config"] for layer in config.get("config", {}).get("layers", ())]
-    return StartingWeights(str(path), weights, _conventions({x["name"]: x for x in layers}))
+    layers = {x["config"]["name"]: x["config"] for x in config.get("layers", ())}
+    graphcores = GraphcoreCheckpoint.recognize(str(path), layer_names, weights)
+    return graphcores or _of_keras_model(path, config.get("name"), layers, weights)

@@ -11,15 +11,12 @@ from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.runtime.base import Runtime
-from ipu_train.training.evaluation import evaluate
+from ipu_train.training.evaluation import NO_SCORES, evaluate
 from ipu_train.training.job import architecture_for, load_checked_data, on_every_worker
 from ipu_train.training.results import time_to_target
 from ipu_train.training.run_directory import Manifest, RunDirectory
-from ipu_train.training.starting_weights import (
-    StartingWeights,
-    read_starting_weights,
-    read_weights_file,
-)
+from ipu_train.training.starting_weights import read_starting_weights, read_weights_file
+from ipu_train.training.weight_fitting import StartingWeights
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +28,8 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
     paths = on_every_worker(cluster, lambda: _checkpoint_paths(settings))
     data = on_every_worker(cluster, lambda: load_checked_data(settings))
     wanted = architecture_for(settings, data)
-    variables = model_weights.named_variables(wanted.build(seed=settings.seed))
+    built = wanted
+    variables = model_weights.named_variables(built.build(seed=settings.seed))
     scored = []
     for path in paths:
         if path:
@@ -41,12 +39,17 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
         else:
             log.warning("Validating untrained weights: give checkpoint-input-dir or init-from.")
             start = StartingWeights("untrained weights", model_weights.read(variables))
-        weights = start.fitted_to(variables, wanted.classes, may_replace_head=False)
-        evaluation = evaluate(runtime, start.adapt(wanted), weights, data.validation)
-        log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
-        scored.append({"checkpoint": start.source, "epoch": start.epoch, **evaluation.scores()})
+        architecture = start.adapt(wanted, settings.pixel_norm)
+        if architecture != built:  # A convention can add layers.
+            built, variables = architecture, model_weights.named_variables(architecture.build())
+        weights = start.fitted_to(variables, architecture, may_replace_head=False)
+        evaluation = evaluate(runtime, architecture, weights, data.validation)
+        if evaluation:
+            log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
+        scores = evaluation.scores() if evaluation else NO_SCORES
+        scored.append({"checkpoint": start.source, "epoch": start.epoch, **scores})
     summary = {
-        **evaluation.scores(),
+        **scores,
         "weight_updates": 0,
         "skipped_updates": 0,
         "images_per_second": None,

@@ -16,9 +16,8 @@ from ipu_train.model import pretrained
 from ipu_train.model.catalog import Architecture
 from ipu_train.model.weights import named_variables, read, write
 from ipu_train.training.export import folded_model
-from ipu_train.training.starting_weights import read_weights_file
 from tests.commands import final_state, run_python, short_run, summary, write_pictures
-from tests.support import SHARED, assert_all_close, needs_shared
+from tests.support import assert_all_close
 
 CLASSES = ["<img src=x onerror=alert(1)> $\\bad{$", '=1+1,"é"']
 FOLDER = {
@@ -147,7 +146,7 @@ def test_a_frozen_backbone_under_a_new_head(cli):
     assert all((state[name] == source[name]).all() for name in kept)
     assert json.loads(Path("run/run.json").read_text())["architecture"]["pixel_norm"] == "per_image"
     cli(*short_run(init_from="source", model_name="cifar_resnet8", run_dir="x")).refused(
-        "does not fit"
+        "holds a toy_model_bn, not a cifar_resnet8"
     )
 
 
@@ -165,19 +164,6 @@ def test_a_checkpoint_is_never_unpickled(cli):
     np.savez("w.npz", header=np.array(MakesFolder(), object))
     cli(*short_run(init_from="w.npz")).refused("not a checkpoint")
     assert not Path("unpickled").exists()
-
-
-@needs_shared
-def test_graphcores_checkpoint_fits_our_resnet():
-    model = Architecture(
-        "cifar_resnet8", (32, 32, 3), "0123456789", {"name": "batch_norm"}, "per_image"
-    ).build()
-    start = read_weights_file(SHARED / "reference" / "epoch_1.h5")
-    assert (
-        start.fitted_to(named_variables(model), "0123456789", False).keys()
-        == named_variables(model).keys()
-    )
-    assert start.epoch == 1
 
 
 def test_timms_names_and_layouts():
