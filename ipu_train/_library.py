@@ -13,9 +13,11 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.conversion import defer_batch_norm, to_stock_batch_norm
 from ipu_train.normalization.recalibration import recalibrate
 from ipu_train.normalization.td_batch_norm import TdBatchNorm
+from ipu_train.optimizers.l2 import add_l2_regularization
 from ipu_train.optimizers.penalties import Confidence, L1L2Avg
+from ipu_train.optimizers.rules.lars import LARSIpuOptimizer
+from ipu_train.optimizers.rules.sign import AddSignClip, PowerSignClip
 from ipu_train.optimizers.schedules import LookupSchedule
-from ipu_train.optimizers.sign_rules import AddSignClip, PowerSignClip
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
     add_gradient_accumulation_to_optimizer,
@@ -29,6 +31,7 @@ __all__ = [
     "BatchNormIPU",
     "Confidence",
     "L1L2Avg",
+    "LARSIpuOptimizer",
     "LookupSchedule",
     "NoiseInjector",
     "NoiseMultiplier",
@@ -36,6 +39,7 @@ __all__ = [
     "TdBatchNorm",
     "add_bn_moving_vars_updates_to_optimizer",
     "add_gradient_accumulation_to_optimizer",
+    "add_l2_regularization",
     "add_loss_scaling_to_optimizer",
     "build_model",
     "defer_batch_norm",

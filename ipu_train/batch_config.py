@@ -65,6 +65,26 @@ class BatchConfig:
             )
         return dataset_size // self.global_batch_size * self.num_micro_batches_per_weight_update
 
+    def get_num_discarded_samples(self, dataset_size: int, num_instances: int) -> int:
+        """How many of one instance's `dataset_size` examples its last whole update leaves over.
+
+        An instance is one process under `poprun`. Each feeds an equal share of the global batch.
+        """
+        return int(dataset_size % self._instance_batch_size(num_instances))
+
+    def get_num_padding_samples(self, num_discarded_samples: int, num_instances: int) -> int:
+        """How many examples to add so that those left over fill one more update."""
+        size = self._instance_batch_size(num_instances)
+        return size - num_discarded_samples if num_discarded_samples else 0
+
+    def _instance_batch_size(self, num_instances: int) -> int:
+        if _positive("num_instances", num_instances) > self.global_batch_size:
+            raise ValueError(
+                f"num_instances is {num_instances}, but the global batch holds only "
+                f"{self.global_batch_size} examples."
+            )
+        return self.global_batch_size // num_instances
+
 
 def _positive(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:

@@ -31,6 +31,10 @@ _DESCRIPTION = """\
 Trains an image classifier. Defaults come first, then the recipe, then flags.
 With no recipe and no data set named, it runs the recipe quickstart."""
 
+_EXPORT_OPTIONS = """device micro-batch-size precision pipeline-splits pipeline-stages
+    device-mapping pipeline-schedule available-memory-proportion half-partials
+    ipu-version""".split()
+
 
 def run() -> NoReturn:
     status = main(sys.argv[1:])
@@ -132,11 +136,12 @@ def _predict(argv: Sequence[str]) -> None:
 def _export(argv: Sequence[str]) -> None:
     parser = _run_parser("export", "Writes a SavedModel from `images` in 0-255 to `probabilities`.")
     parser.add_argument("--output", metavar="DIR", type=_path, required=True, help="A new folder.")
-    arguments, _ = parser.parse(argv)
+    parser.add_options(_EXPORT_OPTIONS)
+    arguments, flags = parser.parse(argv)
     start_tensorflow()
     from ipu_train.training.export import export
 
-    export(arguments.run, arguments.output)
+    export(arguments.run, arguments.output, flags)
     print(f"Exported to {arguments.output}.")
 
 
@@ -177,6 +182,7 @@ def _logging_to_stderr() -> Iterator[None]:
     log.propagate = False
     try:
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # Our own checks name what matters.
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             yield
     finally:

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 
 from ipu_train.compat.common import (
     KERAS_3,
+    Node,
     all_layers,
     current_graph,
     in_loop_body,
     in_recomputation,
-    is_ipu_strategy,
     keras,
     sum_over_replicas,
 )
+from ipu_train.compat.poplar import is_ipu_strategy
 
 if TYPE_CHECKING or KERAS_3:
     from ipu_train.compat import keras3 as generation
@@ -26,6 +27,7 @@ else:
     from ipu_train.compat import keras2 as generation
 
 __all__ = [
+    "Node",
     "all_layers",
     "current_graph",
     "generation",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import keras as _keras_package
 import tensorflow as tf
@@ -40,10 +40,25 @@ def in_recomputation() -> bool:
     return any(frame.f_code.co_name == "inner_recompute_grad" for frame, _ in frames)
 
 
-def is_ipu_strategy(strategy: tf.distribute.Strategy) -> bool:
-    """Goes by class name, so that the library never has to import the SDK."""
-    names = [cls.__name__ for cls in type(strategy).__mro__]
-    return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
+class Node(NamedTuple):
+    """One call of a layer, or of a bare operation, on symbolic tensors."""
+
+    operation: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
+def nodes_in_order(model: keras.Model, operations: Sequence[Any]) -> list[Any]:
+    """Keras's own nodes of a functional model, each after those that it reads."""
+    rank = {id(operation): index for index, operation in enumerate(operations)}
+    return [
+        node
+        for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True)
+        for node in sorted(nodes, key=lambda x: rank[id(x.operation if KERAS_3 else x.layer)])
+        if not node.is_input
+    ]
 
 
 def sum_over_replicas(values: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -94,7 +109,8 @@ def inert_loss_scale_optimizer() -> type:
         for name in vars(cls):
             if name not in ("__dict__", "__weakref__") and "_api_" not in name:
                 overrides[name] = inherited.get(name, _Hidden())
-    return type("InertLossScaleOptimizer", (scaler,), overrides)
+    # The SDK's check of an optimizer follows this attribute of every LossScaleOptimizer.
+    return type("InertLossScaleOptimizer", (scaler,), {**overrides, "_optimizer": None})
 
 
 TWO_LOSS_SCALES = (

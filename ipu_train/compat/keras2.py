@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat.common import TWO_LOSS_SCALES, keras, unique_id
+from ipu_train.compat.common import TWO_LOSS_SCALES, Node, keras, nodes_in_order, unique_id
 
 MODEL_FILE = "model.h5"
 READABLE_MODEL_SUFFIXES = (".h5",)
@@ -50,6 +50,11 @@ def variable_key(variable: Any) -> str:
     return unique_id(variable)
 
 
+def variable_path(variable: Any) -> str:
+    """Such as `conv1/kernel`."""
+    return str(variable.name).partition(":")[0]
+
+
 def add_counter(layer: keras.layers.Layer, name: str) -> Any:
     """A weight that every replica advances alike."""
     aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
@@ -64,6 +69,18 @@ def is_graph_model(layer: keras.layers.Layer) -> bool:
 def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.Model:
     """An uncompiled model of the same graph, in the layers that `copy_layer` gives."""
     return keras.models.clone_model(model, clone_function=copy_layer)
+
+
+def graph_nodes(model: keras.Model) -> list[Node]:
+    return [
+        Node(x.layer, x.call_args, x.call_kwargs, x.keras_inputs, tf.nest.flatten(x.outputs))
+        for x in nodes_in_order(model, model.layers)
+    ]
+
+
+def avoid_fused_batch_norm(layer: keras.layers.LayerNormalization) -> None:
+    """The layer otherwise borrows the kernel of a batch norm in training mode."""
+    layer._fused = False
 
 
 def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
@@ -117,6 +134,10 @@ class WrapperHooks(keras.optimizers.Optimizer):
     def weights(self) -> list[tf.Variable]:
         return [*super().weights, *self._update.state]
 
+    def base_state(self) -> list[tf.Variable]:
+        """What the base optimizer's update writes, besides the weights."""
+        return list(super().weights)
+
     def variables(self) -> list[tf.Variable]:
         return self.weights
 
@@ -139,9 +160,10 @@ class WrapperHooks(keras.optimizers.Optimizer):
         unreached = [v for g, v in zip(gradients, variables) if g is None]
         for variable in self._update.trained(unreached):
             raise ValueError(f"{variable.name} has no gradient: the loss does not depend on it.")
-        return [
+        filled = [
             tf.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(gradients, variables)
         ]
+        return self._update.for_sdk_accumulation(filled, variables)
 
     def apply_gradients(
         self,
@@ -161,6 +183,14 @@ class WrapperHooks(keras.optimizers.Optimizer):
             super().apply_gradients(pairs, experimental_aggregate_gradients=False)
         else:
             self.iterations.assign_add(1)
+
+
+class PenaltyHooks(keras.optimizers.Optimizer):
+    """Passes each gradient, once clipped, through `self.penalized`."""
+
+    def _transform_gradients(self, grads_and_vars: Any) -> Any:
+        pairs = super()._transform_gradients(grads_and_vars)
+        return [(self.penalized(gradient, variable), variable) for gradient, variable in pairs]
 
 
 class RuleHooks(keras.optimizers.Optimizer):
@@ -184,7 +214,7 @@ class RuleHooks(keras.optimizers.Optimizer):
 
     def _transform_gradients(self, grads_and_vars: Any) -> Any:
         pairs = list(super()._transform_gradients(grads_and_vars))
-        self.survey(pairs)
+        self.before_update(pairs)
         return pairs
 
     def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> tf.Operation:

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat.common import TWO_LOSS_SCALES, keras, unique_id
+from ipu_train.compat.common import TWO_LOSS_SCALES, Node, keras, nodes_in_order, unique_id
 
 MODEL_FILE = "model.keras"
 READABLE_MODEL_SUFFIXES = (".keras", ".h5")
@@ -50,6 +50,11 @@ def variable_key(variable: Any) -> str:
     return unique_id(tf_variable(variable))
 
 
+def variable_path(variable: Any) -> str:
+    """Such as `conv1/kernel`."""
+    return str(getattr(variable, "path", variable.name)).partition(":")[0]
+
+
 def add_counter(layer: keras.layers.Layer, name: str) -> Any:
     """A weight that every replica advances alike."""
     return layer.add_weight(
@@ -70,6 +75,18 @@ def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.M
         return keras.models.clone_model(model, clone_function=copy_layer)
     finally:
         model.compiled = compiled
+
+
+def graph_nodes(model: keras.Model) -> list[Node]:
+    model = model._functional if isinstance(model, keras.Sequential) else model
+    return [
+        Node(x.operation, x.arguments.args, x.arguments.kwargs, x.input_tensors, x.outputs)
+        for x in nodes_in_order(model, model.operations)
+    ]
+
+
+def avoid_fused_batch_norm(layer: keras.layers.LayerNormalization) -> None:
+    """This generation's layer never borrows the kernel of a batch norm."""
 
 
 def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
@@ -152,6 +169,17 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self._update.review_training()
 
 
+class PenaltyHooks(keras.optimizers.Optimizer):
+    """Passes each gradient, once clipped and reduced, through `self.penalized`."""
+
+    def _distributed_tf_update_step(self, strategy: Any, pairs: Any, learning_rate: Any) -> None:
+        # Every replica holds the same gradient by now.
+        pairs = [
+            (self.penalized(strategy.experimental_local_results(g)[0], v), v) for g, v in pairs
+        ]
+        super()._distributed_tf_update_step(strategy, pairs, learning_rate)
+
+
 class RuleHooks(keras.optimizers.Optimizer):
     """Routes Keras 3's optimizer calls to an `UpdateRule`."""
 
@@ -164,7 +192,7 @@ class RuleHooks(keras.optimizers.Optimizer):
             self.create_slots(variables)
 
     def _distributed_tf_update_step(self, strategy: Any, pairs: Any, learning_rate: Any) -> None:
-        self.survey([(strategy.experimental_local_results(g)[0], v) for g, v in pairs])
+        self.before_update([(strategy.experimental_local_results(g)[0], v) for g, v in pairs])
         super()._distributed_tf_update_step(strategy, pairs, learning_rate)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:

@@ -26,9 +26,9 @@ class FlagParser(argparse.ArgumentParser):
         self._flags += names
         return super().add_argument(*names, **kwargs)
 
-    def add_options(self) -> None:
+    def add_options(self, names: Sequence[str] = tuple(OPTIONS)) -> None:
         groups: dict[str, Any] = {}
-        for option in OPTIONS.values():
+        for option in map(OPTIONS.__getitem__, names):
             if option.group not in groups:
                 groups[option.group] = self.add_argument_group(option.group)
             self._flags.append(f"--{option.name}")

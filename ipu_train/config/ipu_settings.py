@@ -21,6 +21,12 @@ class PipelineOptions:
     pipeline_splits: tuple[str, ...] = option(
         (), ListOf(text), "Layers that each start a stage.", may_change=True
     )
+    pipeline_stages: int | None = option(
+        None,
+        integer(1, 64),
+        "Choose the splits, so that this many stages are alike in compute and memory.",
+        may_change=True,
+    )
     device_mapping: tuple[int, ...] = option(
         (), ListOf(integer(0)), "The IPU of each stage; one each if not given.", may_change=True
     )
@@ -36,7 +42,7 @@ class PipelineOptions:
 
     @property
     def num_stages(self) -> int:
-        return len(self.pipeline_splits) + 1
+        return self.pipeline_stages or len(self.pipeline_splits) + 1
 
     @property
     def stage_devices(self) -> tuple[int, ...]:
@@ -49,13 +55,19 @@ class PipelineOptions:
 
     def check_pipeline(self, accumulation_count: int, images_per_step: int, training: bool) -> None:
         stages, devices, schedule = self.num_stages, self.stage_devices, self.pipeline_schedule
+        if self.pipeline_stages and self.pipeline_splits:
+            raise UserError(
+                "pipeline-stages chooses the pipeline-splits: give only one of the two."
+            )
         if self.recomputation and stages == 1:
-            raise UserError("recomputation works stage by stage: give pipeline-splits too.")
+            raise UserError(
+                "recomputation works stage by stage: give pipeline-splits or pipeline-stages too."
+            )
         if len(set(self.pipeline_splits)) != len(self.pipeline_splits):
             raise UserError("pipeline-splits names a layer twice; name each once.")
         if len(devices) != stages:
             raise UserError(
-                f"device-mapping has {len(devices)} entries, but pipeline-splits makes {stages} "
+                f"device-mapping has {len(devices)} entries, but the pipeline has {stages} "
                 "stage(s). Give one IPU for each stage."
             )
         if sorted(set(devices)) != list(range(len(set(devices)))):

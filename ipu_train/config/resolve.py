@@ -66,12 +66,16 @@ def _overlay(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
         values["auto-loss-scaling"] = False
     elif layer.get("auto-loss-scaling"):
         values["loss-scaling"] = 0.0
-    if "pipeline-splits" in layer and len(layer["pipeline-splits"]) != len(
-        values["pipeline-splits"]
-    ):
-        values["device-mapping"] = ()
-        if not layer["pipeline-splits"]:
-            values["recomputation"] = values["pipeline-validation-model"] = False
+    if "pipeline-splits" in layer or layer.get("pipeline-stages"):
+        before = values["pipeline-stages"] or len(values["pipeline-splits"]) + 1
+        stages = layer.get("pipeline-stages") or len(layer["pipeline-splits"]) + 1
+        values["pipeline-splits"], values["pipeline-stages"] = (), None
+        if stages != before:
+            values["device-mapping"] = ()
+            if len(values["available-memory-proportion"]) not in (1, 2 * stages):
+                values["available-memory-proportion"] = ()
+            if stages == 1:
+                values["recomputation"] = values["pipeline-validation-model"] = False
     for choice, (parameters, keys) in _PARAMETERS.items():
         if choice in layer:
             taken = keys[layer[choice]]
@@ -165,8 +169,8 @@ def _check_model(settings: Settings) -> None:
             f"available-memory-proportion has {proportions} values. Give one, or {per_stage}: a "
             "convolution and a matmul value for each stage."
         )
-    if settings.pipeline_validation_model and not settings.pipeline_splits:
-        raise UserError("pipeline-validation-model needs pipeline-splits.")
+    if settings.pipeline_validation_model and settings.num_stages == 1:
+        raise UserError("pipeline-validation-model needs pipeline-splits or pipeline-stages.")
 
 
 def _check_run(settings: Settings) -> None:

@@ -5,31 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-import numpy as np
-import tensorflow as tf
-
-from ipu_train.compat import keras
+from ipu_train.compat import Node, generation, keras
 from ipu_train.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Consecutive layers, and the symbolic tensors that cross their two borders."""
+    """Consecutive nodes, and the symbolic tensors that cross their two borders."""
 
-    layers: Sequence[keras.layers.Layer]
+    nodes: Sequence[Node]
     inputs: Sequence[Any]
     outputs: Sequence[Any]
 
-    def weight_count(self) -> int:
-        return sum(int(np.prod(weight.shape)) for layer in self.layers for weight in layer.weights)
-
-    def activations_per_image(self) -> int:
-        return sum(int(np.prod(layer.output.shape[1:])) for layer in self.layers)
+    @property
+    def layers(self) -> list[Any]:
+        return [node.operation for node in self.nodes]
 
 
 def split_into_stages(model: keras.Model, splits: Sequence[str]) -> list[Stage]:
-    layers = [x for x in model.layers if not isinstance(x, keras.layers.InputLayer)]
-    names = [layer.name for layer in layers]
+    """`splits` names the layers whose first calls start the second and later stages."""
+    nodes = generation.graph_nodes(model)
+    names = [node.operation.name for node in nodes]
     for split in splits:
         if split not in names:
             hint = suggestion(split, names) or f" Its layers run from {names[0]} to {names[-1]}."
@@ -40,12 +36,17 @@ def split_into_stages(model: keras.Model, splits: Sequence[str]) -> list[Stage]:
     if starts != sorted(starts):
         ordered = " ".join(sorted(splits, key=names.index))
         raise UserError(f"pipeline-splits must follow the model's order: {ordered}.")
+    crossing = crossing_tensors(model, nodes)
+    ends = [*starts[1:], len(nodes)]
+    return [Stage(nodes[a:b], crossing[a], crossing[b]) for a, b in zip(starts, ends)]
 
-    def crossing(border: int) -> list[Any]:
-        needed = [x for layer in layers[border:] for x in tf.nest.flatten(layer.input)]
-        needed_ids = {id(x) for x in (*needed, *model.outputs)}
-        made = (*model.inputs, *(layer.output for layer in layers[:border]))
-        return [x for x in made if id(x) in needed_ids]
 
-    ends = [*starts[1:], len(layers)]
-    return [Stage(layers[a:b], crossing(a), crossing(b)) for a, b in zip(starts, ends)]
+def crossing_tensors(model: keras.Model, nodes: Sequence[Node]) -> list[list[Any]]:
+    """The tensors that are made before each node and still needed, and then the outputs."""
+    last_read = {id(x): index for index, node in enumerate(nodes) for x in node.inputs}
+    last_read.update({id(x): len(nodes) for x in model.outputs})
+    crossing = [list(model.inputs)]
+    for index, node in enumerate(nodes):
+        made = (*crossing[-1], *node.outputs)
+        crossing.append([x for x in made if last_read.get(id(x), -1) > index])
+    return crossing

@@ -7,7 +7,8 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import generation, keras
+from ipu_train.compat import generation, is_ipu_strategy, keras
+from ipu_train.compat.poplar import fused_batch_norm_takes_float16
 from ipu_train.normalization import kernels, pooling
 from ipu_train.normalization.carriers import Carrier, MomentChannel
 from ipu_train.normalization.pooling import Moments
@@ -162,7 +163,10 @@ class BatchNormIPU(keras.layers.Layer):
 
     def _normalize_by_batch(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         plain = mask is None and not self.synchronized
-        if plain and self._can_fuse(inputs) and generation.fused_batch_norm_is_stable():
+        if plain and self._stays_float16(inputs) and fused_batch_norm_takes_float16():
+            gamma, beta = (tf.cast(x, tf.float16) for x in self._affine())
+            outputs, moments = kernels.fused_training(inputs, gamma, beta, self.epsilon)
+        elif plain and self._can_fuse(inputs) and generation.fused_batch_norm_is_stable():
             outputs, moments = kernels.fused_training(inputs, *self._affine(), self.epsilon)
         else:
             values = tf.cast(inputs, self.moving_mean.dtype)
@@ -187,6 +191,10 @@ class BatchNormIPU(keras.layers.Layer):
         # A true gradient here would be mistaken for moments.
         mean = tf.stop_gradient(tf.convert_to_tensor(self.moving_mean))
         variance = tf.stop_gradient(tf.convert_to_tensor(self.moving_variance))
+        if self._stays_float16(inputs):
+            gamma, beta = self._affine()
+            scale = gamma * tf.math.rsqrt(variance + self.epsilon)
+            return kernels.float16_inference(inputs, mean, scale, beta)
         if self._can_fuse(inputs):
             return kernels.fused_inference(inputs, mean, variance, *self._affine(), self.epsilon)
         return self._normalize(tf.cast(inputs, mean.dtype), mean, variance)
@@ -203,6 +211,16 @@ class BatchNormIPU(keras.layers.Layer):
         return (
             tf.convert_to_tensor(self.gamma) if self.scale else tf.ones(shape, dtype),
             tf.convert_to_tensor(self.beta) if self.center else tf.zeros(shape, dtype),
+        )
+
+    def _stays_float16(self, inputs: tf.Tensor) -> bool:
+        """Under the policy `float16`, an IPU has no room for a float32 copy of the activations."""
+        return (
+            self.dtype == "float16"
+            and is_ipu_strategy()
+            and self._reduced_axes == tuple(range(inputs.shape.rank - 1))
+            and inputs.shape.rank <= 5
+            and inputs.shape[1:].is_fully_defined()
         )
 
     def _can_fuse(self, inputs: tf.Tensor) -> bool:

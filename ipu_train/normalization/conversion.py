@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from ipu_train.compat import all_layers, generation, keras
+from ipu_train.compat.poplar import is_pipelined
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.td_batch_norm import TdBatchNorm
 
@@ -80,6 +81,10 @@ class _Converter:
             else:
                 for source, target in zip(all_layers(original), all_layers(copy)):
                     target.trainable = source.trainable
+        if is_pipelined(model) and hasattr(converted, "set_pipeline_stage_assignment"):
+            assignments = converted.get_pipeline_stage_assignment()
+            _copy_stages(model.get_pipeline_stage_assignment(), assignments)
+            converted.set_pipeline_stage_assignment(assignments)
         return converted
 
     def _copy_of(self, layer: Layer) -> Layer:
@@ -115,6 +120,15 @@ class _Converter:
             f"{layer.name!r} is of the subclassed type {type(layer).__name__}, whose layers "
             f"cannot be swapped from outside. {self._remedy}"
         )
+
+
+def _copy_stages(originals: Sequence[Any], copies: Sequence[Any]) -> None:
+    """Between two lists of the SDK's pipeline stage assignments."""
+    for original, copy in zip(originals, copies):
+        if original.is_nested_model:
+            _copy_stages(original.pipeline_stage_assignments, copy.pipeline_stage_assignments)
+        else:
+            copy.pipeline_stage = original.pipeline_stage
 
 
 def _copy_weights(original: Layer, copy: Layer) -> None:

@@ -13,15 +13,19 @@ from ipu_train.normalization.pooling import Moments
 def fused_training(
     inputs: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, Moments]:
-    """Normalizes channels-last images by their own moments, and returns those too."""
-    nothing, images = tf.zeros([0]), _as_images(inputs)
+    """Normalizes channels-last images by their own moments, and returns those too, in float32.
+
+    XLA computes in the dtype of `gamma`, to which it first converts all the images.
+    """
+    nothing, images = tf.zeros([0], gamma.dtype), _as_images(inputs)
     result = tf.raw_ops.FusedBatchNormV3(
         x=images, scale=gamma, offset=beta, mean=nothing, variance=nothing, epsilon=epsilon
     )
-    count = _count(images, (0, 1, 2), gamma.dtype)
+    count = _count(images, (0, 1, 2), tf.float32)
+    mean, variance = (tf.cast(x, tf.float32) for x in (result.batch_mean, result.batch_variance))
     # The kernel reports the variance with Bessel's correction.
-    variance = result.batch_variance * ((count - 1) / tf.maximum(count, 1))
-    return _shaped_like(result.y, inputs), Moments(result.batch_mean, variance, count)
+    variance *= (count - 1) / tf.maximum(count, 1)
+    return _shaped_like(result.y, inputs), Moments(mean, variance, count)
 
 
 def fused_inference(
@@ -42,6 +46,15 @@ def fused_inference(
         is_training=False,
     )
     return _shaped_like(result.y, inputs)
+
+
+def float16_inference(
+    inputs: tf.Tensor, mean: tf.Tensor, scale: tf.Tensor, beta: tf.Tensor
+) -> tf.Tensor:
+    """`(inputs - mean) * scale + beta` in float16, from float32 vectors."""
+    rounded_mean = tf.cast(mean, tf.float16)
+    offset = beta + (tf.cast(rounded_mean, tf.float32) - mean) * scale
+    return (inputs - rounded_mean) * tf.cast(scale, tf.float16) + tf.cast(offset, tf.float16)
 
 
 def moments(
@@ -68,7 +81,9 @@ def moments(
 
 
 def _as_images(inputs: tf.Tensor) -> tf.Tensor:
-    """Folds a fifth axis, of time or depth, into the batch."""
+    """Folds a fifth axis, of time or depth, into the batch, or adds the axes that are missing."""
+    if inputs.shape.rank < 4:
+        return tf.reshape(inputs, [-1, 1, 1, inputs.shape[-1]])
     return inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [-1, *inputs.shape[2:]])
 
 

@@ -74,16 +74,16 @@ class _ScaleInForce(threading.local):
     Such a layer forgets it in the forward pass, which comes before the loss is scaled.
     """
 
-    _variable: tf.Variable | None = None
+    _scale: tf.Variable | tf.Tensor | None = None
 
-    def note(self, variable: tf.Variable) -> None:
-        self._variable = variable
+    def note(self, scale: tf.Variable | tf.Tensor) -> None:
+        self._scale = scale
 
     def forget(self) -> None:
-        self._variable = None
+        self._scale = None
 
     def read(self) -> tf.Tensor:
-        return tf.convert_to_tensor(1.0 if self._variable is None else self._variable)
+        return tf.convert_to_tensor(1.0 if self._scale is None else self._scale)
 
 
 scale_in_force = _ScaleInForce()

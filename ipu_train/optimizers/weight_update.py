@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import generation, is_ipu_strategy, sum_over_replicas
+from ipu_train.compat.poplar import sdk_accumulation
 from ipu_train.normalization import pooling
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import Shifted
@@ -35,6 +36,7 @@ class UpdateOptions:
     accumulates: bool = False
     moves_statistics: bool = False
     bn_momentum: float | None = None
+    averages_in_sdk: bool = False
 
 
 class WeightUpdate:
@@ -77,8 +79,35 @@ class WeightUpdate:
             return loss
         self._witness.note_scaling()
         loss, scale = widened(loss), self.create_scalars().scale
+        if is_ipu_strategy():  # The gradient of a pipeline stage can capture no variable.
+            scale = tf.convert_to_tensor(scale)
         scale_in_force.note(scale)
         return loss * tf.cast(scale, loss.dtype)
+
+    def for_sdk_accumulation(
+        self, gradients: list[tf.Tensor], variables: Sequence[Any]
+    ) -> list[tf.Tensor]:
+        """Scales what must be averaged, if the SDK is about to sum it.
+
+        Each of the SDK's setters puts its reduction back to a sum, unless it is told otherwise.
+        """
+        accumulation = sdk_accumulation(self._optimizer.trained_model())
+        if accumulation is None:
+            return gradients
+        if accumulation.count != self._batch.gradient_accumulation_count:
+            warnings.warn(
+                f"The SDK is set to accumulate {accumulation.count} micro-batch(es), but the "
+                f"BatchConfig has {self._batch.gradient_accumulation_count}. Give both the same.",
+                stacklevel=2,
+            )
+        if not accumulation.sums or accumulation.count == 1:
+            return gradients
+        return [
+            tf.convert_to_tensor(gradient) / accumulation.count
+            if self.options.averages_in_sdk or carrier_of(variable)
+            else gradient
+            for gradient, variable in zip(gradients, variables)
+        ]
 
     def apply(self, pairs: Sequence[tuple[Any, Any]], reduce: bool = True) -> tf.Operation:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
@@ -143,7 +172,12 @@ class WeightUpdate:
                 gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
             values = tf.nest.flatten([gradients, sums])
             finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
-            tf.cond(finite, lambda: commit(gradients, sums), lambda: self._skip(strategy))
+            if is_ipu_strategy(strategy):
+                statistics = [x for y in layers for x in (y.moving_mean, y.moving_variance)]
+                written = [*weights, *self._optimizer.base_state(), *statistics]
+                _keep_only_if(finite, written, lambda: commit(gradients, sums))
+            else:
+                tf.cond(finite, lambda: commit(gradients, sums), self._skip)
             self.create_scalars().record(finite)
             return finite
 
@@ -163,10 +197,9 @@ class WeightUpdate:
             return self._accumulator.add(weights, layers, gradients, sums, when_full=finish)
         return finish(gradients, sums)
 
-    def _skip(self, strategy: tf.distribute.Strategy) -> bool:
-        if not is_ipu_strategy(strategy):  # An IPU can hold no string.
-            skips = self.create_scalars().consecutive_skips + 1
-            tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
+    def _skip(self) -> bool:
+        skips = self.create_scalars().consecutive_skips + 1
+        tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
         return False
 
     def _moment_sums(self, pairs: Sequence[tuple[Any, Any]]) -> tuple[list[Any], list[Shifted]]:
@@ -226,6 +259,20 @@ class WeightUpdate:
     def _add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
         self.state.append(self._optimizer.add_state(name, shape, dtype, value))
         return self.state[-1]
+
+
+def _keep_only_if(
+    condition: tf.Tensor, variables: Sequence[tf.Variable], update: Callable[[], Any]
+) -> None:
+    """Runs `update` in any case, then selects each variable's new or old value.
+
+    Poplar copies every input and output of a conditional, which for the weights and their state
+    can take half a chip. A selection is elementwise, like the update itself.
+    """
+    before = [tf.identity(variable) for variable in variables]
+    update()
+    for variable, old in zip(variables, before):
+        variable.assign(tf.where(condition, variable, old))
 
 
 def _first_copy(strategy: tf.distribute.Strategy, value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,8 @@ from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import all_layers, generation, is_ipu_strategy, keras
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
+from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
+from ipu_train.optimizers.l2 import L2Regularized
 from ipu_train.optimizers.loss_scale import DYNAMIC, checked_loss_scale, initial_scale
 from ipu_train.optimizers.weight_update import UpdateOptions, WeightUpdate
 
@@ -56,6 +59,7 @@ def add_bn_moving_vars_updates_to_optimizer(
         moves_statistics=True,
         bn_momentum=bn_momentum,
     )
+    wrapped.trained_model = staticmethod(weakref.ref(model))
     stock = [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
     if stock:
         warnings.warn(
@@ -94,9 +98,12 @@ def wrap_optimizer(
     cls = add_bn_moving_vars_updates_to_optimizer(type(optimizer), model, batch_config, bn_momentum)
     if loss_scaling is not None:
         cls = add_loss_scaling_to_optimizer(cls, loss_scaling)
-    if is_ipu_strategy(tf.distribute.get_strategy()):
+    if is_ipu_strategy():
+        if not hasattr(model, "set_gradient_accumulation_options"):
+            raise ValueError("Make the model in the IPU strategy's scope too, as the SDK requires.")
         count = batch_config.gradient_accumulation_count
         model.set_gradient_accumulation_options(count, "running_mean")
+        cls = _wrap(cls, averages_in_sdk=True)
     else:
         cls = add_gradient_accumulation_to_optimizer(cls, batch_config)
     config = generation.live_config(optimizer)
@@ -129,6 +136,11 @@ class WrappedOptimizer(generation.WrapperHooks):
             options = dataclasses.replace(options, loss_scale=DYNAMIC)
         self._update = WeightUpdate(self, options)
 
+    @staticmethod
+    def trained_model() -> keras.Model | None:
+        """The model that the class was made for, if there was one."""
+        return None
+
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss to take gradients of."""
         return self._update.scale_loss(loss)
@@ -160,13 +172,9 @@ class WrappedOptimizer(generation.WrapperHooks):
                 return super().from_config(config)
         options = dict(config.pop(_CONFIG_KEY))
         name = options.pop("base")
-        base = (
-            getattr(cls, "_base", None)
-            or keras.utils.get_registered_object(name, custom_objects)
-            or getattr(keras.optimizers, name, None)
-        )
-        if base is None:
-            raise ValueError(f"Unknown optimizer class {name!r}: pass it in custom_objects.")
+        base = getattr(cls, "_base", None) or optimizer_class_named(name, custom_objects)
+        if base is L2Regularized:
+            base = L2Regularized.class_of(config, custom_objects)
         batch = options.pop("batch")
         if batch:
             options["batch"] = BatchConfig(**batch)
@@ -177,14 +185,7 @@ keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = WrappedOptimizer
 
 
 def _wrap(optimizer_class: Any, model_is_float16: bool = False, **changes: Any) -> Any:
-    if not (
-        isinstance(optimizer_class, type)
-        and issubclass(optimizer_class, keras.optimizers.Optimizer)
-    ):
-        raise TypeError(
-            f"Expected an optimizer class, such as keras.optimizers.SGD, not {optimizer_class!r}. "
-            "For an optimizer that exists already, use ipu_train.wrap_optimizer."
-        )
+    check_optimizer_class(optimizer_class)
     if "batch" in changes and not isinstance(changes["batch"], BatchConfig):
         raise TypeError(f"batch_config must be a BatchConfig, not {changes['batch']!r}.")
     if issubclass(optimizer_class, WrappedOptimizer):

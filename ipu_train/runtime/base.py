@@ -17,13 +17,14 @@ from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.catalog import Architecture
 from ipu_train.model.noise import NoiseInjector, NoiseMultiplier
-from ipu_train.model.stages import Stage, split_into_stages
+from ipu_train.model.stages import Stage
 from ipu_train.model.weights import Weights, named_variables
 from ipu_train.optimizers.loss_scale import DYNAMIC
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
     add_loss_scaling_to_optimizer,
 )
+from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,9 @@ class Runtime(abc.ABC):
     #: Whether validating between two updates is cheap. An IPU would have to load another program.
     validates_while_training = True
 
+    #: Whether outputs reach the host. With synthetic data on an IPU, none do.
+    returns_results = True
+
     model: keras.Model
     optimizer: Any
     stages: list[Stage]
@@ -71,7 +75,6 @@ class Runtime(abc.ABC):
         with self.strategy.scope():
             self.model = self._build_model(architecture, seed, self._noise())
             self._check_noise_places()
-            self.stages = split_into_stages(self.model, settings.pipeline_splits)
             if settings.freeze_backbone:
                 for layer in [x for x in self.model.layers if x.trainable_weights][:-1]:
                     layer.trainable = False
@@ -80,12 +83,12 @@ class Runtime(abc.ABC):
             cls = add_loss_scaling_to_optimizer(rule, scale)
             cls = add_bn_moving_vars_updates_to_optimizer(cls, self.model, self._batch())
             rounding = self._weight_rounding() if settings.precision == "16.16" else None
-            self.optimizer = cls(
+            variables = self.model.trainable_variables
+            self.optimizer = self._extend_optimizer(cls)(
                 rounding=rounding, saturate=settings.overflow_saturates, **arguments
             )
-            self.optimizer.build(self.model.trainable_variables)
-        if len(self.stages) > 1:
-            self._log_stage_memory()
+            self.optimizer.build(variables)
+        self.stages = plan_stages(self.model, settings, len(self.optimizer.slot_names))
 
     def state(self) -> dict[str, tf.Variable]:
         """Every variable that training changes, under names that no layout or Keras alters."""
@@ -124,6 +127,9 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def _weight_rounding(self) -> str: ...
 
+    def _extend_optimizer(self, optimizer_class: Any) -> Any:
+        return optimizer_class
+
     def _noise(self) -> NoiseSettings:
         chosen = {
             NoiseInjector: self.settings.noise_injector,
@@ -138,19 +144,3 @@ class Runtime(abc.ABC):
                 if f"{place}_{kind.__name__}" not in names:
                     hint = suggestion(place, set(names) - {place})
                     raise UserError(f"There is no layer {place} for noise to follow.{hint}")
-
-    def _log_stage_memory(self) -> None:
-        settings = self.settings
-        compute_bytes = 4 if settings.precision == "32.32" else 2
-        weight_bytes = 2 if settings.precision == "16.16" else 4
-        for index, (stage, device) in enumerate(zip(self.stages, settings.stage_devices)):
-            activations = stage.activations_per_image() * settings.micro_batch_size
-            log.info(
-                "Stage %d on IPU %d, from %s: weights %.2f MiB, "
-                "activations %.2f MiB a micro-batch.",
-                index,
-                device,
-                stage.layers[0].name,
-                stage.weight_count() * weight_bytes / 2**20,
-                activations * compute_bytes / 2**20,
-            )

@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 _FIRST_BFLOAT16_GPU = (8, 0)
 
 
+class NoSdkError(UserError):
+    pass
+
+
 def open_runtime(settings: Settings) -> Runtime:
     runtime = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
     runtime = runtime or _open_portable(settings)
@@ -29,28 +33,37 @@ def open_runtime(settings: Settings) -> Runtime:
     return runtime
 
 
-def _open_ipu(settings: Settings) -> Runtime | None:
-    required = settings.device != "auto" or settings.compile_only
+def ipu_settings(settings: Settings) -> Settings:
+    """With the device and the precision decided. Raises `NoSdkError` without the SDK."""
     try:
         importlib.import_module("tensorflow.python.ipu")
     except ImportError:
-        if not required:
-            return None
         asked = "--compile-only" if settings.device == "auto" else f"--device {settings.device}"
-        raise UserError(
+        raise NoSdkError(
             f"{asked} needs Graphcore's Poplar SDK 3.4: enable it, and install its tensorflow and "
             "keras wheels on Python 3.8. To emulate the recipe here, use --device cpu."
         ) from None
-    from ipu_train.runtime.ipu import IpuRuntime
-    from ipu_train.runtime.ipu_config import NoIpuError
-
     if settings.precision == "bf16.32":
         raise UserError("An IPU has no bfloat16: use --precision 16.32, or --device cpu or gpu.")
     settings = replace(settings, device="ipu-model" if settings.device == "ipu-model" else "ipu")
     if settings.precision == "auto" and settings.device == "ipu-model":
-        settings = replace(settings, precision="32.32")
-    elif settings.precision == "auto":
-        settings = replace(settings, precision="16.32", auto_loss_scaling=not settings.loss_scaling)
+        return replace(settings, precision="32.32")
+    if settings.precision == "auto":
+        return replace(settings, precision="16.32", auto_loss_scaling=not settings.loss_scaling)
+    return settings
+
+
+def _open_ipu(settings: Settings) -> Runtime | None:
+    required = settings.device != "auto" or settings.compile_only
+    try:
+        settings = ipu_settings(settings)
+    except NoSdkError:
+        if required:
+            raise
+        return None
+    from ipu_train.runtime.ipu.config import NoIpuError
+    from ipu_train.runtime.ipu.runtime import IpuRuntime
+
     try:
         return IpuRuntime(settings)
     except NoIpuError:

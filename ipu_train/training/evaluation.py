@@ -14,6 +14,8 @@ from ipu_train.model.catalog import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.runtime.base import Runtime
 
+NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -62,7 +64,8 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 def evaluate(
     runtime: Runtime, architecture: Architecture, weights: Weights, split: Split
-) -> Evaluation:
+) -> Evaluation | None:
+    """None if the runtime's results do not reach the host."""
     cluster, framing = runtime.cluster, framing_of(architecture)
     # Workers take equal shares, since IPU instances run in step. Repeats are dropped below.
     share = -(-split.size // cluster.size)
@@ -75,6 +78,8 @@ def evaluate(
     )
     table = np.zeros((share * cluster.size, 5), np.float32)
     table[start : start + share] = np.concatenate([_score(*batch) for batch in results])[:share]
+    if not runtime.returns_results:
+        return None
     columns = cluster.add(table.ravel()).reshape(-1, 5)[: split.size].T
     labels, predicted, rank = columns[:3].astype(int)
     return Evaluation(labels, predicted, rank, confidence=columns[3], loss=columns[4])

@@ -19,7 +19,7 @@ from ipu_train.errors import UserError
 from ipu_train.model.catalog import logits_of
 from ipu_train.model.weights import named_variables, write
 from ipu_train.runtime.devices import open_runtime
-from ipu_train.training.evaluation import evaluate, framing_of, softmax
+from ipu_train.training.evaluation import NO_SCORES, evaluate, framing_of, softmax
 from ipu_train.training.job import data_folder, load_checked_data
 from ipu_train.training.run import explained_failures
 from ipu_train.training.run_directory import RunDirectory
@@ -63,6 +63,8 @@ def evaluate_run(path: Path, flags: Layer) -> dict[str, Any]:
         )
     with explained_failures(runtime.cluster):
         evaluation = evaluate(runtime, architecture, weights, data.validation)
+    if evaluation is None:
+        return dict(NO_SCORES)
     return {**evaluation.scores(), "per_class": evaluation.per_class(architecture.classes)}
 
 

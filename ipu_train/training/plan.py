@@ -9,16 +9,16 @@ from typing import Any
 
 from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
-from ipu_train.optimizers import sign_rules, update_rules
+from ipu_train.optimizers.rules import adamw, lars, rmsprop, sgd, sign
 from ipu_train.optimizers.schedules import RecipeSchedule
 
 _RULES = {
-    "sgd": update_rules.SGD,
-    "adamw": update_rules.AdamW,
-    "rmsprop": update_rules.RMSprop,
-    "lars": update_rules.LARS,
-    "addsign": sign_rules.AddSignClip,
-    "powersign": sign_rules.PowerSignClip,
+    "sgd": sgd.SGD,
+    "adamw": adamw.AdamW,
+    "rmsprop": rmsprop.RMSprop,
+    "lars": lars.LARS,
+    "addsign": sign.AddSignClip,
+    "powersign": sign.PowerSignClip,
 }
 
 

@@ -15,6 +15,7 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import stale_statistics_notice
 from ipu_train.normalization.recalibration import recalibrate
 from ipu_train.training import checkpoints
+from ipu_train.training.evaluation import NO_SCORES
 from ipu_train.training.firing_rates import firing_rates
 from ipu_train.training.job import Job
 from ipu_train.training.report import write_report
@@ -31,9 +32,7 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
     weights = _recalibrated(job, trainer.counter("iterations"))
     evaluation = trainer.finish(weights)
     summary: dict[str, Any] = {
-        "validation_accuracy": None,
-        "validation_examples": 0,
-        **(evaluation.scores() if evaluation else {}),
+        **(evaluation.scores() if evaluation else NO_SCORES),
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
         "images_per_second": trainer.images_per_second(history.whole_run),
@@ -60,7 +59,7 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
 
 
 def time_to_target(validations: list[dict[str, Any]], target: float) -> dict[str, Any]:
-    reached = next((x for x in validations if x["accuracy"] >= target), {})
+    reached = next((x for x in validations if (x["accuracy"] or 0) >= target), {})
     if reached:
         log.info("The target accuracy %g was reached at epoch %s.", target, reached["epoch"])
     else:

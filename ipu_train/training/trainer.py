@@ -180,8 +180,12 @@ class Trainer:
             self._postponed.append((self._now(), self._job.weights()))
         return None
 
-    def _validate(self, moment: dict[str, float], weights: model_weights.Weights) -> Evaluation:
+    def _validate(
+        self, moment: dict[str, float], weights: model_weights.Weights
+    ) -> Evaluation | None:
         evaluation = self._job.evaluate(weights)
+        if evaluation is None:
+            return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
         self.history.validations = [*others, {**moment, "accuracy": evaluation.accuracy}]
         if self._job.settings.mlperf_logging:

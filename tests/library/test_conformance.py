@@ -15,7 +15,7 @@ from ipu_train.compat.common import KERAS_3
 from ipu_train.model.noise import Noise
 from ipu_train.model.spiking_layers import RepeatOverTime, TimeFoldedConv2D
 from ipu_train.normalization.group_norm import GroupNormalization
-from ipu_train.optimizers import update_rules
+from ipu_train.optimizers.rules import adamw, lars, rmsprop, sgd
 from tests.support import assert_all_close, examples, small_network, take_step, varied
 
 SGD, BATCH = keras.optimizers.SGD, BatchConfig(4, 1, 2)
@@ -41,12 +41,10 @@ OPTIMIZERS = {
         SGD, model, BATCH, 0.5
     )(0.1),
     ipu_train.wrap_optimizer: lambda wrap, model: wrap(model, SGD(0.1), BATCH, 64, 0.5),
-    update_rules.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
-    update_rules.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
-    update_rules.AdamW: lambda kind, model: kind(
-        0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01
-    ),
-    update_rules.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
+    sgd.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
+    lars.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
+    adamw.AdamW: lambda kind, model: kind(0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01),
+    rmsprop.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
     ipu_train.AddSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=2, clip=0.5),
     ipu_train.PowerSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=1.2, clip=2),
 }

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ipu_train import Confidence, L1L2Avg, LookupSchedule
 from ipu_train.compat import keras
-from ipu_train.optimizers.update_rules import SGD
+from ipu_train.optimizers.rules.sgd import SGD
 from tests.support import (
     assert_all_close,
     examples,

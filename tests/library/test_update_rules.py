@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train.optimizers import float16, update_rules
+from ipu_train.optimizers import float16
+from ipu_train.optimizers.rules.adamw import AdamW
+from ipu_train.optimizers.rules.lars import LARS
+from ipu_train.optimizers.rules.rmsprop import RMSprop
+from ipu_train.optimizers.rules.sgd import SGD
 from ipu_train.optimizers.schedules import RecipeSchedule
 from tests.support import assert_all_close, variable, varied
 
@@ -39,11 +43,11 @@ def rmsprop(w, g, state, step):
 
 
 RULES = {
-    sgd: (update_rules.SGD, {"momentum": 0.9}),
-    nesterov: (update_rules.SGD, {"momentum": 0.9, "nesterov": True}),
-    lars: (update_rules.LARS, {"momentum": 0.9, "eeta": 0.01, "lars_decay": 0.05, "epsilon": 1e-3}),
-    adam: (update_rules.AdamW, {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.0}),
-    rmsprop: (update_rules.RMSprop, {"rho": 0.7, "momentum": 0.9, "epsilon": 0.01}),
+    sgd: (SGD, {"momentum": 0.9}),
+    nesterov: (SGD, {"momentum": 0.9, "nesterov": True}),
+    lars: (LARS, {"momentum": 0.9, "eeta": 0.01, "lars_decay": 0.05, "epsilon": 1e-3}),
+    adam: (AdamW, {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.0}),
+    rmsprop: (RMSprop, {"rho": 0.7, "momentum": 0.9, "epsilon": 0.01}),
 }
 
 
@@ -64,7 +68,7 @@ def test_rule_with_l2_and_decoupled_decay(oracle, shape):
 
 def test_lars_trusts_a_zero_weight_fully():
     weight = variable(np.zeros((2, 2), np.float32))
-    update_rules.LARS(0.5).apply_gradients([(tf.ones((2, 2)), weight)])
+    LARS(0.5).apply_gradients([(tf.ones((2, 2)), weight)])
     assert (weight.numpy() == -0.5).all()
 
 
@@ -124,7 +128,7 @@ def test_stochastic_rounding_keeps_small_updates_that_nearest_loses():
     for rounding in ("nearest", "stochastic"):
         weight, optimizer = (
             variable(np.ones(2000, np.float32)),
-            update_rules.SGD(1e-4, rounding=rounding),
+            SGD(1e-4, rounding=rounding),
         )
         for _ in range(100):
             optimizer.apply_gradients([(-tf.ones(2000), weight)])

@@ -11,6 +11,8 @@ from tensorflow.python import ipu
 from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
 
+_DEEPEST_INFEED = 255
+
 
 class NoIpuError(UserError):
     pass
@@ -70,6 +72,8 @@ def attach(config: Any, settings: Settings, replicas: int, ipus_per_replica: int
         raise UserError("compile-only needs executable-cache-path, to keep what it compiles.")
     if settings.device == "ipu-model" and replicas > 1:
         raise UserError("The IPU Model runs one replica: use --num-replicas 1, or --device cpu.")
+    if settings.prefetch_depth > _DEEPEST_INFEED:
+        raise UserError(f"prefetch-depth can be at most {_DEEPEST_INFEED}.")
     if count & (count - 1):
         raise UserError(
             f"{replicas} replica(s) of {ipus_per_replica} IPU(s) need {count} IPUs, but IPUs come "
@@ -106,8 +110,12 @@ def under_poprun() -> bool:
     return bool(popdist.isPopdistEnvSet())
 
 
+def uses_synthetic_data() -> bool:
+    return "--use_synthetic_data" in os.environ.get("TF_POPLAR_FLAGS", "")
+
+
 def has_stage_proportions(settings: Settings) -> bool:
-    return bool(settings.pipeline_splits) and len(settings.available_memory_proportion) > 1
+    return settings.num_stages > 1 and len(settings.available_memory_proportion) > 1
 
 
 def stage_options(settings: Settings) -> list[Any] | None:

@@ -9,14 +9,14 @@ import tensorflow as tf
 
 from ipu_train import arguments
 from ipu_train.compat import keras
-from ipu_train.optimizers.update_rules import Slots, UpdateRule
+from ipu_train.optimizers.rules.base import Parameter, Slots, UpdateRule
 
 
 class SignRule(UpdateRule):
     """Scales each entry of the gradient by whether its sign agrees with its history.
 
     With `m = mu * m + g`, the direction is `d = g * gain(sign(g) * sign(m))`, and the step is
-    `-rate * d / (1 + softplus(|d| / clip - 1))`. The norm is over all weights together.
+    `-learning_rate * d / (1 + softplus(|d| / clip - 1))`. The norm is over all weights together.
     """
 
     defaults: ClassVar = {"mu": 0.9, "alpha": 1.0, "clip": 1.0}
@@ -28,22 +28,18 @@ class SignRule(UpdateRule):
         mu, clip = arguments.number("mu", mu, most=1), arguments.positive("clip", clip)
         super().__init__(learning_rate, mu=mu, alpha=alpha, clip=clip, **kwargs)
 
-    def survey(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        directions = []
-        for gradient, variable in pairs:
-            _, gradient, slots = self._operands(variable, gradient)
-            directions.append(self._direction(gradient, slots)[0])
+    def before_update(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        directions = [self._direction(self._parameter(v, g))[0] for g, v in pairs]
         excess = _global_norm(directions) / self._settings["clip"] - 1
         self._untracked.divisor = 1 + tf.nn.softplus(excess)
 
-    def step(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Slots, rate: tf.Tensor
-    ) -> tuple[tf.Tensor, Slots]:
-        direction, history = self._direction(gradient, slots)
-        return -rate * (direction / self._untracked.divisor), [history]
+    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
+        direction, history = self._direction(parameter)
+        return -learning_rate * (direction / self._untracked.divisor), [history]
 
-    def _direction(self, gradient: tf.Tensor, slots: Slots) -> tuple[tf.Tensor, tf.Tensor]:
-        history = self._settings["mu"] * slots[0] + gradient
+    def _direction(self, parameter: Parameter) -> tuple[tf.Tensor, tf.Tensor]:
+        gradient = parameter.gradient
+        history = self._settings["mu"] * parameter.slots[0] + gradient
         return gradient * self._gain(tf.sign(gradient) * tf.sign(history)), history
 
     def _gain(self, agreement: tf.Tensor) -> tf.Tensor:

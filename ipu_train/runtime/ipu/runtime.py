@@ -1,12 +1,8 @@
-"""Training on IPUs, by the Poplar SDK's own `fit`.
-
-Written from the source of SDK 3.4 and tested against a double of it. It has not run on hardware.
-"""
+"""Training and validating on IPUs, by the Poplar SDK's own `fit` and `predict`."""
 
 from __future__ import annotations
 
 import logging
-from functools import partial
 from typing import Any, Iterator
 
 import numpy as np
@@ -20,15 +16,17 @@ from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.catalog import Architecture
-from ipu_train.model.stages import split_into_stages
-from ipu_train.normalization.carriers import carrier_of
-from ipu_train.runtime import ipu_config, objective
+from ipu_train.runtime import objective
+from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster
+from ipu_train.runtime.ipu import config as ipu_config
+from ipu_train.runtime.ipu import models
+from ipu_train.runtime.ipu.metrics import MetricChannel
 
 log = logging.getLogger(__name__)
 
-_POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
+_REPORTED = 1 + len(objective.METRICS)
 
 
 class IpuRuntime(Runtime):
@@ -49,6 +47,9 @@ class IpuRuntime(Runtime):
         else:
             strategy = ipu.ipu_strategy.IPUStrategy()
         super().__init__(settings, strategy, cluster)
+        self.returns_results = not ipu_config.uses_synthetic_data()
+        if not self.returns_results:
+            log.warning("With synthetic data on the IPU, only the speed is measured.")
         self._seed = 0
         self._classifier: tuple[Architecture, keras.Model] | None = None
 
@@ -70,26 +71,20 @@ class IpuRuntime(Runtime):
             (self._seed + updates.start) % 2**31, experimental_identical_replicas=True
         )
 
-        def report(execution: int, logs: dict[str, Any]) -> None:
-            # With synthetic data on the IPU, nothing comes back from it.
-            names = ["loss", *(metric.__name__ for metric in objective.METRICS)]
-            local = np.array([logs.get(name, np.nan) for name in names], np.float32)
-            means = (self.cluster.add(local) / self.cluster.size).tolist()
+        def report(execution: int, _: dict[str, Any]) -> None:
+            means = self._metrics.take_means() if self.returns_results else [np.nan] * _REPORTED
             update = updates.start + (execution + 1) * report_period
             self.model.stop_training = not listener(Progress(update, *means))
 
         def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-            return objective.example_losses(settings, labels, logits)
+            losses = objective.example_losses(settings, labels, logits)
+            values = [losses, *(metric(labels, logits) for metric in objective.METRICS)]
+            return self._metrics.send(losses, tf.stack([tf.reduce_mean(x) for x in values]))
 
         with self.strategy.scope():
             self._set_training_options()
             # One counts per replica, the other over this instance's replicas.
-            self.model.compile(
-                self.optimizer,
-                loss,
-                metrics=list(objective.METRICS),
-                steps_per_execution=report_period * count,
-            )
+            self.model.compile(self.optimizer, loss, steps_per_execution=report_period * count)
             self.model.fit(
                 dataset,
                 epochs=len(updates) // report_period,
@@ -109,13 +104,16 @@ class IpuRuntime(Runtime):
         model_weights.write(model_weights.named_variables(model), weights)
         with self.strategy.scope():
             logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
-        yield logits, np.concatenate([labels.numpy() for _, labels in dataset])
+        labels = np.concatenate([labels.numpy() for _, labels in dataset])
+        if not self.returns_results:  # The SDK makes up zeros, and for one replica only.
+            logits = np.full((len(labels), logits.shape[1]), np.nan)
+        yield logits, labels
 
     def _build_model(
         self, architecture: Architecture, seed: int, noise: NoiseSettings
     ) -> keras.Model:
         self._seed = seed
-        return self._build_for_ipu(architecture, seed=seed, noise=noise)
+        return models.build(architecture, self.settings, seed=seed, noise=noise)
 
     def _batch(self) -> BatchConfig:
         return self.settings.batch
@@ -126,79 +124,50 @@ class IpuRuntime(Runtime):
     def _local(self, replicas: int) -> int:
         return replicas // self.cluster.size
 
-    def _build_for_ipu(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
-        if architecture.norm_layer["name"] == "group_norm":
-            try:
-                from ipu_tensorflow_addons.keras.layers import GroupNormalization
-            except ImportError:
-                raise UserError(
-                    "group_norm on an IPU needs the SDK's ipu_tensorflow_addons wheel: install it."
-                ) from None
-            # Its default groups every nth channel, which no other device would reproduce.
-            kwargs["group_norm_class"] = partial(GroupNormalization, strided_channel_grouping=False)
-        return architecture.build(_POLICIES[self.settings.precision], "uint8", **kwargs)
+    def _extend_optimizer(self, optimizer_class: Any) -> Any:
+        self._metrics = MetricChannel(self.model, _REPORTED)
+        return self._metrics.receiving(optimizer_class)
 
     def _set_training_options(self) -> None:
         settings, model = self.settings, self.model
         model.set_infeed_queue_options(prefetch_depth=settings.prefetch_depth)
         shared = {
             "gradient_accumulation_steps_per_replica": settings.gradient_accumulation_count,
-            # The default is a sum, which would multiply the moments by the count.
+            # A sum could overflow in float16. Each accumulator has its variable's dtype.
             "gradient_accumulation_reduction_method": "running_mean",
             # True would force it, and fail where there is no remote memory.
             "offload_weight_update_variables": None
             if settings.optimizer_state_offloading
             else False,
         }
-        if not settings.pipeline_splits:
-            model.set_gradient_accumulation_options(dtype=_accumulator_dtype, **shared)
-            model.set_replication_options("MEAN")
+        if len(self.stages) == 1:
+            model.set_gradient_accumulation_options(**shared)
             if settings.accelerator_side_reduction:
                 log.info("accelerator-side-reduction is not applied: it needs a pipeline.")
             return
-        self._set_pipeline(
+        models.set_pipeline(
             model,
-            gradient_accumulation_dtype=_accumulator_dtype,
+            self.stages,
+            settings,
             accumulate_outfeed=settings.accelerator_side_reduction,
             backward_propagation_stages_poplar_options=ipu_config.stage_options(settings),
             **shared,
         )
 
-    def _set_pipeline(self, model: keras.Model, **options: Any) -> None:
-        settings = self.settings
-        stages = split_into_stages(model, settings.pipeline_splits)
-        stage_of = {
-            layer.name: index for index, stage in enumerate(stages) for layer in stage.layers
-        }
-        # PopDist refuses the `PipelineStage` scope, so stages are assigned afterwards.
-        assignments = model.get_pipeline_stage_assignment()
-        for assignment in assignments:
-            assignment.pipeline_stage = stage_of[assignment.layer.name]
-        model.set_pipeline_stage_assignment(assignments)
-        model.set_pipelining_options(
-            device_mapping=list(settings.stage_devices),
-            pipeline_schedule=ipu.pipelining_ops.PipelineSchedule[settings.pipeline_schedule],
-            forward_propagation_stages_poplar_options=ipu_config.stage_options(settings),
-            **options,
-        )
-
     def _validation_model(self, architecture: Architecture, steps_per_replica: int) -> keras.Model:
+        settings = self.settings
         if self._classifier is None:
-            ipus = self.settings.ipus_per_replica if self._pipelined_validation else 1
-            config = ipu_config.make_config(self.settings, training=False)
-            ipu_config.attach(config, self.settings, self._validation_replicas, ipus)
+            ipus = settings.ipus_per_replica if self._pipelined_validation else 1
+            config = ipu_config.make_config(settings, training=False)
+            ipu_config.attach(config, settings, self._validation_replicas, ipus)
         if self._classifier is None or self._classifier[0] != architecture:
             with self.strategy.scope():
-                model = self._build_for_ipu(architecture, stock=True)
+                model = models.build(architecture, settings)
                 if self._pipelined_validation:
-                    self._set_pipeline(model)
+                    models.set_pipeline(model, plan_stages(model, settings, None), settings)
                 model.compile(steps_per_execution=steps_per_replica)
             self._classifier = architecture, model
         return self._classifier[1]
-
-
-def _accumulator_dtype(variable: tf.Variable) -> tf.DType:
-    return tf.float32 if carrier_of(variable) else variable.dtype
 
 
 def _validation_layout(settings: Settings, distributed: bool) -> tuple[int, bool]:

@@ -1,0 +1,46 @@
+"""What the library has to know of the Poplar SDK, without ever importing it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+
+class SdkAccumulation(NamedTuple):
+    count: int  # type: ignore[assignment]
+    sums: bool
+
+
+def is_ipu_strategy(strategy: tf.distribute.Strategy | None = None) -> bool:
+    """Whether this strategy, or else the one in scope, is one of the SDK's."""
+    names = [cls.__name__ for cls in type(strategy or tf.distribute.get_strategy()).__mro__]
+    return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
+
+
+def is_pipelined(model: Any) -> bool:
+    return hasattr(model, "_is_pipelined") and model._is_pipelined()
+
+
+def sdk_accumulation(model: Any) -> SdkAccumulation | None:
+    """How the SDK's `fit` is set to accumulate this model's gradients. The SDK has no getter."""
+    if not hasattr(model, "_gradient_accumulation_reduction_method"):
+        return None
+    if is_pipelined(model):
+        count = model._pipelining_gradient_accumulation_steps_per_replica
+    else:
+        count = model._gradient_accumulation_steps_per_replica
+    return SdkAccumulation(count or 1, model._gradient_accumulation_reduction_method.name == "SUM")
+
+
+def fused_batch_norm_takes_float16() -> bool:
+    """Whether its scale and offset may be float16, as only Graphcore's TensorFlow allows."""
+    with tf.Graph().as_default():
+        images, vector = tf.zeros([1, 1, 1, 1], tf.float16), tf.zeros([1], tf.float16)
+        try:
+            tf.raw_ops.FusedBatchNormV3(
+                x=images, scale=vector, offset=vector, mean=vector, variance=vector
+            )
+        except TypeError:
+            return False
+    return True

@@ -1,0 +1,81 @@
+"""L2 regularization as part of any optimizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_train import arguments
+from ipu_train.compat import generation, keras
+from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
+
+# Saved files name every such class by this, and hold the rest under this key of its config.
+_SAVED_CLASS_NAME = "IpuTrainL2Optimizer"
+_CONFIG_KEY = "ipu_train_l2"
+
+
+def add_l2_regularization(optimizer_class: Any, l2_regularization: float) -> type:
+    """A subclass that adds `l2_regularization * w` to the gradient of every trained weight.
+
+    The term is added once per weight update, after unscaling and clipping. It never reaches the
+    moving statistics of a batch norm. The order of the `add_*` functions does not matter.
+
+    Args:
+        optimizer_class: A Keras optimizer class, or the result of another `add_*` function.
+        l2_regularization: The coefficient. It equals a penalty of half of it times `w**2`.
+
+    Example:
+        optimizer = ipu_train.add_l2_regularization(keras.optimizers.SGD, 1e-4)(0.1)
+    """
+    check_optimizer_class(optimizer_class)
+    l2 = arguments.number("l2_regularization", l2_regularization)
+    attributes: dict[str, Any] = {"__module__": __name__}
+    if issubclass(optimizer_class, L2Regularized):
+        bases: tuple[type, ...] = (optimizer_class,)
+        attributes["l2_regularization"] = optimizer_class.l2_regularization + l2
+    else:
+        # The hooks come last, so that an update rule sees gradients that have the term already.
+        bases = (L2Regularized, optimizer_class, generation.PenaltyHooks)
+        attributes.update(l2_regularization=l2, _unregularized=optimizer_class)
+    if not hasattr(optimizer_class, "_base"):
+        return type(_SAVED_CLASS_NAME, bases, attributes)
+    # A class from the other `add_*` functions is saved as its base, which has to have the term.
+    base: Any = add_l2_regularization(optimizer_class._base, l2)
+    attributes.update(_base=base, _unregularized=base._unregularized)
+    return type(optimizer_class.__name__, bases, attributes)
+
+
+class L2Regularized:
+    """What `add_l2_regularization` adds to an optimizer class."""
+
+    l2_regularization: float
+    _unregularized: type
+
+    def penalized(self, gradient: Any, variable: Any) -> tf.Tensor:
+        gradient = tf.convert_to_tensor(gradient)
+        weight = tf.convert_to_tensor(generation.tf_variable(variable))
+        return gradient + self.l2_regularization * tf.cast(weight, gradient.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        base = keras.utils.get_registered_name(self._unregularized)
+        own = {"base": base, "l2_regularization": self.l2_regularization}
+        return {**super().get_config(), _CONFIG_KEY: own}  # type: ignore[misc]
+
+    @classmethod
+    def class_of(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        """The class that wrote this config."""
+        own = config[_CONFIG_KEY]
+        base = optimizer_class_named(own["base"], custom_objects)
+        return add_l2_regularization(base, own["l2_regularization"])
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        if cls is L2Regularized:
+            return cls.class_of(config, custom_objects).from_config(config, custom_objects)
+        rest = {name: value for name, value in config.items() if name != _CONFIG_KEY}
+        with keras.utils.custom_object_scope(custom_objects or {}):
+            return super().from_config(rest)  # type: ignore[misc]
+
+
+keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = L2Regularized

@@ -1,0 +1,1 @@
+"""The recipes' update rules, a file each."""

@@ -1,0 +1,26 @@
+"""RMSprop with momentum."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import tensorflow as tf
+
+from ipu_train.compat import keras
+from ipu_train.optimizers.rules.base import Parameter, Slots, UpdateRule
+
+
+@keras.utils.register_keras_serializable("ipu_train")
+class RMSprop(UpdateRule):
+    """`v = momentum * v - learning_rate * g / sqrt(mean_square + epsilon)`, then `w += v`."""
+
+    defaults: ClassVar = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7}
+    slot_names = ("velocity", "mean_square")
+
+    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
+        rho, momentum, epsilon = (self._settings[x] for x in ("rho", "momentum", "epsilon"))
+        _, _, gradient, slots = parameter
+        mean_square = rho * slots[1] + (1 - rho) * tf.square(gradient)
+        descent = -learning_rate * tf.math.divide_no_nan(gradient, tf.sqrt(mean_square + epsilon))
+        velocity = momentum * slots[0] + descent
+        return velocity, [velocity, mean_square]
