@@ -71,3 +71,22 @@ def cli(tmp_path, monkeypatch, capsys):
     runner = Cli(capsys)
     monkeypatch.setattr("ipu_train.runtime.portable._count_devices", lambda _: runner.devices)
     return runner
+
+
+@pytest.fixture
+def device(request):
+    chosen = request.config.getoption("--device")
+    if chosen == "double":
+        request.getfixturevalue("machine")
+    return "ipu" if chosen == "double" else chosen
+
+
+@pytest.fixture
+def machine(request):
+    if request.config.getoption("--device") != "double":
+        pytest.skip("reads the double's records")
+    from tests.ipu_double import machine
+
+    machine.reset()
+    yield machine
+    machine.reset()

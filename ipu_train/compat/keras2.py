@@ -185,12 +185,17 @@ class WrapperHooks(keras.optimizers.Optimizer):
             self.iterations.assign_add(1)
 
 
-class PenaltyHooks(keras.optimizers.Optimizer):
+class _PenaltyHooks(keras.optimizers.Optimizer):
     """Passes each gradient, once clipped, through `self.penalized`."""
 
     def _transform_gradients(self, grads_and_vars: Any) -> Any:
         pairs = super()._transform_gradients(grads_and_vars)
         return [(self.penalized(gradient, variable), variable) for gradient, variable in pairs]
+
+
+def with_penalty_hooks(optimizer_class: type) -> tuple[type, ...]:
+    """Base classes, in the order that lets an update rule see the penalized gradients."""
+    return optimizer_class, _PenaltyHooks
 
 
 class RuleHooks(keras.optimizers.Optimizer):

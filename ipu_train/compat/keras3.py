@@ -169,7 +169,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self._update.review_training()
 
 
-class PenaltyHooks(keras.optimizers.Optimizer):
+class _PenaltyHooks(keras.optimizers.Optimizer):
     """Passes each gradient, once clipped and reduced, through `self.penalized`."""
 
     def _distributed_tf_update_step(self, strategy: Any, pairs: Any, learning_rate: Any) -> None:
@@ -178,6 +178,11 @@ class PenaltyHooks(keras.optimizers.Optimizer):
             (self.penalized(strategy.experimental_local_results(g)[0], v), v) for g, v in pairs
         ]
         super()._distributed_tf_update_step(strategy, pairs, learning_rate)
+
+
+def with_penalty_hooks(optimizer_class: type) -> tuple[type, ...]:
+    """Base classes, in the order that lets an update rule see the penalized gradients."""
+    return _PenaltyHooks, optimizer_class
 
 
 class RuleHooks(keras.optimizers.Optimizer):

@@ -56,9 +56,7 @@ class PipelineOptions:
     def check_pipeline(self, accumulation_count: int, images_per_step: int, training: bool) -> None:
         stages, devices, schedule = self.num_stages, self.stage_devices, self.pipeline_schedule
         if self.pipeline_stages and self.pipeline_splits:
-            raise UserError(
-                "pipeline-stages chooses the pipeline-splits: give only one of the two."
-            )
+            raise UserError("pipeline-stages chooses the pipeline-splits: give only one of them.")
         if self.recomputation and stages == 1:
             raise UserError(
                 "recomputation works stage by stage: give pipeline-splits or pipeline-stages too."

@@ -84,8 +84,8 @@ class MomentChannel(threading.local):
             own, later = Shifted(*gradients[:3]), Shifted(*gradients[3:])
             change, pooled = _merge(own, later) if call.followed else (own[:2], own)
             self._last_count = (current_graph(), pooled.count)
-            # The SDK's running mean takes apart a gradient that ends in an addition.
-            return [*map(tf.identity, change), *(pooled if earlier_link else ())]
+            # The SDK's mean takes apart a gradient that ends in a sum, even behind an identity.
+            return [*map(tf.stop_gradient, change), *(pooled if earlier_link else ())]
 
         def report(upstream: tf.Tensor) -> list[tf.Tensor]:
             self._note_backward(call)

@@ -35,8 +35,7 @@ def add_l2_regularization(optimizer_class: Any, l2_regularization: float) -> typ
         bases: tuple[type, ...] = (optimizer_class,)
         attributes["l2_regularization"] = optimizer_class.l2_regularization + l2
     else:
-        # The hooks come last, so that an update rule sees gradients that have the term already.
-        bases = (L2Regularized, optimizer_class, generation.PenaltyHooks)
+        bases = (L2Regularized, *generation.with_penalty_hooks(optimizer_class))
         attributes.update(l2_regularization=l2, _unregularized=optimizer_class)
     if not hasattr(optimizer_class, "_base"):
         return type(_SAVED_CLASS_NAME, bases, attributes)

@@ -170,7 +170,7 @@ class PipelineCosts:
 
 
 def _least_worst(costs: Sequence[np.ndarray]) -> tuple[float, list[int]]:
-    """The borders that keep the dearest stage cheapest. `costs[stage][start, end]` is one's cost."""
+    """The least possible largest `costs[stage][start, end]`, and the borders that give it."""
     count = len(costs[0])
     forwards = np.triu(np.ones((count, count), bool), 1)
     worst, choices = np.where(np.arange(count) == 0, 0.0, np.inf), []

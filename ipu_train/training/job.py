@@ -56,7 +56,14 @@ class Job:
 
 def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> Job:
     """Loads the data and builds the model. A `resumed` run's weights come from its checkpoint."""
-    assert settings.seed is not None
+    # Making a variable is an exchange between workers, so all must agree to go on before that.
+    inputs = on_every_worker(runtime.cluster, lambda: _read_inputs(settings, resumed))
+    return on_every_worker(runtime.cluster, lambda: _build(settings, runtime, *inputs))
+
+
+def _read_inputs(
+    settings: Settings, resumed: Manifest | None
+) -> tuple[ImageData, Plan, Architecture, StartingWeights | None]:
     data = load_checked_data(settings)
     plan = Plan.of(settings, data.train.size)
     architecture, start = architecture_for(settings, data), None
@@ -66,6 +73,18 @@ def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> 
     elif settings.init_from:
         start = read_starting_weights(settings.init_from, settings.model_name)
         architecture = start.adapt(architecture, settings.pixel_norm)
+    return data, plan, architecture, start
+
+
+def _build(
+    settings: Settings,
+    runtime: Runtime,
+    data: ImageData,
+    plan: Plan,
+    architecture: Architecture,
+    start: StartingWeights | None,
+) -> Job:
+    assert settings.seed is not None
     if settings.norm_layer["name"] == "batch_norm":
         log.info(
             "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",

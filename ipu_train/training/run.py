@@ -145,7 +145,7 @@ def _train(
 ) -> dict[str, Any]:
     cluster = runtime.cluster
     manifest = Manifest(resumed.architecture, opening.training_examples or 0) if resumed else None
-    job = on_every_worker(cluster, lambda: assemble(settings, runtime, manifest))
+    job = assemble(settings, runtime, manifest)
     if settings.compile_only:
         return results.compile_programs(job)
     trainer = Trainer(job, directory, resumed)

@@ -6,8 +6,8 @@ import json
 import pytest
 import tensorflow as tf
 
-from tests.application.test_ipu_runtime import machine  # noqa: F401 (a fixture)
 from tests.ipu_double import MODULES, config, model_options, strategy
+from tests.ipu_double.model_execution import ModelExecution
 from tests.support import SHARED, examples, needs_keras_2, needs_shared, small_network
 
 pytestmark = needs_keras_2
@@ -47,6 +47,9 @@ def test_the_double_matches_the_recorded_api():
     recorded.update(
         {f: methods[name] for name, f in vars(model_options.ModelOptions).items() if name[0] != "_"}
     )
+    export = ModelExecution.export_for_ipu_serving
+    base = api["keras_model_extensions"]["KerasExtensionBase"]["methods"]
+    recorded[export] = base[export.__name__]
     for module, members in MODULES.items():
         for name, member in members.items():
             if module.startswith("popdist"):
@@ -75,6 +78,7 @@ def fit(
     count=4,
     drop_remainder=True,
     features=tf.float32,
+    optimizer=tf.keras.optimizers.SGD,
     **accumulation,
 ):
     ipus = config.IPUConfig()
@@ -83,7 +87,7 @@ def fit(
     with strategy.IPUStrategyV1().scope():
         model = small_network(None)
         model.set_gradient_accumulation_options(count, **accumulation)
-        model.compile(tf.keras.optimizers.SGD(1.0), "mse", steps_per_execution=steps_per_execution)
+        model.compile(optimizer(1.0), "mse", steps_per_execution=steps_per_execution)
         before = model.get_weights()[0]
         dataset = tf.data.Dataset.from_tensor_slices(examples(2)).batch(2, drop_remainder).repeat()
         dataset = dataset.map(lambda x, y: (tf.cast(x, features), y))
@@ -112,6 +116,7 @@ def test_fit_sums_over_accumulation_by_default_and_always_over_replicas():
         ({"drop_remainder": False}, "fully defined"),
         ({"gradient_accumulation_dtype": tf.float32}, "does not take"),
         ({"features": tf.float64}, "cannot run"),
+        ({"optimizer": type("Own", (tf.keras.optimizers.SGD,), {"minimize": None})}, "minimize"),
     ],
 )
 def test_fit_refuses(changes, phrase):

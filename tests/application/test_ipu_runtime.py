@@ -1,6 +1,8 @@
 """The IPU runtime, on the SDK's double or, with `--device`, on the real SDK."""
 
+import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,43 +11,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train import BatchConfig, add_gradient_accumulation_to_optimizer, wrap_optimizer
-from ipu_train.compat import keras
 from tests.application.test_experimental_recipes import KIT, NOISE, SPIKING
-from tests.commands import events, final_state, short_run, summary
+from tests.commands import events, final_state, short_run, summary, write_mnist
 from tests.support import (
     ROOT,
-    SHARED,
     assert_all_close,
-    examples,
     needs_keras_2,
-    needs_shared,
-    small_network,
-    take_step,
 )
 
 pytestmark = needs_keras_2
 
 STAGES = {"pipeline_splits": ["conv2d_1"], "recomputation": True}
-
-
-@pytest.fixture
-def device(request):
-    chosen = request.config.getoption("--device")
-    if chosen == "double":
-        request.getfixturevalue("machine")
-    return "ipu" if chosen == "double" else chosen
-
-
-@pytest.fixture
-def machine(request):
-    if request.config.getoption("--device") != "double":
-        pytest.skip("reads the double's records")
-    from tests.ipu_double import machine
-
-    machine.reset()
-    yield machine
-    machine.reset()
 
 
 def assert_equals_emulation(cli, device, **changes):
@@ -64,6 +40,8 @@ def assert_equals_emulation(cli, device, **changes):
     assert result["validation_accuracy"] == pytest.approx(
         emulated["validation_accuracy"], abs=0.002
     )
+    for name in ("loss", "accuracy", "confidence"):
+        assert events()[0][name] == pytest.approx(events("emulated")[0][name], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +51,12 @@ def assert_equals_emulation(cli, device, **changes):
         {"loss_scaling": 128, "optimizer": "lars"},
         {"num_replicas": 4, "auto_loss_scaling": True},
         {**STAGES, "pipeline_validation_model": True, "validation_micro_batch_size": 300},
-        {**STAGES, "num_replicas": 2, "pipeline_schedule": "Interleaved"},
+        {
+            "pipeline_stages": 2,
+            "num_replicas": 2,
+            "pipeline_schedule": "Interleaved",
+            "accelerator_side_reduction": True,
+        },
         {"norm_layer": {"name": "group_norm", "num_groups": 4}},
     ],
     ids=["plain", "accumulated", "replicated", "pipelined", "replicated pipeline", "group norm"],
@@ -82,8 +65,6 @@ def test_ends_where_emulation_does(cli, device, changes):
     if device == "ipu-model" and "num_replicas" in changes:
         pytest.skip("the IPU Model has one replica")
     assert_equals_emulation(cli, device, **changes)
-    if "pipeline_splits" not in changes:
-        assert events()[0]["loss"] == pytest.approx(events("emulated")[0]["loss"], 1e-4)
 
 
 @pytest.mark.parametrize(("changes", "ipus"), [({}, 1), (STAGES, 2)])
@@ -112,10 +93,10 @@ def test_a_spiking_network_and_the_kit(cli, device):
     assert_equals_emulation(cli, device, **SPIKING, **KIT, weight_updates_per_epoch=1)
 
 
-def test_noise_in_a_pipeline_writes_no_variable(cli, device):
+def test_noise_in_a_pipeline_neither_writes_nor_captures_a_variable(cli, device):
     staged = {**STAGES, "num_epochs": 1, "device": device}
     cli.train(**staged, run_dir="quiet")
-    cli.train(**staged, **NOISE)
+    cli.train(**staged, **NOISE, auto_loss_scaling=True)
     assert summary()["weight_updates"] == 3
     assert events()[0]["loss"] != events("quiet")[0]["loss"]
 
@@ -209,6 +190,7 @@ def test_without_hardware(cli, machine):
     [
         ({"num_replicas": 4}, "Cannot get 4 IPU(s)"),
         ({"num_replicas": 3}, "powers of two"),
+        ({"prefetch_depth": 256}, "at most 255"),
         ({"precision": "bf16.32"}, "no bfloat16"),
         ({"num_replicas": 2, "device": "ipu-model"}, "one replica"),
     ],
@@ -219,47 +201,78 @@ def test_what_the_ipus_cannot_do(cli, machine, changes, phrase):
     assert not Path("run").exists()
 
 
-def test_wrap_optimizer_leaves_accumulation_to_the_sdk(device):
-    from tensorflow.python import ipu
+def test_two_instances_end_where_one_cpu_does(cli, machine, tmp_path):
+    options = {"global_batch_size": 32, "num_epochs": 1, "validation": True, "num_replicas": 4}
+    cli.train(**options, run_dir="emulated")
+    # Only the chief knows a drawn seed, a checkpoint to resume from, or the run directory.
+    for epochs, seed in ((1, 7), (2, None)):
+        flags = short_run(**{**options, "num_epochs": epochs}, device="ipu", seed=seed)
+        outcomes = poprun(tmp_path, [flags, flags], replicas=4)
+        assert [status for status, _ in outcomes] == [0, 0], outcomes
+        assert_all_close(final_state("0/run"), final_state("emulated"), 1e-4)
+        assert events("0/run")[-1]["loss"] == pytest.approx(events("emulated")[-1]["loss"], 1e-4)
+        assert summary("0/run")["validation_accuracy"] == pytest.approx(
+            summary("emulated")["validation_accuracy"], abs=0.002
+        )
+        cli.train(**{**options, "num_epochs": 2}, run_dir="emulated")
+    assert not os.listdir("1")
 
-    config, batch, (inputs, targets) = ipu.config.IPUConfig(), BatchConfig(4, 1, 2), examples(4)
-    config.auto_select_ipus = 1
-    config.configure_ipu_system()
-    strategy, expected = ipu.ipu_strategy.IPUStrategy(), small_network()
-    targets = np.zeros_like(targets)
-    with strategy.scope():
-        model = small_network()
-        model.compile(
-            wrap_optimizer(model, keras.optimizers.SGD(0.1), batch), "mse", steps_per_execution=2
+
+def test_a_mistake_on_one_instance_stops_both(machine, tmp_path):
+    write_mnist(tmp_path / "data")
+    flags = short_run(device="ipu", num_replicas=2, dataset="mnist")
+    (tmp_path / "partial").mkdir()
+    (tmp_path / "partial" / "train-images-idx3-ubyte").touch()
+    both = [[*flags, f"--dataset-path={tmp_path / name}"] for name in ("data", "partial")]
+    for status, output in poprun(tmp_path, both, replicas=2):
+        assert (status, "On worker 1" in output, "Traceback" in output) == (2, True, False), output
+
+
+def poprun(folder, flags_by_instance, replicas):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    processes = []
+    for index, flags in enumerate(flags_by_instance):
+        (folder / str(index)).mkdir(exist_ok=True)
+        layout = map(str, (port, index, len(flags_by_instance), replicas, 1))
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.ipu_double.instances", *layout, *flags],
+                cwd=folder / str(index),
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
         )
-        model.fit(
-            tf.data.Dataset.from_tensors((inputs, targets)).repeat(), steps_per_epoch=2, verbose=0
-        )
-        doubly = add_gradient_accumulation_to_optimizer(keras.optimizers.SGD, batch)()
-        with pytest.raises(ValueError, match="the SDK accumulates"):
-            strategy.run(tf.function(take_step), (small_network(None), doubly, inputs, targets))
-    take_step(
-        expected,
-        wrap_optimizer(expected, keras.optimizers.SGD(0.1), BatchConfig(4, 1, 1)),
-        inputs,
-        targets,
+    try:
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        return [(process.returncode, output) for process, output in zip(processes, outputs)]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_synthetic_data_on_the_ipu_reports_speed_and_no_score(cli, machine):
+    cli.train(device="ipu", synthetic_data="ipu", num_replicas=2, validation=True)
+    assert summary()["validation_accuracy"] is None
+    assert summary()["images_per_second"] > 0
+    assert [event["loss"] for event in events()] == [None, None]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_export_for_ipu_serving_agrees_with_the_plain_export(cli, machine, stages):
+    cli.train()
+    machine.attached_ipus = 0
+    cli.ok("export", "run", "--output", "plain")
+    serving = ["--micro-batch-size", 3, "--precision", "32.32", "--pipeline-stages", stages]
+    cli("export", "run", "--output", "ipu", *serving).refused("add --device ipu")
+    cli.ok("export", "run", "--output", "ipu", "--device", "ipu", *serving)
+    assert (machine.ipus, machine.exported[0]._stages()) == (stages, stages)
+    images = tf.constant(np.random.default_rng(0).integers(0, 256, (3, 20, 17, 1)), tf.float32)
+    plain, served = (
+        tf.saved_model.load(name).signatures["serving_default"](images=images)["probabilities"]
+        for name in ("plain", "ipu")
     )
-    assert_all_close(model.get_weights(), expected.get_weights(), 1e-4)
-
-
-@needs_shared
-def test_graphcores_own_batch_norm_test_passes_unchanged(request):
-    plugin = ["-p", "tests.ipu_double.plugin"] * (request.config.getoption("--device") == "double")
-    example = SHARED / "examples" / "test_batch_norm.py"
-    command = [
-        sys.executable,
-        "-B",
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-        *plugin,
-        str(example),
-    ]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
+    assert_all_close([served], [plain])
+    assert len(json.loads(Path("ipu/assets.extra/classes.json").read_text())) == 10

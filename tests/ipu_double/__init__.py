@@ -12,7 +12,7 @@ import types
 
 import tensorflow as tf
 
-from tests.ipu_double import config, model_options, strategy
+from tests.ipu_double import backend, config, model_options, strategy
 from tests.ipu_double.config import machine
 from tests.ipu_double.model_execution import ModelExecution
 
@@ -36,8 +36,8 @@ MODULES = {
     "popdist": {
         "init": lambda: None,
         "isPopdistEnvSet": lambda: machine.poprun is not None,
-        "getInstanceIndex": lambda: 0,
-        "getNumInstances": lambda: 1,
+        "getInstanceIndex": lambda: machine.instances.index,
+        "getNumInstances": lambda: machine.instances.count,
         "getNumTotalReplicas": lambda: machine.poprun[0],
         "getNumIpusPerReplica": lambda: machine.poprun[1],
     },
@@ -50,6 +50,7 @@ def install():
         for name, members in MODULES.items():
             vars(_module(name)).update(members)
         _extend_models_made_in_scope()
+        _change_tensorflow_as_graphcore_does()
 
 
 def _module(name):
@@ -67,16 +68,58 @@ def _extend_models_made_in_scope():
 
     # Graphcore's Keras allows mixed precision under its own strategies.
     loss_scale_optimizer.strategy_supports_loss_scaling = lambda: True
-
-    extended = type("Functional", (ModelExecution, Functional), {})
-    initialize = Functional.__init__
+    initialize = tf.keras.layers.Layer.__init__
 
     @functools.wraps(initialize)
     def initialize_and_extend(self, *args, **kwargs):
         initialize(self, *args, **kwargs)
-        strategies = (strategy.IPUStrategyV1, strategy.PopDistStrategy)
-        if type(self) is Functional and isinstance(tf.distribute.get_strategy(), strategies):
-            self.__class__ = extended
+        is_new = isinstance(self, tf.keras.Model) and not isinstance(self, ModelExecution)
+        if is_new and strategy.in_ipu_scope():
+            self.__class__ = _extended(type(self))
             self.sdk = model_options.Recorded()
 
-    Functional.__init__ = initialize_and_extend
+    @functools.lru_cache(None)
+    def _extended(kind):
+        # A subclass's own methods still come first, as they do in the SDK.
+        stock = kind in (Functional, tf.keras.Sequential, tf.keras.Model)
+        bases = (ModelExecution, kind) if stock else (kind, _extended(tf.keras.Model))
+        return type(kind.__name__, bases, {})
+
+    tf.keras.layers.Layer.__init__ = initialize_and_extend
+
+
+def _change_tensorflow_as_graphcore_does():
+    from keras.layers.normalization.batch_normalization import BatchNormalizationBase
+    from tensorflow.python.data.ops.dataset_ops import DatasetV2
+
+    tf.raw_ops.FusedBatchNormV3 = backend.with_float16_parameters(tf.raw_ops.FusedBatchNormV3)
+
+    # The stock layer keeps its statistics in float16 if that is its dtype.
+    stock_dtype = BatchNormalizationBase._param_dtype.fget
+    BatchNormalizationBase._param_dtype = property(
+        lambda self: self.dtype if strategy.in_ipu_scope() else stock_dtype(self)
+    )
+
+    iterate = DatasetV2.__iter__
+
+    def iterate_on_the_host(self):
+        if tf.executing_eagerly() and strategy.in_ipu_scope():
+            return _Infeed(iterate(self))
+        return iterate(self)
+
+    DatasetV2.__iter__, DatasetV2.on_host = iterate_on_the_host, iterate
+
+
+class _Infeed:
+    """In a strategy's scope a dataset feeds the IPU, and the host cannot read it."""
+
+    def __init__(self, iterator):
+        self._iterator = iterator
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if tf.executing_eagerly():
+            raise RuntimeError("Only a function on the IPU can read an infeed.")
+        return next(self._iterator)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from tests.ipu_double.instances import Instances
+
 SelectionOrder = enum.Enum("SelectionOrder", "AUTO ZIGZAG SNAKE HOOF")
 DeviceConnectionType = enum.Enum("DeviceConnectionType", "ALWAYS ON_DEMAND PRE_COMPILE NEVER")
 MergeRemoteBuffersBehaviour = enum.Enum(
@@ -88,6 +90,9 @@ class Machine:
 
     attached_ipus: int = 64
     poprun: "tuple[int, int] | None" = None  # Replicas, and IPUs per replica.
+    instances: Instances = field(default_factory=Instances)
+    programs: list = field(default_factory=list)  # The nodes of each compiled function.
+    exported: list = field(default_factory=list)
     configs: list = field(default_factory=list)
     fitted: list = field(default_factory=list)
     seed: "int | None" = None
@@ -97,9 +102,10 @@ class Machine:
 
     @property
     def ipus(self):
+        """Those of this instance."""
         if not self.configs:
             raise RuntimeError("Configure the IPU system first.")
-        return self.configs[-1]["auto_select_ipus"][0]
+        return self.configs[-1]["auto_select_ipus"][0] // self.instances.count
 
 
 machine = Machine()
@@ -142,6 +148,9 @@ class IPUConfig(_Category):
         if values["device_connection.type"] is DeviceConnectionType.PRE_COMPILE:
             if not values["device_connection.version"] or not has_flag("executable_cache_path"):
                 raise ValueError("PRE_COMPILE needs a version and an executable cache.")
+        elif values["device_connection.type"] is DeviceConnectionType.NEVER:
+            if not values["device_connection.version"]:
+                raise ValueError("Without a connection, the chip's version must be given.")
         elif not running_on_ipu_model():
             if not machine.attached_ipus:
                 raise tf.errors.InvalidArgumentError(None, None, "no devices were found")

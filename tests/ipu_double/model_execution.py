@@ -1,14 +1,14 @@
-"""The SDK's `fit` and `predict`: its order of calls to the optimizer, and its constraints."""
+"""The SDK's `fit`, `evaluate`, `predict` and export: the order of calls, and the constraints."""
 
 import itertools
+import os
 
 import numpy as np
 import tensorflow as tf
 
-from tests.ipu_double.config import machine, running_on_ipu_model
-from tests.ipu_double.model_options import ModelOptions, PipelineSchedule
-
-_UNSUPPORTED_DTYPES = {tf.string, tf.bfloat16, tf.float64}
+from tests.ipu_double.backend import compiled
+from tests.ipu_double.config import has_flag, machine, running_on_ipu_model
+from tests.ipu_double.model_options import ModelOptions, PipelineSchedule, Reduction
 
 
 class ModelExecution(ModelOptions):
@@ -16,84 +16,140 @@ class ModelExecution(ModelOptions):
         options = self.sdk.pipelining if self.sdk.stages else self.sdk.accumulation
         self._check_training(options.get("count"))
         count, replicas = options.get("count") or 1, self._replicas()
-        steps = self._steps_per_replica(x, steps_per_epoch, replicas)
-        if int(self._steps_per_execution) % count:
+        steps, per_execution = self._steps(x, steps_per_epoch, replicas)
+        if per_execution % count:
             raise RuntimeError("steps_per_execution must be a multiple of the accumulation count.")
         machine.fitted.append(self)
 
         variables, strategy = self.trainable_weights, self.distribute_strategy
         dtype_of = options.get("gradient_accumulation_dtype") or options.get("dtype")
         dtypes = [dtype_of(v) if callable(dtype_of) else dtype_of or v.dtype for v in variables]
-        micro_step = _compiled(self._micro_step, x.element_spec)
-        if self.sdk.stages and _writes_variables(micro_step):
-            raise RuntimeError("A pipeline stage writes a variable, which is undefined.")
+        micro_step = compiled(self._micro_step, x.element_spec)
 
         def update(gradients_by_replica):
             def apply(gradients):
-                self.optimizer.apply_gradients(zip(gradients, variables))
+                self.optimizer.apply_gradients(list(zip(gradients, variables)))
 
             strategy.extended.run_on_replicas(apply, gradients_by_replica)
 
         specs = [tf.TensorSpec(v.shape, dtype) for v, dtype in zip(variables, dtypes)]
-        with tf.init_scope():
-            self.optimizer._create_all_weights(variables)
-        update = _compiled(update, [specs] * replicas)
+        update = compiled(update, [specs] * replicas)
 
-        batches, self.stop_training = iter(x), False
+        batches, self.stop_training = x.on_host(), False
         for epoch in range(epochs):
-            logs = []
+            losses = [[] for _ in range(replicas)]
+            batches = x.on_host() if steps_per_epoch is None else batches
             for _ in range(steps // count):
                 totals = [[tf.zeros(s.shape, s.dtype) for s in specs] for _ in range(replicas)]
                 for step, replica in itertools.product(range(count), range(replicas)):
-                    gradients, metrics = micro_step(next(batches))
+                    gradients, loss = micro_step(next(batches))
                     totals[replica] = self._accumulated(totals[replica], gradients, step, count)
-                    if replica == replicas - 1 or self.sdk.metric_reduction == "MEAN":
-                        logs.append(metrics)
+                    losses[replica].append(float(loss))
                 update(totals)
-            means = {name: float(np.mean([entry[name] for entry in logs])) for name in logs[0]}
             for callback in callbacks:
-                callback.on_epoch_end(epoch, means)
+                callback.on_epoch_end(epoch, {"loss": self._logged(losses, count)})
             if self.stop_training:
                 return
 
+    def evaluate(self, x, verbose=0, steps=None):
+        replicas, batches = self._inference_steps(x, steps)
+        step = compiled(lambda batch: self._loss(*batch, training=False), x.element_spec)
+        losses = [float(step(batch)) for batch in batches]
+        return self._logged([losses[replica::replicas] for replica in range(replicas)], 1)
+
     def predict(self, x, steps=None):
-        replicas = self._replicas()
-        steps = self._steps_per_replica(x, steps, replicas) * replicas
-        sequential = self.sdk.pipelining.get("pipeline_schedule") == PipelineSchedule.Sequential
-        if self.sdk.stages and not sequential and int(self._steps_per_execution) % self._stages():
-            raise RuntimeError("steps_per_execution must be a multiple of the stages.")
-        forward = _compiled(lambda images: self(images, training=False), x.element_spec)
-        return np.concatenate([forward(images).numpy() for images in x.take(steps)])
+        replicas, batches = self._inference_steps(x, steps)
+        forward = compiled(lambda images: self(images, training=False), x.element_spec)
+        outputs = np.concatenate([forward(images).numpy() for images in batches])
+        if has_flag("use_synthetic_data"):
+            return np.zeros_like(outputs[: len(outputs) // replicas])
+        return outputs
+
+    def export_for_ipu_serving(
+        self,
+        export_dir,
+        batch_size=None,
+        output_names=None,
+        preprocessing_step=None,
+        preprocessing_step_signature=None,
+        postprocessing_step=None,
+        postprocessing_step_signature=None,
+        purge_export_dir=False,
+    ):
+        """In place of a compiled program, the SavedModel holds the model's graph."""
+        if os.path.isdir(export_dir) and os.listdir(export_dir):
+            raise ValueError(f"{export_dir} is not empty.")
+        if self._replicas() != 1:
+            raise ValueError("A served program has one replica.")
+        self._check_inference_pipeline(int(self._steps_per_execution))
+        spec = tf.TensorSpec([batch_size, *self.input.shape[1:]], self.input.dtype)
+        if not spec.shape.is_fully_defined():
+            raise ValueError("The batch size must be known.")
+        program = compiled(lambda images: self(images, training=False), spec)
+        machine.exported.append(self)
+
+        def serve(images):
+            inputs = preprocessing_step(images)
+            if (inputs.shape, inputs.dtype) != (spec.shape, spec.dtype):
+                raise ValueError("The preprocessing step's output is not the model's input.")
+            outputs = program(inputs)
+            (expected,) = postprocessing_step_signature
+            if (outputs.shape, outputs.dtype) != (expected.shape, expected.dtype):
+                raise ValueError("The model's output is not the postprocessing step's input.")
+            return {output_names: postprocessing_step(outputs)}
+
+        module = tf.Module()
+        module.weights, module.serve = (
+            self.weights,
+            tf.function(serve, preprocessing_step_signature),
+        )
+        tf.saved_model.save(module, export_dir, module.serve)
+
+    def _loss(self, inputs, labels, training):
+        outputs = self(inputs, training=training)
+        labels = labels[:, None] if labels.shape.rank == 1 else labels
+        losses = tf.cast(tf.keras.losses.get(self.loss)(labels, outputs), tf.float32)
+        return tf.reduce_mean(losses) + sum(tf.cast(x, tf.float32) for x in self.losses)
 
     def _micro_step(self, batch):
         def on_replica(inputs, labels):
-            outputs = self(inputs, training=True)
-            labels = labels[:, None] if labels.shape.rank == 1 else labels
+            graph = tf.compat.v1.get_default_graph()
+            loss = self._loss(inputs, labels, training=True)
+            forward_ops = graph.get_operations()
             # Without a tape, and divided by the replicas that the strategy knows of.
-            losses = tf.cast(tf.keras.losses.get(self.loss)(labels, outputs), tf.float32)
-            loss = tf.reduce_mean(losses)
             share = loss / self.distribute_strategy.num_replicas_in_sync
             gradients = self.optimizer.get_gradients(share, self.trainable_weights)
             if any(gradient is None for gradient in gradients):
                 raise ValueError("A variable has no gradient.")
-            metrics = self.compiled_metrics._user_metrics or ()
-            scores = {m.__name__: tf.reduce_mean(m(labels, outputs)) for m in metrics}
-            return gradients, {"loss": loss, **scores}
+            if self.sdk.stages:
+                _check_stages(forward_ops, graph.get_operations()[len(forward_ops) :])
+            if self.sdk.reduction is not Reduction.SUM:
+                gradients = [tf.add_n(_addends(gradient)) for gradient in gradients]
+            return gradients, loss
 
         return self.distribute_strategy.run(on_replica, batch)
 
     def _accumulated(self, totals, gradients, step, count):
         keep, take = {
-            "sum": (1, 1),
-            "mean": (1, 1 / count),
-            "running_mean": (step / (step + 1), 1 / (step + 1)),
+            Reduction.SUM: (1, 1),
+            Reduction.MEAN: (1, 1 / count),
+            Reduction.RUNNING_MEAN: (step / (step + 1), 1 / (step + 1)),
         }[self.sdk.reduction]
         return [keep * t + take * tf.cast(g, t.dtype) for t, g in zip(totals, gradients)]
 
+    def _logged(self, losses_by_replica, count):
+        """Each micro-batch sends its replica's running mean, and the host keeps the last."""
+        if has_flag("use_synthetic_data"):
+            return 0.0
+        running = np.cumsum(losses_by_replica, 1) / np.arange(1, len(losses_by_replica[0]) + 1)
+        if self.sdk.stages:
+            kept = count if self.sdk.pipelining.get("accumulate_outfeed") else 1
+            return running[-1, -kept:].mean()
+        return running[:, -1].mean() if self.sdk.metric_reduction == "MEAN" else running[-1, -1]
+
     def _check_training(self, count):
-        kind = type(self.optimizer)
-        if (self.sdk.stages or (count or 1) > 1) and kind.minimize != kind.__bases__[0].minimize:
-            raise ValueError("The optimizer overrides minimize.")
+        if self.sdk.stages or (count or 1) > 1:
+            _check_optimizer(self.optimizer)
         if self._run_eagerly or type(self).train_step is not tf.keras.Model.train_step:
             raise RuntimeError("Neither run_eagerly nor a custom train_step is supported.")
         if not self.sdk.stages:
@@ -106,9 +162,34 @@ class ModelExecution(ModelOptions):
             raise RuntimeError(f"{schedule.name} cannot accumulate {count} over {stages} stages.")
         if schedule == PipelineSchedule.Interleaved and len(set(self._devices())) < stages:
             raise NotImplementedError("Interleaved cannot put two stages on one IPU.")
+        self._check_stage_options()
+        ipus_of = {}
+        for assignment in self.sdk.assignments:
+            layer, stage = assignment.layer, assignment.pipeline_stage
+            if layer.activity_regularizer and stage < stages - 1:
+                raise ValueError("The loss would capture a tensor of an earlier stage.")
+            ipu = self._devices()[stage]
+            if layer.weights and ipus_of.setdefault(layer.name, ipu) != ipu:
+                raise RuntimeError(f"The weights of {layer.name} are used on two IPUs.")
+
+    def _check_stage_options(self):
         for name, value in self.sdk.pipelining.items():
-            if name.endswith("stages_poplar_options") and value and len(value) != stages:
+            if name.endswith("stages_poplar_options") and value and len(value) != self._stages():
                 raise ValueError(f"{name} needs an entry for each stage.")
+
+    def _inference_steps(self, dataset, steps):
+        replicas = self._replicas()
+        steps, per_execution = self._steps(dataset, steps, replicas)
+        self._check_inference_pipeline(per_execution)
+        return replicas, dataset.take(steps * replicas).on_host()
+
+    def _check_inference_pipeline(self, per_execution):
+        if self.sdk.stages:
+            _check_optimizer(self.optimizer)
+            self._check_stage_options()
+            schedule = self.sdk.pipelining.get("pipeline_schedule")
+            if schedule != PipelineSchedule.Sequential and per_execution % self._stages():
+                raise RuntimeError("steps_per_execution must be a multiple of the stages.")
 
     def _stages(self):
         return len(set(self.sdk.stages.values())) or 1
@@ -125,31 +206,40 @@ class ModelExecution(ModelOptions):
             raise RuntimeError(f"The model does not fit the {machine.ipus} configured IPUs.")
         return replicas
 
-    def _steps_per_replica(self, dataset, steps, replicas):
+    def _steps(self, dataset, steps, replicas):
+        """The micro-batches of one replica in an epoch, and in an execution."""
         if not all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(dataset.element_spec)):
             raise ValueError("The dataset's shapes must be fully defined.")
         if steps is None and dataset.cardinality() < 0:
             raise ValueError("A dataset of unknown length needs a step count.")
+        if not 0 < (self.sdk.infeed.get("prefetch_depth") or 3) <= 255:
+            raise ValueError("prefetch_depth must be from 1 to 255.")
         steps = (len(dataset) if steps is None else steps) // replicas
-        if not steps or steps % int(self._steps_per_execution):
+        per_execution = min(int(self._steps_per_execution), steps)
+        if not steps or steps % per_execution:
             raise ValueError("The steps per replica must be a multiple of steps_per_execution.")
-        return steps
+        return steps, per_execution
 
 
-def _compiled(function, specs):
-    """Traces `function`, and refuses what Poplar cannot compile."""
-    traced = tf.function(function, autograph=False).get_concrete_function(specs)
-    for node in _nodes(traced):
-        dtypes = {tf.as_dtype(value.type) for value in node.attr.values() if value.HasField("type")}
-        if dtypes & _UNSUPPORTED_DTYPES:
-            raise TypeError(f"An IPU cannot run {node.name}, which has {dtypes}.")
-    return traced
+def _check_optimizer(optimizer):
+    while isinstance(optimizer, tf.keras.mixed_precision.LossScaleOptimizer):
+        optimizer = optimizer._optimizer
+    if isinstance(optimizer, tf.keras.optimizers.Optimizer):
+        kind, parent = type(optimizer).__mro__[:2]
+        if kind.minimize != getattr(parent, "minimize", kind.minimize):
+            raise ValueError("The optimizer overrides minimize.")
 
 
-def _writes_variables(traced):
-    return any(node.op.startswith("Assign") for node in _nodes(traced))
+def _check_stages(forward_ops, later_ops):
+    if any(op.type.startswith("Assign") for op in forward_ops):
+        raise RuntimeError("A pipeline stage writes a variable, which is undefined.")
+    for op in later_ops:
+        if op.type == "ReadVariableOp" and op.name.startswith("gradients"):
+            raise TypeError(f"The gradient of a stage cannot capture a variable, at {op.name}.")
 
 
-def _nodes(traced):
-    graph = traced.graph.as_graph_def()
-    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+def _addends(gradient):
+    """A mean scales each term of a gradient's last sum by itself, and cannot broadcast them."""
+    if gradient.op.type not in ("Add", "AddN", "AddV2", "Identity"):
+        return [gradient]
+    return [term for operand in gradient.op.inputs for term in _addends(operand)]

@@ -5,6 +5,7 @@ import enum
 import tensorflow as tf
 
 PipelineSchedule = enum.IntEnum("PipelineSchedule", "Grouped Interleaved Sequential", start=0)
+Reduction = enum.Enum("Reduction", "SUM MEAN RUNNING_MEAN")
 
 ACCEPTED_KEYWORDS = {
     "set_gradient_accumulation_options": """offload_weight_update_variables
@@ -29,22 +30,42 @@ class PipelineStageOptions:
 
 
 class StageAssignment:
-    __slots__ = ("layer", "pipeline_stage")
+    """For one call of a layer."""
 
-    def __init__(self, layer):
-        self.layer, self.pipeline_stage = layer, None
+    __slots__ = ("layer", "node_index", "pipeline_stage")
+    is_nested_model = False
+
+    def __init__(self, layer, node_index, pipeline_stage=None):
+        self.layer, self.node_index, self.pipeline_stage = layer, node_index, pipeline_stage
+
+    @property
+    def node(self):
+        return self.layer.inbound_nodes[self.node_index]
 
 
 class Recorded:
     """A plain object, which Keras leaves untracked."""
 
     def __init__(self):
-        self.reduction = "sum"
+        self.reduction = Reduction.SUM
         self.accumulation, self.pipelining, self.infeed, self.stages = {}, {}, {}, {}
+        self.assignments = []
         self.metric_reduction = "NONE"
 
 
 class ModelOptions:
+    """A setter keeps what it is given None for, but always resets the reduction and keywords."""
+
+    # The SDK's private names, which `ipu_train.compat.poplar` reads.
+    _gradient_accumulation_reduction_method = property(lambda self: self.sdk.reduction)
+    _gradient_accumulation_steps_per_replica = property(lambda x: x.sdk.accumulation.get("count"))
+    _pipelining_gradient_accumulation_steps_per_replica = property(
+        lambda self: self.sdk.pipelining.get("count")
+    )
+
+    def _is_pipelined(self):
+        return bool(self.sdk.stages)
+
     def set_gradient_accumulation_options(
         self,
         gradient_accumulation_steps_per_replica=None,
@@ -56,7 +77,8 @@ class ModelOptions:
             raise NotImplementedError("This route bypasses the optimizer's own hooks.")
         self.sdk.reduction = _reduction(gradient_accumulation_reduction_method)
         self.sdk.accumulation = {
-            "count": _count(gradient_accumulation_steps_per_replica),
+            "count": _count(gradient_accumulation_steps_per_replica)
+            or self.sdk.accumulation.get("count"),
             **_checked("set_gradient_accumulation_options", gradient_accumulation_optimizer_kwargs),
         }
 
@@ -68,17 +90,22 @@ class ModelOptions:
         gradient_accumulation_reduction_method="sum",
         **pipelining_kwargs,
     ):
-        if device_mapping is not None and not all(type(x) is int for x in device_mapping):
+        if device_mapping is not None and (
+            type(device_mapping) is not list or not all(type(x) is int for x in device_mapping)
+        ):
             raise ValueError("device_mapping takes a list of integers.")
         if not isinstance(
             pipelining_kwargs.get("pipeline_schedule"), (PipelineSchedule, type(None))
         ):
             raise TypeError("pipeline_schedule takes a PipelineSchedule.")
         self.sdk.reduction = _reduction(gradient_accumulation_reduction_method)
-        self.sdk.pipelining = {
+        given = {
             "count": _count(gradient_accumulation_steps_per_replica),
             "device_mapping": device_mapping,
             "accumulate_outfeed": accumulate_outfeed,
+        }
+        self.sdk.pipelining = {
+            **{k: self.sdk.pipelining.get(k) if v is None else v for k, v in given.items()},
             **_checked("set_pipelining_options", pipelining_kwargs),
         }
 
@@ -91,22 +118,31 @@ class ModelOptions:
         self.sdk.metric_reduction = replicated_metric_reduction_method.upper()
 
     def get_pipeline_stage_assignment(self):
-        return [StageAssignment(layer) for layer in self._computing_layers()]
+        nodes = [x for _, xs in sorted(self._nodes_by_depth.items(), reverse=True) for x in xs]
+        unassigned = [
+            StageAssignment(x.layer, x.layer.inbound_nodes.index(x))
+            for x in nodes
+            if not x.is_input
+        ]
+        return list(self.sdk.assignments) or unassigned
 
     def set_pipeline_stage_assignment(self, pipeline_stage_assignment):
-        stages = {x.layer.name: x.pipeline_stage for x in pipeline_stage_assignment}
-        for layer in self._computing_layers():
-            if type(stages.get(layer.name)) is not int:
-                raise ValueError(f"Layer {layer.name} has no stage.")
-            for source in tf.nest.flatten(layer.inbound_nodes[0].inbound_layers):
-                if stages.get(source.name, 0) > stages[layer.name]:
-                    raise ValueError(f"Layer {layer.name} depends on a later stage.")
-        if set(stages.values()) != set(range(max(max(stages.values()) + 1, 2))):
+        if len(pipeline_stage_assignment) != len(self.get_pipeline_stage_assignment()):
+            raise ValueError("Each call of a layer needs an assignment.")
+        made_in = {}
+        for assignment in pipeline_stage_assignment:
+            name, stage = assignment.layer.name, assignment.pipeline_stage
+            if isinstance(assignment.layer, tf.keras.Model):
+                raise NotImplementedError("The double has no assignments for nested models.")
+            if type(stage) is not int:
+                raise ValueError(f"Layer {name} has no stage.")
+            if any(made_in.get(id(x), 0) > stage for x in assignment.node.keras_inputs):
+                raise ValueError(f"Layer {name} depends on a later stage.")
+            made_in.update({id(x): stage for x in tf.nest.flatten(assignment.node.outputs)})
+        if set(made_in.values()) != set(range(max(max(made_in.values()) + 1, 2))):
             raise ValueError("A pipeline needs two or more stages, none of them empty.")
-        self.sdk.stages = stages
-
-    def _computing_layers(self):
-        return [x for x in self.layers if not isinstance(x, tf.keras.layers.InputLayer)]
+        self.sdk.assignments = list(pipeline_stage_assignment)
+        self.sdk.stages = {x.layer.name: x.pipeline_stage for x in pipeline_stage_assignment}
 
 
 def _checked(setter, keywords):
@@ -116,9 +152,9 @@ def _checked(setter, keywords):
 
 
 def _reduction(method):
-    if method.lower() not in ("sum", "mean", "running_mean"):
+    if method.upper() not in Reduction.__members__:
         raise ValueError(f"Unknown reduction method {method}.")
-    return method.lower()
+    return Reduction[method.upper()]
 
 
 def _count(count):

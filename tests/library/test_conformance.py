@@ -45,6 +45,10 @@ OPTIMIZERS = {
     lars.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
     adamw.AdamW: lambda kind, model: kind(0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01),
     rmsprop.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
+    ipu_train.LARSIpuOptimizer: lambda kind, model: kind(
+        0.1, eeta=0.5, weight_decay=0.1, exclude_from_layer_adaptation=["head/bias"], momentum=0
+    ),
+    ipu_train.add_l2_regularization: lambda add, model: add(SGD, 0.5)(0.1, 0.9),
     ipu_train.AddSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=2, clip=0.5),
     ipu_train.PowerSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=1.2, clip=2),
 }
@@ -56,7 +60,9 @@ each_optimizer = pytest.mark.parametrize("maker", OPTIMIZERS, ids=lambda x: x.__
 
 
 def test_nothing_is_left_out():
-    found = {getattr(ipu_train, name) for name in ipu_train.__all__ if name.endswith("_optimizer")}
+    found = {
+        getattr(ipu_train, name) for name in ipu_train.__all__ if name.startswith(("add_", "wrap_"))
+    }
     for module in pkgutil.walk_packages(ipu_train.__path__, "ipu_train."):
         if module.name.split(".")[1] in ("model", "normalization", "optimizers"):
             found |= {

@@ -80,3 +80,20 @@ def test_keras_2_hooks():
     assert "_transform_gradients" in inspect.getsource(Optimizer.apply_gradients)
     assert "_create_all_weights" in inspect.getsource(Optimizer.apply_gradients)
     assert "_is_wrapped_by_loss_scale_optimizer" in inspect.getsource(Scaler.__init__)
+
+
+def test_graph_nodes_come_in_order_with_each_call_of_a_shared_layer():
+    shared, inputs = keras.layers.Dense(3), keras.Input((3,))
+    model = keras.Model(inputs, keras.layers.Add()([shared(shared(inputs)), inputs]))
+    first, second, last = generation.graph_nodes(model)
+    assert (first.operation, second.operation) == (shared, shared)
+    assert second.args[0] is second.inputs[0] is first.outputs[0]
+    assert last.outputs[0] is model.outputs[0]
+
+
+def test_a_layer_norm_can_do_without_the_fused_batch_norm():
+    layer = keras.layers.LayerNormalization()
+    layer.build((None, 3))
+    generation.avoid_fused_batch_norm(layer)
+    graph = tf.function(lambda x: layer(x)).get_concrete_function(tf.ones((2, 3))).graph
+    assert not [op for op in graph.get_operations() if "FusedBatchNorm" in op.type]

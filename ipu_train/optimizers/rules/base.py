@@ -45,7 +45,7 @@ class UpdateRule(generation.RuleHooks):
     """An optimizer given by `step`, a pure function in float32.
 
     `l2` adds `l2 * w` to each gradient, and `decoupled_decay` takes that times the learning rate
-    off each weight. `kernel_penalty` holds the arguments of an `L1L2Avg` on all weights but vectors.
+    off each weight. `kernel_penalty` holds the arguments of an `L1L2Avg` on each kernel.
     `rounding` keeps weights at float16 values: `nearest`, `stochastic` (from `seed`), or `device`,
     a plain cast that an IPU rounds as it is configured to.
     """

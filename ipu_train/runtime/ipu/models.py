@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Sequence
 
+import tensorflow as tf
 from tensorflow.python import ipu
 
 from ipu_train.compat import all_layers, generation, keras
@@ -44,11 +45,14 @@ def build(architecture: Architecture, settings: Settings, **kwargs: Any) -> kera
 def set_pipeline(
     model: keras.Model, stages: Sequence[Stage], settings: Settings, **options: Any
 ) -> None:
-    stage_of = {layer.name: index for index, stage in enumerate(stages) for layer in stage.layers}
+    stage_of = {
+        id(node.outputs[0]): index for index, stage in enumerate(stages) for node in stage.nodes
+    }
     # PopDist refuses the `PipelineStage` scope, so stages are assigned afterwards.
     assignments = model.get_pipeline_stage_assignment()
     for assignment in assignments:
-        assignment.pipeline_stage = stage_of[assignment.layer.name]
+        outputs = assignment.layer.inbound_nodes[assignment.node_index].outputs
+        assignment.pipeline_stage = stage_of[id(tf.nest.flatten(outputs)[0])]
     model.set_pipeline_stage_assignment(assignments)
     model.set_pipelining_options(
         device_mapping=list(settings.stage_devices),

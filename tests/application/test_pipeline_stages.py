@@ -1,0 +1,64 @@
+"""Choosing a pipeline's splits, and estimating its memory."""
+
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from ipu_train.runtime.balancing import _least_worst
+from tests.commands import final_state, short_run
+from tests.support import assert_all_close
+
+
+def chosen_splits(log):
+    return yaml.safe_load(re.search(r"^pipeline-splits: .*", log, re.M)[0])["pipeline-splits"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_finds_what_trying_every_split_does(seed):
+    generator = np.random.default_rng(seed)
+    stages, borders = generator.integers(2, 5), generator.integers(6, 10)
+    costs = list(generator.uniform(1, 9, (stages, borders, borders)))
+
+    def worst(inner):
+        edges = [0, *inner, borders - 1]
+        return max(cost[a, b] for cost, a, b in zip(costs, edges, edges[1:]))
+
+    least, found = _least_worst(costs)
+    assert found == sorted(set(found))
+    every = itertools.combinations(range(1, borders - 1), stages - 1)
+    assert least == worst(found) == min(map(worst, every))
+
+
+def test_the_logged_line_is_a_recipe_for_the_same_balanced_run(cli):
+    options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recomputation": True}
+    options.update(global_batch_size=24, weight_updates_per_epoch=1)
+    log = cli.train(**options, pipeline_stages=3).err
+    shares = list(map(int, re.findall(r"about (\d+)% of the compute", log)))
+    assert len(shares) == 3
+    assert max(shares) <= 45
+    again = cli.train(**options, pipeline_splits=chosen_splits(log), run_dir="again").err
+    assert re.findall("Stage .*", again) == re.findall("Stage .*", log)
+    assert_all_close(final_state("again"), final_state(), 0)
+    assert "would need" not in log
+
+
+def test_a_stage_too_large_for_an_ipu_gets_a_warning(cli):
+    options = {"image_size": 96, "micro_batch_size": 1024, "global_batch_size": 4096}
+    Path("file").touch()  # No run directory can be made in it, so nothing is trained.
+    outcome = cli(*short_run(**options, pipeline_stages=2, run_dir="file/run"))
+    assert re.search(r"warning: Stage (\d) would need about \d+ MiB on IPU \1", outcome.err)
+
+
+def test_stages_and_splits_displace_each_other(cli):
+    recipe = ["--config", "ipu_imagenet_resnet50_pod16_lars"]
+    options = cli.options(*recipe, "--pipeline-stages", 2, "--dbn-replica-group-size", 1)
+    assert (options["pipeline-splits"], options["device-mapping"]) == ([], [])
+    assert cli.options(*recipe, "--pipeline-stages", 7)["device-mapping"] == [0] * 7
+    assert not cli.options(*recipe, "--pipeline-stages", 1)["recomputation"]
+    cli(*recipe, "--pipeline-stages", 2, "--pipeline-splits", "a").refused("only one")
+    too_many = {"pipeline_stages": 30, "pipeline_schedule": "Sequential"}
+    cli(*short_run(**too_many)).refused("at most 11")
