@@ -98,7 +98,7 @@ class PipelineCosts:
             )
         start, end = borders[:, None], borders[None, :]
         compute = [self._compute(start, end)] * stages
-        memory = [sum(self._memory(stage, start, end)) for stage in range(stages)]
+        memory: list[Any] = [sum(self._memory(stage, start, end)) for stage in range(stages)]
         least_compute, least_memory = _least_worst(compute)[0], _least_worst(memory)[0]
         # Where some splits fit on the chips, no gain in speed justifies others.
         limit = max(self._footprint.ipu_bytes, least_memory)

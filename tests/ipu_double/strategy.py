@@ -124,6 +124,8 @@ class IPUStrategyV1(distribute_lib.StrategyV1):
 
 
 class PopDistStrategy(distribute_lib.StrategyV1):
+    _collective_key_base = 0
+
     def __init__(
         self,
         ipu_device="/device:IPU:0",
