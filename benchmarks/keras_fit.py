@@ -15,9 +15,11 @@ import ipu_train
 from ipu_train.compat import keras
 from ipu_train.config.recipes import Given, read_recipe
 from ipu_train.config.resolve import resolve
-from ipu_train.data.loading import load_data
+from ipu_train.data.loading import chosen_transforms, load_data
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.training.job import architecture_for, training_framing
+from ipu_train.rewrites.stock import stock as with_stock_norms
+from ipu_train.training.job import architecture_for
+from ipu_train.training.settings import Settings
 
 _WARM_UP_UPDATES = 2
 
@@ -29,30 +31,39 @@ def main() -> None:
     arguments = parser.parse_args()
     pairs = (option.split("=", 1) for option in arguments.options)
     flags = {name.replace("_", "-"): Given(value, name) for name, value in pairs}
-    settings = resolve([*read_recipe("cifar10_resnet20"), flags])
-    count, updates = settings.gradient_accumulation_count, settings.weight_updates_per_epoch
+    settings = resolve(Settings, [*read_recipe("cifar10_resnet20"), flags])
+    batch, updates = settings.runtime.batch.config, settings.run.weight_updates_per_epoch
+    count = batch.gradient_accumulation_count
 
-    data = load_data(settings)
+    data = load_data(settings.data, seed=1, validates=False)
     architecture = architecture_for(settings, data)
-    framing = training_framing(settings, architecture)
-    stream = TrainingStream(data.train, framing, 1, True, updates, settings.global_batch_size)
-    dataset = stream.micro_batches(settings.micro_batch_size, range(count))
+    stream = TrainingStream(
+        data.train,
+        len(data.classes),
+        architecture.preprocessing,
+        chosen_transforms(settings.data),
+        seed=1,
+        shuffle=True,
+        updates_per_epoch=updates,
+        global_batch_size=batch.global_batch_size,
+    )
+    dataset = stream.micro_batches(batch.micro_batch_size, range(count))
     dataset = dataset.map(lambda images, labels: (tf.cast(images, tf.float32), labels))
 
     stock = arguments.kind == "stock"
-    policy = "mixed_bfloat16" if settings.precision == "bf16.32" else "float32"
-    model = architecture.build(policy, stock=stock)
+    policy = "mixed_bfloat16" if settings.runtime.precision == "bf16.32" else "float32"
+    model = with_stock_norms(architecture.build(policy)) if stock else architecture.build(policy)
     optimizer = keras.optimizers.SGD(
         0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if stock else None
     )
     if not stock:
-        optimizer = ipu_train.wrap_optimizer(model, optimizer, settings.batch)
+        optimizer = ipu_train.wrap_optimizer(model, optimizer, batch)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=False)
     model.fit(dataset, steps_per_epoch=_WARM_UP_UPDATES * count, verbose=0, shuffle=False)
     start = time.perf_counter()
     model.fit(dataset, steps_per_epoch=updates * count, verbose=0, shuffle=False)
-    print(updates * settings.global_batch_size / (time.perf_counter() - start))
+    print(updates * batch.global_batch_size / (time.perf_counter() - start))
 
 
 if __name__ == "__main__":

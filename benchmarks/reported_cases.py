@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import ipu_train
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 
 SGD = keras.optimizers.SGD
 
@@ -79,10 +79,10 @@ def replicated(kit: Ours) -> str:
         model = normalizer(kit)
     fit(model, [0, 0, 6, 6], batch_size=4)
     with tempfile.TemporaryDirectory() as folder:
-        model.save(f"{folder}/{generation.MODEL_FILE}")
-        saved = ipu_train.load_model(f"{folder}/{generation.MODEL_FILE}", compile=False)
+        model.save(f"{folder}/{keras_api.MODEL_FILE}")
+        saved = ipu_train.load_model(f"{folder}/{keras_api.MODEL_FILE}", compile=False)
     copies = [
-        strategy.experimental_local_results(generation.tf_variable(weight))
+        strategy.experimental_local_results(keras_api.tf_variable(weight))
         for weight in model.weights[2:]
     ]
     seen = [f"mean {float(m[0]):.4g}, variance {float(v[0]):.4g}" for m, v in zip(*copies)]

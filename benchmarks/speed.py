@@ -15,8 +15,7 @@ from typing import Any
 
 from benchmarks import speed_report
 from benchmarks.measuring import ROOT, run_python, train
-from ipu_train.cpu import usable_cores
-from ipu_train.runtime.onednn import cpu_has_bfloat16
+from ipu_train.cpu import has_bfloat16, usable_cores
 
 _TITLES = {"cifar_resnet20": "ResNet-20", "resnet50": "ResNet-50"}
 _PRECISIONS = {"32.32": "float32", "bf16.32": "bfloat16"}
@@ -65,7 +64,7 @@ def images_per_second(contender: str, case: Case, dataset_path: str | None) -> f
 
 
 def chosen_cases(arguments: argparse.Namespace) -> list[Case]:
-    fastest = "bf16.32" if cpu_has_bfloat16() else "32.32"
+    fastest = "bf16.32" if has_bfloat16() else "32.32"
     size = arguments.micro_batch_size
     resnet20 = [("32.32", size or 32), (fastest, size or 32), (fastest, size or 8)]
     cases = [Case("cifar_resnet20", *each, 128, arguments.updates) for each in resnet20]
@@ -97,7 +96,7 @@ def main() -> None:
     if importlib.util.find_spec("torch") is None:
         parser.error("the comparison needs PyTorch: pip install torch==2.13.0")
     print(f"{hardware()}.")
-    if not cpu_has_bfloat16():
+    if not has_bfloat16():
         print("This CPU has no bfloat16 instructions, so only float32 is measured.")
     results = {}
     for case in cases:

@@ -1,4 +1,4 @@
-"""Batch norm, loss scaling and gradient accumulation that stay right however a batch is cut."""
+"""Training image classifiers, with numbers that stay right however a batch is cut."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipu_train import python_version  # noqa: F401 (refuses an unsupported Python)
 from ipu_train.batch_config import BatchConfig
+from ipu_train.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from ipu_train._library import (
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
         to_stock_batch_norm,
         wrap_optimizer,
     )
+    from ipu_train.api import Run, load_run, train
 
 __version__ = "0.1.0"
 
@@ -47,7 +49,10 @@ __all__ = [
     "NoiseInjector",
     "NoiseMultiplier",
     "PowerSignClip",
+    "Run",
+    "RunError",
     "TdBatchNorm",
+    "UserError",
     "add_bn_moving_vars_updates_to_optimizer",
     "add_gradient_accumulation_to_optimizer",
     "add_l2_regularization",
@@ -55,14 +60,18 @@ __all__ = [
     "build_model",
     "defer_batch_norm",
     "load_model",
+    "load_run",
     "recalibrate",
     "to_stock_batch_norm",
+    "train",
     "wrap_optimizer",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # TensorFlow takes seconds to load, which `--help` and `--dry-run` should not pay.
+    if name in ("Run", "load_run", "train"):
+        return getattr(importlib.import_module("ipu_train.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("ipu_train._library"), name)
     raise AttributeError(f"module 'ipu_train' has no attribute {name!r}")

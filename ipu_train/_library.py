@@ -6,12 +6,10 @@ import os
 from typing import Any
 
 from ipu_train.compat import keras
-from ipu_train.model.catalog import build_model
-from ipu_train.model.noise import NoiseInjector, NoiseMultiplier
-from ipu_train.model.spiking_layers import LIF
+from ipu_train.model.architecture import build_model
+from ipu_train.model.layers.noise import NoiseInjector, NoiseMultiplier
+from ipu_train.model.layers.spiking import LIF
 from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.normalization.conversion import defer_batch_norm, to_stock_batch_norm
-from ipu_train.normalization.recalibration import recalibrate
 from ipu_train.normalization.td_batch_norm import TdBatchNorm
 from ipu_train.optimizers.l2 import add_l2_regularization
 from ipu_train.optimizers.penalties import Confidence, L1L2Avg
@@ -24,30 +22,9 @@ from ipu_train.optimizers.wrappers import (
     add_loss_scaling_to_optimizer,
     wrap_optimizer,
 )
-
-__all__ = [
-    "LIF",
-    "AddSignClip",
-    "BatchNormIPU",
-    "Confidence",
-    "L1L2Avg",
-    "LARSIpuOptimizer",
-    "LookupSchedule",
-    "NoiseInjector",
-    "NoiseMultiplier",
-    "PowerSignClip",
-    "TdBatchNorm",
-    "add_bn_moving_vars_updates_to_optimizer",
-    "add_gradient_accumulation_to_optimizer",
-    "add_l2_regularization",
-    "add_loss_scaling_to_optimizer",
-    "build_model",
-    "defer_batch_norm",
-    "load_model",
-    "recalibrate",
-    "to_stock_batch_norm",
-    "wrap_optimizer",
-]
+from ipu_train.rewrites.deferred import defer_batch_norm
+from ipu_train.rewrites.stock import to_stock_batch_norm
+from ipu_train.training.recalibration import recalibrate
 
 
 def load_model(path: str | os.PathLike[str], **kwargs: Any) -> keras.Model:

@@ -8,6 +8,8 @@ import os
 import re
 from pathlib import Path
 
+ONEDNN_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+
 
 def usable_cores() -> int:
     """The cores that this process may run on, within a container's quota."""
@@ -26,3 +28,8 @@ def cpu_flags() -> set[str]:
         found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
         return set(found[1].split() if found else ())
     return set()
+
+
+def has_bfloat16() -> bool:
+    """Whether TensorFlow can use bfloat16 instructions here, which it does through oneDNN."""
+    return os.environ.get(ONEDNN_SWITCH) != "0" and bool({"avx512_bf16", "amx_bf16"} & cpu_flags())

@@ -3,18 +3,52 @@
 from __future__ import annotations
 
 import difflib
+import re
 from typing import Iterable
+
+# Below this similarity, difflib's matches are mostly coincidence.
+_ALIKE = 0.8
 
 
 class UserError(ValueError):
-    """A mistake in options, recipes or data. The message names the cause and the remedy."""
+    """A mistake in options, recipes, data or a model. The message names the cause and the remedy.
+
+    The command prints it and exits with status 2.
+
+    Example:
+        try:
+            ipu_train.train("quickstart", num_epochs=0)
+        except ipu_train.UserError as error:
+            print(error)
+    """
 
 
 class RunError(RuntimeError):
-    """A sound run that could not go on."""
+    """A sound run that could not go on, as on a full disk or when no update is finite.
+
+    The command prints it and exits with status 1.
+
+    Example:
+        study.optimize(objective, n_trials=20, catch=ipu_train.RunError)
+    """
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:
-    """The words " Did you mean ...?", if a known name is close."""
-    close = difflib.get_close_matches(given, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    """The words " Did you mean ...?", if `given` is a likely slip for a known name."""
+    words = _words(given)
+    by_words = {name: _words(name) for name in sorted(known, key=len)}
+    spelled = {"-".join(parts): name for name, parts in by_words.items()}
+    likely = [
+        *(x for x, parts in by_words.items() if len(parts) > 1 and words == [_initials(parts)]),
+        *(spelled[x] for x in difflib.get_close_matches("-".join(words), spelled, 1, _ALIKE)),
+        *(x for x, parts in by_words.items() if words and parts[-len(words) :] == words),
+    ]
+    return f" Did you mean {likely[0]}?" if likely else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _initials(words: list[str]) -> str:
+    return "".join(word[0] for word in words)

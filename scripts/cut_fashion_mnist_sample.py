@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ipu_train.data import idx
+from ipu_train.data.sources import mnist
 
-SAMPLE = Path(idx.__file__).with_name("fashion_mnist_sample")
+SAMPLE = Path(mnist.__file__).parents[1] / "fashion_mnist_sample"
 IMAGES_PER_CLASS = (600, 100)
 
 
@@ -24,9 +24,9 @@ def write_idx(path: Path, values: np.ndarray) -> None:
 
 
 def main(source: Path) -> None:
-    names = [f"{name}.gz" for name in idx.FILES]
+    names = [f"{name}.gz" for name in mnist.FILES]
     for pair, count in zip((names[:2], names[2:]), IMAGES_PER_CLASS):
-        images, labels = idx.read_pair(*(source / name for name in pair))
+        images, labels = mnist.read_pair(*(source / name for name in pair))
         chosen = np.sort(np.concatenate([np.flatnonzero(labels == c)[:count] for c in range(10)]))
         write_idx(SAMPLE / pair[0], images[chosen, ..., 0])
         write_idx(SAMPLE / pair[1], labels[chosen])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from pathlib import Path
 
-from ipu_train.config.flags import describe
-from ipu_train.config.settings import OPTIONS
+from ipu_train.cli.parser import describe
+from ipu_train.training.settings import OPTIONS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 _INTRODUCTION = """\

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from ipu_train import cli
-from ipu_train.data import idx
-from ipu_train.training import checkpoints
+from ipu_train.data.sources import mnist
+from ipu_train.runs import checkpoints
 from tests.support import ROOT
 
 # Six updates of the quickstart, with every choice that differs between machines fixed.
@@ -131,7 +131,7 @@ def write_mnist(folder, train=40, test=10, gzipped=False):
             np.uint8(np.arange(count) % 10),
         ]
     folder.mkdir(parents=True, exist_ok=True)
-    for name, values in zip(idx.FILES, arrays):
+    for name, values in zip(mnist.FILES, arrays):
         data = (
             struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape) + values.tobytes()
         )

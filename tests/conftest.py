@@ -69,7 +69,9 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_POPLAR_FLAGS", os.environ.get("TF_POPLAR_FLAGS", ""))
     runner = Cli(capsys)
-    monkeypatch.setattr("ipu_train.runtime.portable._count_devices", lambda _: runner.devices)
+    monkeypatch.setattr(
+        "ipu_train.runtime.portable.runtime._count_devices", lambda _: runner.devices
+    )
     return runner
 
 

@@ -2,7 +2,7 @@
 
 `keras2` and `keras3` define the same names, and `tests/library/test_private_apis.py` pins what they
 assume. No other package touches a private API of Keras. The only other tests of a version are in
-`runtime.onednn` and `runtime.native.build`, which have to run before TensorFlow loads.
+`runtime.onednn` and `kernels.build`, which have to run before TensorFlow loads.
 """
 
 from __future__ import annotations
@@ -13,27 +13,33 @@ from ipu_train.compat.common import (
     KERAS_3,
     Node,
     all_layers,
+    become,
     current_graph,
     in_loop_body,
     in_recomputation,
     keras,
+    replacing_outputs,
+    sublayers,
     sum_over_replicas,
 )
 from ipu_train.compat.poplar import is_ipu_strategy
 
 if TYPE_CHECKING or KERAS_3:
-    from ipu_train.compat import keras3 as generation
+    from ipu_train.compat import keras3 as keras_api
 else:
-    from ipu_train.compat import keras2 as generation
+    from ipu_train.compat import keras2 as keras_api
 
 __all__ = [
     "Node",
     "all_layers",
+    "become",
     "current_graph",
-    "generation",
     "in_loop_body",
     "in_recomputation",
     "is_ipu_strategy",
     "keras",
+    "keras_api",
+    "replacing_outputs",
+    "sublayers",
     "sum_over_replicas",
 ]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import keras as _keras_package
 import tensorflow as tf
@@ -23,6 +24,35 @@ if keras.backend.backend() != "tensorflow":
 def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
     """The layer itself and every layer inside it, at any depth, once each."""
     return list(model._flatten_layers())
+
+
+def sublayers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    """The layers directly inside it."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def become(layer: keras.layers.Layer, replacement: keras.layers.Layer) -> None:
+    """Turns `layer` into `replacement` wherever it is referred to, in a graph or in any code."""
+    for name in ("_inbound_nodes", "_outbound_nodes"):
+        stored = next(key for key in (f"{name}_value", name) if key in vars(layer))
+        vars(replacement)[stored] = vars(layer)[stored]
+    object.__setattr__(layer, "__class__", type(replacement))
+    object.__setattr__(layer, "__dict__", vars(replacement))
+
+
+@contextlib.contextmanager
+def replacing_outputs(callback: Callable[[str, Sequence[tf.Tensor]], Any]) -> Iterator[None]:
+    """Shows `callback` the type and outputs of each op traced. It may return other outputs."""
+    from tensorflow.python.framework import op_callbacks
+
+    def on_op(kind: str, inputs: Any, attributes: Any, outputs: Any, **context: Any) -> Any:
+        return callback(kind, outputs) if context.get("graph") is not None else None
+
+    op_callbacks.add_op_callback(on_op)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(on_op)
 
 
 def current_graph() -> tf.Graph | None:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from pathlib import Path
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat.common import TWO_LOSS_SCALES, Node, keras, nodes_in_order, unique_id
+from ipu_train.compat.common import (
+    TWO_LOSS_SCALES,
+    Node,
+    all_layers,
+    keras,
+    nodes_in_order,
+    unique_id,
+)
 
 MODEL_FILE = "model.h5"
 READABLE_MODEL_SUFFIXES = (".h5",)
@@ -46,6 +55,11 @@ def tf_variable(variable: Any) -> tf.Variable:
     return variable
 
 
+def stored_value(weight: Any) -> Any:
+    """A weight in its own dtype, even while a layer's call casts it."""
+    return getattr(weight, "_variable", weight)
+
+
 def variable_key(variable: Any) -> str:
     return unique_id(variable)
 
@@ -69,6 +83,67 @@ def is_graph_model(layer: keras.layers.Layer) -> bool:
 def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.Model:
     """An uncompiled model of the same graph, in the layers that `copy_layer` gives."""
     return keras.models.clone_model(model, clone_function=copy_layer)
+
+
+def is_plain_graph_model(layer: Any) -> bool:
+    """Whether calling it does nothing but run its `graph_nodes`."""
+    from keras.engine.base_layer import AddLoss, AddMetric
+    from keras.engine.functional import Functional
+
+    return (
+        getattr(layer, "_is_graph_network", False)
+        and type(layer).call in (Functional.call, keras.Sequential.call)
+        and not (layer._callable_losses or layer.activity_regularizer)
+        and not any(isinstance(x, (AddLoss, AddMetric)) for x in layer.layers)
+    )
+
+
+def is_symbolic(value: Any) -> bool:
+    return type(value).__name__ == "KerasTensor"
+
+
+def takes_training(operation: Any) -> bool:
+    return bool(operation._expects_training_arg)
+
+
+def operations_of(model: keras.Model) -> list[Any]:
+    """The layers of a model at any depth. This generation's bare operations are layers too."""
+    return all_layers(model)
+
+
+def logarithm(symbol: Any) -> Any:
+    return tf.math.log(symbol)
+
+
+def rename(layer: keras.layers.Layer, name: str) -> None:
+    layer._name = name
+
+
+def freeze_own_weights(layer: keras.layers.Layer) -> None:
+    """Leaves the layers inside it as they are."""
+    layer._non_trainable_weights.extend(layer._trainable_weights)
+    del layer._trainable_weights[:]
+
+
+@contextlib.contextmanager
+def building_afresh(seed: int | None) -> Iterator[None]:
+    """Unnamed layers are numbered as in a new process, and initializers follow `seed`."""
+    from keras import backend
+
+    saved = backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES
+    backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES = weakref.WeakKeyDictionary(), set()
+    if seed is not None:
+        tf.random.set_seed(seed)
+    try:
+        yield
+    finally:
+        backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES = saved
+
+
+@contextlib.contextmanager
+def drawing_seeds_from(model: keras.Model, next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
+    """This generation's random layers have no seed generators. They use TensorFlow's ops."""
+    yield
 
 
 def graph_nodes(model: keras.Model) -> list[Node]:
@@ -114,12 +189,12 @@ def copy_settings_outside_config(source: Any, target: Any) -> None:
 
 
 class WrapperHooks(keras.optimizers.Optimizer):
-    """Routes Keras 2.6's optimizer calls, and the SDK's, to `self._update`, a `WeightUpdate`.
+    """Routes Keras 2.6's optimizer calls, and the SDK's, to `self.weight_update`, a `WeightUpdate`.
 
     The SDK refuses an optimizer that overrides `minimize`.
     """
 
-    _update: Any
+    weight_update: Any
 
     @property
     def _is_wrapped_by_loss_scale_optimizer(self) -> bool:
@@ -132,7 +207,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     @property
     def weights(self) -> list[tf.Variable]:
-        return [*super().weights, *self._update.state]
+        return [*super().weights, *self.weight_update.state]
 
     def base_state(self) -> list[tf.Variable]:
         """What the base optimizer's update writes, besides the weights."""
@@ -146,24 +221,24 @@ class WrapperHooks(keras.optimizers.Optimizer):
             self._create_all_weights(variables)
 
     def _create_all_weights(self, var_list: Sequence[Any]) -> None:
-        self._update.create_scalars()
-        super()._create_all_weights(self._update.trained(var_list))
-        self._update.build(var_list)
+        self.weight_update.create_scalars()
+        super()._create_all_weights(self.weight_update.trained(var_list))
+        self.weight_update.build(var_list)
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return self._update.scale_loss(super()._transform_loss(loss))
+        return self.weight_update.scale_loss(super()._transform_loss(loss))
 
     def get_gradients(self, loss: tf.Tensor, params: Any) -> list[tf.Tensor]:
         """The SDK's way to the loss. It wants a gradient even for a layer in inference mode."""
         variables = tf.nest.flatten(params)
-        gradients = tf.gradients(self._update.scale_loss(loss), variables)
+        gradients = tf.gradients(self.weight_update.scale_loss(loss), variables)
         unreached = [v for g, v in zip(gradients, variables) if g is None]
-        for variable in self._update.trained(unreached):
+        for variable in self.weight_update.trained(unreached):
             raise ValueError(f"{variable.name} has no gradient: the loss does not depend on it.")
         filled = [
             tf.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(gradients, variables)
         ]
-        return self._update.for_sdk_accumulation(filled, variables)
+        return self.weight_update.for_sdk_accumulation(filled)
 
     def apply_gradients(
         self,
@@ -173,7 +248,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
     ) -> tf.Operation:
         pairs = list(grads_and_vars)
         self.build([variable for _, variable in pairs])
-        return self._update.apply(pairs, reduce=experimental_aggregate_gradients)
+        return self.weight_update.apply(pairs, reduce=experimental_aggregate_gradients)
 
     def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
         if not isinstance(self, RuleHooks):

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.models import Functional
 
-from ipu_train.compat.common import TWO_LOSS_SCALES, Node, keras, nodes_in_order, unique_id
+from ipu_train.compat.common import (
+    TWO_LOSS_SCALES,
+    Node,
+    all_layers,
+    keras,
+    nodes_in_order,
+    unique_id,
+)
 
 MODEL_FILE = "model.keras"
 READABLE_MODEL_SUFFIXES = (".keras", ".h5")
@@ -46,6 +57,11 @@ def tf_variable(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def stored_value(weight: Any) -> Any:
+    """A weight in its own dtype, even while a layer's call casts it."""
+    return weight._value if isinstance(weight, keras.Variable) else weight
+
+
 def variable_key(variable: Any) -> str:
     return unique_id(tf_variable(variable))
 
@@ -75,6 +91,82 @@ def clone_graph(model: keras.Model, copy_layer: Callable[[Any], Any]) -> keras.M
         return keras.models.clone_model(model, clone_function=copy_layer)
     finally:
         model.compiled = compiled
+
+
+def is_plain_graph_model(layer: Any) -> bool:
+    """Whether calling it does nothing but run its `graph_nodes`."""
+    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return (
+        isinstance(graph, Functional)
+        and type(layer).call in (Functional.call, keras.Sequential.call)
+        and type(layer).__call__ is Functional.__call__
+        and not layer.activity_regularizer
+    )
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, keras.KerasTensor)
+
+
+def takes_training(operation: Any) -> bool:
+    return getattr(operation, "_call_has_training_arg", False)
+
+
+def operations_of(model: keras.Model) -> list[Any]:
+    """The layers of a model at any depth, and the bare operations of its graphs."""
+    layers = all_layers(model)
+    operations = [x for layer in layers if isinstance(layer, Functional) for x in layer.operations]
+    return list({id(x): x for x in (*layers, *operations)}.values())
+
+
+def logarithm(symbol: Any) -> Any:
+    return keras.ops.log(symbol)
+
+
+def rename(layer: keras.layers.Layer, name: str) -> None:
+    layer.name = name
+
+
+def freeze_own_weights(layer: keras.layers.Layer) -> None:
+    """Leaves the layers inside it as they are."""
+    for variable in layer._trainable_variables:
+        variable.trainable = False
+
+
+@contextlib.contextmanager
+def building_afresh(seed: int | None) -> Iterator[None]:
+    """Unnamed layers are numbered as in a new process, and initializers follow `seed`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_global("object_name_uids", collections.defaultdict(int)))
+        if seed is not None:
+            tf.random.set_seed(seed)
+            stack.enter_context(_global("global_seed_generator", keras.random.SeedGenerator(seed)))
+        yield
+
+
+@contextlib.contextmanager
+def drawing_seeds_from(model: keras.Model, next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
+    """The model's seed generators, and the global one, ask `next_seed` and write no state."""
+    stand_in = keras.random.SeedGenerator.__new__(keras.random.SeedGenerator)
+    generators = [stand_in, *(x for layer in all_layers(model) for x in layer._seed_generators)]
+    for generator in generators:
+        generator.next = lambda ordered=True: next_seed()
+    try:
+        with _global("global_seed_generator", stand_in):
+            yield
+    finally:
+        for generator in generators:
+            vars(generator).pop("next", None)
+
+
+@contextlib.contextmanager
+def _global(name: str, value: Any) -> Iterator[None]:
+    saved = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, saved)
 
 
 def graph_nodes(model: keras.Model) -> list[Node]:
@@ -121,14 +213,14 @@ def copy_settings_outside_config(source: Any, target: Any) -> None:
 
 
 class WrapperHooks(keras.optimizers.Optimizer):
-    """Routes Keras 3's optimizer calls to `self._update`, a `WeightUpdate`."""
+    """Routes Keras 3's optimizer calls to `self.weight_update`, a `WeightUpdate`."""
 
-    _update: Any
+    weight_update: Any
     built: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras's LossScaleOptimizer clears this on the optimizer that it wraps.
-        if name == "loss_scale_factor" and hasattr(self, "_update"):
+        if name == "loss_scale_factor" and hasattr(self, "weight_update"):
             raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
         super().__setattr__(name, value)
 
@@ -138,22 +230,22 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     def build(self, variables: Sequence[Any]) -> None:
         if not self.built:
-            self._update.create_scalars()
-            super().build(self._update.trained(variables))
-            self._update.build(variables)
+            self.weight_update.create_scalars()
+            super().build(self.weight_update.trained(variables))
+            self.weight_update.build(variables)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is None and not self.built:
             raise ValueError("Call build(variables) first, or pass the variables to apply().")
-        variables = list(trainable_variables or self._update.variables)
+        variables = list(trainable_variables or self.weight_update.variables)
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
         if not self.built:
             with keras.name_scope(self.name):
                 self.build(variables)
             self.built = True
-        self._check_variables_are_known(self._update.trained(variables))
-        self._update.apply(list(zip(grads, variables)))
+        self._check_variables_are_known(self.weight_update.trained(variables))
+        self.weight_update.apply(list(zip(grads, variables)))
 
     def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
         if variables:
@@ -165,8 +257,8 @@ class WrapperHooks(keras.optimizers.Optimizer):
         return grads_and_vars  # Reduced already, ahead of clipping.
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        super().finalize_variable_values(self._update.trained(var_list))
-        self._update.review_training()
+        super().finalize_variable_values(self.weight_update.trained(var_list))
+        self.weight_update.review_training()
 
 
 class _PenaltyHooks(keras.optimizers.Optimizer):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from ipu_train.compat.common import all_layers
 
 
 class SdkAccumulation(NamedTuple):
@@ -20,6 +23,19 @@ def is_ipu_strategy(strategy: tf.distribute.Strategy | None = None) -> bool:
 
 def is_pipelined(model: Any) -> bool:
     return hasattr(model, "_is_pipelined") and model._is_pipelined()
+
+
+def layers_in_several_stages(model: Any) -> list[Any]:
+    stages: dict[Any, set[int]] = collections.defaultdict(set)
+    pending = list(model.get_pipeline_stage_assignment()) if is_pipelined(model) else []
+    while pending:
+        assignment = pending.pop()
+        if assignment.is_nested_model:
+            pending += assignment.pipeline_stage_assignments
+        else:
+            for layer in all_layers(assignment.layer):
+                stages[layer].add(assignment.pipeline_stage)
+    return [layer for layer, own in stages.items() if len(own) > 1]
 
 
 def sdk_accumulation(model: Any) -> SdkAccumulation | None:

@@ -1,13 +1,22 @@
-"""How an option is declared: one dataclass field gives its flag, recipe key, parser and help."""
+"""How options are declared. One dataclass field gives a flag, recipe key, parser and help.
+
+Each part of the program has a small dataclass of its own options. `part` and `parts` nest them,
+while flags and recipe keys stay flat. A dataclass may also define two methods:
+
+- `check(self)` raises a `UserError` for values that do not go together.
+- `displace(values, given)`, a static method, drops the inherited `values` that `given` outdates.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Iterator, Mapping, TypeVar
 
 from ipu_train.config.values import Parser
+
+T = TypeVar("T")
 
 ABBREVIATIONS = {"model": "model-name", "gradient-accumulation": "gradient-accumulation-count"}
 
@@ -21,10 +30,6 @@ class Option:
     group: str
     may_change: bool
     poplar_only: bool
-
-    @property
-    def attribute(self) -> str:
-        return self.name.replace("-", "_")
 
 
 def option(
@@ -41,16 +46,78 @@ def option(
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
-def options_of(*groups: type) -> dict[str, Option]:
-    """Every option by its flag's name. A group's title is its docstring."""
-    options = (
-        Option(field.name.replace("_", "-"), group=str(group.__doc__), **field.metadata)
-        for group in groups
-        for field in dataclasses.fields(group)
+def part(cls: type) -> Any:
+    """A field that holds another dataclass of options."""
+    return dataclasses.field(default_factory=cls, metadata={"parts": (cls,), "single": True})
+
+
+def parts(*classes: type) -> Any:
+    """A field that holds a tuple, with one instance of each of these dataclasses."""
+    return dataclasses.field(
+        default_factory=lambda: tuple(cls() for cls in classes), metadata={"parts": classes}
     )
-    return {option.name: option for option in options}
+
+
+def classes_in(cls: Any) -> Iterator[Any]:
+    """The dataclass, and those of all its parts."""
+    yield cls
+    for field in dataclasses.fields(cls):
+        for inner in field.metadata.get("parts", ()):
+            yield from classes_in(inner)
+
+
+def options_of(cls: Any, group: str = "") -> dict[str, Option]:
+    """Every option by its flag's name. A class's `title` starts a group of the help."""
+    group, options = getattr(cls, "title", group), {}
+    for field in dataclasses.fields(cls):
+        if "parts" in field.metadata:
+            for inner in field.metadata["parts"]:
+                options.update(options_of(inner, group))
+        else:
+            options[_flag(field)] = Option(_flag(field), group=group, **field.metadata)
+    return options
+
+
+def instance_of(cls: type[T], values: Mapping[str, Any]) -> T:
+    """The dataclass with these values by flag name, checked from its parts upwards."""
+    arguments = {}
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        inner = tuple(instance_of(x, values) for x in field.metadata.get("parts", ()))
+        if "parts" in field.metadata:
+            arguments[field.name] = inner[0] if "single" in field.metadata else inner
+        else:
+            arguments[field.name] = values[_flag(field)]
+    instance = cls(**arguments)
+    if hasattr(instance, "check"):
+        instance.check()
+    return instance
+
+
+def values_of(settings: Any) -> dict[str, Any]:
+    """Plain values that JSON and YAML can hold, by flag name."""
+    values = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if "parts" in field.metadata:
+            for inner in (value,) if "single" in field.metadata else value:
+                values.update(values_of(inner))
+        else:
+            values[_flag(field)] = _plain(value)
+    return values
 
 
 def canonical_name(spelling: str) -> str:
     name = spelling.strip().replace("_", "-")
     return ABBREVIATIONS.get(name, name)
+
+
+def _flag(field: dataclasses.Field[Any]) -> str:
+    return field.name.replace("_", "-")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str(value)
+    return list(value) if isinstance(value, tuple) else value

@@ -1,10 +1,11 @@
-"""Finding a recipe, and reading it and those it extends into layers of option values."""
+"""Finding a recipe, and reading it and those it extends into option values."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any, Dict, Mapping
 
 import yaml
 
@@ -27,7 +28,30 @@ class Given:
     where: str
 
 
-Layer = Dict[str, Given]
+# One recipe's or one command line's values, by option.
+Overrides = Dict[str, Given]
+
+
+def from_python(options: Mapping[str, Any], where: str) -> Overrides:
+    """Keyword arguments, as the text that a recipe would hold. `Given` values pass as they are."""
+    overrides: Overrides = {}
+    for keyword, value in options.items():
+        name = canonical_name(keyword)
+        if name in overrides:
+            raise UserError(f"{where}: {name} is given twice.")
+        overrides[name] = value if isinstance(value, Given) else Given(_as_text(value), where)
+    return overrides
+
+
+def _as_text(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
+    if isinstance(value, Mapping):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [_as_text(item) for item in value]
+    if value is None or callable(value):
+        return value
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -45,9 +69,9 @@ def describe_recipes(collection: Path | None) -> dict[str, str]:
     }
 
 
-def read_recipe(name: str, collection: Path | None = None) -> list[Layer]:
-    """The recipe's layers, weakest first."""
-    layers: list[Layer] = []
+def read_recipe(name: str, collection: Path | None = None) -> list[Overrides]:
+    """The values of the recipe and of those that it extends, weakest first."""
+    overrides: list[Overrides] = []
     chain: list[tuple[Path, str | None]] = []
     folder, asked_by = Path(), "--config"
     while True:
@@ -57,11 +81,11 @@ def read_recipe(name: str, collection: Path | None = None) -> list[Layer]:
         if len(chain) > MAX_EXTENDS:
             raise UserError(f"{asked_by}: extends goes through more than {MAX_EXTENDS} recipes.")
         chain.append((path.resolve(), key))
-        own = _read_layers(path, key)
-        parents = [layer.pop("extends") for layer in own if "extends" in layer]
-        layers = own + layers
+        own = _read_overrides(path, key)
+        parents = [values.pop("extends") for values in own if "extends" in values]
+        overrides = own + overrides
         if not parents:
-            return layers
+            return overrides
         if not isinstance(parents[-1].raw, str):
             raise UserError(f"{parents[-1].where}: extends takes the name or file of one recipe.")
         name, folder, asked_by = parents[-1].raw.strip(), path.parent, parents[-1].where
@@ -94,12 +118,12 @@ def _locate(
     )
 
 
-def _read_layers(path: Path, key: str | None) -> list[Layer]:
+def _read_overrides(path: Path, key: str | None) -> list[Overrides]:
     document = Document.read(path)
     if document.root is None:
         raise UserError(f"{path} is empty. A recipe has lines such as `micro-batch-size: 8`.")
     node: yaml.Node = document.mapping(document.root)[key].node if key else document.root
     return [
-        {name: Given(document.plain(entry.node), entry.where) for name, entry in layer.items()}
-        for layer in document.entries(node, canonical_name)
+        {name: Given(document.plain(entry.node), entry.where) for name, entry in values.items()}
+        for values in document.entries(node, canonical_name)
     ]

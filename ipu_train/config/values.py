@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from decimal import Decimal, InvalidOperation
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Collection, Mapping
 
 from ipu_train.config.yaml_text import parse_inline
-from ipu_train.errors import suggestion
+from ipu_train.errors import UserError, suggestion
 
 Parser = Callable[[Any], Any]
 
@@ -133,3 +133,10 @@ def mapping(**fields: Parser) -> Parser:
         return parsed
 
     return parse
+
+
+def check_keys(option: str, given: Mapping[str, Any], choice: str, taken: Collection[str]) -> None:
+    """For a mapping whose keys depend on another option's `choice`."""
+    for key in given:
+        if key not in taken:
+            raise UserError(f"{option}: {choice} does not take {key}, only {', '.join(taken)}.")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import generation
-from ipu_train.data.augmentation import NUM_DRAWS, Framing
+from ipu_train.compat import keras_api
+from ipu_train.cpu import usable_cores
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.splits import Split
+from ipu_train.data.transforms.base import BatchTransform, Crop, Stream, Transform
 
 _NEVER_ENDING = 2**31 - 1
 
@@ -20,7 +22,9 @@ class TrainingStream:
     """The endless sequence of global batches, from which each lane takes its own micro-batches."""
 
     split: Split
-    framing: Framing
+    num_classes: int
+    preprocessing: Preprocessing
+    transforms: Sequence[Transform]
     seed: int
     shuffle: bool
     updates_per_epoch: int
@@ -54,20 +58,28 @@ class TrainingStream:
                     [self.split.size], self._seed(2 * epoch), 0, 2**62, tf.int64
                 )
                 indices = tf.gather(tf.argsort(keys, stable=True), indices)
-            draws = tf.random.stateless_uniform([length, NUM_DRAWS], self._seed(2 * epoch + 1))
-            return tf.data.Dataset.from_tensor_slices((indices, tf.gather(draws, positions)))
+
+            def draws(stream: Stream) -> tf.Tensor:
+                seed = self._seed(2 * epoch + 1, stream.number)
+                return tf.gather(
+                    tf.random.stateless_uniform([length, stream.width], seed), positions
+                )
+
+            drawn = tuple(draws(transform.stream) for transform in self.transforms)
+            return tf.data.Dataset.from_tensor_slices((indices, *drawn))
 
         first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
         requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
         requests = requests.skip(updates_done * len(slots))
-        return self.split.load(_untuned(requests), self.framing, augment=True)
+        return _load(self.split, requests, self.preprocessing, self.transforms, self.num_classes)
 
-    def _seed(self, stream: tf.Tensor) -> tf.Tensor:
-        return tf.stack([tf.constant(self.seed, tf.int64), stream])
+    def _seed(self, purpose: tf.Tensor, stream: int = 0) -> tf.Tensor:
+        # A run's seed has 32 bits.
+        return tf.stack([tf.constant(self.seed + (stream << 32), tf.int64), purpose])
 
 
 def plain_batches(
-    split: Split, framing: Framing, indices: np.ndarray, size: int, multiple: int = 1
+    split: Split, preprocessing: Preprocessing, indices: np.ndarray, size: int, multiple: int = 1
 ) -> tf.data.Dataset:
     """The given examples in order, unaugmented, in a `multiple` of full batches.
 
@@ -75,14 +87,42 @@ def plain_batches(
     """
     step = size * multiple
     padded = np.resize(indices.astype(np.int32), -(-len(indices) // step) * step).reshape(-1, size)
-    requests = tf.data.Dataset.from_tensor_slices(padded)
-    requests = requests.map(lambda batch: (batch, tf.zeros([size, NUM_DRAWS])))
-    batches = split.load(_untuned(requests), framing, augment=False)
+    batches = _load(split, tf.data.Dataset.from_tensor_slices((padded,)), preprocessing)
     return batches.apply(tf.data.experimental.assert_cardinality(len(padded))).prefetch(2)
+
+
+def _load(
+    split: Split,
+    requests: tf.data.Dataset,
+    preprocessing: Preprocessing,
+    transforms: Sequence[Transform] = (),
+    num_classes: int = 0,
+) -> tf.data.Dataset:
+    """From batches of indices and each transform's draws to batches of (images, targets)."""
+
+    def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[Any, ...]:
+        picture, label = split.decode(index)
+        for transform, own in zip(transforms, draws):
+            if isinstance(transform, Crop):
+                return (transform.crop(picture, own, preprocessing), label, *draws)
+        return (picture if split.preprocessed else preprocessing(picture), label, *draws)
+
+    def transformed(images: tf.Tensor, targets: tf.Tensor, *draws: tf.Tensor) -> tuple[Any, ...]:
+        for transform, own in zip(transforms, draws):
+            if isinstance(transform, BatchTransform):
+                images, targets = transform.apply(images, targets, own, num_classes)
+        return images, targets
+
+    requests = _untuned(requests)
+    if split.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
+        return requests.map(lambda *request: transformed(*fetch(*request)))
+    threads, size = split.threads or usable_cores(), requests.element_spec[0].shape[0]
+    examples = requests.unbatch().map(fetch, threads, deterministic=True)
+    return examples.batch(size, drop_remainder=True).map(transformed)
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """The autotuner's thread can miss its signal to stop, and hold us up for a minute."""
     options = tf.data.Options()
-    generation.disable_autotuning(options)
+    keras_api.disable_autotuning(options)
     return dataset.with_options(options)

@@ -11,7 +11,7 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.data.splits import StreamedSplit
+from ipu_train.data.splits import Split
 from ipu_train.errors import UserError
 
 # A record is its length and a checksum, its bytes, and another checksum.
@@ -19,15 +19,15 @@ _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
 
-class ImageNetShards(StreamedSplit):
+class ImageNetShards(Split):
     """Reads records by offset, so that the order is a true shuffle and a run resumes anywhere."""
 
-    def __init__(self, paths: Sequence[Path], num_classes: int, threads: int | None) -> None:
+    def __init__(self, paths: Sequence[Path], num_classes: int) -> None:
         self._paths = paths
         self._num_classes = num_classes
         self._offsets = [_record_offsets(path) for path in paths]
         self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
-        super().__init__(int(self._firsts[-1]), threads)
+        self.size = int(self._firsts[-1])
         for path, first in zip(paths, self._firsts):
             try:
                 self.decode(tf.constant(first))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping
+import itertools
+from typing import Any, Dict, Iterator, Mapping
 
 import numpy as np
 
-from ipu_train.compat import generation, keras
-from ipu_train.model.noise import Noise
+from ipu_train.compat import all_layers, keras, keras_api, sublayers
+from ipu_train.model.layers.noise import Noise
 
 Weights = Dict[str, np.ndarray]
 
@@ -16,14 +17,56 @@ def short_name(weight_name: str) -> str:
     return weight_name.rpartition("/")[2].partition(":")[0]
 
 
+def own_weights(layer: keras.layers.Layer) -> list[Any]:
+    """Less those of the layers inside it."""
+    inner = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
+    return [weight for weight in layer.weights if id(weight) not in inner]
+
+
 def named_variables(model: keras.Model) -> dict[str, Any]:
-    """Less the noise layers' counters, which a run never uses."""
-    return {
-        f"{layer.name}/{short_name(weight.name)}": generation.tf_variable(weight)
-        for layer in model.layers
-        if not isinstance(layer, Noise)
-        for weight in layer.weights
-    }
+    """A weight inside another layer is named by the path to it. Each weight comes once."""
+    named: dict[str, Any] = {}
+    seen = set()
+    for path, layer in _paths(model, ""):
+        # A run never uses the noise layers' counters.
+        for weight in () if isinstance(layer, Noise) else own_weights(layer):
+            if id(weight) not in seen:
+                seen.add(id(weight))
+                name = f"{path}/{short_name(weight.name)}"
+                names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+                named[next(x for x in names if x not in named)] = keras_api.tf_variable(weight)
+    return named
+
+
+def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
+    """The layer of that name. Without one, the last layer with a weight for each class."""
+    if name is not None:
+        return model.get_layer(name)
+    layers = [layer for _, layer in _paths(model, "") if own_weights(layer)]
+    layers = [layer for layer in layers if not isinstance(layer, Noise)]
+    kernels = [
+        layer
+        for layer in layers
+        if any(
+            len(x.shape) > 1 and x.shape[-1] == model.output.shape[-1] for x in own_weights(layer)
+        )
+    ]
+    return (kernels or layers or [None])[-1]
+
+
+def head_names(model: keras.Model, name: str | None) -> list[str]:
+    head = head_of(model, name)
+    variables = {id(keras_api.tf_variable(x)) for x in (own_weights(head) if head else ())}
+    return [name for name, variable in named_variables(model).items() if id(variable) in variables]
+
+
+def freeze_all_but(model: keras.Model, head: keras.layers.Layer | None) -> None:
+    for layer in sublayers(model):
+        if layer is not head and any(inner is head for inner in all_layers(layer)):
+            keras_api.freeze_own_weights(layer)
+            freeze_all_but(layer, head)
+        elif layer is not head:
+            layer.trainable = False
 
 
 def read(variables: Mapping[str, Any]) -> Weights:
@@ -33,3 +76,18 @@ def read(variables: Mapping[str, Any]) -> Weights:
 def write(variables: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> None:
     for name, variable in variables.items():
         variable.assign(np.asarray(values[name], variable.dtype.as_numpy_dtype))
+
+
+def load(model: keras.Model, values: Mapping[str, np.ndarray]) -> None:
+    """Sets those of the model's weights that `values` has."""
+    write({name: x for name, x in named_variables(model).items() if name in values}, values)
+    for layer in all_layers(model):
+        # Such a layer, as `Normalization`, computes with a copy of its weights.
+        if hasattr(layer, "finalize_state") and layer.weights:
+            layer.finalize_state()
+
+
+def _paths(layer: keras.layers.Layer, prefix: str) -> Iterator[tuple[str, keras.layers.Layer]]:
+    for inner in layer.layers if isinstance(layer, keras.Model) else sublayers(layer):
+        yield prefix + inner.name, inner
+        yield from _paths(inner, f"{prefix}{inner.name}/")

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import generation, is_ipu_strategy, keras
+from ipu_train.compat import is_ipu_strategy, keras, keras_api
 from ipu_train.compat.poplar import fused_batch_norm_takes_float16
 from ipu_train.normalization import kernels, pooling
 from ipu_train.normalization.carriers import Carrier, MomentChannel
@@ -92,7 +92,7 @@ class BatchNormIPU(keras.layers.Layer):
         self.supports_masking = True
         self._channel = MomentChannel(self.name)
         self._values_per_example: int | None = None
-        self._observer: Callable[[Moments], None] | None = None
+        self.moments_observer: Callable[[Moments], None] | None = None
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         shape = tuple(input_shape)
@@ -107,7 +107,7 @@ class BatchNormIPU(keras.layers.Layer):
         self.input_spec = keras.layers.InputSpec(ndim=rank, axes={a: shape[a] for a in axes})
         self._reduced_axes = tuple(axis for axis in range(rank) if axis not in axes)
         self._broadcast_shape = tuple(shape[a] if a in axes else 1 for a in range(rank))
-        self._stock_is_unbiased = self.dtype != "float64" and generation.stock_variance_is_unbiased(
+        self._stock_is_unbiased = self.dtype != "float64" and keras_api.stock_variance_is_unbiased(
             rank, axes, self.fused
         )
 
@@ -120,7 +120,7 @@ class BatchNormIPU(keras.layers.Layer):
                 regularizer=regularizer,
                 constraint=constraint,
                 trainable=True,
-                **generation.KEEP_FLOAT32,
+                **keras_api.KEEP_FLOAT32,
             )
 
         self.gamma = (
@@ -135,8 +135,8 @@ class BatchNormIPU(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
         inputs = tf.cast(inputs, self.compute_dtype)
-        mask = mask if generation.STOCK_BATCH_NORM_READS_MASKS else None
-        training = self.trainable and generation.resolve_training(training)
+        mask = mask if keras_api.STOCK_BATCH_NORM_READS_MASKS else None
+        training = self.trainable and keras_api.resolve_training(training)
         if tf.is_tensor(training):
             return tf.cond(
                 tf.cast(training, tf.bool),
@@ -164,10 +164,12 @@ class BatchNormIPU(keras.layers.Layer):
     def _normalize_by_batch(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         plain = mask is None and not self.synchronized
         if plain and self._stays_float16(inputs) and fused_batch_norm_takes_float16():
-            gamma, beta = (tf.cast(x, tf.float16) for x in self._affine())
+            gamma, beta = (tf.cast(x, tf.float16) for x in self.scale_and_offset())
             outputs, moments = kernels.fused_training(inputs, gamma, beta, self.epsilon)
-        elif plain and self._can_fuse(inputs) and generation.fused_batch_norm_is_stable():
-            outputs, moments = kernels.fused_training(inputs, *self._affine(), self.epsilon)
+        elif plain and self._can_fuse(inputs) and keras_api.fused_batch_norm_is_stable():
+            outputs, moments = kernels.fused_training(
+                inputs, *self.scale_and_offset(), self.epsilon
+            )
         else:
             values = tf.cast(inputs, self.moving_mean.dtype)
             mean, variance, count = kernels.moments(
@@ -178,12 +180,12 @@ class BatchNormIPU(keras.layers.Layer):
             moments = Moments(tf.reshape(mean, shape), tf.reshape(variance, shape), count)
         positions = [inputs.shape[axis] for axis in self._reduced_axes if axis != 0]
         self._values_per_example = tf.TensorShape(positions).num_elements()
-        return self._defer(outputs, moments)
+        return self.defer_moments(outputs, moments)
 
-    def _defer(self, outputs: tf.Tensor, moments: Moments) -> tf.Tensor:
+    def defer_moments(self, outputs: tf.Tensor, moments: Moments) -> tf.Tensor:
         """Returns `outputs`, whose gradient then brings `moments` to the optimizer."""
-        if self._observer is not None:
-            self._observer(moments)
+        if self.moments_observer is not None:
+            self.moments_observer(moments)
         carriers = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
         return self._channel.send(outputs, moments, *carriers)
 
@@ -192,21 +194,23 @@ class BatchNormIPU(keras.layers.Layer):
         mean = tf.stop_gradient(tf.convert_to_tensor(self.moving_mean))
         variance = tf.stop_gradient(tf.convert_to_tensor(self.moving_variance))
         if self._stays_float16(inputs):
-            gamma, beta = self._affine()
+            gamma, beta = self.scale_and_offset()
             scale = gamma * tf.math.rsqrt(variance + self.epsilon)
             return kernels.float16_inference(inputs, mean, scale, beta)
         if self._can_fuse(inputs):
-            return kernels.fused_inference(inputs, mean, variance, *self._affine(), self.epsilon)
+            return kernels.fused_inference(
+                inputs, mean, variance, *self.scale_and_offset(), self.epsilon
+            )
         return self._normalize(tf.cast(inputs, mean.dtype), mean, variance)
 
     def _normalize(self, values: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         mean, variance, gamma, beta = (
-            tf.reshape(x, self._broadcast_shape) for x in (mean, variance, *self._affine())
+            tf.reshape(x, self._broadcast_shape) for x in (mean, variance, *self.scale_and_offset())
         )
         outputs = (values - mean) * (gamma * tf.math.rsqrt(variance + self.epsilon)) + beta
         return tf.cast(outputs, self.compute_dtype)
 
-    def _affine(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def scale_and_offset(self) -> tuple[tf.Tensor, tf.Tensor]:
         shape, dtype = self.moving_mean.shape, self.moving_mean.dtype
         return (
             tf.convert_to_tensor(self.gamma) if self.scale else tf.ones(shape, dtype),
@@ -228,12 +232,12 @@ class BatchNormIPU(keras.layers.Layer):
             self.fused is not False
             and self._reduced_axes == tuple(range(inputs.shape.rank - 1))
             and (inputs.shape.rank == 4 or _folds_to_rank_4(inputs.shape))
-            and inputs.dtype.name in generation.FUSED_DTYPES
+            and inputs.dtype.name in keras_api.FUSED_DTYPES
         )
 
     # What the optimizer and `recalibrate` ask of the layer.
 
-    def _micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
+    def micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
         """Values per channel in the micro-batch whose gradients were taken last."""
         count = self._channel.last_count()
         if count is not None:
@@ -248,7 +252,7 @@ class BatchNormIPU(keras.layers.Layer):
     def _stores_unbiased(self) -> bool:
         return self._stock_is_unbiased if self.unbiased_variance is None else self.unbiased_variance
 
-    def _move_statistics(self, pooled: Moments, momentum: float) -> None:
+    def move_statistics(self, pooled: Moments, momentum: float) -> None:
         variance = pooled.variance
         if self._stores_unbiased():
             variance = pooling.unbiased(variance, pooled.count)
@@ -256,7 +260,7 @@ class BatchNormIPU(keras.layers.Layer):
             (self.moving_mean, pooled.mean),
             (self.moving_variance, variance),
         ):
-            variable = generation.tf_variable(statistic)
+            variable = keras_api.tf_variable(statistic)
             old = tf.convert_to_tensor(variable)
             variable.assign(
                 tf.where(pooled.count > 0, old * momentum + target * (1 - momentum), old)

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 
 
 @keras.utils.register_keras_serializable("ipu_train")
@@ -33,7 +33,7 @@ class GroupNormalization(keras.layers.Layer):
         self.strided_channel_grouping = strided_channel_grouping
 
     def build(self, input_shape: Sequence[int]) -> None:
-        shared = {"shape": (input_shape[-1],), "dtype": "float32", **generation.KEEP_FLOAT32}
+        shared = {"shape": (input_shape[-1],), "dtype": "float32", **keras_api.KEEP_FLOAT32}
         self.gamma = self.add_weight(name="gamma", initializer=self.gamma_initializer, **shared)
         self.beta = self.add_weight(name="beta", initializer=self.beta_initializer, **shared)
 

@@ -21,7 +21,7 @@ def fused_training(
     result = tf.raw_ops.FusedBatchNormV3(
         x=images, scale=gamma, offset=beta, mean=nothing, variance=nothing, epsilon=epsilon
     )
-    count = _count(images, (0, 1, 2), tf.float32)
+    count = values_per_channel(images, (0, 1, 2), tf.float32)
     mean, variance = (tf.cast(x, tf.float32) for x in (result.batch_mean, result.batch_variance))
     # The kernel reports the variance with Bessel's correction.
     variance *= (count - 1) / tf.maximum(count, 1)
@@ -62,7 +62,7 @@ def moments(
 ) -> Moments:
     """Moments over `axes`, which keep a length of 1. The count is always this replica's own."""
     if mask is None:
-        weights, count = None, _count(values, axes, values.dtype)
+        weights, count = None, values_per_channel(values, axes, values.dtype)
     else:
         weights = tf.cast(mask, values.dtype)
         while weights.shape.rank < values.shape.rank:
@@ -91,7 +91,7 @@ def _shaped_like(images: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
     return images if inputs.shape.rank == 4 else tf.reshape(images, [-1, *inputs.shape[1:]])
 
 
-def _count(values: tf.Tensor, axes: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+def values_per_channel(values: tf.Tensor, axes: Sequence[int], dtype: tf.DType) -> tf.Tensor:
     known = tf.TensorShape([values.shape[axis] for axis in axes]).num_elements()
     if known is not None:
         return tf.constant(known, dtype)

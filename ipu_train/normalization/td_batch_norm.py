@@ -27,6 +27,6 @@ class TdBatchNorm(BatchNormIPU):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "alpha": self.alpha, "threshold": self.threshold}
 
-    def _affine(self) -> tuple[tf.Tensor, tf.Tensor]:
-        gamma, beta = super()._affine()
+    def scale_and_offset(self) -> tuple[tf.Tensor, tf.Tensor]:
+        gamma, beta = super().scale_and_offset()
         return gamma * (self.alpha * self.threshold), beta

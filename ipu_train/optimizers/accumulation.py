@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import generation
+from ipu_train.compat import keras_api
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import Shifted
 
@@ -24,7 +24,7 @@ class Accumulator:
 
     def build(self, variables: Sequence[Any]) -> None:
         for variable in variables:
-            key, index = generation.variable_key(variable), len(self._sums)
+            key, index = keras_api.variable_key(variable), len(self._sums)
             if key in self._sums:
                 continue
             dtype = "float64" if tf.as_dtype(variable.dtype) == tf.float64 else "float32"
@@ -37,7 +37,7 @@ class Accumulator:
         """Gives zeros to a variable that only earlier micro-batches of this update reached."""
         filled = []
         for gradient, variable in pairs:
-            key = generation.variable_key(variable)
+            key = keras_api.variable_key(variable)
             if gradient is not None:
                 self._pending.add(key)
             elif key in self._pending and variable.trainable:
@@ -54,7 +54,7 @@ class Accumulator:
         when_full: Callable[[list[tf.Tensor], list[Shifted]], tf.Tensor],
     ) -> tf.Tensor:
         """Adds a micro-batch. After an update's last, hands the totals on and starts afresh."""
-        key = generation.variable_key
+        key = keras_api.variable_key
         totals = (
             [self._sums[key(weight)] for weight in weights],
             [

@@ -89,7 +89,7 @@ class _ScaleInForce(threading.local):
 scale_in_force = _ScaleInForce()
 
 
-class ScalingWitness:
+class ScaledLossTracker:
     """Tells whether the gradients being applied come from a scaled loss.
 
     They do if the loss was scaled in the same graph (eager mode counts as one), or in a graph that

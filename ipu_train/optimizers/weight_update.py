@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import generation, is_ipu_strategy, sum_over_replicas
-from ipu_train.compat.poplar import sdk_accumulation
+from ipu_train.compat import is_ipu_strategy, keras_api, sum_over_replicas
+from ipu_train.compat.poplar import layers_in_several_stages, sdk_accumulation
 from ipu_train.normalization import pooling
+from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import Shifted
 from ipu_train.optimizers.accumulation import Accumulator
@@ -22,7 +23,7 @@ from ipu_train.optimizers.loss_scale import (
     NEVER_FINITE,
     LossScale,
     LossScaleSetting,
-    ScalingWitness,
+    ScaledLossTracker,
     scale_in_force,
 )
 
@@ -36,7 +37,6 @@ class UpdateOptions:
     accumulates: bool = False
     moves_statistics: bool = False
     bn_momentum: float | None = None
-    averages_in_sdk: bool = False
 
 
 class WeightUpdate:
@@ -51,7 +51,7 @@ class WeightUpdate:
         self._batch = options.batch or BatchConfig(gradient_accumulation_count=1)
         self._steps = self._batch.gradient_accumulation_count if options.accumulates else 1
         self._accumulator: Accumulator | None = None
-        self._witness = ScalingWitness()
+        self._scaled_losses = ScaledLossTracker()
         self._momentum_of_new_layers: float | None = None
 
     def trained(self, variables: Sequence[Any]) -> list[Any]:
@@ -77,23 +77,29 @@ class WeightUpdate:
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         if self.options.loss_scale is None:
             return loss
-        self._witness.note_scaling()
+        self._scaled_losses.note_scaling()
         loss, scale = widened(loss), self.create_scalars().scale
         if is_ipu_strategy():  # The gradient of a pipeline stage can capture no variable.
             scale = tf.convert_to_tensor(scale)
         scale_in_force.note(scale)
         return loss * tf.cast(scale, loss.dtype)
 
-    def for_sdk_accumulation(
-        self, gradients: list[tf.Tensor], variables: Sequence[Any]
-    ) -> list[tf.Tensor]:
-        """Scales what must be averaged, if the SDK is about to sum it.
+    def for_sdk_accumulation(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Checks how the SDK is set up, and divides the gradients if it is about to sum them.
 
         Each of the SDK's setters puts its reduction back to a sum, unless it is told otherwise.
         """
-        accumulation = sdk_accumulation(self._optimizer.trained_model())
+        model = self._optimizer.trained_model()
+        accumulation = sdk_accumulation(model)
         if accumulation is None:
             return gradients
+        self._check_strategy(tf.distribute.get_strategy())
+        for layer in layers_in_several_stages(model):
+            if isinstance(layer, BatchNormIPU) and layer.trainable:
+                raise ValueError(
+                    f"Layer {layer.name!r} is called in several pipeline stages, so its calls "
+                    "cannot be pooled. Put them in one stage, or give each call its own layer."
+                )
         if accumulation.count != self._batch.gradient_accumulation_count:
             warnings.warn(
                 f"The SDK is set to accumulate {accumulation.count} micro-batch(es), but the "
@@ -102,12 +108,7 @@ class WeightUpdate:
             )
         if not accumulation.sums or accumulation.count == 1:
             return gradients
-        return [
-            tf.convert_to_tensor(gradient) / accumulation.count
-            if self.options.averages_in_sdk or carrier_of(variable)
-            else gradient
-            for gradient, variable in zip(gradients, variables)
-        ]
+        return [tf.convert_to_tensor(gradient) / accumulation.count for gradient in gradients]
 
     def apply(self, pairs: Sequence[tuple[Any, Any]], reduce: bool = True) -> tf.Operation:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
@@ -190,7 +191,7 @@ class WeightUpdate:
             for layer, layer_sums in zip(layers, sums):
                 pooled = pooling.from_sums(layer_sums, tf.convert_to_tensor(layer.moving_mean))
                 pooled = pooled._replace(count=pooled.count * averaged)
-                layer._move_statistics(pooled, self._momentum(layer))
+                layer.move_statistics(pooled, self._momentum(layer))
             return True
 
         if self._accumulator:
@@ -216,7 +217,7 @@ class WeightUpdate:
                 raise ValueError(
                     f"Pass both moving statistics of layer {layer.name!r}, or neither."
                 )
-            count = layer._micro_batch_count(self._batch.micro_batch_size)
+            count = layer.micro_batch_count(self._batch.micro_batch_size)
             layers.append(layer)
             sums.append(pooling.to_sums(Shifted(moments[True], moments[False], count)))
         if self._momentum_of_new_layers is None:
@@ -230,7 +231,7 @@ class WeightUpdate:
     def _unscaling(self) -> Any:
         if self.options.loss_scale is None:
             return 1.0
-        if self._witness.note_applying():
+        if self._scaled_losses.note_applying():
             return 1 / self.create_scalars().scale
         warnings.warn(
             "This step does not call optimizer.scale_loss(loss), so it trains without loss "
@@ -281,4 +282,4 @@ def _first_copy(strategy: tf.distribute.Strategy, value: Any) -> Any:
 
 def _is_untrained(layer: Any) -> bool:
     with tf.init_scope():
-        return not np.any(generation.tf_variable(layer.moving_mean).numpy())
+        return not np.any(keras_api.tf_variable(layer.moving_mean).numpy())

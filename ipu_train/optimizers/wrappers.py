@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, generation, is_ipu_strategy, keras
+from ipu_train.compat import all_layers, is_ipu_strategy, keras, keras_api
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
 from ipu_train.optimizers.l2 import L2Regularized
@@ -103,17 +103,16 @@ def wrap_optimizer(
             raise ValueError("Make the model in the IPU strategy's scope too, as the SDK requires.")
         count = batch_config.gradient_accumulation_count
         model.set_gradient_accumulation_options(count, "running_mean")
-        cls = _wrap(cls, averages_in_sdk=True)
     else:
         cls = add_gradient_accumulation_to_optimizer(cls, batch_config)
-    config = generation.live_config(optimizer)
+    config = keras_api.live_config(optimizer)
     config.pop(_CONFIG_KEY, None)
     wrapped = cls.from_config(config)  # type: ignore[attr-defined]
-    generation.copy_settings_outside_config(optimizer, wrapped)
+    keras_api.copy_settings_outside_config(optimizer, wrapped)
     return wrapped
 
 
-class WrappedOptimizer(generation.WrapperHooks):
+class WrappedOptimizer(keras_api.WrapperHooks):
     """What every wrapped class adds to its base."""
 
     _base: type
@@ -134,7 +133,7 @@ class WrappedOptimizer(generation.WrapperHooks):
         float16 = keras.mixed_precision.global_policy().compute_dtype == "float16"
         if options.loss_scale is None and (float16 or self._model_is_float16):
             options = dataclasses.replace(options, loss_scale=DYNAMIC)
-        self._update = WeightUpdate(self, options)
+        self.weight_update = WeightUpdate(self, options)
 
     @staticmethod
     def trained_model() -> keras.Model | None:
@@ -143,22 +142,24 @@ class WrappedOptimizer(generation.WrapperHooks):
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss to take gradients of."""
-        return self._update.scale_loss(loss)
+        return self.weight_update.scale_loss(loss)
 
     @property
     def loss_scale(self) -> tf.Tensor:
         """The current scale; 1 without loss scaling."""
-        state = self._update.loss_scale
-        return tf.identity(state.scale if state else initial_scale(self._update.options.loss_scale))
+        state = self.weight_update.loss_scale
+        return tf.identity(
+            state.scale if state else initial_scale(self.weight_update.options.loss_scale)
+        )
 
     @property
     def skipped_updates(self) -> tf.Tensor:
         """How many updates were skipped for gradients or moments that were not finite."""
-        state = self._update.loss_scale
+        state = self.weight_update.loss_scale
         return tf.identity(state.skipped_updates) if state else tf.zeros((), tf.int64)
 
     def get_config(self) -> dict[str, Any]:
-        options = dataclasses.asdict(self._update.options)
+        options = dataclasses.asdict(self.weight_update.options)
         if options["batch"]:
             del options["batch"]["global_batch_size"]
         options["base"] = keras.utils.get_registered_name(self._base)

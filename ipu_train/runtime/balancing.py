@@ -14,11 +14,11 @@ from typing import Any, Sequence
 import numpy as np
 import yaml
 
-from ipu_train.compat import Node, generation, keras
-from ipu_train.config.ipu_settings import PipelineOptions
-from ipu_train.config.settings import Settings
+from ipu_train.compat import Node, keras, keras_api
 from ipu_train.errors import UserError
-from ipu_train.model.stages import Stage, crossing_tensors, split_into_stages
+from ipu_train.rewrites.stages import Stage, crossing_tensors, split_into_stages
+from ipu_train.runtime.ipu_settings import PipelineSettings
+from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
@@ -45,22 +45,32 @@ class Footprint:
     ipu_bytes: int
 
 
-def plan_stages(model: keras.Model, settings: Settings, slots: int | None) -> list[Stage]:
+def plan_stages(model: keras.Model, settings: RuntimeSettings, slots: int | None) -> list[Stage]:
     """The stages by the recipe's splits, or by those that are chosen for it.
 
     `slots` counts the optimizer's values for each weight. It is None for inference, which needs
     far less memory than training and so gets no report.
     """
-    if settings.num_stages == 1 and (slots is None or not settings.device.startswith("ipu")):
+    pipeline, numerics = settings.pipeline, settings.numerics
+    if pipeline.num_stages == 1 and (
+        slots is None or not (settings.on_ipu or pipeline.pipeline_stages)
+    ):
         return split_into_stages(model, ())
-    weight_bytes = 2 if settings.precision == "16.16" else 4
+    for layer in model.layers if pipeline.num_stages > 1 else ():
+        if isinstance(layer, keras.Model):
+            raise UserError(
+                f"{layer.name} is a subclassed model, or is called in a way that keeps it whole, "
+                "so it cannot be cut into pipeline stages. Write it as a functional model, or "
+                "use --pipeline-stages 1."
+            )
+    weight_bytes = 2 if numerics.has_float16_weights else 4
     footprint = Footprint(
-        (4 if settings.precision == "32.32" else 2) * settings.micro_batch_size,
-        2 * weight_bytes + (0 if settings.optimizer_state_offloading else 4 * (slots or 0)),
-        IPU_MEMORY_BYTES[settings.ipu_version],
+        (4 if settings.precision == "32.32" else 2) * settings.batch.micro_batch_size,
+        2 * weight_bytes + (0 if settings.poplar.optimizer_state_offloading else 4 * (slots or 0)),
+        IPU_MEMORY_BYTES[settings.poplar.ipu_version],
     )
-    costs, splits = PipelineCosts(model, settings, footprint), settings.pipeline_splits
-    if settings.num_stages > len(splits) + 1:
+    costs, splits = PipelineCosts(model, pipeline, footprint), pipeline.pipeline_splits
+    if pipeline.num_stages > len(splits) + 1:
         splits = costs.balanced_splits()
         line = yaml.safe_dump(list(splits), default_flow_style=True, width=math.inf)
         log.info("These splits balance the stages:\npipeline-splits: %s", line.strip())
@@ -73,8 +83,10 @@ def plan_stages(model: keras.Model, settings: Settings, slots: int | None) -> li
 class PipelineCosts:
     """The compute and memory of any run of a model's nodes, `start` up to `end`, as one stage."""
 
-    def __init__(self, model: keras.Model, pipeline: PipelineOptions, footprint: Footprint) -> None:
-        self._nodes = generation.graph_nodes(model)
+    def __init__(
+        self, model: keras.Model, pipeline: PipelineSettings, footprint: Footprint
+    ) -> None:
+        self._nodes = keras_api.graph_nodes(model)
         self._pipeline = pipeline
         self._footprint = footprint
         self._crossing = np.array([_size(x) for x in crossing_tensors(model, self._nodes)])
@@ -97,8 +109,13 @@ class PipelineCosts:
                 f"{len(borders) - 1}."
             )
         start, end = borders[:, None], borders[None, :]
-        compute = [self._compute(start, end)] * stages
-        memory: list[Any] = [sum(self._memory(stage, start, end)) for stage in range(stages)]
+        # Stages on one IPU share it equally.
+        devices = self._pipeline.stage_devices
+        sharing = [devices.count(ipu) for ipu in devices]
+        compute = [count * self._compute(start, end) for count in sharing]
+        memory: list[Any] = [
+            count * sum(self._memory(x, start, end)) for x, count in enumerate(sharing)
+        ]
         least_compute, least_memory = _least_worst(compute)[0], _least_worst(memory)[0]
         # Where some splits fit on the chips, no gain in speed justifies others.
         limit = max(self._footprint.ipu_bytes, least_memory)
@@ -115,7 +132,7 @@ class PipelineCosts:
         for index, (stage, ipu) in enumerate(zip(stages, self._pipeline.stage_devices)):
             start, end = ends[index] - len(stage.nodes), ends[index]
             resident, passing = by_ipu.setdefault(ipu, {})[index] = self._memory(index, start, end)
-            if len(stages) > 1:
+            if len(stages) > 1 or self._pipeline.pipeline_stages:
                 log.info(
                     "Stage %d on IPU %d, from %s: about %.0f%% of the compute, and %.2f MiB of "
                     "weights, state and activations.",
@@ -129,9 +146,10 @@ class PipelineCosts:
             needed = sum(x for x, _ in held.values()) + max(x for _, x in held.values())
             if needed > self._footprint.ipu_bytes:
                 log.warning(
-                    "Stage %s would need about %.0f MiB on IPU %d, which has %.0f MiB of memory. "
+                    "%s %s would need about %.0f MiB on IPU %d, which has %.0f MiB of memory. "
                     "Lower micro-batch-size, or use more pipeline-stages with recomputation.",
-                    " with ".join(map(str, held)),
+                    "Stages" if len(held) > 1 else "Stage",
+                    ", ".join(map(str, held)),
                     needed / _MIB,
                     ipu,
                     self._footprint.ipu_bytes / _MIB,

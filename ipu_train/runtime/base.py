@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import logging
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping
 
@@ -11,23 +10,22 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import generation, keras
-from ipu_train.config.settings import Settings
+from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.errors import UserError, suggestion
-from ipu_train.model.catalog import Architecture
-from ipu_train.model.noise import NoiseInjector, NoiseMultiplier
-from ipu_train.model.stages import Stage
-from ipu_train.model.weights import Weights, named_variables
+from ipu_train.errors import UserError
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.layers.noise import NoisePlacer
+from ipu_train.model.settings import NoiseSettings
+from ipu_train.model.weights import Weights, freeze_all_but, head_of, named_variables
 from ipu_train.optimizers.loss_scale import DYNAMIC
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
     add_loss_scaling_to_optimizer,
 )
+from ipu_train.rewrites.stages import Stage
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.cluster import Cluster
-
-log = logging.getLogger(__name__)
+from ipu_train.runtime.settings import RuntimeSettings
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,6 @@ class Progress:
 Listener = Callable[[Progress], bool]
 # Batches of (uint8 images, labels), given their size and a number that must divide their count.
 BatchSource = Callable[[int, int], tf.data.Dataset]
-NoiseSettings = Mapping[type, Mapping[str, Any]]
 
 
 class Runtime(abc.ABC):
@@ -59,36 +56,49 @@ class Runtime(abc.ABC):
     model: keras.Model
     optimizer: Any
     stages: list[Stage]
+    seed: int
 
     def __init__(
-        self, settings: Settings, strategy: tf.distribute.Strategy, cluster: Cluster
+        self, settings: RuntimeSettings, strategy: tf.distribute.Strategy, cluster: Cluster
     ) -> None:
         self.settings = settings
         self.strategy = strategy
         self.cluster = cluster
 
     def build(
-        self, architecture: Architecture, seed: int, rule: type, arguments: Mapping[str, Any]
+        self,
+        architecture: Architecture,
+        seed: int,
+        rule: type,
+        arguments: Mapping[str, Any],
+        noise: NoiseSettings,
+        freeze_backbone: bool,
     ) -> None:
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
-        settings = self.settings
+        numerics, policy = self.settings.numerics, self._policy()
+        self.seed = seed
         with self.strategy.scope():
-            self.model = self._build_model(architecture, seed, self._noise())
-            self._check_noise_places()
-            if settings.freeze_backbone:
-                for layer in [x for x in self.model.layers if x.trainable_weights][:-1]:
-                    layer.trainable = False
+            placer = None
+            if noise != NoiseSettings():
+                placer = NoisePlacer(noise.noise_injector, noise.noise_multiplier, seed, policy)
+            self.model = self._build_model(architecture, seed=seed, noise=placer)
+            if placer:
+                placer.check_all_placed()
+            if freeze_backbone:
+                freeze_all_but(self.model, head_of(self.model, architecture.spec.head))
+            variables = self.model.trainable_variables
+            if not variables:
+                raise UserError(f"{architecture.name} has no trainable weights.")
             # Even a scale of 1 is spelled out, or a float16 model would get a dynamic one.
-            scale = DYNAMIC if settings.auto_loss_scaling else settings.loss_scaling or 1
+            scale = DYNAMIC if numerics.auto_loss_scaling else numerics.loss_scaling or 1
             cls = add_loss_scaling_to_optimizer(rule, scale)
             cls = add_bn_moving_vars_updates_to_optimizer(cls, self.model, self._batch())
-            rounding = self._weight_rounding() if settings.precision == "16.16" else None
-            variables = self.model.trainable_variables
+            rounding = self._weight_rounding() if numerics.has_float16_weights else None
             self.optimizer = self._extend_optimizer(cls)(
-                rounding=rounding, saturate=settings.overflow_saturates, **arguments
+                rounding=rounding, saturate=numerics.overflow_saturates, seed=seed, **arguments
             )
             self.optimizer.build(variables)
-        self.stages = plan_stages(self.model, settings, len(self.optimizer.slot_names))
+        self.stages = plan_stages(self.model, self.settings, len(self.optimizer.slot_names))
 
     def state(self) -> dict[str, tf.Variable]:
         """Every variable that training changes, under names that no layout or Keras alters."""
@@ -98,8 +108,8 @@ class Runtime(abc.ABC):
             slots = self.optimizer.slots_of(variable)
             state.update({f"slots/{name}/{slot}": value for slot, value in slots.items()})
         counters = {
-            "iterations": generation.tf_variable(self.optimizer.iterations),
-            **self.optimizer._update.create_scalars().variables(),
+            "iterations": keras_api.tf_variable(self.optimizer.iterations),
+            **self.optimizer.weight_update.create_scalars().variables(),
         }
         return {**state, **{f"optimizer/{name}": value for name, value in counters.items()}}
 
@@ -116,9 +126,11 @@ class Runtime(abc.ABC):
         """Batches of (logits, labels) on this worker, in order."""
 
     @abc.abstractmethod
-    def _build_model(
-        self, architecture: Architecture, seed: int, noise: NoiseSettings
-    ) -> keras.Model: ...
+    def _policy(self) -> str:
+        """Keras's dtype policy for training."""
+
+    @abc.abstractmethod
+    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model: ...
 
     @abc.abstractmethod
     def _batch(self) -> BatchConfig:
@@ -129,18 +141,3 @@ class Runtime(abc.ABC):
 
     def _extend_optimizer(self, optimizer_class: Any) -> Any:
         return optimizer_class
-
-    def _noise(self) -> NoiseSettings:
-        chosen = {
-            NoiseInjector: self.settings.noise_injector,
-            NoiseMultiplier: self.settings.noise_multiplier,
-        }
-        return {kind: settings for kind, settings in chosen.items() if settings is not None}
-
-    def _check_noise_places(self) -> None:
-        names = [layer.name for layer in self.model.layers]
-        for kind, settings in self._noise().items():
-            for place in settings.get("after", ()):
-                if f"{place}_{kind.__name__}" not in names:
-                    hint = suggestion(place, set(names) - {place})
-                    raise UserError(f"There is no layer {place} for noise to follow.{hint}")

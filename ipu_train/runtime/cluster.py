@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.errors import UserError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,20 @@ def cluster_of(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> Cluster:
         return strategy.reduce("sum", spread, axis=None).numpy().astype(values.dtype)
 
     return Cluster(index, strategy.num_replicas_in_sync // local_replicas, add)
+
+
+def on_every_worker(cluster: Cluster, action: Callable[[], T]) -> T:
+    """Runs `action`. A user's mistake on any worker stops them all, with its message."""
+    problem = ""
+    try:
+        result = action()
+    except UserError as error:
+        if cluster.size == 1:
+            raise
+        problem = str(error)
+    if cluster.any(bool(problem)):
+        for worker in range(cluster.size):
+            reported = cluster.broadcast(json.dumps(problem).encode(), worker)
+            if json.loads(reported):
+                raise UserError(f"On worker {worker}: {json.loads(reported)}")
+    return result

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import importlib
 import logging
-from dataclasses import replace
 
 import tensorflow as tf
 
-from ipu_train.compat import generation
-from ipu_train.config.settings import Settings
+from ipu_train.compat import keras_api
+from ipu_train.cpu import has_bfloat16
 from ipu_train.errors import UserError
 from ipu_train.runtime.base import Runtime
-from ipu_train.runtime.onednn import cpu_has_bfloat16
-from ipu_train.runtime.portable import PortableRuntime
+from ipu_train.runtime.portable.runtime import PortableRuntime
+from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +23,16 @@ class NoSdkError(UserError):
     pass
 
 
-def open_runtime(settings: Settings) -> Runtime:
+def open_runtime(settings: RuntimeSettings) -> Runtime:
     runtime = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
     runtime = runtime or _open_portable(settings)
-    device, precision = runtime.settings.device, runtime.settings.precision
-    emulated = not device.startswith("ipu") and precision in ("16.32", "16.16")
-    log.info("Device: %s. Precision: %s%s.", device, precision, ", emulated" if emulated else "")
+    decided = runtime.settings
+    emulated = ", emulated" if not decided.on_ipu and decided.numerics.computes_in_float16 else ""
+    log.info("Device: %s. Precision: %s%s.", decided.device, decided.precision, emulated)
     return runtime
 
 
-def ipu_settings(settings: Settings) -> Settings:
+def ipu_settings(settings: RuntimeSettings) -> RuntimeSettings:
     """With the device and the precision decided. Raises `NoSdkError` without the SDK."""
     try:
         importlib.import_module("tensorflow.python.ipu")
@@ -45,16 +44,17 @@ def ipu_settings(settings: Settings) -> Settings:
         ) from None
     if settings.precision == "bf16.32":
         raise UserError("An IPU has no bfloat16: use --precision 16.32, or --device cpu or gpu.")
-    settings = replace(settings, device="ipu-model" if settings.device == "ipu-model" else "ipu")
-    if settings.precision == "auto" and settings.device == "ipu-model":
-        return replace(settings, precision="32.32")
-    if settings.precision == "auto":
-        return replace(settings, precision="16.32", auto_loss_scaling=not settings.loss_scaling)
-    return settings
+    device = "ipu-model" if settings.device == "ipu-model" else "ipu"
+    if settings.precision != "auto":
+        return settings.decided(device)
+    if device == "ipu-model":
+        return settings.decided(device, precision="32.32")
+    dynamic = not settings.numerics.loss_scaling
+    return settings.decided(device, precision="16.32", auto_loss_scaling=dynamic)
 
 
-def _open_ipu(settings: Settings) -> Runtime | None:
-    required = settings.device != "auto" or settings.compile_only
+def _open_ipu(settings: RuntimeSettings) -> Runtime | None:
+    required = settings.device != "auto" or settings.poplar.compile_only
     try:
         settings = ipu_settings(settings)
     except NoSdkError:
@@ -73,26 +73,24 @@ def _open_ipu(settings: Settings) -> Runtime | None:
         return None
 
 
-def _open_portable(settings: Settings) -> Runtime:
+def _open_portable(settings: RuntimeSettings) -> Runtime:
     gpus = tf.config.get_visible_devices("GPU")
     if settings.device == "gpu" and not gpus:
         raise UserError(
             "--device gpu: TensorFlow sees no GPU. Install NVIDIA's driver and the cuda extra "
             '(pip install ".[cuda]" in the checkout), or use --device cpu.'
         )
-    if settings.compile_only:
+    if settings.poplar.compile_only:
         raise UserError("--compile-only compiles for IPUs: use it with --device ipu.")
     on_gpu = bool(gpus) and settings.device != "cpu"
     precision = settings.precision
-    if precision == "bf16.32" and not generation.TRAINS_IN_BFLOAT16:
+    if precision == "bf16.32" and not keras_api.TRAINS_IN_BFLOAT16:
         raise UserError("TensorFlow 2.6 cannot train in bfloat16: use --precision 32.32 or auto.")
     if precision == "auto":
         if on_gpu:
             details = tf.config.experimental.get_device_details(gpus[0])
             native = details.get("compute_capability", (0, 0)) >= _FIRST_BFLOAT16_GPU
         else:
-            native = cpu_has_bfloat16()
-        precision = "bf16.32" if native and generation.TRAINS_IN_BFLOAT16 else "32.32"
-    return PortableRuntime(
-        replace(settings, device="gpu" if on_gpu else "cpu", precision=precision)
-    )
+            native = has_bfloat16()
+        precision = "bf16.32" if native and keras_api.TRAINS_IN_BFLOAT16 else "32.32"
+    return PortableRuntime(settings.decided("gpu" if on_gpu else "cpu", precision=precision))

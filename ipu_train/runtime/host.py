@@ -9,18 +9,23 @@ import shlex
 import sys
 import tempfile
 
-from ipu_train.config.settings import Settings
-from ipu_train.runtime.native import build
-from ipu_train.runtime.onednn import choose_kernels
+from ipu_train.kernels import build
+from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
+from ipu_train.runtime.settings import RuntimeSettings
 
 
-def start_tensorflow(settings: Settings | None = None) -> None:
+def start_tensorflow(
+    settings: RuntimeSettings | None = None,
+    trained: TrainedShapes | None = None,
+    synthetic_data: str | None = None,
+) -> None:
     """Sets what TensorFlow reads only as it loads, and loads it without its start-up chatter."""
-    choose_kernels(settings)
+    if "tensorflow" not in sys.modules:
+        choose_kernels(trained)
+    # Otherwise a lane hands each oneDNN kernel to another thread, and waits for it.
+    os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
     if settings is not None:
-        # Otherwise a lane hands each oneDNN kernel to another thread, and waits for it.
-        os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
-        _add_poplar_flags(settings)
+        _add_poplar_flags(settings, synthetic_data)
         if settings.device in ("auto", "cpu") and build.wanted(settings.cpu_kernels):
             build.in_background()
         if settings.deterministic:
@@ -44,16 +49,16 @@ def start_tensorflow(settings: Settings | None = None) -> None:
             os.close(stderr)
 
 
-def _add_poplar_flags(settings: Settings) -> None:
+def _add_poplar_flags(settings: RuntimeSettings, synthetic_data: str | None) -> None:
     flags = []
     if settings.device == "ipu-model":
         flags.append("--use_ipu_model")
-    if settings.synthetic_data == "ipu":
+    if synthetic_data == "ipu":
         flags += ["--use_synthetic_data", "--synthetic_data_initializer=random"]
-    if settings.executable_cache_path:
-        folder = os.path.expanduser(settings.executable_cache_path)
+    if settings.poplar.executable_cache_path:
+        folder = os.path.expanduser(settings.poplar.executable_cache_path)
         flags.append(f"--executable_cache_path={shlex.quote(folder)}")
+    present = os.environ.get("TF_POPLAR_FLAGS", "")
+    flags = [flag for flag in flags if flag not in present]
     if flags and settings.device not in ("cpu", "gpu"):
-        os.environ["TF_POPLAR_FLAGS"] = " ".join(
-            [os.environ.get("TF_POPLAR_FLAGS", ""), *flags]
-        ).strip()
+        os.environ["TF_POPLAR_FLAGS"] = " ".join([present, *flags]).strip()

@@ -1,30 +1,45 @@
-"""The loss and the metrics, in float32 whatever the model computes in."""
+"""The loss and the metrics, in float32 whatever the model computes in.
+
+Targets are labels, or soft: a probability for each class.
+"""
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import tensorflow as tf
 
-from ipu_train.config.settings import Settings
 from ipu_train.optimizers import penalties
+from ipu_train.runtime.settings import LossSettings
 
 
-def example_losses(settings: Settings, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def example_losses(settings: LossSettings, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     logits = tf.cast(logits, tf.float32)
     classes, smoothing = logits.shape[-1], settings.label_smoothing
-    targets = tf.one_hot(_flat(labels), classes) * (1 - smoothing) + smoothing / classes
-    losses = tf.nn.softmax_cross_entropy_with_logits(targets, logits)
+    soft = (
+        tf.cast(targets, tf.float32)
+        if _are_soft(targets)
+        else tf.one_hot(_labels(targets), classes)
+    )
+    smoothed = soft * (1 - smoothing) + smoothing / classes
+    losses = tf.nn.softmax_cross_entropy_with_logits(smoothed, logits)
     if settings.confidence_penalty:
-        losses += settings.confidence_penalty * confidence(labels, logits)
+        losses += settings.confidence_penalty * confidence(targets, logits)
     return losses
 
 
-def accuracy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """1 for each example that is classified rightly, else 0."""
+def total(model_losses: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The sum of a model's own losses, such as its regularizers'. There must be one or more."""
+    return tf.add_n([tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in model_losses])
+
+
+def accuracy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """1 for each example whose likeliest class is predicted, else 0."""
     predicted = tf.argmax(tf.cast(logits, tf.float32), -1, tf.int32)
-    return tf.cast(tf.equal(predicted, _flat(labels)), tf.float32)
+    return tf.cast(tf.equal(predicted, _labels(targets)), tf.float32)
 
 
-def confidence(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def confidence(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return penalties.confidence(tf.nn.softmax(tf.cast(logits, tf.float32)))
 
 
@@ -32,6 +47,12 @@ def confidence(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 METRICS = (accuracy, confidence)
 
 
-def _flat(labels: tf.Tensor) -> tf.Tensor:
-    # Keras hands labels over as a column, and to a metric as floats.
-    return tf.cast(tf.reshape(labels, [-1]), tf.int32)
+def _are_soft(targets: tf.Tensor) -> bool:
+    # Keras hands labels over as a column.
+    return targets.shape.rank == 2 and targets.shape[1] > 1
+
+
+def _labels(targets: tf.Tensor) -> tf.Tensor:
+    if _are_soft(targets):
+        return tf.argmax(targets, -1, tf.int32)
+    return tf.cast(tf.reshape(targets, [-1]), tf.int32)

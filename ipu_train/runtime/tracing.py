@@ -11,7 +11,7 @@ from typing import Iterator
 
 import tensorflow as tf
 
-from ipu_train.compat import generation
+from ipu_train.compat import keras_api
 
 _PICOSECONDS = 1e12
 _WAIT_FOR_INPUT = "IteratorGetNextOp::DoCompute"
@@ -46,7 +46,7 @@ def timing_ops() -> Iterator[OpTimes]:
 
 
 def _events(trace: bytes) -> Iterator[tuple[str, str, float]]:
-    for plane in generation.parse_trace(trace).planes:
+    for plane in keras_api.parse_trace(trace).planes:
         for thread in plane.lines:
             for event in thread.events:
                 name = plane.event_metadata[event.metadata_id].name

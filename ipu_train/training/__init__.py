@@ -1,1 +1,1 @@
-"""A run: its plan, directory, checkpoints, logs, validation, report and export."""
+"""Taking a run from start to end."""

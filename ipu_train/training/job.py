@@ -2,50 +2,52 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import os
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Mapping, Sequence, TypeVar
+from typing import Any, Mapping
 
-from ipu_train.config.settings import Settings
-from ipu_train.data.augmentation import Framing
-from ipu_train.data.catalog import CATALOG
-from ipu_train.data.loading import input_shape, load_data
+from ipu_train.config.option import values_of
+from ipu_train.data.loading import chosen_transforms, data_folder, load_data
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.settings import ModelSettings
+from ipu_train.model.spec import DEFERRED_MOMENTUM
+from ipu_train.model.starting.fitting import StartingWeights
+from ipu_train.model.starting.reading import read_starting_weights
+from ipu_train.optimizers.schedules import RecipeSchedule
+from ipu_train.results.evaluation import Evaluation, evaluate
+from ipu_train.rewrites.fingerprint import fingerprint
+from ipu_train.runs.directory import Manifest
 from ipu_train.runtime.base import Runtime
-from ipu_train.runtime.cluster import Cluster
-from ipu_train.training.evaluation import Evaluation, evaluate, framing_of
-from ipu_train.training.plan import Plan, update_rule
-from ipu_train.training.run_directory import Manifest
-from ipu_train.training.starting_weights import read_starting_weights
-from ipu_train.training.weight_fitting import StartingWeights
+from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.training.model_checks import check_forward_pass
+from ipu_train.training.plan import Plan, learning_rate_schedule
+from ipu_train.training.settings import LogSettings, Settings, ValidationSettings
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _STOCK_MOMENTUM = 0.99
-_DEFERRED_MOMENTUM = 0.97
 
 
 @dataclass(frozen=True)
 class Job:
-    """`settings` are the user's, with the seed drawn."""
+    """`options` are the user's, for the record. The device and the batch are the runtime's."""
 
-    settings: Settings
     runtime: Runtime
     data: ImageData
+    data_name: str
     architecture: Architecture
     plan: Plan
+    schedule: RecipeSchedule
     stream: TrainingStream
-
-    @property
-    def manifest(self) -> Manifest:
-        return Manifest(self.architecture, self.data.train.size, data_folder(self.settings))
+    scoring: ValidationSettings
+    logs: LogSettings
+    recalibrate_batches: int | None
+    manifest: Manifest
+    options: Mapping[str, Any]
 
     def weights(self) -> model_weights.Weights:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
@@ -57,140 +59,123 @@ class Job:
 def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> Job:
     """Loads the data and builds the model. A `resumed` run's weights come from its checkpoint."""
     # Making a variable is an exchange between workers, so all must agree to go on before that.
-    inputs = on_every_worker(runtime.cluster, lambda: _read_inputs(settings, resumed))
-    return on_every_worker(runtime.cluster, lambda: _build(settings, runtime, *inputs))
-
-
-def _read_inputs(
-    settings: Settings, resumed: Manifest | None
-) -> tuple[ImageData, Plan, Architecture, StartingWeights | None]:
-    data = load_checked_data(settings)
-    plan = Plan.of(settings, data.train.size)
-    architecture, start = architecture_for(settings, data), None
-    if resumed:
-        _check_same_data(resumed, data)
-        architecture = replace(resumed.architecture, norm_layer=architecture.norm_layer)
-    elif settings.init_from:
-        start = read_starting_weights(settings.init_from, settings.model_name)
-        architecture = start.adapt(architecture, settings.pixel_norm)
-    return data, plan, architecture, start
-
-
-def _build(
-    settings: Settings,
-    runtime: Runtime,
-    data: ImageData,
-    plan: Plan,
-    architecture: Architecture,
-    start: StartingWeights | None,
-) -> Job:
-    assert settings.seed is not None
-    if settings.norm_layer["name"] == "batch_norm":
-        log.info(
-            "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
-            architecture.norm_layer["momentum"],
-            settings.gradient_accumulation_count,
-        )
-    runtime.build(architecture, settings.seed, *update_rule(settings, plan, settings.seed))
-    if start:
-        _start_from(start, runtime, architecture)
-    stream = TrainingStream(
-        data.train,
-        training_framing(settings, architecture),
-        settings.seed,
-        settings.shuffle,
-        plan.updates_per_epoch,
-        settings.global_batch_size,
-    )
-    return Job(settings, runtime, data, architecture, plan, stream)
-
-
-def data_folder(settings: Settings) -> str:
-    return os.path.realpath(os.path.expanduser(settings.dataset_path))
-
-
-def load_checked_data(
-    settings: Settings, known_classes: Sequence[str] | None = None, holds_out: bool = True
-) -> ImageData:
-    data = load_data(settings, known_classes, holds_out)
-    if settings.validation and not data.validation.size:
-        raise UserError(
-            f"There are no validation images in {settings.dataset_path}. Add some, raise "
-            "validation-share, or pass --validation false."
-        )
-    return data
+    job, start = on_every_worker(runtime.cluster, lambda: _read_inputs(settings, runtime, resumed))
+    on_every_worker(runtime.cluster, lambda: _build(job, settings, start))
+    return job
 
 
 def architecture_for(settings: Settings, data: ImageData) -> Architecture:
-    info = CATALOG[settings.dataset]
-    pixel_norm = settings.pixel_norm or info.pixel_norm
-    if pixel_norm == "imagenet" and info.shape[-1] == 1:
+    model, source = settings.model, settings.data.source
+    pixel_norm = model.pixel_norm or source.pixel_norm
+    if pixel_norm == "imagenet" and source.shape[-1] == 1:
         pixel_norm = "unit"
+    if model.spec.preprocess and model.pixel_norm:
+        log.info("pixel-norm is not applied: %s has its own preprocessing.", model.model_name)
     return Architecture(
-        settings.model_name,
-        input_shape(settings),
+        model.model_name,
+        settings.data.input_shape,
         tuple(data.classes),
-        _norm_layer(settings),
-        pixel_norm,
-        centre_share=info.centre_share,
-        spiking_params=settings.spiking_params or {},
+        _deferred_norm(model.norm_layer, settings.runtime.batch.gradient_accumulation_count),
+        "none" if model.spec.preprocess else pixel_norm,
+        centre_share=source.centre_share,
+        parameters=model.parameters,
     )
 
 
-def on_every_worker(cluster: Cluster, action: Callable[[], T]) -> T:
-    """Runs `action`. A user's mistake on any worker stops them all, with its message."""
-    problem = ""
-    try:
-        result = action()
-    except UserError as error:
-        if cluster.size == 1:
-            raise
-        problem = str(error)
-    if cluster.any(bool(problem)):
-        for worker in range(cluster.size):
-            reported = cluster.broadcast(json.dumps(problem).encode(), worker)
-            if json.loads(reported):
-                raise UserError(f"On worker {worker}: {json.loads(reported)}")
-    return result
+def _read_inputs(
+    settings: Settings, runtime: Runtime, resumed: Manifest | None
+) -> tuple[Job, StartingWeights | None]:
+    seed, model, batch_size = (
+        settings.run.seed,
+        settings.model,
+        runtime.settings.batch.global_batch_size,
+    )
+    assert seed is not None
+    if settings.data.synthetic_data == "ipu" and not runtime.settings.on_ipu:
+        log.info("Without an IPU, synthetic data is made on the host.")
+    data = load_data(settings.data, seed, settings.scoring.validation)
+    plan = Plan.of(settings.run, settings.logs, batch_size, data.train.size)
+    architecture, start = architecture_for(settings, data), None
+    if resumed:
+        stored = Architecture.from_mapping(resumed.architecture, "The checkpoint")
+        _check_same_data(resumed.training_examples, stored, data)
+        architecture = replace(stored, name=architecture.name, norm_layer=architecture.norm_layer)
+    elif model.init_from:
+        start = read_starting_weights(model.init_from, architecture)
+        architecture = start.adapt(architecture, model.pixel_norm)
+    stream = TrainingStream(
+        data.train,
+        len(data.classes),
+        architecture.preprocessing,
+        chosen_transforms(settings.data),
+        seed,
+        settings.data.shuffle,
+        plan.updates_per_epoch,
+        batch_size,
+    )
+    job = Job(
+        runtime,
+        data,
+        settings.data.description,
+        architecture,
+        plan,
+        learning_rate_schedule(settings.schedule, plan, batch_size),
+        stream,
+        settings.scoring,
+        settings.logs,
+        model.recalibrate_batches,
+        manifest_of(architecture, data, data_folder(settings.data)),
+        values_of(settings),
+    )
+    if architecture.spec.is_users_code:
+        check_forward_pass(architecture)
+    return job, start
 
 
-def _norm_layer(settings: Settings) -> Mapping[str, Any]:
-    norm = settings.norm_layer
+def manifest_of(architecture: Architecture, data: ImageData, folder: str | None) -> Manifest:
+    identity = fingerprint(architecture) if architecture.spec.is_users_code else None
+    return Manifest(architecture.to_mapping(), data.train.size, folder, identity)
+
+
+def _build(job: Job, settings: Settings, start: StartingWeights | None) -> None:
+    runtime, architecture, model = job.runtime, job.architecture, settings.model
+    if architecture.spec.brings_own_layers:
+        if model.norm_layer != ModelSettings().norm_layer:
+            log.info("norm-layer is not applied: each batch norm keeps its own momentum.")
+    elif model.norm_layer["name"] == "batch_norm":
+        log.info(
+            "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
+            architecture.norm_layer["momentum"],
+            runtime.settings.batch.gradient_accumulation_count,
+        )
+    rule, arguments = settings.optimizer.rule(job.stream.global_batch_size)
+    arguments["learning_rate"] = job.schedule
+    runtime.build(
+        architecture, job.stream.seed, rule, arguments, model.noise, model.freeze_backbone
+    )
+    if start:
+        weights = start.fitted_to(runtime.model, architecture, may_replace_head=True)
+        model_weights.load(runtime.model, weights)
+        is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
+        head = "its own head" if is_whole else "a new head"
+        log.info("Starting from %s, with %s.", start.source, head)
+
+
+def _deferred_norm(norm: Mapping[str, Any], accumulation_count: int) -> Mapping[str, Any]:
     if norm["name"] == "group_norm":
         return norm
     if norm["name"] == "batch_norm":
         # The stock layer takes a momentum step on each micro-batch.
-        momentum = norm.get("momentum", _STOCK_MOMENTUM) ** settings.gradient_accumulation_count
+        momentum = norm.get("momentum", _STOCK_MOMENTUM) ** accumulation_count
     else:
-        momentum = norm.get("momentum", _DEFERRED_MOMENTUM)
+        momentum = norm.get("momentum", DEFERRED_MOMENTUM)
     return {"name": "custom_batch_norm", "momentum": momentum}
 
 
-def training_framing(settings: Settings, architecture: Architecture) -> Framing:
-    info = CATALOG[settings.dataset]
-    if settings.crop_padding and info.centre_share:
-        raise UserError(f"{settings.dataset} is cropped by min-crop-area, not by crop-padding.")
-    return replace(
-        framing_of(architecture),
-        crop_padding=info.crop_padding if settings.crop_padding is None else settings.crop_padding,
-        min_crop_area=settings.min_crop_area,
-        flip=info.flip if settings.flip is None else settings.flip,
-    )
-
-
-def _check_same_data(resumed: Manifest, data: ImageData) -> None:
-    before = resumed.training_examples, tuple(resumed.architecture.classes)
-    if before != (data.train.size, tuple(data.classes)):
+def _check_same_data(examples: int, stored: Architecture, data: ImageData) -> None:
+    if (examples, tuple(stored.classes)) != (data.train.size, tuple(data.classes)):
         raise UserError(
-            f"The run began with {before[0]} training images of {len(before[1])} classes, but the "
-            f"data has changed: it has {data.train.size} of {len(data.classes)}. Restore it, or "
-            "use another --run-dir, with --init-from this one."
+            f"The run began with {examples} training images of {len(stored.classes)} classes, but "
+            f"the data has changed: it has {data.train.size} of {len(data.classes)}. Restore it, "
+            "or use another --run-dir, with --init-from this one."
         )
-
-
-def _start_from(start: StartingWeights, runtime: Runtime, architecture: Architecture) -> None:
-    variables = model_weights.named_variables(runtime.model)
-    weights = start.fitted_to(variables, architecture, may_replace_head=True)
-    model_weights.write({name: variables[name] for name in weights}, weights)
-    head = "its own head" if len(weights) == len(variables) else "a new head"
-    log.info("Starting from %s, with %s.", start.source, head)

@@ -5,21 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
-from ipu_train.optimizers.rules import adamw, lars, rmsprop, sgd, sign
 from ipu_train.optimizers.schedules import RecipeSchedule
-
-_RULES = {
-    "sgd": sgd.SGD,
-    "adamw": adamw.AdamW,
-    "rmsprop": rmsprop.RMSprop,
-    "lars": lars.LARS,
-    "addsign": sign.AddSignClip,
-    "powersign": sign.PowerSignClip,
-}
+from ipu_train.optimizers.settings import ScheduleSettings
+from ipu_train.training.settings import LogSettings, RunSettings
 
 
 @dataclass(frozen=True)
@@ -33,26 +23,28 @@ class Plan:
     first_checkpoint: int
 
     @classmethod
-    def of(cls, settings: Settings, training_examples: int) -> Plan:
-        if settings.global_batch_size > training_examples:
+    def of(
+        cls, run: RunSettings, logs: LogSettings, global_batch_size: int, training_examples: int
+    ) -> Plan:
+        if global_batch_size > training_examples:
             raise UserError(
-                f"global-batch-size is {settings.global_batch_size}, but there are only "
+                f"global-batch-size is {global_batch_size}, but there are only "
                 f"{training_examples} training images. Lower it, or the micro-batch-size, "
                 "num-replicas or gradient-accumulation-count that make it up."
             )
-        per_epoch = settings.weight_updates_per_epoch
+        per_epoch = run.weight_updates_per_epoch
         if per_epoch < 0:
-            per_epoch = training_examples // settings.global_batch_size
+            per_epoch = training_examples // global_batch_size
 
         def period(events_per_epoch: float) -> int:
             return max(round(per_epoch / events_per_epoch), 1) if events_per_epoch else 0
 
         return cls(
             per_epoch,
-            per_epoch * settings.num_epochs,
-            period(settings.logs_per_epoch),
-            period(settings.ckpts_per_epoch),
-            round(settings.first_ckpt_epoch * per_epoch),
+            per_epoch * run.num_epochs,
+            period(logs.logs_per_epoch),
+            period(logs.ckpts_per_epoch),
+            round(logs.first_ckpt_epoch * per_epoch),
         )
 
     def epoch(self, update: int) -> float:
@@ -78,7 +70,9 @@ class Plan:
         return functools.reduce(math.gcd, marks)
 
 
-def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
+def learning_rate_schedule(
+    settings: ScheduleSettings, plan: Plan, global_batch_size: int
+) -> RecipeSchedule:
     parameters, warmup = settings.lr_schedule_params, settings.lr_warmup_params or {}
 
     def updates(epochs: float) -> int:
@@ -91,7 +85,7 @@ def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
     elif settings.learning_rate is not None:
         rates = [settings.learning_rate]
     else:
-        rates = [parameters["initial_learning_rate"] * settings.global_batch_size]
+        rates = [parameters["initial_learning_rate"] * global_batch_size]
     warmup_steps = updates(warmup.get("warmup_epochs", 0))
     shifts = warmup.get("warmup_mode", "shift") == "shift"
     decay_steps = plan.total_updates - (warmup_steps if shifts else 0)
@@ -110,24 +104,3 @@ def learning_rate_schedule(settings: Settings, plan: Plan) -> RecipeSchedule:
         epoch_steps=plan.updates_per_epoch,
         lerp=parameters.get("lerp", False),
     )
-
-
-def update_rule(settings: Settings, plan: Plan, seed: int) -> tuple[type, dict[str, Any]]:
-    """The optimizer's class and arguments."""
-    arguments = dict(settings.optimizer_params)
-    if "weight_decay" in arguments:
-        arguments["lars_decay"] = arguments.pop("weight_decay")
-    if "base_decay_exponent" in arguments:
-        arguments["rho"] = (
-            1 - 2 ** arguments.pop("base_decay_exponent") * settings.global_batch_size
-        )
-    if settings.clip_norm:
-        arguments["global_clipnorm"] = settings.clip_norm
-    return _RULES[settings.optimizer], {
-        "learning_rate": learning_rate_schedule(settings, plan),
-        "l2": settings.l2_regularization,
-        "decoupled_decay": settings.weight_decay,
-        "kernel_penalty": settings.l1l2_avg,
-        "seed": seed,
-        **arguments,
-    }

@@ -24,7 +24,7 @@ _TOLERATED_WAIT = 0.05
 
 def profile(job: Job, first_update: int) -> str:
     """Takes a few updates and undoes them, so that the run goes on as it would have."""
-    if job.runtime.settings.device.startswith("ipu"):
+    if job.runtime.settings.on_ipu:
         raise UserError(
             "--profile times ops on a CPU or GPU. For an IPU, set autoReport.all in "
             "POPLAR_ENGINE_OPTIONS and open the report in PopVision."
@@ -34,7 +34,7 @@ def profile(job: Job, first_update: int) -> str:
     saved = model_weights.read(state)
     times, seconds = _trace_updates(job, first_update)
     model_weights.write(state, saved)
-    speed = job.settings.global_batch_size / job.runtime.cluster.size / seconds
+    speed = job.stream.global_batch_size / job.runtime.cluster.size / seconds
     heading = f"An update takes {1000 * seconds:,.1f} ms while traced: {speed:,.0f} images/s here."
     return "\n".join([heading, "", *_table(times), "", _verdict(times, _pipeline_speed(job)), ""])
 
@@ -73,8 +73,8 @@ def _table(times: OpTimes) -> list[str]:
 
 def _pipeline_speed(job: Job) -> float:
     """The images a second of one lane's pipeline, with nothing else running."""
-    size = job.settings.micro_batch_size
-    batches = iter(job.stream.micro_batches(size, range(job.settings.global_batch_size // size)))
+    size = job.runtime.settings.batch.micro_batch_size
+    batches = iter(job.stream.micro_batches(size, range(job.stream.global_batch_size // size)))
     next(batches)
     start, count = time.perf_counter(), 0
     while time.perf_counter() - start < _PIPELINE_SECONDS:

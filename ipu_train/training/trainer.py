@@ -13,18 +13,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ipu_train.errors import RunError
+from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import ALL_SKIPPED, MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
+from ipu_train.results.evaluation import Evaluation
+from ipu_train.runs import checkpoints
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.directory import RunDirectory
+from ipu_train.runs.journal import Journal
 from ipu_train.runtime.base import Progress
-from ipu_train.training import checkpoints
-from ipu_train.training.checkpoints import Checkpoint
-from ipu_train.training.evaluation import Evaluation
-from ipu_train.training.interrupts import Interrupted, StopRequest
 from ipu_train.training.job import Job
-from ipu_train.training.journal import Journal
-from ipu_train.training.plan import learning_rate_schedule
-from ipu_train.training.run_directory import RunDirectory
+from ipu_train.training.signals import Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -72,11 +71,10 @@ class Trainer:
         self._job = job
         self._directory = directory
         self._state = job.runtime.state()
-        self._schedule = learning_rate_schedule(job.settings, job.plan)
         self._postponed: list[tuple[dict[str, float], model_weights.Weights]] = []
         self._warm = False
         if resumed:
-            model_weights.write(self._state, resumed.state)
+            self._restore(resumed)
 
     def train(self) -> None:
         """Takes the remaining updates. The last one's event and checkpoint wait for `finish`."""
@@ -109,7 +107,7 @@ class Trainer:
         """Scores and saves the final `weights`."""
         for moment, earlier in self._postponed:
             self._validate(moment, earlier)
-        evaluation = self._validate(self._now(), weights) if self._job.settings.validation else None
+        evaluation = self._validate(self._now(), weights) if self._job.scoring.validation else None
         if self._job.plan.log_period and self.history.since_log.updates:
             self._log(evaluation)
         if self._job.plan.checkpoint_period:
@@ -123,7 +121,17 @@ class Trainer:
         updates, seconds = tally.timed_updates, tally.timed_seconds
         if not updates:  # So far there is only the first execution to go by.
             updates, seconds = self.history.whole_run.updates, self.history.training_seconds
-        return updates * self._job.settings.global_batch_size / max(seconds, 1e-9)
+        return updates * self._job.stream.global_batch_size / max(seconds, 1e-9)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        for name, variable in self._state.items():
+            if name not in checkpoint.state or checkpoint.state[name].shape != variable.shape:
+                raise UserError(
+                    f"The checkpoint in {self._directory.path} has no {name} of shape "
+                    f"{tuple(variable.shape)}, so the model has changed. Use another --run-dir."
+                )
+        model_weights.write(self._state, checkpoint.state)
+        model_weights.load(self._job.runtime.model, checkpoint.weights)
 
     def _listen(self, progress: Progress) -> bool:
         job, plan = self._job, self._job.plan
@@ -132,7 +140,7 @@ class Trainer:
         stops = job.runtime.cluster.any(self._stop.signal is not None)
         if self.update < plan.total_updates:
             saves = plan.checkpoints_at(self.update)
-            evaluation = self._validate_midway() if saves and job.settings.validation else None
+            evaluation = self._validate_midway() if saves and job.scoring.validation else None
             if plan.logs_at(self.update):
                 self._log(evaluation)
             if saves or stops:
@@ -153,7 +161,8 @@ class Trainer:
                 tally.timed_updates += updates
                 tally.timed_seconds += seconds
         self._warm = True
-        epoch, epochs = math.ceil(self._job.plan.epoch(self.update)), self._job.settings.num_epochs
+        plan = self._job.plan
+        epoch, epochs = math.ceil(plan.epoch(self.update)), round(plan.epoch(plan.total_updates))
         speed = self.images_per_second(self.history.since_log)
         self._bar.set_description_str(f"Epoch {epoch}/{epochs}", refresh=False)
         self._bar.set_postfix_str(f"loss {progress.loss:.3f}, {speed:,.0f} images/s", refresh=False)
@@ -162,7 +171,7 @@ class Trainer:
     def _check_skips(self) -> None:
         if self.counter("consecutive_skips") >= MAX_CONSECUTIVE_SKIPS:
             raise RunError(NEVER_FINITE)
-        if self._job.settings.fp_exceptions and self.counter("skipped_updates"):
+        if self._job.runtime.settings.numerics.fp_exceptions and self.counter("skipped_updates"):
             raise RunError(
                 f"fp-exceptions: a value overflowed or was invalid by update {self.update}. Lower "
                 "the loss scale or the learning rate."
@@ -173,10 +182,9 @@ class Trainer:
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
     def _validate_midway(self) -> Evaluation | None:
-        settings = self._job.settings
         if self._job.runtime.validates_while_training:
             return self._validate(self._now(), self._job.weights())
-        if settings.sweep or settings.mlperf_logging:
+        if self._job.scoring.reports_target:
             self._postponed.append((self._now(), self._job.weights()))
         return None
 
@@ -188,7 +196,7 @@ class Trainer:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
         self.history.validations = [*others, {**moment, "accuracy": evaluation.accuracy}]
-        if self._job.settings.mlperf_logging:
+        if self._job.scoring.mlperf_logging:
             line = {
                 "time_ms": int(1000 * time.time()),
                 "event_type": "POINT_IN_TIME",
@@ -207,7 +215,7 @@ class Trainer:
             "loss": tally.loss / tally.updates,
             "accuracy": tally.accuracy / tally.updates,
             "confidence": tally.confidence / tally.updates,
-            "learning_rate": float(self._schedule(max(self.counter("iterations") - 1, 0))),
+            "learning_rate": float(self._job.schedule(max(self.counter("iterations") - 1, 0))),
             "loss_scale": float(self._state["optimizer/scale"].numpy()),
             "skipped_updates": self.counter("skipped_updates"),
             "images_per_second": self.images_per_second(tally),
@@ -222,14 +230,15 @@ class Trainer:
         log.info("%s", line.format(**event))
 
     def _save(self, replaced: model_weights.Weights) -> None:
-        settings, cluster = self._job.settings, self._job.runtime.cluster
+        settings, cluster = self._job.logs, self._job.runtime.cluster
         folders = [self._directory.checkpoints] if cluster.is_chief else []
         if settings.checkpoint_output_dir and (cluster.is_chief or settings.ckpt_all_instances):
             folders.append(kept_checkpoints_folder(settings.checkpoint_output_dir, cluster.index))
         if folders:
             state = {**model_weights.read(self._state), **replaced}
             epoch, history = self._job.plan.epoch(self.update), asdict(self.history)
-            Checkpoint(self._job.architecture, self.update, epoch, history, state).write(folders)
+            architecture = self._job.architecture.to_mapping()
+            Checkpoint(architecture, self.update, epoch, history, state).write(folders)
         keeps_all = settings.checkpoint_output_dir is not None
         if cluster.is_chief and not keeps_all:
             checkpoints.prune(self._directory.checkpoints, self.update, self.history.best_update)

@@ -7,16 +7,20 @@ import re
 from pathlib import Path
 from typing import Any, Sequence
 
-from ipu_train.config.settings import Settings
+from ipu_train.config.option import values_of
+from ipu_train.data.loading import load_data
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
+from ipu_train.model.starting.fitting import StartingWeights
+from ipu_train.model.starting.reading import read_starting_weights, read_weights_file
+from ipu_train.results.evaluation import NO_SCORES, evaluate
+from ipu_train.rewrites.classifier import flat_classifier
+from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Runtime
-from ipu_train.training.evaluation import NO_SCORES, evaluate
-from ipu_train.training.job import architecture_for, load_checked_data, on_every_worker
-from ipu_train.training.results import time_to_target
-from ipu_train.training.run_directory import Manifest, RunDirectory
-from ipu_train.training.starting_weights import read_starting_weights, read_weights_file
-from ipu_train.training.weight_fitting import StartingWeights
+from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.training.conclusion import time_to_target
+from ipu_train.training.job import architecture_for, manifest_of
+from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +28,25 @@ _SUFFIXES = (".npz", ".h5", ".keras")
 
 
 def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory) -> dict[str, Any]:
-    cluster = runtime.cluster
-    paths = on_every_worker(cluster, lambda: _checkpoint_paths(settings))
-    data = on_every_worker(cluster, lambda: load_checked_data(settings))
+    cluster, scoring, seed = runtime.cluster, settings.scoring, settings.run.seed
+    paths = on_every_worker(cluster, lambda: _checkpoint_paths(scoring.checkpoint_input_dir))
+    data = on_every_worker(cluster, lambda: load_data(settings.data, seed or 0, validates=True))
     wanted = architecture_for(settings, data)
-    built = wanted
-    variables = model_weights.named_variables(built.build(seed=settings.seed))
+    built, model = wanted, flat_classifier(wanted, seed=seed)
     scored = []
     for path in paths:
         if path:
             start = read_weights_file(path)
-        elif settings.init_from:
-            start = read_starting_weights(settings.init_from, settings.model_name)
+        elif settings.model.init_from:
+            start = read_starting_weights(settings.model.init_from, wanted)
         else:
             log.warning("Validating untrained weights: give checkpoint-input-dir or init-from.")
-            start = StartingWeights("untrained weights", model_weights.read(variables))
-        architecture = start.adapt(wanted, settings.pixel_norm)
+            initial = model_weights.read(model_weights.named_variables(model))
+            start = StartingWeights("untrained weights", initial)
+        architecture = start.adapt(wanted, settings.model.pixel_norm)
         if architecture != built:  # A convention can add layers.
-            built, variables = architecture, model_weights.named_variables(architecture.build())
-        weights = start.fitted_to(variables, architecture, may_replace_head=False)
+            built, model = architecture, flat_classifier(architecture)
+        weights = start.fitted_to(model, architecture, may_replace_head=False)
         evaluation = evaluate(runtime, architecture, weights, data.validation)
         if evaluation:
             log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
@@ -57,19 +61,19 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
         "classes": list(wanted.classes),
         "checkpoints": scored,
     }
-    if settings.sweep or settings.mlperf_logging:
+    if scoring.reports_target:
         validations = [{**x, "accuracy": x["validation_accuracy"]} for x in scored]
-        summary.update(time_to_target(validations, settings.target_accuracy))
+        summary.update(time_to_target(validations, scoring.target_accuracy))
     if cluster.is_chief:
-        directory.start(settings, Manifest(wanted, data.train.size))
+        directory.start(values_of(settings), manifest_of(wanted, data, None))
         directory.write_summary(summary)
     return summary
 
 
-def _checkpoint_paths(settings: Settings) -> Sequence[Path | None]:
-    if not settings.checkpoint_input_dir:
+def _checkpoint_paths(given: str | None) -> Sequence[Path | None]:
+    if not given:
         return [None]
-    folder = Path(settings.checkpoint_input_dir).expanduser()
+    folder = Path(given).expanduser()
     if RunDirectory(folder).holds_run:
         folder = RunDirectory(folder).checkpoints
     paths = [x for x in folder.glob("[!.]*") if x.suffix in _SUFFIXES and x.is_file()]

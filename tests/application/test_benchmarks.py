@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from benchmarks import speed, speed_report
-from ipu_train.model.catalog import build_model
+from ipu_train.model.architecture import build_model
 from ipu_train.normalization.carriers import carrier_of
 
 ROUNDS = {

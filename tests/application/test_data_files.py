@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-
-from ipu_train.config.settings import Settings
-from ipu_train.data import cifar, idx
-from ipu_train.data.augmentation import Framing
 from ipu_train.data.catalog import CATALOG
+
 from ipu_train.data.loading import load_data
 from ipu_train.data.pipeline import plain_batches
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.data.sources import cifar, mnist
 from ipu_train.errors import UserError
+from ipu_train.training.settings import Settings
 from tests.commands import short_run, write_mnist
 
 
@@ -28,7 +28,7 @@ def load(dataset, path):
 
 
 def contents(split, side):
-    batches = plain_batches(split, Framing(side, side), np.arange(split.size), split.size)
+    batches = plain_batches(split, Preprocessing(side, side), np.arange(split.size), split.size)
     return [tensor.numpy() for tensor in next(iter(batches))]
 
 
@@ -127,8 +127,8 @@ def test_an_official_cifar_file_cut_between_two_records(tmp_path):
 
 def test_one_missing_file_is_named(cli):
     write_mnist(Path("data"))
-    Path("data", idx.FILES[1]).unlink()
-    cli(*short_run(dataset="mnist", dataset_path="data")).refused(idx.FILES[1])
+    Path("data", mnist.FILES[1]).unlink()
+    cli(*short_run(dataset="mnist", dataset_path="data")).refused(mnist.FILES[1])
 
 
 @pytest.fixture
@@ -184,6 +184,8 @@ def test_a_failed_download_says_where_to_put_which_files(cli, home, spoil, phras
     served, publish = home
     write_mnist(served, gzipped=True)
     publish("mnist")
-    spoil(served / f"{idx.FILES[0]}.gz")
-    cli(*short_run(dataset="mnist", dataset_path="data")).refused(phrase, "data/mnist", *idx.FILES)
+    spoil(served / f"{mnist.FILES[0]}.gz")
+    cli(*short_run(dataset="mnist", dataset_path="data")).refused(
+        phrase, "data/mnist", *mnist.FILES
+    )
     assert not Path("data").exists()

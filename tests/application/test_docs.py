@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import named_variables, read
 from scripts import options_page
 from tests.commands import flags, write_pictures

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ipu_train.compat import generation
-from ipu_train.training import checkpoints
+from ipu_train.compat import keras_api
+from ipu_train.runs import checkpoints
 from tests.application.test_trained_models import SERVE, rows
 from tests.commands import events, final_state, run_python, short_run, summary, write_pictures
 from tests.support import assert_all_close
@@ -44,7 +44,7 @@ def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart
     assert_all_close(final_state(), final_state("unbroken"), 0)
 
     cli.devices = 2
-    monkeypatch.setattr("ipu_train.runtime.portable.usable_cores", lambda: 1)
+    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 1)
     staged = {"pipeline_splits": "pool_1", "pipeline_schedule": "Sequential", "recomputation": True}
     cli.train(**KIT, **NOISE, **staged, loss_scaling=256, num_epochs=1, run_dir="cut")
     expected = checkpoints.Checkpoint.read(checkpoints.path_in(Path("kept"), 3)).state
@@ -58,7 +58,7 @@ def test_the_option_reaches_the_weights(cli, option):
     cli.train(**short, **{option: {**KIT, **NOISE}[option]})
     name = "weights/conv2d_0/kernel"
     assert np.abs(final_state()[name] - final_state("without")[name]).max() > 1e-6
-    assert b"Noise" not in Path("run", generation.MODEL_FILE).read_bytes()
+    assert b"Noise" not in Path("run", keras_api.MODEL_FILE).read_bytes()
 
 
 def test_the_penalty_is_the_weighted_metric(cli):

@@ -13,11 +13,11 @@ import tensorflow as tf
 from PIL import Image
 
 import ipu_train
-from ipu_train.compat import generation
-from ipu_train.model.catalog import Architecture
+from ipu_train.compat import keras_api
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import named_variables, write
 from ipu_train.normalization.group_norm import GroupNormalization
-from ipu_train.training.starting_weights import read_starting_weights
 from tests.commands import final_state, short_run, summary, write_pictures
 from tests.support import SHARED, assert_all_close, needs_keras_2, needs_shared
 
@@ -257,7 +257,7 @@ def test_a_run_that_starts_from_one_keeps_its_network(cli, model_name, norm):
     assert "its own head" in cli.train(**options, num_epochs=1).err
     cli.train(**options, num_epochs=2)
     expected = oracle.logits(images)
-    saved = Path("run", generation.MODEL_FILE)
+    saved = Path("run", keras_api.MODEL_FILE)
     assert_same_logits(ipu_train.load_model(saved)(np.float32(images)), expected)
     for source in ("run", saved, "run/checkpoints/update-00000002.npz"):
         assert_same_logits(logits_from(source, model_name, norm, images), expected)

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train.compat import generation
-from ipu_train.config.settings import Settings
-from ipu_train.data.augmentation import NUM_DRAWS, Framing
+from ipu_train.compat import keras_api
 from ipu_train.data.pipeline import TrainingStream, plain_batches
+from ipu_train.data.preprocessing import NUM_DRAWS, Preprocessing
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.training.job import architecture_for
+from ipu_train.training.settings import Settings
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)
-FRAMING = Framing(6, 6, crop_padding=2, flip=True)
+FRAMING = Preprocessing(6, 6, crop_padding=2, flip=True)
 
 
 def stream(**changes):
@@ -60,7 +60,7 @@ def test_augmented_images_are_all_the_crops_and_flips():
 def test_random_crops_stay_within_the_area_and_aspect():
     rows, columns = np.mgrid[:200, :250]
     picture = tf.constant(np.dstack([rows, columns, rows]), tf.uint8)
-    framing, areas = Framing(256, 256, min_crop_area=0.05), []
+    framing, areas = Preprocessing(256, 256, min_crop_area=0.05), []
     for draws in np.random.default_rng(0).random((60, NUM_DRAWS), np.float32):
         height, width = (
             np.ptp(framing.random_crop(picture, tf.constant(draws)).numpy()[..., :2], (0, 1)) + 1.0
@@ -74,12 +74,14 @@ def test_random_crops_stay_within_the_area_and_aspect():
 def test_validation_takes_the_centre():
     picture = np.zeros((16, 30, 3), np.uint8)
     picture[1:15, 8:22] = 200
-    assert (Framing(8, 8, centre_share=224 / 256).framed(tf.constant(picture)).numpy() == 200).all()
+    assert (
+        Preprocessing(8, 8, centre_share=224 / 256).framed(tf.constant(picture)).numpy() == 200
+    ).all()
 
 
 def test_no_pipeline_starts_the_autotuner():
     untuned = tf.data.Options()
-    generation.disable_autotuning(untuned)
+    keras_api.disable_autotuning(untuned)
     assert untuned != tf.data.Options()
     assert stream().numbered(2, [0], 0).options() == untuned
     assert plain_batches(stream().split, FRAMING, np.arange(4), 2).options() == untuned

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train.training.checkpoints import Checkpoint
+from ipu_train.runs.checkpoints import Checkpoint
 from tests.commands import final_state, flags, summary
 from tests.ipu_double.backend import CONDITIONALS, dtypes_of
 from tests.support import needs_keras_2

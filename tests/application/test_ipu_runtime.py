@@ -271,6 +271,8 @@ def test_export_for_ipu_serving_agrees_with_the_plain_export(cli, machine, stage
     assert (machine.ipus, machine.exported[0]._stages()) == (stages, stages)
     images = tf.constant(np.random.default_rng(0).integers(0, 256, (3, 20, 17, 1)), tf.float32)
     loaded = [tf.saved_model.load(name) for name in ("plain", "ipu")]
-    plain, served = (x.signatures["serving_default"](images=images)["probabilities"] for x in loaded)
+    plain, served = (
+        x.signatures["serving_default"](images=images)["probabilities"] for x in loaded
+    )
     assert_all_close([served], [plain])
     assert len(json.loads(Path("ipu/assets.extra/classes.json").read_text())) == 10

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-
-from ipu_train.config.settings import Settings
-from ipu_train.errors import UserError
 from ipu_train.runtime.emulation import Float16Rounding
-from ipu_train.runtime.layout import plan_layout
-from ipu_train.training import checkpoints
+
+from ipu_train.errors import UserError
+from ipu_train.runs import checkpoints
+from ipu_train.runtime.portable.layout import plan_layout
+from ipu_train.training.settings import Settings
 from tests.commands import events, final_state, short_run, start_process, summary
 from tests.support import assert_all_close, needs_keras_3
 
@@ -31,9 +31,9 @@ PIPELINE = {
 
 
 def test_accumulation_replicas_lanes_and_stages_agree(cli, monkeypatch):
-    monkeypatch.setattr("ipu_train.runtime.portable.usable_cores", lambda: 1)
+    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 1)
     cli.train(**RESNET)
-    monkeypatch.setattr("ipu_train.runtime.portable.usable_cores", lambda: 3)
+    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 3)
     assert "in 3 lane(s)" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
     cli.devices = 2
     log = cli.train(**RESNET, **PIPELINE, num_replicas=4, half_partials=True, run_dir="staged").err

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 from ipu_train.cpu import cpu_flags
+from ipu_train.kernels import build
+from ipu_train.kernels.binding import NativeKernels
 from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.runtime.native import build
-from ipu_train.runtime.native.kernels import NativeKernels
 
-DTYPES = ["float32", "bfloat16"][: 1 + generation.TRAINS_IN_BFLOAT16]
+DTYPES = ["float32", "bfloat16"][: 1 + keras_api.TRAINS_IN_BFLOAT16]
 # Of the largest value: a few dozen roundings in float32, and one to bfloat16.
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2**-8}
 
@@ -128,7 +128,7 @@ def test_batch_norm(shape, threads, relu, shortcuts, dtype):
     with tf.GradientTape() as tape:
         tape.watch([x, *added])
         y = native(threads).normalize_by_batch(layer, x, added, relu)
-    weights = [generation.tf_variable(weight) for weight in layer.weights]
+    weights = [keras_api.tf_variable(weight) for weight in layer.weights]
     actual = [y, *tape.gradient(y, [x, *weights, *added], dy)]
 
     gamma, beta, moving_mean, _ = layer.get_weights()
@@ -207,7 +207,7 @@ def test_shapes_that_do_not_fit_are_errors(images, kernel, message):
         native().convolve(tf.zeros(images), tf.zeros(kernel), 1, "VALID")
 
 
-@pytest.mark.skipif(not generation.TRAINS_IN_BFLOAT16, reason="one stack is enough")
+@pytest.mark.skipif(not keras_api.TRAINS_IN_BFLOAT16, reason="one stack is enough")
 @pytest.mark.parametrize("lanes", [pytest.param(4, marks=pytest.mark.slow), 8, 16])
 def test_vectors_of_other_widths(lanes, monkeypatch):
     """The blocking of NEON, AVX2 and AVX-512, in whatever instructions this CPU has."""

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-
-from ipu_train.compat import generation, keras
-from ipu_train.compat.common import KERAS_3
-from ipu_train.model.catalog import Architecture
-from ipu_train.model.stages import split_into_stages
-from ipu_train.runtime.forward import Forward
 from ipu_train.runtime.fusion import chains
-from ipu_train.runtime.native import build, kernels
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.compat.common import KERAS_3
+from ipu_train.kernels import build, kernels
+from ipu_train.model.architecture import Architecture
+from ipu_train.rewrites.stages import split_into_stages
+from ipu_train.runtime.portable.forward import Forward
 from tests.commands import final_state, short_run, summary
 from tests.support import assert_all_close, needs_keras_3
 
@@ -51,7 +51,7 @@ def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits):
     for run, owner in ((forward, model), (oracle, oracle)):
         with tf.GradientTape() as tape:
             logits = run(images, training=True)
-        variables = [generation.tf_variable(v) for v in owner.trainable_variables]
+        variables = [keras_api.tf_variable(v) for v in owner.trainable_variables]
         results.append([logits, *tape.gradient(logits, variables, tf.cast(upstream, logits.dtype))])
     for ours, exact in zip(*results):
         assert np.linalg.norm(ours.numpy() - exact.numpy()) <= 2e-5 * np.linalg.norm(exact)

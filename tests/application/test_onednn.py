@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
-from ipu_train.config.settings import Settings
-from ipu_train.model.catalog import build_model, logits_of
+from ipu_train.model.architecture import build_model, logits_of
 from ipu_train.runtime import onednn
+from ipu_train.training.settings import Settings
 
 ON = "1" if KERAS_3 else None
 

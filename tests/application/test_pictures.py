@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ipu_train.config.settings import Settings
 from ipu_train.data import folder, pictures
 from ipu_train.data.loading import load_data
 from ipu_train.data.pictures import UnreadableError, read_picture
+from ipu_train.training.settings import Settings
 from tests.application.test_data_files import contents
 from tests.commands import run_python, short_run, summary, write_pictures
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from ipu_train.config.recipes import shipped_recipes
-from ipu_train.config.settings import OPTIONS
 from ipu_train.config.yaml_text import _decode
+from ipu_train.training.settings import OPTIONS
 from tests.commands import run_python
 from tests.support import SHARED, needs_shared
 

@@ -10,7 +10,7 @@ def page():
 
 
 def test_every_value_is_escaped_and_none_is_taken_for_a_template(cli, monkeypatch):
-    from ipu_train.training.report import charts
+    from ipu_train.results.report import charts
 
     monkeypatch.setattr(charts, "curves", lambda *_: '"><i>')
     classes = ['"><i>', "{{ 6 * 7 }}"]

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ipu_train.compat import generation
-from ipu_train.training import checkpoints
-from ipu_train.training.evaluation import Evaluation
-from ipu_train.training.run_directory import RunDirectory
+from ipu_train.compat import keras_api
+from ipu_train.results.evaluation import Evaluation
+from ipu_train.runs import checkpoints
+from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.trainer import Trainer
 from tests.commands import (
     events,
@@ -57,7 +57,7 @@ def test_the_quickstart_learns_and_plain_keras_agrees(cli):
     )
     sample = ROOT / "ipu_train" / "data" / "fashion_mnist_sample"
     assert (
-        float(run_python(PLAIN_KERAS, run / generation.MODEL_FILE, sample))
+        float(run_python(PLAIN_KERAS, run / keras_api.MODEL_FILE, sample))
         == result["validation_accuracy"]
     )
 
@@ -192,7 +192,7 @@ def test_more_epochs_keep_the_best_checkpoint_and_the_earlier_results(cli, monke
     assert list(checkpoints.list_checkpoints(Path("run/checkpoints"))) == [3, 9, 12, 15]
     assert (summary()["validation_accuracy"], summary()["epochs_to_target"]) == (0.8, 1)
     assert summary("run/earlier/1")["validation_accuracy"] == 0.9
-    assert Path("run/earlier/1", generation.MODEL_FILE).is_file()
+    assert Path("run/earlier/1", keras_api.MODEL_FILE).is_file()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, monkeypatch):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ipu_train.training.run_directory import RunDirectory
-from ipu_train.training.starting_weights import read_run
+from ipu_train.model.starting.reading import read_run
+from ipu_train.runs.directory import RunDirectory
 from tests.commands import events, final_state, summary
 from tests.support import ROOT, assert_all_close
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ipu_train.training.export import folded_model
 from PIL import Image
 
-from ipu_train.compat import generation
+from ipu_train.compat import keras_api
 from ipu_train.model import pretrained
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import named_variables, read, write
-from ipu_train.training.export import folded_model
 from tests.commands import final_state, run_python, short_run, summary, write_pictures
 from tests.support import assert_all_close
 
@@ -124,7 +124,7 @@ def test_folding_batch_norm_changes_no_logit():
     assert_all_close([folded_model(architecture, weights)(images)], [model(images)], 1e-4)
 
 
-@pytest.mark.parametrize("source", ["", generation.MODEL_FILE, "checkpoints/update-00000006.npz"])
+@pytest.mark.parametrize("source", ["", keras_api.MODEL_FILE, "checkpoints/update-00000006.npz"])
 def test_init_from_keeps_the_head_for_the_same_classes(cli, source):
     cli.train(run_dir="source")
     assert "its own head" in cli.train(init_from=f"source/{source}", learning_rate=0, seed=8).err

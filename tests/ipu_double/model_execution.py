@@ -81,7 +81,7 @@ class ModelExecution(ModelOptions):
             raise ValueError(f"{export_dir} is not empty.")
         if self._replicas() != 1:
             raise ValueError("A served program has one replica.")
-        self._check_inference_pipeline(int(self._steps_per_execution))
+        self._check_inference_pipeline(int(self._steps_per_execution.numpy()))
         spec = tf.TensorSpec([batch_size, *self.input.shape[1:]], self.input.dtype)
         if not spec.shape.is_fully_defined():
             raise ValueError("The batch size must be known.")
@@ -215,7 +215,7 @@ class ModelExecution(ModelOptions):
         if not 0 < (self.sdk.infeed.get("prefetch_depth") or 3) <= 255:
             raise ValueError("prefetch_depth must be from 1 to 255.")
         steps = (len(dataset) if steps is None else steps) // replicas
-        per_execution = min(int(self._steps_per_execution), steps)
+        per_execution = min(int(self._steps_per_execution.numpy()), steps)
         if not steps or steps % per_execution:
             raise ValueError("The steps per replica must be a multiple of steps_per_execution.")
         return steps, per_execution

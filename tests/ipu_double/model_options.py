@@ -4,6 +4,8 @@ import enum
 
 import tensorflow as tf
 
+from tests.ipu_double.backend import STAND_IN
+
 PipelineSchedule = enum.IntEnum("PipelineSchedule", "Grouped Interleaved Sequential", start=0)
 Reduction = enum.Enum("Reduction", "SUM MEAN RUNNING_MEAN")
 
@@ -188,6 +190,10 @@ class GroupNormalization(tf.keras.layers.Layer):
             setattr(self, name, self.add_weight(name, input_shape[-1:], initializer=initializer))
 
     def call(self, inputs, training=None):
+        with tf.name_scope(STAND_IN):
+            return self._normalized(inputs)
+
+    def _normalized(self, inputs):
         channels = inputs.shape[-1]
         order = tf.range(channels)
         group = order % self._groups if self._strided else order // (channels // self._groups)

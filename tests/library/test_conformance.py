@@ -12,8 +12,8 @@ import ipu_train
 from ipu_train import BatchConfig
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
-from ipu_train.model.noise import Noise
-from ipu_train.model.spiking_layers import RepeatOverTime, TimeFoldedConv2D
+from ipu_train.model.layers.noise import Noise
+from ipu_train.model.layers.spiking import RepeatOverTime, TimeFoldedConv2D
 from ipu_train.normalization.group_norm import GroupNormalization
 from ipu_train.optimizers.rules import adamw, lars, rmsprop, sgd
 from tests.support import assert_all_close, examples, small_network, take_step, varied

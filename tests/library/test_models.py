@@ -3,11 +3,11 @@ import pytest
 
 from ipu_train import build_model
 from ipu_train.compat import keras
-from ipu_train.config.settings import MODELS
 from ipu_train.errors import UserError
-from ipu_train.model.catalog import NETWORKS, Architecture
-from ipu_train.model.stages import split_into_stages
+from ipu_train.model.architecture import NETWORKS, Architecture
 from ipu_train.normalization.group_norm import GroupNormalization
+from ipu_train.rewrites.stages import split_into_stages
+from ipu_train.training.settings import MODELS
 from tests.support import assert_all_close, varied
 
 

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import ipu_train
 from ipu_train import BatchConfig, NoiseInjector, NoiseMultiplier, wrap_optimizer
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 from tests.support import assert_all_close, input_gradient, two_replicas, variable, varied
 
 SHAPE = (200, 100)
@@ -115,8 +115,8 @@ def test_gradient_noise_keeps_its_size_under_loss_scaling_and_replicas(loss_scal
 def test_a_saved_model_goes_on_with_the_same_noise(tmp_path):
     model, inputs = keras.Sequential([keras.Input((5,)), NoiseInjector()]), varied((4, 5))
     model(inputs, training=True)
-    generation.save_model(model, tmp_path / generation.MODEL_FILE)
-    loaded = ipu_train.load_model(tmp_path / generation.MODEL_FILE, compile=False)
+    keras_api.save_model(model, tmp_path / keras_api.MODEL_FILE)
+    loaded = ipu_train.load_model(tmp_path / keras_api.MODEL_FILE, compile=False)
     assert_all_close([loaded(inputs, training=True)], [model(inputs, training=True)], 0)
 
 

@@ -5,7 +5,7 @@ import inspect
 import tensorflow as tf
 
 from ipu_train import compat
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 from ipu_train.compat.common import inert_loss_scale_optimizer
 from tests.support import needs_keras_2, needs_keras_3, two_replicas
 
@@ -20,7 +20,7 @@ def test_all_layers_reaches_nested_ones_once():
 
 def test_own_trainable_flag_is_not_passed_down():
     model = keras.Sequential([keras.layers.Dense(2)])
-    generation.set_own_trainable(model, False)
+    keras_api.set_own_trainable(model, False)
     assert (model.trainable, model.layers[0].trainable) == (False, True)
 
 
@@ -47,8 +47,8 @@ def test_recomputation_is_recognized():
 def test_the_copies_of_a_mirrored_variable_share_its_key():
     with two_replicas().scope():
         first, second = tf.Variable(0.0), tf.Variable(0.0)
-    assert len({generation.variable_key(x) for x in (first, *first.values)}) == 1
-    assert generation.variable_key(first) != generation.variable_key(second)
+    assert len({keras_api.variable_key(x) for x in (first, *first.values)}) == 1
+    assert keras_api.variable_key(first) != keras_api.variable_key(second)
 
 
 def test_the_inert_scaler_keeps_nothing_of_the_real_one():
@@ -61,7 +61,7 @@ def test_the_inert_scaler_keeps_nothing_of_the_real_one():
 def test_a_live_config_holds_the_schedule_itself_and_leaves_it_in_place():
     schedule = keras.optimizers.schedules.CosineDecay(1.0, 2)
     optimizer = keras.optimizers.SGD(schedule)
-    assert generation.live_config(optimizer)["learning_rate"] is schedule
+    assert keras_api.live_config(optimizer)["learning_rate"] is schedule
     assert optimizer.get_config()["learning_rate"]["class_name"] == "CosineDecay"
 
 
@@ -70,8 +70,8 @@ def test_keras_3_hooks():
     assert "_all_reduce_sum_gradients" in inspect.getsource(Optimizer._backend_update_step)
     assert "_distributed_tf_update_step" in inspect.getsource(Optimizer._backend_update_step)
     assert "inner_optimizer.loss_scale_factor = None" in inspect.getsource(Scaler.__init__)
-    assert tf.function(generation.fused_batch_norm_is_stable)()
-    assert not tf.function(generation.fused_batch_norm_is_stable, jit_compile=True)()
+    assert tf.function(keras_api.fused_batch_norm_is_stable)()
+    assert not tf.function(keras_api.fused_batch_norm_is_stable, jit_compile=True)()
 
 
 @needs_keras_2
@@ -85,7 +85,7 @@ def test_keras_2_hooks():
 def test_graph_nodes_come_in_order_with_each_call_of_a_shared_layer():
     shared, inputs = keras.layers.Dense(3), keras.Input((3,))
     model = keras.Model(inputs, keras.layers.Add()([shared(shared(inputs)), inputs]))
-    first, second, last = generation.graph_nodes(model)
+    first, second, last = keras_api.graph_nodes(model)
     assert (first.operation, second.operation) == (shared, shared)
     assert second.args[0] is second.inputs[0] is first.outputs[0]
     assert last.outputs[0] is model.outputs[0]
@@ -94,6 +94,6 @@ def test_graph_nodes_come_in_order_with_each_call_of_a_shared_layer():
 def test_a_layer_norm_can_do_without_the_fused_batch_norm():
     layer = keras.layers.LayerNormalization()
     layer.build((None, 3))
-    generation.avoid_fused_batch_norm(layer)
+    keras_api.avoid_fused_batch_norm(layer)
     graph = tf.function(lambda x: layer(x)).get_concrete_function(tf.ones((2, 3))).graph
     assert not [op for op in graph.get_operations() if "FusedBatchNorm" in op.type]

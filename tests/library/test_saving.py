@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ipu_train import BatchConfig, BatchNormIPU, load_model, wrap_optimizer
-from ipu_train.compat import generation, keras
+from ipu_train.compat import keras, keras_api
 from tests.commands import run_python
 from tests.support import assert_all_close, examples, needs_keras_3, small_network, take_step
 
@@ -29,7 +29,7 @@ def test_a_new_process_goes_on_from_partway_through_an_accumulation(tmp_path):
     adam = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5))
     model.compile(wrap_optimizer(model, adam, BatchConfig(4, 1, 3), "dynamic", 0.7), "mse")
     fit(model, inputs[:28], targets[:28])
-    path, data = tmp_path / generation.MODEL_FILE, tmp_path / "data.npz"
+    path, data = tmp_path / keras_api.MODEL_FILE, tmp_path / "data.npz"
     model.save(str(path))
     np.savez(data, inputs=inputs[28:], targets=targets[28:])
 

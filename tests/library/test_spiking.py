@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import ipu_train
 from ipu_train import LIF, BatchConfig, TdBatchNorm, build_model, wrap_optimizer
-from ipu_train.compat import generation, keras
-from ipu_train.model.spiking_layers import TimeFoldedConv2D
+from ipu_train.compat import keras, keras_api
+from ipu_train.model.layers.spiking import TimeFoldedConv2D
 from tests.support import assert_all_close, gradients_of, input_gradient, numerical_gradient, varied
 
 SMALL = {"widths": (4, 8), "blocks": 2, "time_steps": 3, "threshold": 0.5, "decay": 0.25}
@@ -135,7 +135,7 @@ def test_the_gradient_of_a_narrow_projection(width):
         with tf.GradientTape() as tape:
             spikes, currents = start(images, training=True)
             loss = tf.reduce_mean(currents * upstream) * width
-        return spikes, tape.gradient(loss, generation.tf_variable(projection.kernel))
+        return spikes, tape.gradient(loss, keras_api.tf_variable(projection.kernel))
 
     spikes, gradient = spikes_and_gradient(varied((4, 12, 12, 1)))
     seen = np.float64(spikes)[:, :, ::2, ::2].reshape(-1, width)
@@ -164,8 +164,8 @@ def test_the_network_learns_in_fit_and_survives_saving(tmp_path):
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(images, labels, batch_size=8, epochs=20, shuffle=False, verbose=0)
     assert (np.argmax(model(images), 1) == labels).all()
-    generation.save_model(model, tmp_path / generation.MODEL_FILE)
-    loaded = ipu_train.load_model(tmp_path / generation.MODEL_FILE, compile=False)
+    keras_api.save_model(model, tmp_path / keras_api.MODEL_FILE)
+    loaded = ipu_train.load_model(tmp_path / keras_api.MODEL_FILE, compile=False)
     assert_all_close([loaded(images)], [model(images)], 0)
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import generation
+from ipu_train.compat import keras_api
 from ipu_train.optimizers import float16
 from ipu_train.optimizers.penalties import L1L2Avg
 
@@ -41,7 +41,7 @@ class _Untracked:
         self.states: dict[str, _State] = {}
 
 
-class UpdateRule(generation.RuleHooks):
+class UpdateRule(keras_api.RuleHooks):
     """An optimizer given by `step`, a pure function in float32.
 
     `l2` adds `l2 * w` to each gradient, and `decoupled_decay` takes that times the learning rate
@@ -77,6 +77,11 @@ class UpdateRule(generation.RuleHooks):
         self._settings = {**shared, **own}
         self._untracked = _Untracked()
 
+    @classmethod
+    def arguments_from(cls, parameters: Mapping[str, Any], global_batch: int) -> dict[str, Any]:
+        """The constructor's arguments for a recipe's `optimizer-params`."""
+        return dict(parameters)
+
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         """What to add to the weight, and the new slots."""
         raise NotImplementedError
@@ -87,23 +92,23 @@ class UpdateRule(generation.RuleHooks):
     def create_slots(self, variables: Sequence[Any]) -> None:
         states = self._untracked.states
         for variable in variables:
-            key, number = generation.variable_key(variable), len(states)
+            key, number = keras_api.variable_key(variable), len(states)
             if key not in states:
                 slots = [
                     self.add_float32_slot(f"{name}_{number}", variable.shape)
                     for name in self.slot_names
                 ]
-                states[key] = _State(number, generation.variable_path(variable), slots)
+                states[key] = _State(number, keras_api.variable_path(variable), slots)
 
     def slots_of(self, variable: Any) -> dict[str, tf.Variable]:
         """Empty for a variable that is not trained."""
-        state = self._untracked.states.get(generation.variable_key(variable))
+        state = self._untracked.states.get(keras_api.variable_key(variable))
         return dict(zip(self.slot_names, state.slots)) if state else {}
 
     def update_variable(
         self, variable: tf.Variable, gradient: Any, learning_rate: Any
     ) -> tf.Operation:
-        state = self._untracked.states[generation.variable_key(variable)]
+        state = self._untracked.states[keras_api.variable_key(variable)]
         parameter = self._parameter(variable, gradient)
         learning_rate = tf.cast(tf.convert_to_tensor(learning_rate), tf.float32)
         change, slots = self.step(parameter, learning_rate)
@@ -117,7 +122,7 @@ class UpdateRule(generation.RuleHooks):
         return {**super().get_config(), **self._settings}
 
     def _parameter(self, variable: tf.Variable, gradient: Any) -> Parameter:
-        state = self._untracked.states[generation.variable_key(variable)]
+        state = self._untracked.states[keras_api.variable_key(variable)]
         weight, gradient = (
             tf.cast(tf.convert_to_tensor(x), tf.float32) for x in (variable, gradient)
         )

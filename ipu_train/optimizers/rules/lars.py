@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, ClassVar, Sequence
+from typing import Any, ClassVar, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -28,6 +28,11 @@ class LARS(SGD):
     """
 
     defaults: ClassVar = {**SGD.defaults, "lars_decay": 0.0, "eeta": 0.001, "epsilon": 0.0}
+
+    @classmethod
+    def arguments_from(cls, parameters: Mapping[str, Any], global_batch: int) -> dict[str, Any]:
+        # Keras 3 has an argument weight_decay of its own.
+        return {{"weight_decay": "lars_decay"}.get(key, key): x for key, x in parameters.items()}
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         if self._adapts(parameter):
@@ -93,8 +98,12 @@ class LARSIpuOptimizer(LARS):
     ) -> None:
         for unused in _WITHOUT_EFFECT:
             kwargs.pop(unused, None)
+        learning_rate, momentum, weight_decay, eeta, epsilon = (
+            float(x) if isinstance(x, tf.Tensor) else x
+            for x in (kwargs.pop("lr", learning_rate), momentum, weight_decay, eeta, epsilon)
+        )
         super().__init__(
-            kwargs.pop("lr", learning_rate),
+            learning_rate,
             momentum=arguments.number("momentum", momentum, most=1),
             lars_decay=arguments.number("weight_decay", weight_decay),
             eeta=arguments.number("eeta", eeta),
@@ -120,7 +129,9 @@ class LARSIpuOptimizer(LARS):
         return 0.0 if excluded else super()._decay(parameter)
 
     def _excludes(self, setting: str, parameter: Parameter) -> bool:
-        return any(re.search(pattern, parameter.name) for pattern in self._settings[setting])
+        # Keras 3 may put the model's name in front of the layer's.
+        names = parameter.name, "/".join(parameter.name.split("/")[-2:])
+        return any(re.search(x, name) for x in self._settings[setting] for name in names)
 
 
 def _patterns(given: Sequence[str] | None) -> list[str]:

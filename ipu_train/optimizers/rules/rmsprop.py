@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar, Mapping
 
 import tensorflow as tf
 
@@ -16,6 +16,13 @@ class RMSprop(UpdateRule):
 
     defaults: ClassVar = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7}
     slot_names = ("velocity", "mean_square")
+
+    @classmethod
+    def arguments_from(cls, parameters: Mapping[str, Any], global_batch: int) -> dict[str, Any]:
+        arguments = dict(parameters)
+        if "base_decay_exponent" in arguments:
+            arguments["rho"] = 1 - 2 ** arguments.pop("base_decay_exponent") * global_batch
+        return arguments
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         rho, momentum, epsilon = (self._settings[x] for x in ("rho", "momentum", "epsilon"))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any, Sequence
 
 import tensorflow as tf
 from tensorflow.python import ipu
 
-from ipu_train.config.settings import Settings
 from ipu_train.errors import UserError
+from ipu_train.runtime.settings import RuntimeSettings
+
+log = logging.getLogger(__name__)
 
 _DEEPEST_INFEED = 255
 
@@ -18,69 +21,73 @@ class NoIpuError(UserError):
     pass
 
 
-def make_config(settings: Settings, training: bool) -> Any:
+def make_config(settings: RuntimeSettings, training: bool) -> Any:
     """Everything but the choice of devices. The SDK checks each value's exact type."""
     config = ipu.config.IPUConfig()
-    config.allow_recompute = settings.recomputation and training
-    config.scheduling.algorithm = ipu.config.SchedulingAlgorithm[settings.scheduling_algorithm]
+    config.allow_recompute = settings.pipeline.recomputation and training
+    config.scheduling.algorithm = ipu.config.SchedulingAlgorithm[
+        settings.poplar.scheduling_algorithm
+    ]
 
     connection, kinds = config.device_connection, ipu.config.DeviceConnectionType
-    if settings.compile_only:
-        connection.type, connection.version = kinds.PRE_COMPILE, settings.ipu_version
-    elif settings.on_demand and settings.device == "ipu":
+    if settings.poplar.compile_only:
+        connection.type, connection.version = kinds.PRE_COMPILE, settings.poplar.ipu_version
+    elif settings.poplar.on_demand and settings.device == "ipu":
         connection.type = kinds.ON_DEMAND
     connection.enable_remote_buffers = settings.device == "ipu"
 
     # Without per-stage values, the first and the last are for convolutions and matmuls.
-    proportions = settings.available_memory_proportion
+    proportions = settings.pipeline.available_memory_proportion
     overall = () if has_stage_proportions(settings) else proportions
     config.convolutions.poplar_options = convolution_options(settings, overall[:1])
     config.matmuls.poplar_options = matmul_options(settings, overall[-1:])
 
     compilation = {}
-    if settings.internal_exchange_optimization_target:
-        target = settings.internal_exchange_optimization_target
+    if settings.poplar.internal_exchange_optimization_target:
+        target = settings.poplar.internal_exchange_optimization_target
         compilation["opt.internalExchangeOptimisationTarget"] = target
     if settings.deterministic:
         compilation["target.deterministicWorkers"] = "portable"
     config.compilation_poplar_options = compilation
 
     optimizations = config.optimizations
-    optimizations.maximum_cross_replica_sum_buffer_size = settings.max_cross_replica_buffer_size
-    optimizations.maximum_reduce_many_buffer_size = settings.max_reduce_many_buffer_size
-    optimizations.minimum_remote_tensor_size = settings.min_remote_tensor_size
+    optimizations.maximum_cross_replica_sum_buffer_size = (
+        settings.poplar.max_cross_replica_buffer_size
+    )
+    optimizations.maximum_reduce_many_buffer_size = settings.poplar.max_reduce_many_buffer_size
+    optimizations.minimum_remote_tensor_size = settings.poplar.min_remote_tensor_size
 
     floats = config.floating_point_behaviour
     floats.esr = ipu.config.StochasticRoundingBehaviour[
-        settings.stochastic_rounding if training else "OFF"
+        settings.numerics.stochastic_rounding if training else "OFF"
     ]
-    floats.nanoo = not settings.overflow_saturates
-    floats.inv = floats.div0 = floats.oflo = settings.fp_exceptions
+    floats.nanoo = not settings.numerics.overflow_saturates
+    floats.inv = floats.div0 = floats.oflo = settings.numerics.fp_exceptions
     # Replicas have to round alike, or their weights drift apart.
     config.experimental.enable_prng_stability = training
 
-    config.norms.use_stable_statistics = settings.stable_norm
-    group_size = settings.dbn_replica_group_size if training else 1
+    config.norms.use_stable_statistics = settings.poplar.stable_norm
+    group_size = settings.batch.dbn_replica_group_size if training else 1
     config.norms.experimental.distributed_batch_norm_replica_group_size = group_size
     return config
 
 
-def attach(config: Any, settings: Settings, replicas: int, ipus_per_replica: int) -> None:
+def attach(config: Any, settings: RuntimeSettings, replicas: int, ipus_per_replica: int) -> None:
     """Selects the IPUs and configures them, through PopDist under `poprun`."""
     count = replicas * ipus_per_replica
-    if settings.compile_only and not settings.executable_cache_path:
+    if settings.poplar.compile_only and not settings.poplar.executable_cache_path:
         raise UserError("compile-only needs executable-cache-path, to keep what it compiles.")
     if settings.device == "ipu-model" and replicas > 1:
         raise UserError("The IPU Model runs one replica: use --num-replicas 1, or --device cpu.")
-    if settings.prefetch_depth > _DEEPEST_INFEED:
+    if settings.poplar.prefetch_depth > _DEEPEST_INFEED:
         raise UserError(f"prefetch-depth can be at most {_DEEPEST_INFEED}.")
     if count & (count - 1):
         raise UserError(
             f"{replicas} replica(s) of {ipus_per_replica} IPU(s) need {count} IPUs, but IPUs come "
             "in powers of two. Change num-replicas or validation-num-replicas."
         )
-    if settings.executable_cache_path:
-        os.makedirs(os.path.expanduser(settings.executable_cache_path), exist_ok=True)
+    if settings.poplar.executable_cache_path:
+        os.makedirs(os.path.expanduser(settings.poplar.executable_cache_path), exist_ok=True)
     if under_poprun():
         import popdist.tensorflow
 
@@ -104,6 +111,18 @@ def attach(config: Any, settings: Settings, replicas: int, ipus_per_replica: int
         ) from None
 
 
+def attach_for_compiling(settings: RuntimeSettings) -> None:
+    """For one replica's inference. Compiling needs to know the chip, but not to have one."""
+    config, version = make_config(settings, training=False), settings.poplar.ipu_version
+    try:
+        attach(config, settings, 1, settings.pipeline.ipus_per_replica)
+    except NoIpuError:
+        log.info("No IPU is attached, so the model is compiled for ipu-version %s.", version)
+        config.device_connection.type = ipu.config.DeviceConnectionType.NEVER
+        config.device_connection.version = version
+        attach(config, settings, 1, settings.pipeline.ipus_per_replica)
+
+
 def under_poprun() -> bool:
     import popdist
 
@@ -114,14 +133,16 @@ def uses_synthetic_data() -> bool:
     return "--use_synthetic_data" in os.environ.get("TF_POPLAR_FLAGS", "")
 
 
-def has_stage_proportions(settings: Settings) -> bool:
-    return settings.num_stages > 1 and len(settings.available_memory_proportion) > 1
+def has_stage_proportions(settings: RuntimeSettings) -> bool:
+    return (
+        settings.pipeline.num_stages > 1 and len(settings.pipeline.available_memory_proportion) > 1
+    )
 
 
-def stage_options(settings: Settings) -> list[Any] | None:
+def stage_options(settings: RuntimeSettings) -> list[Any] | None:
     if not has_stage_proportions(settings):
         return None
-    proportions = settings.available_memory_proportion
+    proportions = settings.pipeline.available_memory_proportion
     return [
         ipu.pipelining_ops.PipelineStageOptions(
             convolution_options(settings, [convolution]), matmul_options(settings, [matmul])
@@ -130,17 +151,17 @@ def stage_options(settings: Settings) -> list[Any] | None:
     ]
 
 
-def matmul_options(settings: Settings, percent: Sequence[float]) -> dict[str, str]:
-    options = {"partialsType": "half" if settings.half_partials else "float"}
+def matmul_options(settings: RuntimeSettings, percent: Sequence[float]) -> dict[str, str]:
+    options = {"partialsType": "half" if settings.poplar.half_partials else "float"}
     if percent:
         options["availableMemoryProportion"] = f"{percent[0] / 100:g}"
     return options
 
 
-def convolution_options(settings: Settings, percent: Sequence[float]) -> dict[str, str]:
+def convolution_options(settings: RuntimeSettings, percent: Sequence[float]) -> dict[str, str]:
     switches = {
-        "enableConvDithering": settings.conv_dithering,
-        "gatherConvOutput": settings.gather_conv_output,
+        "enableConvDithering": settings.poplar.conv_dithering,
+        "gatherConvOutput": settings.poplar.gather_conv_output,
     }
     chosen = {name: "true" for name, is_on in switches.items() if is_on}
     return {**matmul_options(settings, percent), **chosen}

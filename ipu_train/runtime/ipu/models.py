@@ -8,17 +8,19 @@ from typing import Any, Sequence
 import tensorflow as tf
 from tensorflow.python import ipu
 
-from ipu_train.compat import all_layers, generation, keras
-from ipu_train.config.settings import Settings
+from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.errors import UserError
-from ipu_train.model.catalog import Architecture
-from ipu_train.model.stages import Stage
+from ipu_train.model.architecture import Architecture
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.rewrites.classifier import deferred_classifier
+from ipu_train.rewrites.stages import Stage
 from ipu_train.runtime.ipu import config
+from ipu_train.runtime.settings import RuntimeSettings
 
-_POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
+POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
 
 
-def build(architecture: Architecture, settings: Settings, **kwargs: Any) -> keras.Model:
+def build(architecture: Architecture, settings: RuntimeSettings, **kwargs: Any) -> keras.Model:
     """From 8-bit images to logits.
 
     Its batch norms are deferred for inference too, since Graphcore's stock layer would hold the
@@ -33,17 +35,38 @@ def build(architecture: Architecture, settings: Settings, **kwargs: Any) -> kera
             ) from None
         # Its default groups every nth channel.
         kwargs["group_norm_class"] = partial(GroupNormalization, strided_channel_grouping=False)
-    model = architecture.build(_POLICIES[settings.precision], "uint8", **kwargs)
-    if settings.dbn_replica_group_size > 1:
+    model = deferred_classifier(
+        architecture, policy=POLICIES[settings.precision], input_dtype="uint8", **kwargs
+    )
+    if settings.batch.dbn_replica_group_size > 1:
         # Poplar pools every fused batch norm over the group, which would mix the images.
         for layer in all_layers(model):
             if isinstance(layer, keras.layers.LayerNormalization):
-                generation.avoid_fused_batch_norm(layer)
+                keras_api.avoid_fused_batch_norm(layer)
     return model
 
 
+def check_trainable_pipeline(stages: Sequence[Stage], devices: Sequence[int]) -> None:
+    """Refuses splits that part what has to stay together on an IPU."""
+    first_stage: dict[int, int] = {}
+    for index, stage in enumerate(stages):
+        for layer in (inner for outer in stage.layers for inner in all_layers(outer)):
+            first = first_stage.setdefault(id(layer), index)
+            on_two_ipus = layer.weights and devices[first] != devices[index]
+            if on_two_ipus or (first != index and isinstance(layer, BatchNormIPU)):
+                raise UserError(
+                    f"Layer {layer.name} is called in stages {first} and {index}, but on IPUs its "
+                    "calls must stay together. Move the splits, or use --pipeline-stages."
+                )
+            if layer.activity_regularizer and index < len(stages) - 1:
+                raise UserError(
+                    f"Layer {layer.name} has an activity regularizer, which the SDK allows only in "
+                    "a pipeline's last stage. Remove it, or use --pipeline-stages 1."
+                )
+
+
 def set_pipeline(
-    model: keras.Model, stages: Sequence[Stage], settings: Settings, **options: Any
+    model: keras.Model, stages: Sequence[Stage], settings: RuntimeSettings, **options: Any
 ) -> None:
     stage_of = {
         id(node.outputs[0]): index for index, stage in enumerate(stages) for node in stage.nodes
@@ -55,8 +78,8 @@ def set_pipeline(
         assignment.pipeline_stage = stage_of[id(tf.nest.flatten(outputs)[0])]
     model.set_pipeline_stage_assignment(assignments)
     model.set_pipelining_options(
-        device_mapping=list(settings.stage_devices),
-        pipeline_schedule=ipu.pipelining_ops.PipelineSchedule[settings.pipeline_schedule],
+        device_mapping=list(settings.pipeline.stage_devices),
+        pipeline_schedule=ipu.pipelining_ops.PipelineSchedule[settings.pipeline.pipeline_schedule],
         forward_propagation_stages_poplar_options=config.stage_options(settings),
         **options,
     )

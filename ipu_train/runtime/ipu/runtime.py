@@ -11,18 +11,18 @@ from tensorflow.python import ipu
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import keras
-from ipu_train.config.settings import Settings
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
-from ipu_train.model.catalog import Architecture
+from ipu_train.model.architecture import Architecture
 from ipu_train.runtime import objective
 from ipu_train.runtime.balancing import plan_stages
-from ipu_train.runtime.base import BatchSource, Listener, NoiseSettings, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster
 from ipu_train.runtime.ipu import config as ipu_config
 from ipu_train.runtime.ipu import models
 from ipu_train.runtime.ipu.metrics import MetricChannel
+from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,16 @@ _REPORTED = 1 + len(objective.METRICS)
 class IpuRuntime(Runtime):
     validates_while_training = False
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RuntimeSettings) -> None:
         distributed = ipu_config.under_poprun()
         cluster = _join_popdist(settings) if distributed else Cluster()
         self._validation_replicas, self._pipelined_validation = _validation_layout(
             settings, distributed
         )
         config = ipu_config.make_config(settings, training=True)
-        ipu_config.attach(config, settings, settings.num_replicas, settings.ipus_per_replica)
+        ipu_config.attach(
+            config, settings, settings.batch.num_replicas, settings.pipeline.ipus_per_replica
+        )
         if distributed:
             from tensorflow.python.ipu.distributed.popdist_strategy import PopDistStrategy
 
@@ -50,25 +52,28 @@ class IpuRuntime(Runtime):
         self.returns_results = not ipu_config.uses_synthetic_data()
         if not self.returns_results:
             log.warning("With synthetic data on the IPU, only the speed is measured.")
-        self._seed = 0
         self._classifier: tuple[Architecture, keras.Model] | None = None
+
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        super().build(*args, **kwargs)
+        models.check_trainable_pipeline(self.stages, self.settings.pipeline.stage_devices)
 
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
     ) -> None:
-        settings, count = self.settings, self.settings.gradient_accumulation_count
-        replicas = self._local(settings.num_replicas)
+        settings, count = self.settings, self.settings.batch.gradient_accumulation_count
+        replicas = self._local(settings.batch.num_replicas)
         # Batches go to this instance's replicas in rotation. Neighbouring replicas get
         # neighbouring micro-batches, as distributed batch norm is emulated.
         first = self.cluster.index * replicas
         slots = [
-            step * settings.num_replicas + first + replica
+            step * settings.batch.num_replicas + first + replica
             for step in range(count)
             for replica in range(replicas)
         ]
-        dataset = stream.micro_batches(settings.micro_batch_size, slots, updates.start)
+        dataset = stream.micro_batches(settings.batch.micro_batch_size, slots, updates.start)
         ipu.utils.reset_ipu_seed(
-            (self._seed + updates.start) % 2**31, experimental_identical_replicas=True
+            (self.seed + updates.start) % 2**31, experimental_identical_replicas=True
         )
 
         def report(execution: int, _: dict[str, Any]) -> None:
@@ -77,8 +82,10 @@ class IpuRuntime(Runtime):
             self.model.stop_training = not listener(Progress(update, *means))
 
         def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-            losses = objective.example_losses(settings, labels, logits)
-            values = [losses, *(metric(labels, logits) for metric in objective.METRICS)]
+            losses = objective.example_losses(settings.loss, labels, logits)
+            # Keras adds the model's own losses by itself, after this.
+            own = objective.total(self.model.losses) if self.model.losses else 0.0
+            values = [losses + own, *(metric(labels, logits) for metric in objective.METRICS)]
             return self._metrics.send(losses, tf.stack([tf.reduce_mean(x) for x in values]))
 
         with self.strategy.scope():
@@ -97,11 +104,11 @@ class IpuRuntime(Runtime):
         self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         settings, replicas = self.settings, self._local(self._validation_replicas)
-        size = settings.validation_micro_batch_size or settings.micro_batch_size
-        stages = settings.num_stages if self._pipelined_validation else 1
+        size = settings.batch.validation_size
+        stages = settings.pipeline.num_stages if self._pipelined_validation else 1
         dataset = batches(size, replicas * stages)
         model = self._validation_model(architecture, len(dataset) // replicas)
-        model_weights.write(model_weights.named_variables(model), weights)
+        model_weights.load(model, weights)
         with self.strategy.scope():
             logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
         labels = np.concatenate([labels.numpy() for _, labels in dataset])
@@ -109,14 +116,14 @@ class IpuRuntime(Runtime):
             logits = np.full((len(labels), logits.shape[1]), np.nan)
         yield logits, labels
 
-    def _build_model(
-        self, architecture: Architecture, seed: int, noise: NoiseSettings
-    ) -> keras.Model:
-        self._seed = seed
-        return models.build(architecture, self.settings, seed=seed, noise=noise)
+    def _policy(self) -> str:
+        return models.POLICIES[self.settings.precision]
+
+    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
+        return models.build(architecture, self.settings, **kwargs)
 
     def _batch(self) -> BatchConfig:
-        return self.settings.batch
+        return self.settings.batch.config
 
     def _weight_rounding(self) -> str:
         return "device"
@@ -130,26 +137,26 @@ class IpuRuntime(Runtime):
 
     def _set_training_options(self) -> None:
         settings, model = self.settings, self.model
-        model.set_infeed_queue_options(prefetch_depth=settings.prefetch_depth)
+        model.set_infeed_queue_options(prefetch_depth=settings.poplar.prefetch_depth)
         shared = {
-            "gradient_accumulation_steps_per_replica": settings.gradient_accumulation_count,
+            "gradient_accumulation_steps_per_replica": settings.batch.gradient_accumulation_count,
             # A sum could overflow in float16. Each accumulator has its variable's dtype.
             "gradient_accumulation_reduction_method": "running_mean",
             # True would force it, and fail where there is no remote memory.
             "offload_weight_update_variables": None
-            if settings.optimizer_state_offloading
+            if settings.poplar.optimizer_state_offloading
             else False,
         }
         if len(self.stages) == 1:
             model.set_gradient_accumulation_options(**shared)
-            if settings.accelerator_side_reduction:
+            if settings.poplar.accelerator_side_reduction:
                 log.info("accelerator-side-reduction is not applied: it needs a pipeline.")
             return
         models.set_pipeline(
             model,
             self.stages,
             settings,
-            accumulate_outfeed=settings.accelerator_side_reduction,
+            accumulate_outfeed=settings.poplar.accelerator_side_reduction,
             backward_propagation_stages_poplar_options=ipu_config.stage_options(settings),
             **shared,
         )
@@ -157,7 +164,7 @@ class IpuRuntime(Runtime):
     def _validation_model(self, architecture: Architecture, steps_per_replica: int) -> keras.Model:
         settings = self.settings
         if self._classifier is None:
-            ipus = settings.ipus_per_replica if self._pipelined_validation else 1
+            ipus = settings.pipeline.ipus_per_replica if self._pipelined_validation else 1
             config = ipu_config.make_config(settings, training=False)
             ipu_config.attach(config, settings, self._validation_replicas, ipus)
         if self._classifier is None or self._classifier[0] != architecture:
@@ -170,24 +177,26 @@ class IpuRuntime(Runtime):
         return self._classifier[1]
 
 
-def _validation_layout(settings: Settings, distributed: bool) -> tuple[int, bool]:
+def _validation_layout(settings: RuntimeSettings, distributed: bool) -> tuple[int, bool]:
     """The replicas that validate, and whether each is a pipeline."""
-    asked = settings.validation_num_replicas
+    asked = settings.poplar.validation_num_replicas
     if distributed:
-        if asked not in (None, settings.num_replicas):
+        if asked not in (None, settings.batch.num_replicas):
             raise UserError("poprun fixes the replicas, so leave validation-num-replicas out.")
         return (
-            settings.num_replicas,
-            settings.pipeline_validation_model or settings.ipus_per_replica > 1,
+            settings.batch.num_replicas,
+            settings.pipeline.pipeline_validation_model or settings.pipeline.ipus_per_replica > 1,
         )
     if asked and asked & (asked - 1):
         raise UserError(f"validation-num-replicas is {asked}, but IPUs come in powers of two.")
-    pipelined = settings.pipeline_validation_model
-    spread = 1 if pipelined or settings.device == "ipu-model" else settings.ipus_per_replica
-    return asked or settings.num_replicas * spread, pipelined
+    pipelined = settings.pipeline.pipeline_validation_model
+    spread = (
+        1 if pipelined or settings.device == "ipu-model" else settings.pipeline.ipus_per_replica
+    )
+    return asked or settings.batch.num_replicas * spread, pipelined
 
 
-def _join_popdist(settings: Settings) -> Cluster:
+def _join_popdist(settings: RuntimeSettings) -> Cluster:
     import popdist
     from tensorflow.python.ipu import distributed
 
@@ -195,11 +204,11 @@ def _join_popdist(settings: Settings) -> Cluster:
         raise UserError("The IPU Model cannot run under poprun.")
     popdist.init()
     launched = popdist.getNumTotalReplicas(), popdist.getNumIpusPerReplica()
-    if launched != (settings.num_replicas, settings.ipus_per_replica):
+    if launched != (settings.batch.num_replicas, settings.pipeline.ipus_per_replica):
         raise UserError(
             f"poprun started {launched[0]} replica(s) of {launched[1]} IPU(s), but the recipe "
-            f"needs poprun --num-replicas {settings.num_replicas} --ipus-per-replica "
-            f"{settings.ipus_per_replica}."
+            f"needs poprun --num-replicas {settings.batch.num_replicas} --ipus-per-replica "
+            f"{settings.pipeline.ipus_per_replica}."
         )
 
     def add(values: np.ndarray) -> np.ndarray:

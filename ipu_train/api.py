@@ -1,0 +1,242 @@
+"""Runs from Python. The command is a thin layer on this. TensorFlow loads only when needed."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, Union
+
+from ipu_train.config.recipes import Given, Overrides, from_python, read_recipe
+from ipu_train.config.resolve import resolve
+from ipu_train.errors import UserError
+from ipu_train.logs import logging_to_stderr
+from ipu_train.runs.directory import RunDirectory
+from ipu_train.runs.journal import read_events
+from ipu_train.runtime.host import start_tensorflow
+from ipu_train.runtime.onednn import TrainedShapes
+from ipu_train.training import stored_options
+from ipu_train.training.settings import Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ipu_train.compat import keras
+    from ipu_train.results.prediction import Predictor
+    from ipu_train.results.trained_model import TrainedModel
+
+PathLike = Union[str, "os.PathLike[str]"]
+ModelName = Union[str, Callable[..., Any], Given]
+SPLITS = ("validation", "test")
+
+
+def train(
+    config: PathLike | None = None, *, config_path: PathLike | None = None, **options: Any
+) -> Run:
+    """Trains a classifier, or resumes the same run if it was stopped, as the command does.
+
+    Args:
+        config: A recipe: the name of one of ours, or a YAML file. With no recipe and no data set
+            named, it is `quickstart`.
+        config_path: A YAML file of many named recipes, of which `config` is one.
+        **options: Any option, with `_` for `-`, as a Python value. `model_name` may be a function
+            `build(input_shape, num_classes)` that returns a new Keras model.
+
+    Returns:
+        The finished `Run`.
+
+    Raises:
+        UserError: For a mistake in the options, the data or the model.
+        RunError: If the run cannot go on.
+        KeyboardInterrupt: After Ctrl-C or SIGTERM, once a checkpoint is saved.
+
+    Example:
+        run = ipu_train.train("finetune", dataset_path="photos", num_epochs=3)
+        print(run.summary["validation_accuracy"])
+    """
+    with logging_to_stderr():
+        settings, name = resolve_run(config, config_path, from_python(options, "ipu_train.train"))
+        shapes = _trained_shapes(settings) if settings.run.training else None
+        start_tensorflow(settings.runtime, shapes, settings.data.synthetic_data)
+        from ipu_train.training.run import run
+
+        summary, path = run(settings, name)
+    model_name = settings.model.model_name if settings.model.spec.is_users_code else None
+    return Run(path, model_name, summary)
+
+
+def load_run(path: PathLike, model_name: ModelName | None = None) -> Run:
+    """Opens a run directory, finished or not. It runs none of the code that the run names.
+
+    Args:
+        path: The run directory.
+        model_name: For a run of your own model, its function or `FILE.py:FUNCTION` again. It is
+            needed only if Keras cannot load the saved model alone, as with custom layers.
+
+    Example:
+        probabilities = ipu_train.load_run("runs/finetune").predict("photos/cat")
+    """
+    directory = RunDirectory(Path(path).expanduser())
+    directory.read_manifest()
+    if model_name is None:
+        return Run(directory.path)
+    named = from_python({"model_name": model_name}, "ipu_train.load_run")
+    return Run(directory.path, resolve(Settings, [named]).model.model_name)
+
+
+class Run:
+    """A run directory, as `train` and `load_run` return it.
+
+    Its model is the final one, or the newest checkpoint's while the run is unfinished.
+
+    Attributes:
+        path: The run directory.
+
+    Example:
+        run = ipu_train.load_run("runs/quickstart")
+        print(run.classes[run.predict("shoe.png").argmax()])
+    """
+
+    def __init__(
+        self, path: Path, model_name: str | None = None, summary: dict[str, Any] | None = None
+    ) -> None:
+        self.path = path
+        # The program may change its working directory later.
+        self._directory = RunDirectory(path.absolute())
+        self._model_name = model_name
+        # A worker that writes no files, and a run that only compiles, have none stored.
+        self._summary = summary
+        self._predictor: tuple[Any, Predictor] | None = None
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """The content of `summary.json`, or None while the run is unfinished."""
+        return self._summary or self._directory.read_summary()
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the model's outputs."""
+        return list(self._directory.read_manifest().architecture["classes"])
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`: a dictionary for each log event."""
+        return read_events(self._directory.metrics)
+
+    def predict(self, pictures: Any) -> np.ndarray:
+        """Classifies pictures of any size.
+
+        Args:
+            pictures: A path or an array, or a list of them. A folder stands for the pictures in it,
+                in the order of their names. An array holds pixels from 0 to 255, with channels
+                last, for one picture or for a batch.
+
+        Returns:
+            Probabilities, of shape [pictures, classes].
+
+        Example:
+            labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
+        """
+        return classify(self, pictures, skip_unreadable=False)[1]
+
+    def evaluate(self, split: str = "validation", **options: Any) -> dict[str, Any]:
+        """Scores the model, and returns what `ipu-train evaluate` prints.
+
+        Args:
+            split: `validation` or `test`. For MNIST and CIFAR, both are the test images.
+            **options: Those that `ipu-train evaluate --help` lists, such as `dataset_path`.
+
+        Example:
+            run.evaluate(split="test")["validation_accuracy"]
+        """
+        if split not in SPLITS:
+            raise UserError(f"split must be {' or '.join(SPLITS)}, not {split!r}.")
+        given = from_python(options, "Run.evaluate")
+        with logging_to_stderr():
+            settings = stored_options.evaluation_settings(self._directory, given)
+            start_tensorflow(settings.runtime, None, settings.data.synthetic_data)
+            from ipu_train.training.scoring import score_run
+
+            return score_run(self._directory, self._open(given), settings, split)
+
+    def export(self, output: PathLike, **options: Any) -> Path:
+        """Writes a SavedModel from `images` in 0-255, of any size, to `probabilities`.
+
+        Args:
+            output: A new or empty folder.
+            **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
+
+        Returns:
+            The path that was written.
+
+        Example:
+            served = tf.saved_model.load(run.export("served"))
+        """
+        given, path = from_python(options, "Run.export"), Path(output).expanduser()
+        with logging_to_stderr():
+            settings = stored_options.export_settings(self._directory, given)
+            start_tensorflow()
+            from ipu_train.results.export import Request, export
+
+            export(Request(self._open(given), path, settings.runtime))
+        return path
+
+    def keras_model(self) -> keras.Model:
+        """A new Keras model from images of the training size, in 0-255, to logits.
+
+        Example:
+            run.keras_model().summary()
+        """
+        with logging_to_stderr():
+            return self._open({}).keras_model()
+
+    def _open(self, given: Overrides) -> TrainedModel:
+        start_tensorflow()
+        from ipu_train.results.trained_model import TrainedModel
+
+        name = self._model_name
+        if "model-name" in given:
+            name = resolve(Settings, [{"model-name": given["model-name"]}]).model.model_name
+        return TrainedModel.open(self._directory, name)
+
+
+def classify(run: Run, pictures: Any, skip_unreadable: bool) -> tuple[list[Any], np.ndarray]:
+    """As `Run.predict`, with the pictures that the rows stand for."""
+    directory = run._directory
+    # The run may have gone on since the model was built.
+    version = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
+    with logging_to_stderr():
+        if run._predictor is None or run._predictor[0] != version:
+            trained = run._open({})
+            from ipu_train.results.prediction import Predictor
+
+            run._predictor = version, Predictor(trained)
+        return run._predictor[1].predict(pictures, skip_unreadable)
+
+
+def resolve_run(
+    config: PathLike | None, config_path: PathLike | None, given: Overrides
+) -> tuple[Settings, str]:
+    """A run's settings, and the name of its directory unless `run-dir` is given."""
+    recipe = None if config is None else os.fspath(config)
+    collection = None if config_path is None else Path(config_path).expanduser()
+    if recipe is None and collection:
+        raise UserError("--config-path needs --config NAME; --list-configs shows the names in it.")
+    if recipe is None and not {"dataset", "dataset-path"} & set(given):
+        recipe = "quickstart"
+    inherited = [] if recipe is None else read_recipe(recipe, collection)
+    settings = resolve(Settings, [*inherited, given])
+    model = re.sub(r"\W+", "_", os.path.basename(settings.model.model_name)).strip("_")
+    return settings, Path(recipe).stem if recipe else f"{settings.data.dataset}_{model}"
+
+
+def _trained_shapes(settings: Settings) -> TrainedShapes:
+    stride, runtime = settings.model.spec.total_stride(settings.model.parameters), settings.runtime
+    return TrainedShapes(
+        math.ceil(settings.data.input_shape[0] / stride),
+        lone_images=runtime.batch.normalized_together == 1 and runtime.precision != "bf16.32",
+    )

@@ -1,0 +1,25 @@
+"""`ipu-train evaluate`."""
+
+from __future__ import annotations
+
+import json
+from typing import Sequence
+
+from ipu_train import api
+from ipu_train.cli.parser import FlagParser
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = FlagParser.for_stored_run(
+        "evaluate",
+        "",
+        "Scores a run's model, and prints the result as JSON. Options default to the run's own.\n"
+        "A CPU or GPU scores in float32. The precision and the pipeline are for IPUs.",
+        "ipu-train evaluate runs/finetune --dataset-path other-photos",
+    )
+    parser.add_argument(
+        "--split", choices=api.SPLITS, default="validation", help="Which part of the data to score."
+    )
+    parser.add_heeded_options()
+    arguments, given = parser.parse(argv)
+    print(json.dumps(api.load_run(arguments.run).evaluate(arguments.split, **given), indent=2))

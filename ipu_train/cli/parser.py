@@ -1,0 +1,126 @@
+"""The options as command-line flags."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any, Iterable, NoReturn, Sequence
+
+from ipu_train.config.option import ABBREVIATIONS, Option, canonical_name
+from ipu_train.config.recipes import Given, Overrides
+from ipu_train.config.values import Choice, ListOf, boolean
+from ipu_train.errors import UserError, suggestion
+from ipu_train.training.settings import OPTIONS
+from ipu_train.training.stored_options import HEEDED, check_heeded
+
+_FORMATTER = partial(argparse.RawDescriptionHelpFormatter, max_help_position=31, width=100)
+_MODEL_NAME_AGAIN = "FILE.py:FUNCTION again, for a model of your own that Keras cannot load alone."
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Takes `_` for `-`, suggests the flag that was meant, and raises instead of exiting."""
+
+    def __init__(self, command: str, **kwargs: Any) -> None:
+        self._command = command
+        self._flags: list[str] = []
+        prog = f"ipu-train {command}"
+        super().__init__(prog, allow_abbrev=False, formatter_class=_FORMATTER, **kwargs)
+
+    @classmethod
+    def for_stored_run(
+        cls, command: str, operands: str, description: str, example: str
+    ) -> FlagParser:
+        """With the argument RUN_DIR. Call `add_heeded_options` after adding the command's own."""
+        usage = f"%(prog)s RUN_DIR {operands}[--OPTION VALUE ...]"
+        parser = cls(command, usage=usage, description=description, epilog=f"example:\n  {example}")
+        parser.add_argument("run", metavar="RUN_DIR", type=path, help="The directory of a run.")
+        return parser
+
+    def add_argument(self, *names: Any, **kwargs: Any) -> argparse.Action:
+        self._flags += [name for name in names if name.startswith("--")]
+        return super().add_argument(*names, **kwargs)
+
+    def add_option(
+        self, name: str, help: str, metavar: str | None = None, group: Any = None
+    ) -> None:
+        self._flags.append(f"--{name}")
+        arity = _arity(OPTIONS[name])
+        arity["metavar"] = metavar or arity["metavar"]
+        text = help if help == argparse.SUPPRESS else help.replace("%", "%%")
+        (group or self).add_argument(
+            f"--{name}", dest=name, default=argparse.SUPPRESS, help=text, **arity
+        )
+
+    def add_all_options(self, names: Iterable[str] = OPTIONS) -> None:
+        """In their groups, each with its whole description."""
+        groups: dict[str, Any] = {}
+        for option in map(OPTIONS.__getitem__, names):
+            if option.group not in groups:
+                groups[option.group] = self.add_argument_group(option.group)
+            self.add_option(option.name, describe(option), group=groups[option.group])
+
+    def add_heeded_options(self) -> None:
+        """Their defaults are the run's own, and so are not shown."""
+        for name in HEEDED[self._command]:
+            is_code = name == "model-name"
+            self.add_option(name, _MODEL_NAME_AGAIN if is_code else describe(OPTIONS[name], False))
+
+    def parse(self, argv: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
+        """The parser's own arguments, and the options that were given."""
+        words = [_respelled(word) for word in argv]
+        if self._command in HEEDED:
+            check_heeded(self._command, [x[2:].partition("=")[0] for x in words if x[:2] == "--"])
+        arguments, unknown = self.parse_known_args(words)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            kind = "option" if word.startswith("-") else "argument"
+            hint = suggestion(word, self._flags) if kind == "option" else ""
+            raise UserError(f"Unknown {kind} {word}.{hint or self._where_to_look()}")
+        given = {
+            name: Given(" ".join(raw) if isinstance(raw, list) else raw, f"--{name}")
+            for name, raw in vars(arguments).items()
+            if name in OPTIONS
+        }
+        return arguments, given
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}.{self._where_to_look()}")
+
+    def _where_to_look(self) -> str:
+        flag = f"{self._command} --help" if self._command in HEEDED else "--help-all"
+        return f" ipu-train {flag} lists the options."
+
+
+def describe(option: Option, with_default: bool = True) -> str:
+    """The option's help, with its choices, abbreviation and default."""
+    parts = [option.help]
+    if isinstance(option.parse, Choice):
+        parts.append(f"One of {', '.join(option.parse.names)}.")
+    parts += [f"Also --{short}." for short, name in ABBREVIATIONS.items() if name == option.name]
+    if with_default and option.default is not None and option.default != ():
+        default = option.default if isinstance(option.default, str) else json.dumps(option.default)
+        parts.append(f"Default: {default}")
+    return " ".join(parts)
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path")
+    return Path(text).expanduser()
+
+
+def _arity(option: Option) -> dict[str, Any]:
+    if option.parse is boolean:
+        return {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    if isinstance(option.parse, ListOf):
+        return {"nargs": "*", "metavar": "ITEM"}
+    return {"metavar": "VALUE"}
+
+
+def _respelled(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{canonical_name(name)}{equals}{value}"

@@ -1,0 +1,51 @@
+"""Bringing pictures to the model's input size, for validation, prediction and serving."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_train.lazy import tf
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Takes the centre square of `centre_share` of the shorter side, if given, and resizes."""
+
+    height: int
+    width: int
+    centre_share: float | None = None
+
+    def __call__(self, pictures: tf.Tensor) -> tf.Tensor:
+        """Takes one picture or a batch."""
+        if self.centre_share is not None:
+            pictures = reduced(pictures, self.height)
+            extent = tf.shape(pictures)[-3:-1]
+            side = whole_pixels(tf.cast(tf.reduce_min(extent), tf.float32) * self.centre_share)
+            top, left = tf.unstack((extent - side) // 2)
+            pictures = pictures[..., top : top + side, left : left + side, :]
+        return self.resized(pictures)
+
+    def resized(self, pictures: tf.Tensor) -> tf.Tensor:
+        size = (self.height, self.width)
+        if tuple(pictures.shape[-3:-1]) == size:
+            return pictures
+        return _resize(pictures, size)
+
+
+def reduced(pictures: tf.Tensor, input_size: int) -> tf.Tensor:
+    """Limits the shorter side to twice the model's input: enough to crop, and cheap to keep."""
+    extent = tf.cast(tf.shape(pictures)[-3:-1], tf.float32)
+    shrink = 2 * input_size / tf.reduce_min(extent)
+    return tf.cond(
+        shrink < 1, lambda: _resize(pictures, whole_pixels(extent * shrink)), lambda: pictures
+    )
+
+
+def whole_pixels(length: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(tf.cast(tf.round(length), tf.int32), 1)
+
+
+def _resize(pictures: tf.Tensor, size: Any) -> tf.Tensor:
+    resized = tf.round(tf.image.resize(pictures, size, antialias=True))
+    return tf.cast(tf.clip_by_value(resized, 0, 255), pictures.dtype)

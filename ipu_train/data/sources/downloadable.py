@@ -1,0 +1,102 @@
+"""Small public data sets: finding their files or downloading them, and holding them in memory."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+from ipu_train.data.sources.base import Request
+from ipu_train.data.splits import ArraySplit, ImageData
+from ipu_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Downloadable:
+    """`read` turns the `files` into (images, labels) for training and for testing.
+
+    The files may lie in any of the `folders` below `dataset-path`. Downloads go to the first. The
+    test images also serve for validation.
+    """
+
+    read: Callable[[Sequence[Path]], Sequence[tuple[Any, Any]]]
+    files: Sequence[str]
+    folders: Sequence[str]
+    classes: Sequence[str]
+    channels: int
+    md5_by_url: Mapping[str, str] = field(default_factory=dict)
+    class_names_file: str | None = None
+
+    def load(self, request: Request) -> ImageData:
+        from ipu_train.data import tfrecords
+
+        shards = tfrecords.find_tfds(request.root, request.name)
+        if shards:
+            sources = [paths[0] for paths in shards]
+            examples: Any = [tfrecords.read_tfds(paths, self.channels) for paths in shards]
+        else:
+            paths = self._find_files(request.root) or self._download(request.name, request.root)
+            sources, examples = [paths[0], paths[-1]], self.read(paths)
+        for source, (_, labels) in zip(sources, examples):
+            if labels.max(initial=0) >= len(self.classes):
+                raise UserError(
+                    f"{source} goes with the label {labels.max()}, but {request.name} has only "
+                    f"{len(self.classes)} classes. Check --dataset, or replace the files."
+                )
+        train, validation = (ArraySplit(*pair) for pair in examples)
+        return ImageData(train, validation, self._class_names(sources[0].parent))
+
+    def _find_files(self, root: Path) -> list[Path] | None:
+        if root.exists() and not root.is_dir():
+            raise UserError(f"dataset-path {root} is a file. Give the folder that holds the data.")
+        # MNIST and Fashion-MNIST share file names, so a folder named for the data set comes first.
+        for folder in (*(root / name for name in self.folders), root):
+            found = {
+                name: path
+                for name in self.files
+                for path in (folder / spelling for spelling in _spellings(name))
+                if path.is_file()
+            }
+            missing = [name for name in self.files if name not in found]
+            if not missing:
+                return list(found.values())
+            if found:
+                raise UserError(
+                    f"{folder} lacks {', '.join(missing)}. Put the missing files there; they come "
+                    f"from {', '.join(self.md5_by_url)}."
+                )
+        return None
+
+    def _download(self, name: str, root: Path) -> list[Path]:
+        from ipu_train.data.download import DownloadError, download
+
+        folder = root if root.name in self.folders else root / self.folders[0]
+        log.info("There is no %s in %s; downloading it to %s.", name, root, folder)
+        try:
+            download(self.md5_by_url, folder, {*self.files, self.class_names_file or ""})
+        except DownloadError as error:
+            raise UserError(
+                f"There is no {name} in {root}, and the download failed ({error}).\n"
+                f"Put {', '.join(self.files)} in {folder}, or point --dataset-path at them. They "
+                f"come from {', '.join(self.md5_by_url)}."
+            ) from None
+        paths = self._find_files(folder)
+        assert paths is not None
+        return paths
+
+    def _class_names(self, folder: Path) -> Sequence[str]:
+        for name in (self.class_names_file, "label.labels.txt"):
+            if name and (folder / name).is_file():
+                lines = (folder / name).read_text("utf-8-sig", "replace").splitlines()
+                names = [line.strip() for line in lines if line.strip()]
+                if len(names) == len(self.classes):
+                    return names
+        return self.classes
+
+
+def _spellings(name: str) -> list[str]:
+    """Browsers and archivers unpack the files, and some turn a dash into a dot."""
+    return [stem + gz for stem in (name, name.replace("-idx", ".idx")) for gz in ("", ".gz")]

@@ -1,0 +1,48 @@
+"""ImageNet, as TFRecord shards or as class folders."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from ipu_train.data.sources import folder
+from ipu_train.data.sources.base import Request, no_test_split, numbered_classes
+from ipu_train.data.splits import ImageData, Split
+from ipu_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_CLASSES = numbered_classes(1000)
+
+
+def load(request: Request) -> ImageData:
+    root = request.root
+    for place in (root, root / "imagenet", root / "imagenet-data"):
+        train, validation = _shards(place, "train"), _shards(place, "validation")
+        if train.size or validation.size:
+            if request.split == "test":
+                raise no_test_split(request)
+            return ImageData(train, validation, _CLASSES)
+    if not (root / "train").is_dir() and not (root / "val").is_dir():
+        raise UserError(
+            f"There is no ImageNet in {root}, and it cannot be downloaded. Point --dataset-path at "
+            "the files train-00000-of-01024 and validation-00000-of-00128, or at class folders "
+            "under train/ and val/. --synthetic-data host needs no files."
+        )
+    return folder.load(request)
+
+
+def _shards(place: Path, split: str) -> Split:
+    from ipu_train.data.tfrecords import ImageNetShards
+
+    pattern = f"{split}-*-of-*[0-9]"
+    paths = sorted(place.glob(pattern)) or sorted(place.glob(f"{split}/{pattern}"))
+    if paths and len(paths) != int(paths[0].name.rpartition("-")[2]):
+        log.warning("Only %d of the shards named like %s are there.", len(paths), paths[0])
+    return ImageNetShards(paths, len(_CLASSES))
+
+
+SOURCES = {
+    "imagenet": replace(folder.PHOTOGRAPHS, load=load, classes=_CLASSES, sizes=(1_281_167, 50_000))
+}

@@ -1,0 +1,58 @@
+"""What a transform is: a dataclass of its options, with the method that applies it."""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.lazy import tf
+
+
+class Stream(NamedTuple):
+    """`width` uniform numbers for each example, fixed by the seed and its place in the run.
+
+    A new transform takes a new `number`, so that the others keep their draws.
+    """
+
+    number: int
+    width: int
+
+
+# The crops and the flip share this stream, by these columns.
+GEOMETRY = Stream(0, 5)
+FLIP, TOP, LEFT, AREA, ASPECT = range(GEOMETRY.width)
+
+
+@dataclass(frozen=True)
+class Transform(abc.ABC):
+    title = "Augmentation"
+    stream: ClassVar[Stream]
+
+    @abc.abstractmethod
+    def is_on(self) -> bool: ...
+
+
+class Crop(Transform):
+    """Takes the place of the plain preprocessing, and so sees each picture at its own size."""
+
+    @abc.abstractmethod
+    def crop(
+        self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing
+    ) -> tf.Tensor: ...
+
+
+class BatchTransform(Transform):
+    """Sees a micro-batch of uint8 images of the input size, with a row of draws for each."""
+
+    @abc.abstractmethod
+    def apply(
+        self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`targets` are int32 labels, or soft: float32 probabilities of shape [images, classes]."""
+
+
+def pick(draws: tf.Tensor, choices: tf.Tensor | int) -> tf.Tensor:
+    """A whole number below `choices` for each draw."""
+    return tf.minimum(tf.cast(draws * tf.cast(choices, tf.float32), tf.int32), choices - 1)

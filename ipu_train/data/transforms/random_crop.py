@@ -1,0 +1,49 @@
+"""The random resized crop: a part of each picture, of aspect 3/4 to 4/3."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+
+from ipu_train.config.option import option
+from ipu_train.config.values import boolean, number
+from ipu_train.data.preprocessing import Preprocessing, whole_pixels
+from ipu_train.data.transforms.base import AREA, ASPECT, GEOMETRY, LEFT, TOP, Crop, pick
+from ipu_train.lazy import tf
+
+log = logging.getLogger(__name__)
+
+_WIDEST_ASPECT = 4 / 3
+
+
+@dataclass(frozen=True)
+class RandomCrop(Crop):
+    stream = GEOMETRY
+
+    random_crop: bool | None = option(
+        None,
+        boolean,
+        "Train on a random part of each picture, resized; on for imagenet and folder.",
+    )
+    min_crop_area: float = option(
+        0.05, number(0.001, 1), "The least share of a picture that random-crop keeps."
+    )
+
+    def is_on(self) -> bool:
+        if self.random_crop is None and self.min_crop_area != RandomCrop().min_crop_area:
+            log.warning("min-crop-area has no effect on this data unless you add --random-crop.")
+        return bool(self.random_crop)
+
+    def crop(self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:
+        extent = tf.shape(picture)[:2]
+        share = self.min_crop_area + (1 - self.min_crop_area) * draws[AREA]
+        area = share * tf.reduce_prod(tf.cast(extent, tf.float32))
+        aspect = tf.exp((2 * draws[ASPECT] - 1) * math.log(_WIDEST_ASPECT))
+        sides = tf.sqrt(tf.stack([area / aspect, area * aspect]))
+        # Shrinking both sides to fit keeps the aspect.
+        sides *= tf.minimum(tf.reduce_min(tf.cast(extent, tf.float32) / sides), 1.0)
+        height, width = tf.unstack(tf.minimum(whole_pixels(sides), extent))
+        top = pick(draws[TOP], extent[0] - height + 1)
+        left = pick(draws[LEFT], extent[1] - width + 1)
+        return preprocessing.resized(picture[top : top + height, left : left + width])

@@ -1,0 +1,33 @@
+"""Padding each image with black, and cropping it back to its size at a random place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ipu_train.config.option import option
+from ipu_train.config.values import integer
+from ipu_train.data.transforms.base import GEOMETRY, LEFT, TOP, BatchTransform, pick
+from ipu_train.lazy import tf
+
+
+@dataclass(frozen=True)
+class Shift(BatchTransform):
+    stream = GEOMETRY
+
+    crop_padding: int | None = option(
+        None, integer(0, 1024), "Pixels to pad by before a random crop; 4 for CIFAR, else 0."
+    )
+
+    def is_on(self) -> bool:
+        return bool(self.crop_padding)
+
+    def apply(
+        self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        pad = self.crop_padding or 0
+        offsets = pick(draws, 2 * pad + 1)
+        rows = offsets[:, TOP, None] + tf.range(images.shape[1])
+        columns = offsets[:, LEFT, None] + tf.range(images.shape[2])
+        padded = tf.pad(images, [[0, 0], [pad, pad], [pad, pad], [0, 0]])
+        shifted = tf.gather(padded, rows, axis=1, batch_dims=1)
+        return tf.gather(shifted, columns, axis=2, batch_dims=1), targets

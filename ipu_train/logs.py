@@ -1,0 +1,34 @@
+"""Showing our log lines on stderr, above the progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from typing import Iterator
+
+log = logging.getLogger("ipu_train")
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(prefix + record.getMessage(), sys.stderr)
+
+
+@contextlib.contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """A handler or level that the program has given our logger stands."""
+    with contextlib.ExitStack() as stack:
+        if not log.handlers:
+            handler = _AboveProgressBar()
+            log.addHandler(handler)
+            stack.callback(log.removeHandler, handler)
+            stack.callback(setattr, log, "propagate", log.propagate)
+            log.propagate = False
+        if log.level == logging.NOTSET:
+            log.setLevel(logging.INFO)
+            stack.callback(log.setLevel, logging.NOTSET)
+        yield

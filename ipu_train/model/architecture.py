@@ -1,0 +1,166 @@
+"""Building a network by name: bare, or as the classifier that takes pixels."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat import keras
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.errors import UserError, suggestion
+from ipu_train.model.families import BUILT_IN, spec_of
+from ipu_train.model.layers.factory import LayerFactory
+from ipu_train.model.spec import ModelSpec, Tensor
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+# Only a run that uses one of these stores it.
+_RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
+
+
+def build_model(
+    name: str,
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    norm_layer: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    **parameters: Any,
+) -> keras.Model:
+    """A built-in network, from normalized images to logits, in Keras's global dtype policy.
+
+    Args:
+        name: A built-in value of the option `model-name`.
+        input_shape: The height, width and channels of one image.
+        num_classes: The number of logits.
+        norm_layer: As the option `norm-layer`. The default is `BatchNormIPU`.
+        seed: Fixes the initial weights.
+        **parameters: The family's own, such as the keys of `spiking-params`.
+
+    Example:
+        model = ipu_train.build_model("cifar_resnet20", (32, 32, 3), 10)
+    """
+    if name not in BUILT_IN:
+        raise UserError(f"Unknown model {name!r}.{suggestion(name, BUILT_IN)}")
+    if parameters and not BUILT_IN[name].parameters:
+        raise TypeError(f"{name} takes no argument {next(iter(parameters))}.")
+    policy = keras.mixed_precision.global_policy().name
+    factory = LayerFactory(norm_layer or {"name": "custom_batch_norm"}, policy, seed)
+    images = keras.Input(tuple(input_shape), name="images")
+    logits = BUILT_IN[name].build(factory, images, num_classes, **parameters)
+    return keras.Model(images, logits, name=name)
+
+
+def logits_of(classifier: Callable[..., tf.Tensor], images: tf.Tensor) -> tf.Tensor:
+    """Inference. A lone image runs twice, since oneDNN has no fast kernel for a batch of one."""
+    count = tf.shape(images)[0]
+    batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])
+    return tf.cast(classifier(batch, training=False)[:count], tf.float32)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a run's classifier again. Run directories store it.
+
+    `pixel_norm` is `unit` (divide by 255), `per_image`, `imagenet`, or `none` for a network that
+    preprocesses for itself. `centre_share` is as in `Preprocessing`. `parameters` are the family's.
+
+    The flags are conventions of weights from elsewhere. `symmetric_padding` pads strided
+    convolutions on both sides, as PyTorch does. As in Graphcore's application, `strided_groups`
+    puts channel `c` in group `c % groups` of each group norm, and `first_block_projects` gives
+    `conv2_block1` of ResNet-18 and ResNet-34 a projection shortcut.
+    """
+
+    name: str
+    input_shape: Sequence[int]
+    classes: Sequence[str]
+    norm_layer: Mapping[str, Any]
+    pixel_norm: str
+    symmetric_padding: bool = False
+    centre_share: float | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    strided_groups: bool = False
+    first_block_projects: bool = False
+
+    @classmethod
+    def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
+        """`source` names the file in an error."""
+        try:
+            fields = {x.name: stored[x.name] for x in dataclasses.fields(cls) if x.name in stored}
+            fields.update(
+                input_shape=tuple(stored["input_shape"]), classes=tuple(stored["classes"])
+            )
+            parameters = stored.get(_parameters_key(spec_of(stored["name"])), {})
+            return cls(**fields, parameters=parameters)
+        except (AttributeError, KeyError, TypeError):
+            raise UserError(f"{source} is damaged. Restore it, or use another run.") from None
+
+    def to_mapping(self) -> dict[str, Any]:
+        stored = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
+        parameters = stored.pop("parameters")
+        if self.spec.parameters:
+            stored[_parameters_key(self.spec)] = parameters
+        return {key: x for key, x in stored.items() if x or key not in _RARE_CONVENTIONS}
+
+    @property
+    def spec(self) -> ModelSpec:
+        return spec_of(self.name)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        height, width, _ = self.input_shape
+        return Preprocessing(height, width, self.centre_share)
+
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """The fields that trained weights take with them into another run."""
+        return {"pixel_norm": self.pixel_norm, **self._layer_conventions()}
+
+    def with_conventions(self, conventions: Mapping[str, Any]) -> Architecture:
+        return replace(self, **conventions)
+
+    def build(
+        self, policy: str = "float32", input_dtype: str = "float32", **kwargs: Any
+    ) -> keras.Model:
+        """The model as its family makes it, from pixels in 0-255. `kwargs` go to the factory."""
+        spec = self.spec
+        factory = LayerFactory(self.norm_layer, policy, **self._layer_conventions(), **kwargs)
+        images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
+        normalized = (spec.preprocess or self._normalized)(images)
+        outputs = spec.build(factory, normalized, len(self.classes), **self.parameters)
+        return keras.Model(
+            images, outputs, name="classifier" if spec.brings_own_layers else self.name
+        )
+
+    def _layer_conventions(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("symmetric_padding", *_RARE_CONVENTIONS)}
+
+    def _normalized(self, images: Tensor) -> Tensor:
+        rescaling = partial(keras.layers.Rescaling, name="rescale_pixels", dtype="float32")
+        if self.pixel_norm == "none":
+            return rescaling(1.0, name="pixels_as_float")(images)
+        if self.pixel_norm == "unit":
+            return rescaling(1 / 255)(images)
+        if self.pixel_norm == "imagenet":
+            scale = [1 / (255 * std) for std in _IMAGENET_STD]
+            offset = [-mean / std for mean, std in zip(_IMAGENET_MEAN, _IMAGENET_STD)]
+            return rescaling(scale, offset)(images)
+        height, width, channels = self.input_shape
+        standardize = keras.layers.LayerNormalization(
+            [1, 2, 3],
+            epsilon=1 / (height * width * channels),
+            center=False,
+            scale=False,
+            name="standardize_pixels",
+            dtype="float32",
+        )
+        return standardize(rescaling(1.0)(images))
+
+
+def _parameters_key(spec: ModelSpec) -> str:
+    """A family's parameters are stored under the name of its option."""
+    return dataclasses.fields(spec.parameters)[0].name if spec.parameters else ""

@@ -1,0 +1,1 @@
+"""Our own layers, and the factory that the families build with."""

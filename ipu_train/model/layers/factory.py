@@ -1,0 +1,132 @@
+"""Making a network's layers in one precision, with one kind of norm, and from one seed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from functools import partial
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.errors import UserError
+from ipu_train.model.layers.noise import BEFORE_HEAD, NoisePlacer
+from ipu_train.model.spec import DEFERRED_MOMENTUM, Tensor
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.group_norm import GroupNormalization
+
+EPSILON = 1.001e-5
+
+
+class LayerFactory:
+    """Recipes split pipelines at the names given here, and checkpoints store weights under them.
+
+    The three flags are conventions of `Architecture`.
+    """
+
+    def __init__(
+        self,
+        norm_layer: Mapping[str, Any],
+        policy: str = "float32",
+        seed: int | None = None,
+        symmetric_padding: bool = False,
+        strided_groups: bool = False,
+        first_block_projects: bool = False,
+        group_norm_class: Callable[..., keras.layers.Layer] | None = None,
+        noise: NoisePlacer | None = None,
+    ) -> None:
+        self.norm_layer = norm_layer
+        self.policy = keras.mixed_precision.Policy(policy)
+        self.first_block_projects = first_block_projects
+        self._seed = seed
+        self._seeds = None if seed is None else itertools.count(seed * 1000)
+        self._symmetric_padding = symmetric_padding
+        self._group_norm_class = (
+            group_norm_class or keras_api.STOCK_GROUP_NORM or GroupNormalization
+        )
+        if strided_groups:  # Keras's own layer has no such option.
+            self._group_norm_class = partial(
+                group_norm_class or GroupNormalization, strided_channel_grouping=True
+            )
+        self._noise = noise or NoisePlacer()
+
+    def layer(
+        self, kind: Callable[..., Any], name: str, *args: Any, **kwargs: Any
+    ) -> Callable[[Any], Tensor]:
+        layer = kind(*args, name=name, dtype=self.policy, **kwargs)
+        return lambda inputs: self._noise.after(layer(inputs), name)
+
+    def conv(
+        self,
+        x: Tensor,
+        name: str,
+        width: int,
+        size: int,
+        stride: int = 1,
+        padding: str = "same",
+        kind: type = keras.layers.Conv2D,
+    ) -> Tensor:
+        if self._symmetric_padding and padding == "same" and stride > 1 and size > 1:
+            x = self.layer(keras.layers.ZeroPadding2D, f"{name}_pad", size // 2)(x)
+            padding = "valid"
+        arguments = {"strides": stride, "padding": padding, "use_bias": False}
+        initializer = self._initializer()
+        return self.layer(kind, name, width, size, **arguments, kernel_initializer=initializer)(x)
+
+    def norm(self, x: Tensor, name: str, gamma: str = "ones") -> Tensor:
+        initializers = {"gamma_initializer": gamma, "beta_initializer": "zeros"}
+        if self.norm_layer["name"] != "group_norm":
+            return self.batch_norm(BatchNormIPU, name, **initializers)(x)
+        groups = self._groups(name, x.shape[-1])
+        kind = self._group_norm_class
+        return self.layer(kind, name, groups=groups, epsilon=EPSILON, **initializers)(x)
+
+    def batch_norm(self, kind: type, name: str, *args: Any, **kwargs: Any) -> Any:
+        """`kind` is `BatchNormIPU` or a subclass."""
+        momentum = self.norm_layer.get("momentum", DEFERRED_MOMENTUM)
+        # One convention for the variance, so that a recipe means the same with either Keras.
+        shared = {"momentum": momentum, "epsilon": EPSILON, "unbiased_variance": False}
+        return self.layer(kind, name, *args, **shared, **kwargs)
+
+    def relu(self, x: Tensor, name: str) -> Tensor:
+        return self.layer(keras.layers.Activation, name, "relu")(x)
+
+    def add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
+        return self.layer(keras.layers.Add, name)([x, y])
+
+    def dense(self, x: Tensor, name: str, width: int) -> Tensor:
+        """The head."""
+        head = self.layer(keras.layers.Dense, name, width, kernel_initializer=self._initializer())
+        return head(self._noise.after(x, BEFORE_HEAD))
+
+    @contextlib.contextmanager
+    def building_own_layers(self) -> Iterator[None]:
+        """Any Keras layer made inside gets the precision, and names and weights that repeat."""
+        policy = keras.mixed_precision.global_policy()
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        if self._seed is not None:
+            random.seed(self._seed)  # Keras 3 seeds its initializers from here.
+            np.random.seed(self._seed)
+        try:
+            keras.mixed_precision.set_global_policy(self.policy)
+            with keras_api.building_afresh(self._seed):
+                yield
+        finally:
+            keras.mixed_precision.set_global_policy(policy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+    def _initializer(self) -> keras.initializers.Initializer:
+        seed = None if self._seeds is None else next(self._seeds) % (2**31 - 1)
+        return keras.initializers.VarianceScaling(1.0, "fan_in", seed=seed)
+
+    def _groups(self, name: str, channels: int) -> int:
+        key = "num_groups" if "num_groups" in self.norm_layer else "channels_per_group"
+        divisor = int(self.norm_layer[key])
+        if channels % divisor:
+            raise UserError(
+                f"norm-layer: {key} {divisor} does not divide the {channels} channels of {name}."
+            )
+        return divisor if key == "num_groups" else channels // divisor

@@ -1,0 +1,67 @@
+"""What a model family declares about each of its networks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple
+
+from ipu_train.errors import UserError
+
+if TYPE_CHECKING:
+    from ipu_train.model.architecture import Architecture
+    from ipu_train.model.starting.fitting import StartingWeights
+
+Tensor = Any  # A symbolic Keras tensor.
+
+DEFERRED_MOMENTUM = 0.97
+
+
+class LayerStatistic(NamedTuple):
+    """A share for some layers, which goes in the summary under `key` and in the report.
+
+    `measure` takes the trained model and batches of images, and gives a value for each layer.
+    """
+
+    key: str
+    title: str
+    unit: str
+    measure: Callable[[Any, Iterable[Any]], Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Reading a spec loads no TensorFlow.
+
+    Attributes:
+        name: The value of `model-name`.
+        build: `build(factory, images, num_classes, **parameters)` gives the logits of normalized
+            images. The `LayerFactory` makes layers in the run's precision and with its norm.
+        head: The name of the layer that makes the logits. None means the last one with weights.
+        total_stride: How many times smaller than the image its smallest convolved map is, given
+            the parameters.
+        parameters: A dataclass with the one option that holds the family's parameters.
+        preprocess: `preprocess(images)` for pixels from 0 to 255, in place of `pixel-norm`.
+        pretrained: Fetches its ImageNet weights.
+        check_norm: Raises a `UserError` for a `norm-layer` that it cannot have.
+        statistic: What to measure in the trained model.
+        brings_own_layers: Whether it is any Keras model, not made by the factory.
+        is_users_code: Whether building it runs code that the user named.
+    """
+
+    name: str
+    build: Callable[..., Tensor]
+    head: str | None
+    total_stride: Callable[[Mapping[str, Any]], int]
+    parameters: type | None = None
+    preprocess: Callable[[Tensor], Tensor] | None = None
+    pretrained: Callable[[Architecture], StartingWeights] | None = None
+    check_norm: Callable[[Mapping[str, Any]], None] = lambda _: None
+    statistic: LayerStatistic | None = None
+    brings_own_layers: bool = False
+    is_users_code: bool = False
+
+
+def refuse_other_norms(name: str, norm_layer: Mapping[str, Any]) -> None:
+    """The `check_norm` of a model that brings its own layers."""
+    if norm_layer["name"] == "group_norm":
+        raise UserError(f"{name} brings its own norms: leave norm-layer group_norm out.")

@@ -1,0 +1,1 @@
+"""Weights that were trained elsewhere, and fitting them to a model."""

@@ -1,0 +1,144 @@
+"""Reading weights that were trained elsewhere: runs, checkpoints and Keras files."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping
+
+import h5py
+import numpy as np
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.errors import UserError
+from ipu_train.model import weights as model_weights
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import BUILT_IN
+from ipu_train.model.starting.fitting import StartingWeights
+from ipu_train.model.starting.graphcore import BASIC_BLOCK_RESNETS, GraphcoreCheckpoint
+from ipu_train.model.weights import Weights
+from ipu_train.runs import checkpoints
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.directory import RunDirectory
+
+
+def read_starting_weights(source: str, architecture: Architecture) -> StartingWeights:
+    """`source` is the option `init-from`."""
+    path = Path(source).expanduser()
+    if source == "imagenet":
+        if architecture.spec.pretrained is None:
+            names = [name for name, spec in BUILT_IN.items() if spec.pretrained]
+            raise UserError(
+                f"init-from imagenet needs model-name {', '.join(names)} or keras:NAME."
+            )
+        return architecture.spec.pretrained(architecture)
+    if path.is_dir():
+        return _of_architecture(source, *read_run(RunDirectory(path)))
+    if not path.is_file():
+        raise UserError(
+            f"init-from: there is no {path}. Give a run directory, a checkpoint, a Keras file, "
+            "or imagenet."
+        )
+    return read_weights_file(path)
+
+
+def read_weights_file(path: Path) -> StartingWeights:
+    if path.suffix == ".npz":
+        checkpoint = Checkpoint.read(path)
+        architecture = Architecture.from_mapping(checkpoint.architecture, path)
+        start = _of_architecture(str(path), architecture, checkpoint.weights)
+        return replace(start, epoch=checkpoint.epoch)
+    if path.suffix == ".keras" and not h5py.is_hdf5(path):
+        return _read_keras_archive(path)
+    numbered = re.fullmatch(r"epoch_(\d+(?:\.\d+)?)", path.stem)
+    return replace(_read_hdf5(path), epoch=float(numbered[1]) if numbered else None)
+
+
+def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
+    """A run's final weights, or those of its newest checkpoint while it is unfinished."""
+    architecture = Architecture.from_mapping(
+        directory.read_manifest().architecture, directory.manifest
+    )
+    saved = directory.saved_model()
+    if directory.final_weights.is_file():
+        return architecture, Checkpoint.read(directory.final_weights).weights
+    if saved and saved.suffix in keras_api.READABLE_MODEL_SUFFIXES:
+        return architecture, read_weights_file(saved).weights
+    checkpoint = checkpoints.newest_whole(directory.checkpoints)
+    if checkpoint is None:
+        raise UserError(f"{directory.path} holds no model or checkpoint that can be read here.")
+    return architecture, checkpoint.weights
+
+
+def _of_architecture(source: str, architecture: Architecture, weights: Weights) -> StartingWeights:
+    return StartingWeights(
+        source,
+        weights,
+        architecture.conventions,
+        classes=tuple(architecture.classes),
+        model_name=architecture.name,
+        norm_layer=architecture.norm_layer,
+    )
+
+
+def _of_keras_model(
+    path: Path, name: str | None, layers: Mapping[str, Mapping[str, Any]], weights: Weights
+) -> StartingWeights:
+    """Recognizes our own saved models, given each layer's config by name."""
+    model_name = name if name in BUILT_IN else None
+    if "rescale_pixels" not in layers:
+        conventions: dict[str, Any] = {"pixel_norm": "none"} if "pixels_as_float" in layers else {}
+        return StartingWeights(str(path), weights, conventions, model_name=model_name)
+    per_channel = np.ndim(layers["rescale_pixels"]["scale"]) > 0
+    pixel_norm = (
+        "per_image" if "standardize_pixels" in layers else "imagenet" if per_channel else "unit"
+    )
+    conventions = {
+        "pixel_norm": pixel_norm,
+        "symmetric_padding": any(x.endswith("_conv_pad") for x in layers),
+    }
+    if any(config.get("strided_channel_grouping") for config in layers.values()):
+        conventions["strided_groups"] = True
+    if name in BASIC_BLOCK_RESNETS and "conv2_block1_0_conv" in layers:
+        conventions["first_block_projects"] = True
+    return StartingWeights(str(path), weights, conventions, model_name=model_name)
+
+
+def _read_keras_archive(path: Path) -> StartingWeights:
+    if ".keras" not in keras_api.READABLE_MODEL_SUFFIXES:
+        raise UserError(
+            f"Keras 2.6 cannot read {path}. Give the run directory or a checkpoint instead."
+        )
+    try:
+        # Keras's safe mode refuses a file that holds code.
+        model = keras.models.load_model(path, compile=False)
+    except Exception as error:  # A damaged archive fails in any of a dozen ways.
+        raise UserError(f"Keras cannot load {path}: {str(error).splitlines()[0][:200]}") from None
+    weights = model_weights.read(model_weights.named_variables(model))
+    layers = {layer.name: layer.get_config() for layer in model.layers}
+    return _of_keras_model(path, model.name, layers, weights)
+
+
+def _read_hdf5(path: Path) -> StartingWeights:
+    """Keras 2's weight files, as Graphcore's application writes them, and its model files."""
+    weights: Weights = {}
+
+    def collect(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
+            weights[f"{name.partition('/')[0]}/{model_weights.short_name(name)}"] = item[()]
+
+    try:
+        with h5py.File(path, "r") as file:
+            group = file.get("model_weights", file)
+            if "layer_names" not in group.attrs and "layer_names0" not in group.attrs:
+                raise UserError(f"{path} does not name its layers. Save the whole model as .keras.")
+            group.visititems(collect)
+            layer_names = set(group)
+            config = json.loads(file.attrs.get("model_config", "{}")).get("config", {})
+    except (OSError, KeyError, RuntimeError, json.JSONDecodeError):
+        raise UserError(f"{path} is damaged, or neither a checkpoint nor a Keras file.") from None
+    layers = {x["config"]["name"]: x["config"] for x in config.get("layers", ())}
+    graphcores = GraphcoreCheckpoint.recognize(str(path), layer_names, weights)
+    return graphcores or _of_keras_model(path, config.get("name"), layers, weights)

@@ -1,0 +1,142 @@
+"""The options of the update rule and of the learning rate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_train.config.option import option
+from ipu_train.config.values import Choice, ListOf, boolean, check_keys, mapping, number
+from ipu_train.errors import UserError
+from ipu_train.optimizers.rules import RULES
+
+_SCHEDULE_KEYS = {
+    "const": ("initial_learning_rate",),
+    "cosine": ("initial_learning_rate", "epochs_to_total_decay"),
+    "polynomial": (
+        "initial_learning_rate",
+        "epochs_to_total_decay",
+        "end_learning_rate_ratio",
+        "power",
+    ),
+    "stepped": ("boundaries", "values"),
+    "lookup": ("rates", "lerp"),
+}
+_schedule_params = mapping(
+    initial_learning_rate=number(),
+    epochs_to_total_decay=number(),
+    end_learning_rate_ratio=number(),
+    power=number(),
+    boundaries=ListOf(number()),
+    values=ListOf(number()),
+    rates=ListOf(number()),
+    lerp=boolean,
+)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    title = "Optimizer"
+
+    optimizer: str = option("sgd", Choice(*RULES), "The update rule.")
+    optimizer_params: dict[str, Any] = option(
+        {"momentum": 0.0},
+        mapping(**{key: x for rule in RULES.values() for key, x in rule.parameters.items()}),
+        "The update rule's own parameters. "
+        + "; ".join(f"{name}: {', '.join(rule.parameters)}" for name, rule in RULES.items())
+        + ".",
+    )
+    l2_regularization: float = option(0.0, number(), "Adds this times each weight to its gradient.")
+    weight_decay: float = option(
+        0.0, number(), "Shrinks each weight by this times the learning rate, as in AdamW."
+    )
+    clip_norm: float = option(0.0, number(), "Largest norm of all gradients together; 0 for any.")
+    l1l2_avg: dict[str, float] | None = option(
+        None,
+        mapping(l1=number(), l2=number()),
+        "l1 and l2: penalties on each kernel's mean absolute value and mean square.",
+    )
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if "optimizer" in given:
+            _keep_keys(values, "optimizer-params", RULES[given["optimizer"]].parameters)
+
+    def check(self) -> None:
+        taken = RULES[self.optimizer].parameters
+        check_keys("optimizer-params", self.optimizer_params, self.optimizer, taken)
+        if {"rho", "base_decay_exponent"} <= set(self.optimizer_params):
+            raise UserError("optimizer-params: give rho or base_decay_exponent, not both.")
+
+    def check_batch(self, global_batch_size: int) -> None:
+        exponent = self.optimizer_params.get("base_decay_exponent")
+        if exponent is not None and 2**exponent * global_batch_size > 1:
+            raise UserError(
+                "optimizer-params: rho = 1 - 2^base_decay_exponent x global batch is negative. "
+                "Lower base_decay_exponent."
+            )
+
+    def rule(self, global_batch_size: int) -> tuple[type, dict[str, Any]]:
+        """The `UpdateRule` class, and its arguments but for the learning rate and the seed."""
+        rule = RULES[self.optimizer].load()
+        return rule, {
+            "l2": self.l2_regularization,
+            "decoupled_decay": self.weight_decay,
+            "kernel_penalty": self.l1l2_avg,
+            **({"global_clipnorm": self.clip_norm} if self.clip_norm else {}),
+            **rule.arguments_from(self.optimizer_params, global_batch_size),
+        }
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    title = "Learning rate"
+
+    learning_rate: float | None = option(
+        None, number(), "The peak learning rate. It overrides the schedule's own."
+    )
+    lr_schedule: str = option("const", Choice(*_SCHEDULE_KEYS), "How the learning rate changes.")
+    lr_schedule_params: dict[str, Any] = option(
+        {"initial_learning_rate": 0.0001},
+        _schedule_params,
+        "initial_learning_rate (per sample); for cosine and polynomial, epochs_to_total_decay (the "
+        "rest of the run); for polynomial, end_learning_rate_ratio (0) and power (1); for stepped, "
+        "boundaries in epochs and one more absolute values; for lookup, absolute rates, one for "
+        "each epoch, and lerp (false).",
+    )
+    lr_warmup_params: dict[str, Any] | None = option(
+        None,
+        mapping(warmup_mode=Choice("shift", "mask"), warmup_epochs=number()),
+        "warmup_epochs, and warmup_mode: shift delays the schedule, mask does not.",
+    )
+    lr_staircase: bool = option(
+        False, boolean, "Hold the learning rate for each epoch, warm-up included."
+    )
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if {"initial_learning_rate", "values", "rates"} & set(given.get("lr-schedule-params", ())):
+            values["learning-rate"] = None
+        if "lr-schedule" in given:
+            _keep_keys(values, "lr-schedule-params", _SCHEDULE_KEYS[given["lr-schedule"]])
+
+    def check(self) -> None:
+        kind, parameters = self.lr_schedule, self.lr_schedule_params
+        check_keys("lr-schedule-params", parameters, kind, _SCHEDULE_KEYS[kind])
+        if kind == "stepped":
+            boundaries, rates = parameters.get("boundaries", ()), parameters.get("values", ())
+            if len(rates) != len(boundaries) + 1 or list(boundaries) != sorted(set(boundaries)):
+                raise UserError(
+                    "lr-schedule-params: stepped needs rising boundaries, and one more of values."
+                )
+        elif kind == "lookup":
+            if not parameters.get("rates"):
+                raise UserError("lr-schedule-params: lookup needs rates, a list of one or more.")
+        elif self.learning_rate is None and "initial_learning_rate" not in parameters:
+            raise UserError("Give learning-rate, or initial_learning_rate in lr-schedule-params.")
+        if self.lr_warmup_params and "warmup_epochs" not in self.lr_warmup_params:
+            raise UserError("lr-warmup-params needs warmup_epochs.")
+
+
+def _keep_keys(values: dict[str, Any], option: str, keys: Any) -> None:
+    values[option] = {key: value for key, value in values[option].items() if key in keys}

@@ -1,0 +1,1 @@
+"""What a trained model gives: scores, predictions, the report and exports."""

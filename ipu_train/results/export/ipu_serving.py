@@ -1,0 +1,66 @@
+"""Compiling a model into a SavedModel that serves it on IPUs, by the SDK's own export."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import tensorflow as tf
+
+from ipu_train.model import weights as model_weights
+from ipu_train.results.export import saved_model
+from ipu_train.results.export.request import Request
+from ipu_train.runtime.balancing import plan_stages
+from ipu_train.runtime.devices import ipu_settings
+
+log = logging.getLogger(__name__)
+
+# The compiled loop takes this many requests for each stage before the host starts it again.
+_REQUESTS_PER_STAGE = 64
+
+
+def accepts(request: Request) -> bool:
+    return request.runtime.on_ipu and saved_model.accepts(request)
+
+
+def write(request: Request, folder: Path) -> None:
+    architecture, settings = request.model.architecture, ipu_settings(request.runtime)
+    from tensorflow.python import ipu
+
+    from ipu_train.runtime.ipu import config, models
+
+    config.attach_for_compiling(settings)
+    size = settings.batch.micro_batch_size
+    with ipu.ipu_strategy.IPUStrategy().scope():
+        model = models.build(architecture, settings)
+        model_weights.load(model, request.model.weights)
+        if settings.pipeline.num_stages > 1:
+            models.set_pipeline(model, plan_stages(model, settings, None), settings)
+        model.compile(steps_per_execution=_REQUESTS_PER_STAGE * settings.pipeline.num_stages)
+
+        def to_bytes(images: tf.Tensor) -> tf.Tensor:
+            resized = architecture.preprocessing(images)
+            pixels = tf.cast(tf.round(tf.clip_by_value(resized, 0, 255)), tf.uint8)
+            return tf.ensure_shape(pixels, [size, *architecture.input_shape])
+
+        def to_probabilities(logits: tf.Tensor) -> tf.Tensor:
+            return tf.nn.softmax(tf.cast(logits, tf.float32))
+
+        images = tf.TensorSpec([size, None, None, architecture.input_shape[-1]], tf.float32)
+        logits = tf.TensorSpec([size, len(architecture.classes)], model.output.dtype)
+        model.export_for_ipu_serving(
+            str(folder),
+            batch_size=size,
+            output_names="probabilities",
+            preprocessing_step=to_bytes,
+            preprocessing_step_signature=[images],
+            postprocessing_step=to_probabilities,
+            postprocessing_step_signature=[logits],
+        )
+    saved_model.write_classes(architecture.classes, folder)
+    log.info(
+        "It serves batches of %d image(s) on %d IPU(s), in precision %s.",
+        size,
+        settings.pipeline.ipus_per_replica,
+        settings.precision,
+    )

@@ -1,0 +1,18 @@
+"""What an export format is asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ipu_train.results.trained_model import TrainedModel
+from ipu_train.runtime.settings import RuntimeSettings
+
+
+@dataclass(frozen=True)
+class Request:
+    """`output` is the path that the user gave. `runtime` is where the model is to be served."""
+
+    model: TrainedModel
+    output: Path
+    runtime: RuntimeSettings

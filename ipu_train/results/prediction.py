@@ -1,0 +1,124 @@
+"""Classifying picture files and arrays with a trained model."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import os
+from pathlib import Path
+from typing import Any, Iterator, Sequence, TextIO
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.data.pictures import UnreadableError, find_pictures, read_picture, report_unreadable
+from ipu_train.errors import UserError
+from ipu_train.model.architecture import logits_of
+from ipu_train.results.evaluation import softmax
+from ipu_train.results.trained_model import TrainedModel
+
+_BATCH = 32
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# As Pillow turns colour into grey.
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Predictor:
+    def __init__(self, trained: TrainedModel) -> None:
+        self._architecture = trained.architecture
+        self._model = trained.keras_model()
+
+    def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
+        """The paths and arrays that were classified, and a row of probabilities for each."""
+        size, _, channels = self._architecture.input_shape
+        items, classified, problems = iter(list(_items(pictures))), [], {}
+        rows = [np.zeros((0, len(self._architecture.classes)))]
+        while batch := list(itertools.islice(items, _BATCH)):
+            images = []
+            for item in batch:
+                try:
+                    is_path = isinstance(item, str)
+                    pixels = (
+                        read_picture(item, size, channels) if is_path else _pixels(item, channels)
+                    )
+                except UnreadableError as error:
+                    problems[item] = str(error)
+                    continue
+                images.append(
+                    tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
+                )
+                classified.append(item)
+            if images and (skip_unreadable or not problems):
+                rows.append(softmax(logits_of(self._model, tf.stack(images)).numpy()))
+        report_unreadable(problems, skip_unreadable)
+        return classified, np.concatenate(rows)
+
+
+def write_csv(
+    output: TextIO, paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str]
+) -> None:
+    """Each picture's likeliest class."""
+    writer = csv.writer(output)
+    writer.writerow(["path", "label", "probability"])
+    for path, row in zip(paths, probabilities):
+        best = int(np.argmax(row))
+        writer.writerow([_as_text(path), _as_text(classes[best]), f"{row[best]:.6f}"])
+
+
+def _items(pictures: Any) -> Iterator[Any]:
+    """Each picture, as a path or an array."""
+    if isinstance(pictures, (str, os.PathLike)):
+        yield from _pictures_at(os.path.expanduser(pictures))
+    elif hasattr(pictures, "getbands"):  # One of Pillow's images, which may have a palette.
+        yield np.asarray(pictures.convert("RGB"))
+    elif hasattr(pictures, "shape") and np.asarray(pictures).dtype.kind in "buif":
+        array = np.asarray(pictures)
+        _check_range(array)
+        is_batch = array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
+        yield from array if is_batch else [array]
+    elif hasattr(pictures, "__iter__") and not isinstance(pictures, bytes):
+        for inner in pictures:
+            yield from _items(inner)
+    else:
+        raise UserError(
+            f"Expected paths or NumPy arrays of pictures, not {type(pictures).__name__}."
+        )
+
+
+def _check_range(array: np.ndarray) -> None:
+    least, most = array.min(initial=0), array.max(initial=0)
+    is_scaled = array.dtype.kind in "bf" and 0 < most <= 1
+    if is_scaled or not 0 <= least <= most <= 255:
+        raise UserError(
+            f"Pixels must run from 0 to 255, but these run from {array.min():g} to {most:g}. The "
+            "model normalizes them itself."
+        )
+
+
+def _pixels(array: np.ndarray, channels: int) -> np.ndarray:
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3) or not pixels.size:
+        raise UserError(
+            f"A picture must have the shape (height, width) or (height, width, 1 or 3), not "
+            f"{array.shape}."
+        )
+    if pixels.shape[-1] > channels:
+        pixels = np.rint(pixels @ np.array(_LUMA))[..., None]
+    return np.broadcast_to(pixels, (*pixels.shape[:2], channels)).astype(np.float32)
+
+
+def _pictures_at(source: str) -> Iterator[str]:
+    if not os.path.exists(source):
+        raise UserError(f"There is no picture or folder {source}.")
+    try:
+        found = list(find_pictures(Path(source))) if os.path.isdir(source) else [source]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not found:
+        raise UserError(f"{source} holds no pictures.")
+    yield from found
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("=") else cell

@@ -1,0 +1,91 @@
+"""A stored run's model, opened without running any code that the user has not named again."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.errors import UserError
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import spec_of
+from ipu_train.model.families.users_code import NamedFunction
+from ipu_train.model.layers import spiking  # noqa: F401 (registers its layers with Keras)
+from ipu_train.model.starting.fitting import StartingWeights
+from ipu_train.model.starting.reading import read_run
+from ipu_train.model.weights import Weights
+from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
+from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
+from ipu_train.runs.directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """The final weights, or those of the newest checkpoint while the run is unfinished."""
+
+    architecture: Architecture
+    weights: Weights
+
+    @classmethod
+    def open(cls, directory: RunDirectory, model_name: str | None = None) -> TrainedModel:
+        """`model_name` names the code of a user's model. Without it, Keras loads the file."""
+        architecture, weights = read_run(directory)
+        if not architecture.spec.is_users_code or (
+            model_name and not spec_of(model_name).is_users_code
+        ):
+            if model_name not in (None, architecture.name):
+                raise UserError(
+                    f"{directory.path} holds a {architecture.name}, not a {model_name}. Leave "
+                    "model-name out."
+                )
+            return cls(architecture, weights)
+        if model_name is None:
+            loader = NamedFunction.of(
+                partial(_load, directory, architecture.name), architecture.name
+            )
+            return cls(replace(architecture, name=loader, pixel_norm="none"), weights)
+        architecture = replace(architecture, name=model_name)
+        if not is_same_model(
+            directory.read_manifest().model_fingerprint, fingerprint(architecture)
+        ):
+            raise UserError(
+                f"{model_name} does not build the model that {directory.path} trained. Restore the "
+                "code as it was then."
+            )
+        start = StartingWeights(str(directory.path), weights)
+        start.fitted_to(flat_classifier(architecture), architecture, may_replace_head=False)
+        return cls(architecture, weights)
+
+    def keras_model(self) -> keras.Model:
+        """A new model from pixels in 0-255 to logits."""
+        return stock_classifier(self.architecture, self.weights)
+
+
+def _load(directory: RunDirectory, name: str, *_: Any) -> keras.Model:
+    path = directory.saved_model()
+    try:
+        if path is None or path.suffix != Path(keras_api.MODEL_FILE).suffix:
+            raise ValueError(f"it has no {keras_api.MODEL_FILE}")
+        if path.suffix == ".h5":  # Keras 3's safe mode makes the same check.
+            with h5py.File(path, "r") as file:
+                if _holds_code(json.loads(file.attrs["model_config"])):
+                    raise ValueError("a Lambda in it holds code")
+        return keras.models.load_model(str(path), compile=False)
+    except Exception as error:  # An unknown class or a damaged archive fails in a dozen ways.
+        reason = str(error).strip().split(". ")[0].splitlines()[0][:160].rstrip(".")
+        raise UserError(
+            f"The model of {directory.path} cannot be opened without its code ({reason}). If you "
+            f"trust that code, name it again: --model-name {name}, or from Python "
+            "load_run(path, model_name=...)."
+        ) from None
+
+
+def _holds_code(config: Any) -> bool:
+    if isinstance(config, dict):
+        return config.get("class_name") == "Lambda" or _holds_code(list(config.values()))
+    return isinstance(config, list) and any(map(_holds_code, config))

@@ -1,0 +1,39 @@
+"""A run's classifier: its architecture, rewritten into the form that the engine expects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.model import weights as model_weights
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.layers.noise import NoisePlacer
+from ipu_train.rewrites.deferred import deferred
+from ipu_train.rewrites.flattened import flattened, giving_logits, with_noise
+from ipu_train.rewrites.stock import stock
+
+
+def flat_classifier(
+    architecture: Architecture, noise: NoisePlacer | None = None, **kwargs: Any
+) -> keras.Model:
+    """One graph from pixels in 0-255 to logits. `kwargs` go to `Architecture.build`."""
+    if not architecture.spec.brings_own_layers:
+        return architecture.build(noise=noise, **kwargs)
+    model = architecture.build(**kwargs)
+    with keras_api.building_afresh(None):
+        model = giving_logits(flattened(model))
+        if noise:
+            model = with_noise(model, noise, model_weights.head_of(model, architecture.spec.head))
+    return model
+
+
+def deferred_classifier(architecture: Architecture, **kwargs: Any) -> keras.Model:
+    """For training. Its forward pass leaves the moving statistics to the optimizer."""
+    return deferred(flat_classifier(architecture, **kwargs))
+
+
+def stock_classifier(architecture: Architecture, weights: model_weights.Weights) -> keras.Model:
+    """For inference and saving: float32, with Keras's own batch norms."""
+    model = stock(flat_classifier(architecture))
+    model_weights.load(model, weights)
+    return model

@@ -1,0 +1,59 @@
+"""From stock batch norms to deferred ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipu_train.compat import all_layers, become, keras
+from ipu_train.errors import UserError
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.rewrites.copying import Converter, Layer, StockBatchNorm
+from ipu_train.rewrites.swapping import BATCH_NORM, understands
+
+
+def defer_batch_norm(model: keras.Model) -> keras.Model:
+    """An uncompiled copy of a model, with `BatchNormIPU` in place of `BatchNormalization`.
+
+    Weights, names, frozen layers and sharing carry over. The original is left as it is.
+
+    Args:
+        model: A built functional or Sequential model. Such models may be nested in it.
+
+    Example:
+        model = ipu_train.defer_batch_norm(keras.applications.MobileNetV2(weights=None))
+    """
+    remedy = "Write ipu_train.BatchNormIPU in its code where it has BatchNormalization."
+    return Converter(StockBatchNorm, _deferred_like, remedy).convert(model)
+
+
+def deferred(model: keras.Model) -> keras.Model:
+    """Changes the model itself, and so reaches the batch norms inside any code."""
+    for layer in all_layers(model):
+        if understands(layer, StockBatchNorm, BATCH_NORM) and layer.built:
+            # One convention for the variance, so that a recipe means the same with either Keras.
+            replace_norm(layer, _deferred_like(layer, unbiased_variance=False))
+        elif isinstance(layer, StockBatchNorm) and layer.trainable and layer.built:
+            raise UserError(
+                f"The statistics of layer {layer.name} cannot be deferred, since it is a subclass "
+                "of BatchNormalization or uses an argument such as renorm. Use the plain layer, "
+                "derive yours from ipu_train.BatchNormIPU, or freeze it."
+            )
+    return model
+
+
+def replace_norm(layer: Layer, replacement: Layer) -> None:
+    """Turns a built batch norm into an unbuilt one of the other kind, with the same weights."""
+    rank, lengths = layer.input_spec.ndim, layer.input_spec.axes
+    replacement.activity_regularizer = layer.activity_regularizer
+    replacement.build(tuple(lengths.get(a, lengths.get(a - rank)) for a in range(rank)))
+    for name in ("gamma", "beta", "moving_mean", "moving_variance"):
+        if getattr(replacement, name) is not None:
+            target = getattr(replacement, name)
+            target.assign(getattr(layer, name).numpy().astype(target.numpy().dtype))
+    become(layer, replacement)
+
+
+def _deferred_like(layer: Layer, **changes: Any) -> Layer:
+    # Keras 2.6 leaves this out of its config, though it decides which variance is stored.
+    unfused = {"fused": False} if getattr(layer, "fused", None) is False else {}
+    return BatchNormIPU.from_config({**layer.get_config(), **unfused, **changes})

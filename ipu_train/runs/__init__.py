@@ -1,0 +1,1 @@
+"""What a run stores: its directory, manifest, checkpoints and journal."""

@@ -1,0 +1,94 @@
+"""Where log events go: `metrics.jsonl`, and TensorBoard and Weights & Biases on request."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import math
+from pathlib import Path
+from typing import Any, Callable, Dict, Mapping
+
+from ipu_train.errors import RunError, UserError
+from ipu_train.files import reporting_write_errors, write_text
+from ipu_train.lazy import tf
+from ipu_train.runs.directory import RunDirectory
+from ipu_train.runs.settings import MirrorSettings
+
+Event = Dict[str, Any]
+
+
+def check_extras(settings: MirrorSettings) -> None:
+    for extra in ("tensorboard", "wandb"):
+        # Weights & Biases leaves a folder of its own name, which Python takes for a package.
+        found = importlib.util.find_spec(extra) if getattr(settings, extra) else None
+        if getattr(settings, extra) and not (found and found.origin):
+            raise UserError(f'--{extra} needs its extra: pip install ".[{extra}]" in the checkout.')
+
+
+def read_events(path: Path) -> list[Event]:
+    """Passes over a line that a killed process left unfinished."""
+    events = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with contextlib.suppress(ValueError):
+            events.append(json.loads(line))
+    return events
+
+
+class Journal(contextlib.ExitStack):
+    def __init__(
+        self,
+        directory: RunDirectory,
+        settings: MirrorSettings,
+        options: Mapping[str, Any],
+        first_update: int,
+    ) -> None:
+        super().__init__()
+        self._path = directory.metrics
+        # Events after the checkpoint that the run resumes from are about to happen again.
+        kept = [event for event in read_events(self._path) if event["update"] <= first_update]
+        write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
+        self._mirrors: list[Callable[[Event], None]] = []
+        if settings.tensorboard:
+            self._mirrors.append(self._tensorboard(directory.path / "tensorboard"))
+        if settings.wandb:
+            self._mirrors.append(self._wandb(directory.path, settings, options))
+
+    def write(self, event: Event) -> None:
+        # JSON has no NaN.
+        event = {name: value if math.isfinite(value) else None for name, value in event.items()}
+        with reporting_write_errors(self._path), self._path.open("a") as file:
+            file.write(f"{json.dumps(event)}\n")
+        for mirror in self._mirrors:
+            mirror({name: value for name, value in event.items() if value is not None})
+
+    def _tensorboard(self, folder: Path) -> Callable[[Event], None]:
+        writer = tf.summary.create_file_writer(str(folder))
+        self.callback(writer.close)
+
+        def write(event: Event) -> None:
+            with writer.as_default(step=event.pop("update")):
+                for name, value in event.items():
+                    tf.summary.scalar(name, value)
+            writer.flush()
+
+        return write
+
+    def _wandb(
+        self, folder: Path, settings: MirrorSettings, options: Mapping[str, Any]
+    ) -> Callable[[Event], None]:
+        import wandb
+
+        try:
+            run = wandb.init(
+                dir=str(folder),
+                name=settings.wandb_run_name,
+                tags=list(settings.wandb_tags),
+                config=dict(options),
+            )
+        except wandb.Error as error:
+            raise RunError(
+                f"Weights & Biases: {error} Log in, or set WANDB_MODE=offline."
+            ) from None
+        self.callback(run.finish)
+        return lambda event: run.log(event, step=event["update"])

@@ -1,0 +1,184 @@
+"""The options that describe an IPU program, and the SDK's rules for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.config.option import option
+from ipu_train.config.values import Choice, ListOf, Parser, boolean, integer, number, text
+from ipu_train.errors import UserError
+
+
+def _poplar(default: Any, parse: Parser, help: str) -> Any:
+    return option(default, parse, help, poplar_only=True)
+
+
+@dataclass(frozen=True)
+class PipelineSettings:
+    title = "Pipeline"
+
+    pipeline_splits: tuple[str, ...] = option(
+        (), ListOf(text), "Layers that each start a stage.", may_change=True
+    )
+    pipeline_stages: int | None = option(
+        None,
+        integer(1, 64),
+        "Choose the splits, so that this many stages are alike in compute and memory.",
+        may_change=True,
+    )
+    device_mapping: tuple[int, ...] = option(
+        (), ListOf(integer(0)), "The IPU of each stage; one each if not given.", may_change=True
+    )
+    pipeline_schedule: str = option(
+        "Grouped",
+        Choice("Grouped", "Interleaved", "Sequential"),
+        "How stages overlap.",
+        may_change=True,
+    )
+    recomputation: bool = option(
+        False, boolean, "Recompute each stage's activations to save memory.", may_change=True
+    )
+    pipeline_validation_model: bool = _poplar(False, boolean, "Validate with the pipeline too.")
+    available_memory_proportion: tuple[float, ...] = _poplar(
+        (),
+        ListOf(number(most=100)),
+        "Percent of tile memory for temporaries: one value, or a convolution and a matmul value "
+        "for each stage.",
+    )
+
+    @property
+    def num_stages(self) -> int:
+        return self.pipeline_stages or len(self.pipeline_splits) + 1
+
+    @property
+    def stage_devices(self) -> tuple[int, ...]:
+        return self.device_mapping or tuple(range(self.num_stages))
+
+    @property
+    def ipus_per_replica(self) -> int:
+        """The SDK rounds up to a power of two."""
+        return 1 << max(self.stage_devices).bit_length()
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if "pipeline-splits" not in given and not given.get("pipeline-stages"):
+            return
+        before = values["pipeline-stages"] or len(values["pipeline-splits"]) + 1
+        stages = given.get("pipeline-stages") or len(given["pipeline-splits"]) + 1
+        values["pipeline-splits"], values["pipeline-stages"] = (), None
+        if stages != before:
+            values["device-mapping"] = ()
+            if len(values["available-memory-proportion"]) not in (1, 2 * stages):
+                values["available-memory-proportion"] = ()
+            if stages == 1:
+                values["recomputation"] = values["pipeline-validation-model"] = False
+
+    def check(self) -> None:
+        stages, devices = self.num_stages, self.stage_devices
+        if self.pipeline_stages and self.pipeline_splits:
+            raise UserError("pipeline-stages chooses the pipeline-splits: give only one of them.")
+        if self.recomputation and stages == 1:
+            raise UserError(
+                "recomputation works stage by stage: give pipeline-splits or pipeline-stages too."
+            )
+        if len(set(self.pipeline_splits)) != len(self.pipeline_splits):
+            raise UserError("pipeline-splits names a layer twice; name each once.")
+        if len(devices) != stages:
+            raise UserError(
+                f"device-mapping has {len(devices)} entries, but the pipeline has {stages} "
+                "stage(s). Give one IPU for each stage."
+            )
+        if sorted(set(devices)) != list(range(len(set(devices)))):
+            raise UserError(f"device-mapping {list(devices)} has gaps: count the IPUs up from 0.")
+        if len(self.available_memory_proportion) not in (0, 1, 2 * stages):
+            raise UserError(
+                f"available-memory-proportion has {len(self.available_memory_proportion)} values. "
+                f"Give one, or {2 * stages}: a convolution and a matmul value for each stage."
+            )
+        if self.pipeline_validation_model and stages == 1:
+            raise UserError("pipeline-validation-model needs pipeline-splits or pipeline-stages.")
+
+    def check_training(self, batch: BatchConfig) -> None:
+        """The rules that hold only for a pipeline with a backward pass."""
+        stages, devices, schedule = self.num_stages, self.stage_devices, self.pipeline_schedule
+        accumulation_count = batch.gradient_accumulation_count
+        images_per_step = batch.micro_batch_size * batch.num_replicas
+        if stages == 1:
+            return
+        if schedule == "Interleaved" and len(set(devices)) < stages:
+            raise UserError(
+                "pipeline-schedule Interleaved cannot put two stages on one IPU. Change "
+                "device-mapping, or use Grouped or Sequential."
+            )
+        multiple = {"Grouped": 2 * stages, "Interleaved": stages, "Sequential": 1}[schedule]
+        if accumulation_count % multiple:
+            allowed = -(-accumulation_count // multiple) * multiple
+            raise UserError(
+                f"With {stages} stages, pipeline-schedule {schedule} needs a "
+                f"gradient-accumulation-count that is a multiple of {multiple}, not "
+                f"{accumulation_count}. Use {allowed} (global-batch-size "
+                f"{allowed * images_per_step}), or pipeline-schedule Sequential."
+            )
+
+
+@dataclass(frozen=True)
+class PoplarSettings:
+    title = "Poplar (applied on an IPU; listed in the log elsewhere)"
+
+    half_partials: bool = _poplar(False, boolean, "Sum convolutions and matmuls in float16.")
+    stable_norm: bool = _poplar(False, boolean, "Take the mean before the variance in norms.")
+    optimizer_state_offloading: bool = _poplar(
+        True, boolean, "Let optimizer state move to remote memory."
+    )
+    internal_exchange_optimization_target: str | None = _poplar(
+        None, Choice("cycles", "memory", "balanced"), "What exchange code is tuned for."
+    )
+    scheduling_algorithm: str = _poplar(
+        "CHOOSE_BEST",
+        Choice("CHOOSE_BEST", "CLUSTERING", "POST_ORDER", "LOOK_AHEAD", "SHORTEST_PATH"),
+        "How the compiler orders operations.",
+    )
+    max_cross_replica_buffer_size: int = _poplar(
+        0, integer(0, 2**62), "Bytes of all-reduces that may be merged."
+    )
+    max_reduce_many_buffer_size: int = _poplar(
+        0, integer(0, 2**62), "Bytes of reductions that may be merged."
+    )
+    min_remote_tensor_size: int = _poplar(
+        128, integer(0, 2**62), "Bytes below which a tensor stays on the chip."
+    )
+    conv_dithering: bool = _poplar(False, boolean, "Spread convolutions' placement over tiles.")
+    gather_conv_output: bool = _poplar(
+        False, boolean, "Lay convolutions' outputs out contiguously."
+    )
+    on_demand: bool = _poplar(
+        True, boolean, "Attach to IPUs only once compiled, and wait for them."
+    )
+    compile_only: bool = _poplar(
+        False, boolean, "Fill executable-cache-path without IPUs attached, and stop."
+    )
+    executable_cache_path: str | None = _poplar(None, text, "Folder that keeps compiled programs.")
+    ipu_version: str = option(
+        "ipu2",
+        Choice("ipu2", "ipu21", "ipu1"),
+        "The chip that memory is estimated for, and that is compiled for when none is attached.",
+        may_change=True,
+    )
+    prefetch_depth: int = _poplar(1, integer(), "Micro-batches that the infeed holds ready.")
+    accelerator_side_reduction: bool = _poplar(
+        False, boolean, "Sum a pipeline's metrics on the IPU, once per weight update."
+    )
+    validation_num_replicas: int | None = _poplar(
+        None, integer(), "Replicas that validate; as many as the training IPUs hold if not given."
+    )
+    eight_bit_transfer: bool = option(
+        False, boolean, "Always in effect: images reach the device as 8 bits.", may_change=True
+    )
+    accelerator_side_preprocess: bool = option(
+        False, boolean, "Always in effect: the device normalizes the pixels.", may_change=True
+    )
+    fused_preprocessing: bool = option(
+        False, boolean, "Always in effect: normalizing is part of the model.", may_change=True
+    )

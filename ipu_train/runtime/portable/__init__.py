@@ -1,0 +1,1 @@
+"""Running on CPUs and GPUs."""

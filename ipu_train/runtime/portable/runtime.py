@@ -1,0 +1,218 @@
+"""Training on CPUs and GPUs: one compiled function for a whole weight update."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import keras, keras_api
+from ipu_train.config.option import options_of, values_of
+from ipu_train.cpu import usable_cores
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.kernels.binding import NativeKernels, open_kernels
+from ipu_train.model import weights as model_weights
+from ipu_train.model.architecture import Architecture, logits_of
+from ipu_train.rewrites.accelerated import accelerated, uses_kernels
+from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
+from ipu_train.rewrites.float16 import Float16Rounding
+from ipu_train.runtime import objective
+from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
+from ipu_train.runtime.portable.forward import Forward
+from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
+from ipu_train.runtime.portable.layout import plan_layout
+from ipu_train.runtime.settings import RuntimeSettings
+
+log = logging.getLogger(__name__)
+
+
+class PortableRuntime(Runtime):
+    def __init__(self, settings: RuntimeSettings) -> None:
+        kind, workers = settings.device.upper(), configured_workers()
+        self._on_gpu = kind == "GPU"
+        self._cores = 1 if self._on_gpu else usable_cores()
+        self.layout = plan_layout(settings.batch, workers, _count_devices(kind), self._cores)
+        local_replicas = self.layout.batch.num_replicas // workers
+        self._threads_per_lane = max(self._cores // (self.layout.lanes * local_replicas), 1)
+        # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
+        with contextlib.suppress(RuntimeError):
+            if not self._on_gpu:
+                tf.config.set_visible_devices([], "GPU")
+                busy = self.layout.lanes * local_replicas >= self._cores
+                tf.config.threading.set_intra_op_parallelism_threads(1 if busy else self._cores)
+                tf.config.threading.set_inter_op_parallelism_threads(max(self._cores, 2))
+        strategy, cluster = tf.distribute.get_strategy(), Cluster()
+        if workers > 1:
+            log.info("Waiting for all %d workers of TF_CONFIG.", workers)
+            strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            cluster = cluster_of(strategy)
+        elif local_replicas > 1:
+            devices = [f"{kind}:{index}" for index in range(local_replicas)]
+            reduction = None if self._on_gpu else tf.distribute.ReductionToOneDevice()
+            strategy = tf.distribute.MirroredStrategy(devices, reduction)
+        super().__init__(settings, strategy, cluster)
+        self._classifier: tuple[Architecture, keras.Model, Callable[..., Any]] | None = None
+
+    def train(
+        self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
+    ) -> None:
+        take_update = self._compile_update(stream, updates.start)
+        for update in updates:
+            if not listener(Progress(update + 1, *take_update().numpy().tolist())):
+                return
+
+    def infer(
+        self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Runs the layers of the model that a run saves: stock ones, in float32."""
+        if self._classifier is None or self._classifier[0] != architecture:
+            model = stock_classifier(architecture, weights)
+            kernels = self._kernels and self._kernels.with_threads(1)
+            forward = accelerated(model, kernels, training=False)
+            classify = tf.function(lambda images: logits_of(forward, images), autograph=False)
+            self._classifier = architecture, model, classify
+        _, model, classify = self._classifier
+        model_weights.load(model, weights)
+        dataset = batches(self.settings.batch.validation_size, 1)
+        classify = classify.get_concrete_function(dataset.element_spec[0])  # type: ignore[attr-defined]
+        running: collections.deque[Future[Any]] = collections.deque()
+        with ThreadPoolExecutor(self._cores) as pool:
+            for batch in dataset:
+                running.append(pool.submit(lambda x, y: (classify(x).numpy(), y.numpy()), *batch))
+                if len(running) > self._cores:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    @functools.cached_property
+    def _kernels(self) -> NativeKernels | None:
+        choice = "tensorflow" if self._on_gpu else self.settings.cpu_kernels
+        return open_kernels(choice, self._threads_per_lane)
+
+    @functools.cached_property
+    def _forward(self) -> Forward:
+        numerics = self.settings.numerics
+        rounding = Float16Rounding(numerics.overflow_saturates)
+        return Forward(
+            self.model,
+            self.seed,
+            self._kernels,
+            self.stages if self.settings.pipeline.recomputation else (),
+            rounding if numerics.computes_in_float16 else None,
+        )
+
+    def _policy(self) -> str:
+        return "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
+
+    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
+        self._log_emulation()
+        model = deferred_classifier(architecture, policy=self._policy(), **kwargs)
+        if self._kernels and uses_kernels(model, self._kernels):
+            log.info("Using the native CPU kernels.")
+        return model
+
+    def _batch(self) -> BatchConfig:
+        return self.layout.batch
+
+    def _weight_rounding(self) -> str:
+        return "nearest" if self.settings.numerics.stochastic_rounding == "OFF" else "stochastic"
+
+    def _compile_update(self, stream: TrainingStream, first_update: int) -> Callable[[], tf.Tensor]:
+        layout, batch = self.layout, self.layout.batch
+        local_replicas = batch.num_replicas // self.cluster.size
+        first_replica = self.cluster.index * local_replicas
+        variables, forward = self.model.trainable_variables, self._forward
+        packing = Packing([[1 + len(objective.METRICS)], *(v.shape for v in variables)])
+        lanes_by_replica = [
+            [
+                (iter(stream.numbered(batch.micro_batch_size, slots, first_update)), len(slots))
+                for slots in (layout.slots(replica, lane) for lane in range(layout.lanes))
+            ]
+            for replica in range(first_replica, first_replica + local_replicas)
+        ]
+
+        def replica_update() -> tf.Tensor:
+            replica = tf.get_static_value(
+                tf.distribute.get_replica_context().replica_id_in_sync_group
+            )
+            step = self._compile_micro_step(forward, variables, packing)
+            lanes = [run_lane(step, *lane) for lane in lanes_by_replica[replica % local_replicas]]
+            share = 1 / batch.gradient_accumulation_count
+            means = [tf.add_n(list(totals)) * share for totals in zip(*lanes)]
+            metrics, *gradients = packing.unpack(means)
+            self.optimizer.apply_gradients(zip(gradients, variables))
+            return metrics
+
+        @tf.function(autograph=False)
+        def take_update() -> tf.Tensor:
+            return self.strategy.reduce("mean", self.strategy.run(replica_update), axis=None)
+
+        return take_update
+
+    def _compile_micro_step(
+        self, forward: Forward, variables: Sequence[Any], packing: Packing
+    ) -> Step:
+        settings, replicas = self.settings, self.layout.batch.num_replicas
+
+        # XLA is a cliff on a CPU, and would merge recomputed activations with the first ones.
+        @tf.function(
+            autograph=False, jit_compile=self._on_gpu and not settings.pipeline.recomputation
+        )
+        def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                logits, own_losses = forward(images, key=number)
+                loss = tf.reduce_mean(objective.example_losses(settings.loss, labels, logits))
+                loss = sum(own_losses, loss)
+                scaled = self.optimizer.scale_loss(loss)
+            found = tape.gradient(scaled, [keras_api.tf_variable(v) for v in variables])
+            # A layer may go unused or stay in inference mode. An embedding's gradient is sparse.
+            gradients = [
+                tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g)
+                for g, v in zip(found, variables)
+            ]
+            if replicas > 1:
+                # The optimizer sums over replicas. Dividing only now keeps float16's underflow
+                # the same in every layout.
+                trained = {id(v) for v in self.optimizer.weight_update.trained(variables)}
+                gradients = [
+                    g / replicas if id(v) in trained else g for g, v in zip(gradients, variables)
+                ]
+            metrics = [tf.reduce_mean(metric(labels, logits)) for metric in objective.METRICS]
+            return packing.pack([tf.stack([loss, *metrics]), *gradients])
+
+        return step
+
+    def _log_emulation(self) -> None:
+        settings, batch = self.settings, self.layout.batch
+        log.info(
+            "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) "
+            "x %d images, in %d lane(s) each.",
+            settings.batch.num_replicas,
+            settings.batch.gradient_accumulation_count,
+            settings.batch.micro_batch_size,
+            batch.num_replicas,
+            batch.gradient_accumulation_count,
+            batch.micro_batch_size,
+            self.layout.lanes,
+        )
+        given, usual = values_of(settings), values_of(RuntimeSettings())
+        unapplied = [
+            name
+            for name, option in options_of(RuntimeSettings).items()
+            if option.poplar_only and given[name] != usual[name]
+        ]
+        if unapplied:
+            log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
+
+
+def _count_devices(kind: str) -> int:
+    """Counts logical devices too, without starting the runtime, which would fix its threads."""
+    physical = tf.config.get_visible_devices(kind)
+    return sum(len(tf.config.get_logical_device_configuration(x) or [x]) for x in physical)

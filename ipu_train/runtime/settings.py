@@ -1,0 +1,186 @@
+"""The options of a runtime: the device, the batch, the precision and the loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.config.option import option, part
+from ipu_train.config.values import Choice, boolean, integer, number
+from ipu_train.errors import UserError
+from ipu_train.runtime.ipu_settings import PipelineSettings, PoplarSettings
+
+_COUNT, _GLOBAL = "gradient-accumulation-count", "global-batch-size"
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    title = "Batch"
+
+    micro_batch_size: int = option(1, integer(), "Images that are normalized together.")
+    num_replicas: int = option(
+        1, integer(), "Replicas over all workers; emulated off an IPU.", may_change=True
+    )
+    gradient_accumulation_count: int = option(
+        1, integer(), "Micro-batches per replica and weight update.", may_change=True
+    )
+    global_batch_size: int = option(
+        None, integer(), "Images per weight update; an alternative to the accumulation count."
+    )
+    dbn_replica_group_size: int = option(
+        1, integer(), "Replicas whose micro-batches are normalized as one."
+    )
+    validation_micro_batch_size: int | None = option(
+        None,
+        integer(),
+        "Images that are scored together; as in training if not given.",
+        may_change=True,
+    )
+
+    def __post_init__(self) -> None:
+        size, replicas, count = (
+            self.micro_batch_size,
+            self.num_replicas,
+            self.gradient_accumulation_count,
+        )
+        batch = BatchConfig(size, replicas, count, None if count else self.global_batch_size)
+        if count and self.global_batch_size not in (None, batch.global_batch_size):
+            raise UserError(
+                f"{_GLOBAL} is {self.global_batch_size}, but micro-batch-size {size} x "
+                f"num-replicas {replicas} x {_COUNT} {count} is {batch.global_batch_size}. Give "
+                "only one of the two."
+            )
+        object.__setattr__(self, "gradient_accumulation_count", batch.gradient_accumulation_count)
+        object.__setattr__(self, "global_batch_size", batch.global_batch_size)
+
+    @property
+    def config(self) -> BatchConfig:
+        return BatchConfig(
+            self.micro_batch_size, self.num_replicas, self.gradient_accumulation_count
+        )
+
+    @property
+    def normalized_together(self) -> int:
+        """The images whose moments a batch norm shares."""
+        return self.micro_batch_size * self.dbn_replica_group_size
+
+    @property
+    def validation_size(self) -> int:
+        return self.validation_micro_batch_size or self.micro_batch_size
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        sizes = {name: given.pop(name, None) for name in (_COUNT, _GLOBAL)}
+        if any(sizes.values()):
+            values.update(sizes)
+        elif {"micro-batch-size", "num-replicas"} & set(given) and values[_GLOBAL]:
+            values[_COUNT] = None
+
+    def check(self) -> None:
+        if self.num_replicas % self.dbn_replica_group_size:
+            raise UserError(
+                f"dbn-replica-group-size {self.dbn_replica_group_size} must divide num-replicas, "
+                f"{self.num_replicas}."
+            )
+
+
+@dataclass(frozen=True)
+class PrecisionSettings:
+    title = "Precision"
+
+    precision: str = option(
+        "auto",
+        Choice("auto", "32.32", "bf16.32", "16.32", "16.16"),
+        "Compute bits, then weight bits. auto is the fastest safe one on the device.",
+    )
+    loss_scaling: float = option(0.0, number(), "A fixed loss scale; 0 for none.")
+    auto_loss_scaling: bool = option(
+        False, boolean, "Adapt the loss scale, in place of a fixed one. Implies nanoo."
+    )
+    stochastic_rounding: str = option(
+        "ON",
+        Choice("ON", "OFF", "REPLICA_IDENTICAL_ONLY", synonyms={"true": "ON", "false": "OFF"}),
+        "How float16 weights round.",
+    )
+    nanoo: bool = option(False, boolean, "float16 overflow gives NaN instead of saturating.")
+    fp_exceptions: bool = option(False, boolean, "Stop at the first overflow or invalid value.")
+
+    @property
+    def overflow_saturates(self) -> bool:
+        """A dynamic scale and a trap both have to see overflow."""
+        return not (self.nanoo or self.auto_loss_scaling or self.fp_exceptions)
+
+    @property
+    def computes_in_float16(self) -> bool:
+        return self.precision in ("16.32", "16.16")
+
+    @property
+    def has_float16_weights(self) -> bool:
+        return self.precision == "16.16"
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if given.get("loss-scaling"):
+            values["auto-loss-scaling"] = False
+        elif given.get("auto-loss-scaling"):
+            values["loss-scaling"] = 0.0
+
+    def check(self) -> None:
+        if self.loss_scaling and self.auto_loss_scaling:
+            raise UserError("Give loss-scaling or auto-loss-scaling, not both.")
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    title = "Loss"
+
+    label_smoothing: float = option(
+        0.0, number(most=1), "Share of a label spread over all classes."
+    )
+    confidence_penalty: float = option(0.0, number(), "Adds this times the confidence to the loss.")
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    title = "Device"
+
+    device: str = option(
+        "auto",
+        Choice("auto", "ipu", "ipu-model", "gpu", "cpu"),
+        "Where to run. auto takes the best one present; a named one never falls back.",
+        may_change=True,
+    )
+    deterministic: bool = option(
+        False, boolean, "Use only deterministic kernels on a GPU or IPU.", may_change=True
+    )
+    cpu_kernels: str = option(
+        "auto",
+        Choice("auto", "native", "tensorflow"),
+        "native are ours, which need a C++ compiler; auto takes them if it can.",
+        may_change=True,
+    )
+    batch: BatchSettings = part(BatchSettings)
+    numerics: PrecisionSettings = part(PrecisionSettings)
+    loss: LossSettings = part(LossSettings)
+    pipeline: PipelineSettings = part(PipelineSettings)
+    poplar: PoplarSettings = part(PoplarSettings)
+
+    @property
+    def precision(self) -> str:
+        return self.numerics.precision
+
+    @property
+    def on_ipu(self) -> bool:
+        return self.device.startswith("ipu")
+
+    def decided(self, device: str, **numerics: Any) -> RuntimeSettings:
+        """A copy in which the device and the precision are no longer `auto`."""
+        return replace(self, device=device, numerics=replace(self.numerics, **numerics))
+
+    def check(self) -> None:
+        if self.batch.dbn_replica_group_size > 1 and self.pipeline.ipus_per_replica > 1:
+            raise UserError(
+                "dbn-replica-group-size above 1 needs one IPU per replica: set every entry of "
+                "device-mapping to 0."
+            )

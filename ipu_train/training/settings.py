@@ -1,0 +1,135 @@
+"""The options of a run as a whole, and `Settings`, which gathers those of every part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ipu_train.config.option import option, options_of, part
+from ipu_train.config.values import boolean, integer, number, text
+from ipu_train.data.settings import DataSettings
+from ipu_train.errors import UserError
+from ipu_train.model.settings import ModelSettings
+from ipu_train.optimizers.settings import OptimizerSettings, ScheduleSettings
+from ipu_train.runs.settings import MirrorSettings
+from ipu_train.runtime.settings import RuntimeSettings
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    title = "Run"
+
+    run_dir: str | None = option(
+        None, text, "Where results go; runs/RECIPE if not given.", may_change=True
+    )
+    num_epochs: int = option(1, integer(), "Passes over the data. A resumed run may take more.")
+    weight_updates_per_epoch: int = option(
+        -1, integer(-1), "Length of an epoch; -1 for as many updates as the data fills."
+    )
+    training: bool = option(True, boolean, "Train. If false, only validate.")
+    seed: int | None = option(
+        None, integer(0, 2**32 - 1), "Fixes weights, order and augmentation; drawn if not given."
+    )
+
+    def check(self) -> None:
+        if self.weight_updates_per_epoch == 0:
+            raise UserError("weight-updates-per-epoch cannot be 0: give a positive number, or -1.")
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    title = "Validation"
+
+    validation: bool = option(True, boolean, "Score the validation images.", may_change=True)
+    target_accuracy: float = option(
+        0.759, number(most=1), "The accuracy for sweep and mlperf-logging.", may_change=True
+    )
+    sweep: bool = option(
+        False, boolean, "Report the epochs and time to the target accuracy.", may_change=True
+    )
+    mlperf_logging: bool = option(
+        False, boolean, "As sweep, and log MLLOG lines for each validation.", may_change=True
+    )
+    checkpoint_input_dir: str | None = option(
+        None,
+        text,
+        "Validate each checkpoint in this folder. Needs training false.",
+        may_change=True,
+    )
+
+    @property
+    def reports_target(self) -> bool:
+        return self.sweep or self.mlperf_logging
+
+    def check(self) -> None:
+        if self.reports_target and not self.validation:
+            raise UserError(
+                "sweep and mlperf-logging report on validation accuracy: turn validation on."
+            )
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    title = "Logs and checkpoints"
+
+    logs_per_epoch: float = option(
+        1.0, number(), "May be a fraction, such as 1/4; 0 for never.", may_change=True
+    )
+    ckpts_per_epoch: float = option(
+        1.0, number(), "Checkpoints, each validated; a fraction, or 0 for none.", may_change=True
+    )
+    first_ckpt_epoch: float = option(
+        0.0, number(), "The epoch from which checkpoints are counted.", may_change=True
+    )
+    checkpoint_output_dir: str | None = option(
+        None, text, "Also keep every checkpoint in this folder.", may_change=True
+    )
+    ckpt_all_instances: bool = option(
+        False, boolean, "Every worker writes to checkpoint-output-dir.", may_change=True
+    )
+    clean_dir: bool = option(
+        False, boolean, "Delete this run's checkpoints once it is finished.", may_change=True
+    )
+    profile: bool = option(
+        False,
+        boolean,
+        "First show where an update's time goes, in profile.txt too.",
+        may_change=True,
+    )
+    mirrors: MirrorSettings = part(MirrorSettings)
+
+    def check(self) -> None:
+        if self.ckpt_all_instances and not self.checkpoint_output_dir:
+            raise UserError("ckpt-all-instances needs checkpoint-output-dir.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Only the code that assembles a run sees all of it. Each part gets its own."""
+
+    run: RunSettings = part(RunSettings)
+    data: DataSettings = part(DataSettings)
+    model: ModelSettings = part(ModelSettings)
+    optimizer: OptimizerSettings = part(OptimizerSettings)
+    schedule: ScheduleSettings = part(ScheduleSettings)
+    scoring: ValidationSettings = part(ValidationSettings)
+    logs: LogSettings = part(LogSettings)
+    runtime: RuntimeSettings = part(RuntimeSettings)
+
+    def with_seed(self, seed: int) -> Settings:
+        return replace(self, run=replace(self.run, seed=seed))
+
+    def check(self) -> None:
+        """The rules that span parts."""
+        self.optimizer.check_batch(self.runtime.batch.global_batch_size)
+        if self.run.training:
+            self.runtime.pipeline.check_training(self.runtime.batch.config)
+        if not self.run.training and not self.scoring.validation:
+            raise UserError("training and validation are both false, which leaves nothing to do.")
+        if self.scoring.checkpoint_input_dir and self.run.training:
+            raise UserError(
+                "checkpoint-input-dir validates the checkpoints in it: add --training false. To "
+                "start from a checkpoint, use --init-from."
+            )
+
+
+OPTIONS = options_of(Settings)

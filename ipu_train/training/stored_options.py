@@ -1,0 +1,79 @@
+"""The options with which a stored run is scored or exported. This loads no TensorFlow."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Collection
+
+from ipu_train.config.recipes import Overrides, from_python
+from ipu_train.config.resolve import resolve
+from ipu_train.errors import UserError
+from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.settings import OPTIONS, Settings
+
+_ON_IPUS = """precision micro-batch-size pipeline-splits pipeline-stages device-mapping
+    pipeline-schedule available-memory-proportion half-partials stable-norm ipu-version""".split()
+
+#: The options that each command heeds. It refuses the others.
+HEEDED = {
+    "evaluate": [
+        *"""model-name dataset dataset-path synthetic-data validation-share seed skip-unreadable
+        pipeline-num-parallel device cpu-kernels deterministic validation-micro-batch-size
+        num-replicas validation-num-replicas pipeline-validation-model on-demand
+        executable-cache-path""".split(),
+        *_ON_IPUS,
+    ],
+    "predict": ["model-name", "skip-unreadable"],
+    "export": ["model-name", "device", *_ON_IPUS],
+}
+# Inference runs wherever the run is now, whatever it was trained on.
+_INFERENCE = {
+    "training": False,
+    "validation": True,
+    "compile_only": False,
+    "gradient_accumulation_count": 1,
+    "dbn_replica_group_size": 1,
+}
+
+
+def check_heeded(command: str, names: Collection[str]) -> None:
+    for name in names:
+        if name in OPTIONS and name not in HEEDED[command]:
+            raise UserError(
+                f"{command} does not take --{name}, which would have no effect on it. "
+                f"ipu-train {command} --help lists its options."
+            )
+
+
+def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
+    check_heeded("evaluate", given)
+    own: dict[str, Any] = {"device": "auto", "precision": "auto"}
+    trained_on = directory.read_manifest().data_folder
+    if trained_on and os.path.isdir(trained_on):  # Otherwise it may have moved with the run.
+        own["dataset_path"] = trained_on
+    return _resolve(directory, own, given)
+
+
+def export_settings(directory: RunDirectory, given: Overrides) -> Settings:
+    check_heeded("export", given)
+    stored = resolve(Settings, directory.stored_recipe()).runtime
+    precision = (directory.read_summary() or {}).get("precision", stored.precision)
+    own = {"device": "cpu", "precision": "auto" if precision == "bf16.32" else precision}
+    if stored.pipeline.ipus_per_replica == 1 and stored.pipeline.num_stages > 1:
+        own["pipeline_stages"] = 1  # Such stages only serve recomputation.
+    settings = _resolve(directory, own, given)
+    if settings.runtime.device not in ("cpu", "ipu"):
+        raise UserError(
+            "export takes --device ipu for serving on IPUs, which needs no hardware. Leave it out "
+            "for a model that runs on CPUs and GPUs."
+        )
+    for name in set(given) & set(_ON_IPUS) if not settings.runtime.on_ipu else ():
+        raise UserError(f"--{name} shapes an export for IPUs: add --device ipu, or leave it out.")
+    return settings
+
+
+def _resolve(directory: RunDirectory, own: dict[str, Any], given: Overrides) -> Settings:
+    # The model's name says which code to open the run with, and does not change the model.
+    given = {name: value for name, value in given.items() if name != "model-name"}
+    here = from_python({**_INFERENCE, **own}, str(directory.config))
+    return resolve(Settings, [*directory.stored_recipe(), here, given])
