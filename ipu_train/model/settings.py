@@ -103,8 +103,8 @@ class ModelSettings:
     @property
     def parameters(self) -> dict[str, Any]:
         """Those of the chosen family."""
-        own = [astuple(x)[0] for x in self.family_parameters if type(x) is self.spec.parameters]
-        return (own[0] if own else None) or {}
+        own = dict(zip(_FAMILIES, self.family_parameters)).get(self.spec.parameters or object)
+        return (astuple(own)[0] if own else None) or {}
 
     @staticmethod
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
