@@ -13,12 +13,13 @@ from ipu_train.model.families import (
     spiking_resnet,
     toy,
     users_code,
+    wide_resnet,
 )
 from ipu_train.model.spec import ModelSpec
 
 BUILT_IN = {
     spec.name: spec
-    for family in (toy, cifar_resnet, resnet, spiking_resnet)
+    for family in (toy, cifar_resnet, resnet, spiking_resnet, wide_resnet)
     for spec in family.SPECS
 }
 
