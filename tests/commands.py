@@ -13,8 +13,11 @@ import numpy as np
 from PIL import Image
 
 from ipu_train import cli
+from ipu_train.config.recipes import from_python
+from ipu_train.config.resolve import resolve
 from ipu_train.data.sources import mnist
 from ipu_train.runs import checkpoints
+from ipu_train.training.settings import Settings
 from tests.support import ROOT
 
 # Six updates of the quickstart, with every choice that differs between machines fixed.
@@ -46,6 +49,10 @@ def flags(**options):
 
 def short_run(**changes):
     return flags(**{**SHORT_RUN, **changes})
+
+
+def settings_of(**options):
+    return resolve(Settings, [from_python(options, "test")])
 
 
 @dataclass
