@@ -28,5 +28,13 @@ from ipu_train.training.recalibration import recalibrate
 
 
 def load_model(path: str | os.PathLike[str], **kwargs: Any) -> keras.Model:
-    """`keras.models.load_model`, for files that hold this library's layers or optimizers."""
+    """Loads a Keras file that holds this library's layers or optimizers.
+
+    Args:
+        path: A file that `model.save` wrote.
+        **kwargs: Those of `keras.models.load_model`, such as `compile` and `custom_objects`.
+
+    Example:
+        model = ipu_train.load_model("model.keras")
+    """
     return keras.models.load_model(os.fspath(path), **kwargs)

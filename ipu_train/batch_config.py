@@ -9,10 +9,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, init=False)
 class BatchConfig:
-    """`global_batch_size = micro_batch_size * num_replicas * gradient_accumulation_count`.
+    """How the batch of one weight update is cut into replicas, steps and micro-batches.
 
-    Give exactly one of `gradient_accumulation_count` and `global_batch_size`. A global size that
-    does not divide is rounded to the nearest count, at least 1, with a warning.
+    `global_batch_size = micro_batch_size * num_replicas * gradient_accumulation_count`. Give
+    exactly one of the last two arguments. All four are then attributes.
+
+    Args:
+        micro_batch_size: The examples in one forward pass on one replica.
+        num_replicas: The copies of the model that train in parallel.
+        gradient_accumulation_count: The micro-batches of each replica in one weight update.
+        global_batch_size: The examples in one weight update. If it does not divide, it is rounded
+            to the nearest accumulation count, at least 1, with a warning.
+
+    Example:
+        >>> batch = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+        >>> batch.gradient_accumulation_count
+        8
     """
 
     micro_batch_size: int
@@ -53,11 +65,25 @@ class BatchConfig:
 
     @property
     def num_micro_batches_per_weight_update(self) -> int:
-        """Counted over all replicas."""
+        """The micro-batches in one weight update, over all replicas.
+
+        Example:
+            >>> ipu_train.BatchConfig(8, 2, 4).num_micro_batches_per_weight_update
+            8
+        """
         return self.gradient_accumulation_count * self.num_replicas
 
     def get_num_micro_batches_per_epoch(self, dataset_size: int) -> int:
-        """The micro-batches, over all replicas, of the whole updates that the data can fill."""
+        """The micro-batches, over all replicas, of the whole updates that the data can fill.
+
+        Args:
+            dataset_size: The number of examples, which must be at least one global batch.
+
+        Example:
+            >>> batch = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+            >>> batch.get_num_micro_batches_per_epoch(1000)
+            120
+        """
         if dataset_size < self.global_batch_size:
             raise ValueError(
                 f"global_batch_size is {self.global_batch_size}, but the data holds only "
@@ -66,14 +92,32 @@ class BatchConfig:
         return dataset_size // self.global_batch_size * self.num_micro_batches_per_weight_update
 
     def get_num_discarded_samples(self, dataset_size: int, num_instances: int) -> int:
-        """How many of one instance's `dataset_size` examples its last whole update leaves over.
+        """How many of one instance's examples are left over after its last whole update.
 
-        An instance is one process under `poprun`. Each feeds an equal share of the global batch.
+        Args:
+            dataset_size: The number of examples that this instance has.
+            num_instances: The number of processes under `poprun`, or 1 without it. Each feeds an
+                equal share of the global batch.
+
+        Example:
+            >>> batch = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+            >>> batch.get_num_discarded_samples(1000, num_instances=1)
+            40
         """
         return int(dataset_size % self._instance_batch_size(num_instances))
 
     def get_num_padding_samples(self, num_discarded_samples: int, num_instances: int) -> int:
-        """How many examples to add so that those left over fill one more update."""
+        """How many examples to add so that those left over fill one more update.
+
+        Args:
+            num_discarded_samples: The result of `get_num_discarded_samples`.
+            num_instances: The number of processes under `poprun`, or 1 without it.
+
+        Example:
+            >>> batch = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+            >>> batch.get_num_padding_samples(40, num_instances=1)
+            24
+        """
         size = self._instance_batch_size(num_instances)
         return size - num_discarded_samples if num_discarded_samples else 0
 

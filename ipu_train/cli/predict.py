@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> None:
     parser = FlagParser.for_stored_run(
         "predict",
         "IMAGE_OR_FOLDER ... ",
-        "Classifies pictures, and prints CSV with the columns path, label and probability.",
+        "Classifies images, and prints CSV with the columns path, label and probability.",
         "ipu-train predict runs/finetune new-photos > labels.csv",
     )
     parser.add_argument("pictures", metavar="IMAGE_OR_FOLDER", nargs="+", help="What to classify.")

@@ -23,13 +23,13 @@ runs/RECIPE, and the same command resumes a run that was stopped. Each command h
 _EXAMPLES = """\
 examples:
   ipu-train                                            a first run, on embedded images
-  ipu-train --config finetune --dataset-path photos    your pictures, in a folder for each class
+  ipu-train --config finetune --dataset-path photos    your images, in a folder for each class
   ipu-train --config cifar10_resnet20 --num-epochs 5   one of our recipes, with a change
   ipu-train --model-name mine.py:build                 your own Keras model
-  ipu-train predict runs/finetune new-photos           labels for new pictures, as CSV"""
+  ipu-train predict runs/finetune new-photos           labels for new images, as CSV"""
 # What a newcomer needs first, each with a name for its value and one line.
 _COMMON = {
-    "dataset": ("NAME", "folder for your own pictures, or cifar10, fashion_mnist and others."),
+    "dataset": ("NAME", "folder for your own images, or cifar10, fashion_mnist and others."),
     "dataset-path": ("DIR", "The folder that holds the data."),
     "image-size": ("PIXELS", "The height and width to train at."),
     "model-name": ("NAME", "One of ours such as resnet18, keras:NAME, or FILE.py:FUNCTION."),

@@ -16,27 +16,37 @@ from ipu_train.data.transforms.base import Transform
 class DataSettings:
     title = "Data"
 
-    dataset: str = option("cifar10", Choice(*SOURCES), "The data set.")
+    dataset: str = option(
+        "cifar10",
+        Choice(*SOURCES),
+        "The data set. Use folder for your own images, with a folder for each class.",
+    )
     dataset_path: str = option(
-        ".", text, "The folder of the data set's files, or its parent.", may_change=True
+        ".", text, "The folder that holds the data set's files, or its parent.", may_change=True
     )
     synthetic_data: str | None = option(
         None,
         Choice("host", "ipu"),
-        "Random images of the data set's shape, made on the host or the IPU. Needs no files.",
+        "Train on random images of the data set's shape, made on the host or on the IPU. This "
+        "needs no files.",
     )
     image_size: int | None = option(
-        None, integer(4, 4096), "Height and width to train at; the data set's own if not given."
+        None,
+        integer(4, 4096),
+        "The height and width in pixels to train at. The default is the data set's own.",
     )
-    shuffle: bool = option(True, boolean, "Take each epoch in a new order.")
+    shuffle: bool = option(True, boolean, "Shuffle the training images for each epoch.")
     validation_share: float = option(
-        0.2, number(below=1), "Share of each class to validate on, for a folder without val/."
+        0.2,
+        number(below=1),
+        "The fraction of each class that is held out for validation, if a folder of images has no "
+        "validation part.",
     )
     skip_unreadable: bool = option(False, boolean, "Leave out files that cannot be read as images.")
     pipeline_num_parallel: int | None = option(
         None,
         integer(),
-        "Host threads that decode images; one per core by default.",
+        "The number of host threads that decode images. The default is one per core.",
         may_change=True,
     )
     transforms: tuple[Transform, ...] = parts(*TRANSFORMS)

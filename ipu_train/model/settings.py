@@ -44,13 +44,15 @@ class NoiseSettings:
     noise_injector: dict[str, Any] | None = option(
         None,
         mapping(**_NOISE, absolute=boolean),
-        "Added noise: scale (1), uniform (false), absolute (false), forwards (true), backwards "
-        "(false), and after, the layers that it follows (the last before the head).",
+        "Add noise in training. The keys and their defaults are scale (1), uniform (false), "
+        "absolute (false), forwards (true) and backwards (false). The key after lists the layers "
+        "that the noise follows; by default it comes just before the head.",
     )
     noise_multiplier: dict[str, Any] | None = option(
         None,
         mapping(**_NOISE),
-        "Multiplied noise: scale (1), uniform (false), forwards (true), backwards (true), after.",
+        "Multiply by noise in training. The keys and their defaults are scale (1), uniform "
+        "(false), forwards (true) and backwards (true). The key after is as in noise-injector.",
     )
 
 
@@ -73,27 +75,33 @@ class ModelSettings:
             num_groups=integer(),
             channels_per_group=integer(),
         ),
-        "The norm of a built-in network. name: custom_batch_norm (deferred) or batch_norm (stock "
-        "behaviour), with momentum; or group_norm, with num_groups or channels_per_group.",
+        "The normalization layer of a built-in network. The key name is custom_batch_norm (one "
+        "momentum step per weight update), batch_norm (the effect of one per micro-batch, as in "
+        "Keras) or group_norm. The batch norms take the key momentum, and group_norm takes "
+        "num_groups or channels_per_group.",
     )
     pixel_norm: str | None = option(
         None,
         Choice("unit", "per_image", "imagenet", "none"),
-        "Divide by 255, standardize each image, standardize each colour as in ImageNet (for grey "
-        "images, unit), or leave the pixels from 0 to 255. The data set's own if not given.",
+        "How pixels are normalized. unit divides by 255, per_image standardizes each image, "
+        "imagenet uses ImageNet's mean and standard deviation (grey images get unit), and none "
+        "leaves them from 0 to 255. The default depends on the data set.",
     )
     recalibrate_batches: int | None = option(
         None,
         integer(0),
-        "Micro-batches over which to measure the statistics afresh after training; 0 for never. "
-        "If not given, only a run too short for its momentum does.",
+        "After training, measure the batch-norm statistics again over this many micro-batches; 0 "
+        "turns that off. By default it is done only if the run was too short for the statistics "
+        "to settle.",
     )
     init_from: str | None = option(
         None,
         text,
-        "Starting weights: a run directory, a checkpoint, a Keras file, or imagenet.",
+        "The weights to start from: a run directory, a checkpoint, a Keras file, or imagenet.",
     )
-    freeze_backbone: bool = option(False, boolean, "Train only the head.")
+    freeze_backbone: bool = option(
+        False, boolean, "Train only the head, which is the layer that makes the logits."
+    )
     noise: NoiseSettings = part(NoiseSettings)
 
     @property

@@ -40,8 +40,25 @@ class BatchNormIPU(keras.layers.Layer):
     therefore listed as trainable. An optimizer from `wrap_optimizer` or
     `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per update.
 
-    `unbiased_variance` says whether the stored variance has Bessel's correction. By default it
-    does where the installed stock layer's does.
+    Args:
+        axis: The axis or axes of the channels.
+        momentum: The share of the moving statistics that each weight update keeps.
+        epsilon: Added to the variance before its square root is taken.
+        center: Whether to add the learned offset `beta`.
+        scale: Whether to multiply by the learned scale `gamma`.
+        beta_initializer, gamma_initializer: As in the stock layer.
+        moving_mean_initializer, moving_variance_initializer: As in the stock layer.
+        beta_regularizer, gamma_regularizer: As in the stock layer.
+        beta_constraint, gamma_constraint: As in the stock layer.
+        synchronized: Whether to normalize by the moments of all replicas' micro-batches together.
+        fused: False keeps the layer off TensorFlow's fused kernel, as in Keras 2.6.
+        unbiased_variance: Whether the stored variance has Bessel's correction. By default it does
+            where the installed stock layer's does.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Example:
+        model = keras.Sequential([keras.Input((8,)), ipu_train.BatchNormIPU(momentum=0.9)])
+        model.compile(ipu_train.wrap_optimizer(model, "sgd", batch_config), "mse")
     """
 
     def __init__(

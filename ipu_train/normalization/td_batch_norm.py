@@ -13,10 +13,19 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 
 @keras.utils.register_keras_serializable("ipu_train")
 class TdBatchNorm(BatchNormIPU):
-    """`gamma * alpha * threshold * (x - mean) / sqrt(variance + epsilon) + beta`.
+    """Threshold-dependent batch norm, for the inputs of spiking neurons.
 
-    The moments are taken jointly over batch, time and space, and are deferred as in
-    `BatchNormIPU`, whose other arguments and weights it has.
+    It gives `gamma * alpha * threshold * (x - mean) / sqrt(variance + epsilon) + beta`. The moments
+    are taken over batch, time and space together, and are deferred as in `BatchNormIPU`.
+
+    Args:
+        alpha: A further factor. Use `1 / sqrt(n)` where `n` branches are summed.
+        threshold: The firing threshold of the neurons that follow.
+        **kwargs: Those of `BatchNormIPU`.
+
+    Example:
+        currents = keras.Input((4, 8, 8, 16))  # Time steps, height, width and channels.
+        spikes = ipu_train.LIF(threshold=0.5)(ipu_train.TdBatchNorm(threshold=0.5)(currents))
     """
 
     def __init__(self, alpha: float = 1.0, threshold: float = 1.0, **kwargs: Any) -> None:

@@ -14,7 +14,15 @@ from ipu_train.optimizers.float16 import widened
 
 @keras.utils.register_keras_serializable("ipu_train")
 class L1L2Avg(keras.regularizers.Regularizer):
-    """`l1 * mean(|w|) + l2 * mean(w**2)`: a penalty that does not grow with a layer's size."""
+    """The regularizer `l1 * mean(|w|) + l2 * mean(w**2)`, which does not grow with a layer's size.
+
+    Args:
+        l1: The coefficient of the mean absolute value.
+        l2: The coefficient of the mean square.
+
+    Example:
+        layer = keras.layers.Dense(10, kernel_regularizer=ipu_train.L1L2Avg(l1=0.01))
+    """
 
     def __init__(self, l1: float = 0.0, l2: float = 0.0) -> None:
         self.l1 = arguments.number("l1", l1)
@@ -38,6 +46,16 @@ class Confidence(keras.losses.Loss):
     """`weight * (max(p) - 1/C) / (1 - 1/C)`: 0 for an even guess among C classes, 1 for certainty.
 
     It ignores the labels. List it in `metrics` to log it, or add it to a loss as a penalty.
+
+    Args:
+        weight: The factor on the result.
+        from_logits: Whether the predictions are logits instead of the probabilities `p`.
+        name: Its name in Keras's logs.
+        **kwargs: Those of any Keras loss, such as `reduction`.
+
+    Example:
+        >>> float(ipu_train.Confidence()(None, tf.constant([[0.75, 0.25]])))
+        0.5
     """
 
     def __init__(

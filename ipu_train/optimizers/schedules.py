@@ -14,9 +14,17 @@ from ipu_train.compat import keras
 
 @keras.utils.register_keras_serializable("ipu_train")
 class LookupSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """`rates[i]` at the start of epoch i, from 0, and the last of them from then on.
+    """A learning-rate schedule from a table with one entry for each epoch.
 
-    Within an epoch the rate holds, or with `lerp` moves in a straight line to the next.
+    Args:
+        rates: The learning rate at the start of each epoch. The last one holds from then on.
+        updates_per_epoch: The weight updates in an epoch.
+        lerp: Whether the learning rate moves in a straight line to the next entry during an epoch,
+            instead of staying the same.
+
+    Example:
+        schedule = ipu_train.LookupSchedule([0.1, 0.6, 0.3, 0], updates_per_epoch=400, lerp=True)
+        optimizer = keras.optimizers.SGD(schedule)
     """
 
     def __init__(self, rates: Sequence[float], updates_per_epoch: int, lerp: bool = False) -> None:

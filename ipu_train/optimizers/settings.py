@@ -42,19 +42,28 @@ class OptimizerSettings:
     optimizer_params: dict[str, Any] = option(
         {"momentum": 0.0},
         mapping(**{key: x for rule in RULES.values() for key, x in rule.parameters.items()}),
-        "The update rule's own parameters. "
+        "The update rule's parameters. The keys of each rule are these. "
         + "; ".join(f"{name}: {', '.join(rule.parameters)}" for name, rule in RULES.items())
         + ".",
     )
-    l2_regularization: float = option(0.0, number(), "Adds this times each weight to its gradient.")
-    weight_decay: float = option(
-        0.0, number(), "Shrinks each weight by this times the learning rate, as in AdamW."
+    l2_regularization: float = option(
+        0.0, number(), "Add this coefficient times each weight to its gradient."
     )
-    clip_norm: float = option(0.0, number(), "Largest norm of all gradients together; 0 for any.")
+    weight_decay: float = option(
+        0.0,
+        number(),
+        "Decoupled weight decay, as in AdamW: each update shrinks a weight by this fraction times "
+        "the learning rate.",
+    )
+    clip_norm: float = option(
+        0.0,
+        number(),
+        "Clip the norm of all gradients together to this value; 0 turns clipping off.",
+    )
     l1l2_avg: dict[str, float] | None = option(
         None,
         mapping(l1=number(), l2=number()),
-        "l1 and l2: penalties on each kernel's mean absolute value and mean square.",
+        "Penalize each kernel's mean absolute value (the key l1) and its mean square (the key l2).",
     )
 
     @staticmethod
@@ -95,22 +104,27 @@ class ScheduleSettings:
     learning_rate: float | None = option(
         None, number(), "The peak learning rate. It overrides the schedule's own."
     )
-    lr_schedule: str = option("const", Choice(*_SCHEDULE_KEYS), "How the learning rate changes.")
+    lr_schedule: str = option(
+        "const", Choice(*_SCHEDULE_KEYS), "How the learning rate changes during the run."
+    )
     lr_schedule_params: dict[str, Any] = option(
         {"initial_learning_rate": 0.0001},
         _schedule_params,
-        "initial_learning_rate (per sample); for cosine and polynomial, epochs_to_total_decay (the "
-        "rest of the run); for polynomial, end_learning_rate_ratio (0) and power (1); for stepped, "
-        "boundaries in epochs and one more absolute values; for lookup, absolute rates, one for "
-        "each epoch, and lerp (false).",
+        "The schedule's parameters. const, cosine and polynomial take initial_learning_rate, "
+        "which is multiplied by the global batch size. cosine and polynomial take "
+        "epochs_to_total_decay (by default the rest of the run), and polynomial also "
+        "end_learning_rate_ratio (0) and power (1). stepped takes boundaries, in epochs, and "
+        "values, a list of learning rates that is longer by one. lookup takes rates, a learning "
+        "rate for each epoch, and lerp (false), which interpolates between them.",
     )
     lr_warmup_params: dict[str, Any] | None = option(
         None,
         mapping(warmup_mode=Choice("shift", "mask"), warmup_epochs=number()),
-        "warmup_epochs, and warmup_mode: shift delays the schedule, mask does not.",
+        "Raise the learning rate linearly over the first warmup_epochs. With warmup_mode shift "
+        "the schedule starts after the warm-up, and with mask it runs during it.",
     )
     lr_staircase: bool = option(
-        False, boolean, "Hold the learning rate for each epoch, warm-up included."
+        False, boolean, "Change the learning rate only between epochs, during the warm-up too."
     )
 
     @staticmethod

@@ -25,10 +25,17 @@ _InertLossScaleOptimizer = inert_loss_scale_optimizer()
 
 
 def add_loss_scaling_to_optimizer(optimizer_class: type, loss_scaling: float | str) -> type:
-    """A subclass that scales the loss by a fixed number, or by one it adapts (`"dynamic"`).
+    """A subclass of an optimizer that scales the loss, so that float16 gradients do not underflow.
 
     Gradients are unscaled in float32 before clipping. An update in which any is not finite is
     skipped whole. A custom step must take its gradients of `optimizer.scale_loss(loss)`.
+
+    Args:
+        optimizer_class: A Keras optimizer class, or the result of another `add_*` function.
+        loss_scaling: A fixed positive number, or `"dynamic"` for a scale that adapts.
+
+    Example:
+        optimizer = ipu_train.add_loss_scaling_to_optimizer(keras.optimizers.SGD, "dynamic")(0.1)
     """
     setting = checked_loss_scale(loss_scaling)
     if getattr(optimizer_class, "_options", UpdateOptions()).loss_scale not in (None, setting):
@@ -44,8 +51,19 @@ def add_bn_moving_vars_updates_to_optimizer(
 ) -> type:
     """A subclass that moves the statistics of `BatchNormIPU` layers once per weight update.
 
-    They move towards the moments of the whole global batch, by `bn_momentum` or else by each
-    layer's own momentum.
+    They move towards the mean and variance of the whole global batch.
+
+    Args:
+        optimizer_class: A Keras optimizer class, or the result of another `add_*` function.
+        model: The model that the optimizer will train.
+        batch_config: How the batch of a weight update is cut.
+        bn_momentum: One momentum for all the statistics. By default each layer's own is used.
+
+    Example:
+        sgd = keras.optimizers.SGD
+        sgd = ipu_train.add_bn_moving_vars_updates_to_optimizer(sgd, model, batch_config)
+        sgd = ipu_train.add_gradient_accumulation_to_optimizer(sgd, batch_config)
+        model.compile(sgd(0.1), "mse")
     """
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras model, not {model!r}.")
@@ -76,6 +94,16 @@ def add_gradient_accumulation_to_optimizer(
     """A subclass that applies the mean of every `gradient_accumulation_count` micro-batches.
 
     Schedules, weight decay, bias correction and weight averaging tick once per applied update.
+    Under an IPU strategy the SDK accumulates instead, and a count above 1 is refused.
+
+    Args:
+        optimizer_class: A Keras optimizer class, or the result of another `add_*` function.
+        batch_config: How the batch of a weight update is cut.
+
+    Example:
+        batch_config = ipu_train.BatchConfig(micro_batch_size=8, gradient_accumulation_count=4)
+        adam = ipu_train.add_gradient_accumulation_to_optimizer(keras.optimizers.Adam, batch_config)
+        optimizer = adam(0.001)
     """
     return _wrap(optimizer_class, batch=batch_config, accumulates=True)
 
@@ -87,10 +115,23 @@ def wrap_optimizer(
     loss_scaling: float | str | None = None,
     bn_momentum: float | None = None,
 ) -> keras.optimizers.Optimizer:
-    """A new optimizer with the settings of `optimizer` and all three wrappers.
+    """A new optimizer that accumulates gradients, scales the loss and pools batch-norm statistics.
 
-    Without `loss_scaling`, a float16 model gets a dynamic scale and any other gets none. In the
-    scope of an IPU strategy, the model is set up to accumulate in the SDK instead.
+    In the scope of an IPU strategy, the model is set up to accumulate in the SDK instead.
+
+    Args:
+        model: The model to train. Its batch norms should be deferred, as by `defer_batch_norm`.
+        optimizer: A Keras optimizer or its name. Its settings are copied, but not its state.
+        batch_config: How the batch of a weight update is cut.
+        loss_scaling: A fixed positive number, or `"dynamic"`. By default a float16 model gets a
+            dynamic scale, and any other gets none.
+        bn_momentum: One momentum for all the statistics. By default each layer's own is used.
+
+    Example:
+        batch_config = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+        optimizer = ipu_train.wrap_optimizer(model, keras.optimizers.Adam(0.01), batch_config)
+        model.compile(optimizer, "mse")
+        model.fit(x, y, batch_size=batch_config.micro_batch_size)
     """
     if isinstance(optimizer, type):
         raise TypeError(f"Pass an optimizer, such as {optimizer.__name__}(), not its class.")

@@ -14,5 +14,9 @@ class MirrorSettings:
         False, boolean, "Write TensorBoard events to the run directory.", may_change=True
     )
     wandb: bool = option(False, boolean, "Log to Weights & Biases.", may_change=True)
-    wandb_run_name: str | None = option(None, text, "The run's name there.", may_change=True)
-    wandb_tags: tuple[str, ...] = option((), ListOf(text), "The run's tags there.", may_change=True)
+    wandb_run_name: str | None = option(
+        None, text, "The run's name in Weights & Biases.", may_change=True
+    )
+    wandb_tags: tuple[str, ...] = option(
+        (), ListOf(text), "The run's tags in Weights & Biases.", may_change=True
+    )

@@ -20,32 +20,44 @@ class PipelineSettings:
     title = "Pipeline"
 
     pipeline_splits: tuple[str, ...] = option(
-        (), ListOf(text), "Layers that each start a stage.", may_change=True
+        (),
+        ListOf(text),
+        "The names of the layers at which a new pipeline stage starts.",
+        may_change=True,
     )
     pipeline_stages: int | None = option(
         None,
         integer(1, 64),
-        "Choose the splits, so that this many stages are alike in compute and memory.",
+        "Cut the model into this many stages of similar compute and memory, in place of giving "
+        "pipeline-splits.",
         may_change=True,
     )
     device_mapping: tuple[int, ...] = option(
-        (), ListOf(integer(0)), "The IPU of each stage; one each if not given.", may_change=True
+        (),
+        ListOf(integer(0)),
+        "The index of the IPU for each stage. By default each stage has its own.",
+        may_change=True,
     )
     pipeline_schedule: str = option(
         "Grouped",
         Choice("Grouped", "Interleaved", "Sequential"),
-        "How stages overlap.",
+        "How the stages' forward and backward passes overlap.",
         may_change=True,
     )
     recomputation: bool = option(
-        False, boolean, "Recompute each stage's activations to save memory.", may_change=True
+        False,
+        boolean,
+        "Save memory by computing each stage's activations again in the backward pass.",
+        may_change=True,
     )
-    pipeline_validation_model: bool = _poplar(False, boolean, "Validate with the pipeline too.")
+    pipeline_validation_model: bool = _poplar(
+        False, boolean, "Use the pipeline for validation too."
+    )
     available_memory_proportion: tuple[float, ...] = _poplar(
         (),
         ListOf(number(most=100)),
-        "Percent of tile memory for temporaries: one value, or a convolution and a matmul value "
-        "for each stage.",
+        "The percentage of tile memory for temporary values. Give one value, or two for each "
+        "stage: one for convolutions and one for matrix multiplications.",
     )
 
     @property
@@ -127,13 +139,23 @@ class PipelineSettings:
 class PoplarSettings:
     title = "Poplar (applied on an IPU; listed in the log elsewhere)"
 
-    half_partials: bool = _poplar(False, boolean, "Sum convolutions and matmuls in float16.")
-    stable_norm: bool = _poplar(False, boolean, "Take the mean before the variance in norms.")
+    half_partials: bool = _poplar(
+        False,
+        boolean,
+        "Keep the partial sums of convolutions and matrix multiplications in float16.",
+    )
+    stable_norm: bool = _poplar(
+        False,
+        boolean,
+        "Compute the mean before the variance in normalization layers, which is more stable.",
+    )
     optimizer_state_offloading: bool = _poplar(
-        True, boolean, "Let optimizer state move to remote memory."
+        True, boolean, "Let the optimizer's state be stored off the chip, in remote memory."
     )
     internal_exchange_optimization_target: str | None = _poplar(
-        None, Choice("cycles", "memory", "balanced"), "What exchange code is tuned for."
+        None,
+        Choice("cycles", "memory", "balanced"),
+        "What the code that exchanges data between tiles is optimized for.",
     )
     scheduling_algorithm: str = _poplar(
         "CHOOSE_BEST",
@@ -141,44 +163,65 @@ class PoplarSettings:
         "How the compiler orders operations.",
     )
     max_cross_replica_buffer_size: int = _poplar(
-        0, integer(0, 2**62), "Bytes of all-reduces that may be merged."
+        0,
+        integer(0, 2**62),
+        "The most bytes of all-reduce operations that the compiler may merge into one.",
     )
     max_reduce_many_buffer_size: int = _poplar(
-        0, integer(0, 2**62), "Bytes of reductions that may be merged."
+        0, integer(0, 2**62), "The most bytes of reductions that the compiler may merge into one."
     )
     min_remote_tensor_size: int = _poplar(
-        128, integer(0, 2**62), "Bytes below which a tensor stays on the chip."
+        128, integer(0, 2**62), "A tensor of fewer bytes than this always stays on the chip."
     )
-    conv_dithering: bool = _poplar(False, boolean, "Spread convolutions' placement over tiles.")
+    conv_dithering: bool = _poplar(
+        False, boolean, "Vary the tiles on which convolutions are placed, to even out memory use."
+    )
     gather_conv_output: bool = _poplar(
-        False, boolean, "Lay convolutions' outputs out contiguously."
+        False, boolean, "Lay out the output of each convolution contiguously."
     )
     on_demand: bool = _poplar(
-        True, boolean, "Attach to IPUs only once compiled, and wait for them."
+        True, boolean, "Attach to IPUs only after compiling, and wait until they are free."
     )
     compile_only: bool = _poplar(
-        False, boolean, "Fill executable-cache-path without IPUs attached, and stop."
+        False, boolean, "Compile into executable-cache-path and stop. This needs no IPUs."
     )
-    executable_cache_path: str | None = _poplar(None, text, "Folder that keeps compiled programs.")
+    executable_cache_path: str | None = _poplar(
+        None, text, "A folder in which compiled programs are kept for later runs."
+    )
     ipu_version: str = option(
         "ipu2",
         Choice("ipu2", "ipu21", "ipu1"),
-        "The chip that memory is estimated for, and that is compiled for when none is attached.",
+        "The IPU generation that memory is estimated for, and that is compiled for when no IPU is "
+        "attached.",
         may_change=True,
     )
-    prefetch_depth: int = _poplar(1, integer(), "Micro-batches that the infeed holds ready.")
+    prefetch_depth: int = _poplar(
+        1, integer(), "The number of micro-batches that the host keeps ready for the IPU."
+    )
     accelerator_side_reduction: bool = _poplar(
         False, boolean, "Sum a pipeline's metrics on the IPU, once per weight update."
     )
     validation_num_replicas: int | None = _poplar(
-        None, integer(), "Replicas that validate; as many as the training IPUs hold if not given."
+        None,
+        integer(),
+        "The number of replicas for validation. The default is as many as fit on the training "
+        "IPUs.",
     )
     eight_bit_transfer: bool = option(
-        False, boolean, "Always in effect: images reach the device as 8 bits.", may_change=True
+        False,
+        boolean,
+        "Accepted for Graphcore's recipes. Images always reach the device as 8 bits.",
+        may_change=True,
     )
     accelerator_side_preprocess: bool = option(
-        False, boolean, "Always in effect: the device normalizes the pixels.", may_change=True
+        False,
+        boolean,
+        "Accepted for Graphcore's recipes. The device always normalizes the pixels.",
+        may_change=True,
     )
     fused_preprocessing: bool = option(
-        False, boolean, "Always in effect: normalizing is part of the model.", may_change=True
+        False,
+        boolean,
+        "Accepted for Graphcore's recipes. Normalizing the pixels is always part of the model.",
+        may_change=True,
     )

@@ -18,23 +18,38 @@ _COUNT, _GLOBAL = "gradient-accumulation-count", "global-batch-size"
 class BatchSettings:
     title = "Batch"
 
-    micro_batch_size: int = option(1, integer(), "Images that are normalized together.")
+    micro_batch_size: int = option(
+        1,
+        integer(),
+        "The number of images in one forward pass. Batch norm normalizes them together.",
+    )
     num_replicas: int = option(
-        1, integer(), "Replicas over all workers; emulated off an IPU.", may_change=True
+        1,
+        integer(),
+        "The number of copies of the model that train in parallel, over all workers. A CPU or GPU "
+        "emulates those that it has no device for.",
+        may_change=True,
     )
     gradient_accumulation_count: int = option(
-        1, integer(), "Micro-batches per replica and weight update.", may_change=True
+        1,
+        integer(),
+        "The number of micro-batches that each replica processes for one weight update.",
+        may_change=True,
     )
     global_batch_size: int = option(
-        None, integer(), "Images per weight update; an alternative to the accumulation count."
+        None,
+        integer(),
+        "The number of images in one weight update. Give this or gradient-accumulation-count.",
     )
     dbn_replica_group_size: int = option(
-        1, integer(), "Replicas whose micro-batches are normalized as one."
+        1,
+        integer(),
+        "Distributed batch norm: the number of replicas whose micro-batches are normalized as one.",
     )
     validation_micro_batch_size: int | None = option(
         None,
         integer(),
-        "Images that are scored together; as in training if not given.",
+        "The number of images that are scored together. The default is micro-batch-size.",
         may_change=True,
     )
 
@@ -92,18 +107,30 @@ class PrecisionSettings:
     precision: str = option(
         "auto",
         Choice("auto", "32.32", "bf16.32", "16.32", "16.16"),
-        "Compute bits, then weight bits. auto is the fastest safe one on the device.",
+        "The number format for computing, then that of the weights: 16.32 computes in float16 and "
+        "keeps float32 weights. auto picks the fastest safe one for the device.",
     )
-    loss_scaling: float = option(0.0, number(), "A fixed loss scale; 0 for none.")
+    loss_scaling: float = option(
+        0.0,
+        number(),
+        "A fixed factor on the loss, which keeps float16 gradients from underflowing; 0 means "
+        "none.",
+    )
     auto_loss_scaling: bool = option(
-        False, boolean, "Adapt the loss scale, in place of a fixed one. Implies nanoo."
+        False,
+        boolean,
+        "Adapt the loss scale during training, in place of a fixed one. This implies nanoo.",
     )
     stochastic_rounding: str = option(
         "ON",
         Choice("ON", "OFF", "REPLICA_IDENTICAL_ONLY", synonyms={"true": "ON", "false": "OFF"}),
-        "How float16 weights round.",
+        "Whether updates to float16 weights are rounded stochastically.",
     )
-    nanoo: bool = option(False, boolean, "float16 overflow gives NaN instead of saturating.")
+    nanoo: bool = option(
+        False,
+        boolean,
+        "NaN on overflow: a float16 overflow gives NaN instead of the largest finite value.",
+    )
     fp_exceptions: bool = option(False, boolean, "Stop at the first overflow or invalid value.")
 
     @property
@@ -136,9 +163,15 @@ class LossSettings:
     title = "Loss"
 
     label_smoothing: float = option(
-        0.0, number(most=1), "Share of a label spread over all classes."
+        0.0,
+        number(most=1),
+        "The fraction of each label's probability that is spread over all classes.",
     )
-    confidence_penalty: float = option(0.0, number(), "Adds this times the confidence to the loss.")
+    confidence_penalty: float = option(
+        0.0,
+        number(),
+        "Add this coefficient times the model's confidence, from 0 to 1, to the loss.",
+    )
 
 
 @dataclass(frozen=True)
@@ -148,7 +181,8 @@ class RuntimeSettings:
     device: str = option(
         "auto",
         Choice("auto", "ipu", "ipu-model", "gpu", "cpu"),
-        "Where to run. auto takes the best one present; a named one never falls back.",
+        "Where to run. auto takes the best device present, and ipu-model is the Poplar SDK's "
+        "simulator. It is an error if a named device is missing.",
         may_change=True,
     )
     deterministic: bool = option(
@@ -157,7 +191,8 @@ class RuntimeSettings:
     cpu_kernels: str = option(
         "auto",
         Choice("auto", "native", "tensorflow"),
-        "native are ours, which need a C++ compiler; auto takes them if it can.",
+        "Which convolution and batch-norm kernels a CPU runs. native means ours, which need a C++ "
+        "compiler. auto takes them if they can be built.",
         may_change=True,
     )
     batch: BatchSettings = part(BatchSettings)

@@ -15,10 +15,17 @@ from ipu_train.rewrites.deferred import defer_batch_norm
 
 
 def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
-    """Sets the moving statistics to those pooled over `batches`, in place.
+    """Sets a model's moving statistics to the mean and variance over some batches, in place.
 
-    Each batch is an input of the model, or a tuple that starts with one, as in `fit`. Batches may
-    differ in size. Frozen layers keep their statistics.
+    Its other weights stay as they are, and frozen layers keep their statistics.
+
+    Args:
+        model: A model with stock or deferred batch norms.
+        batches: A list or a finite `tf.data.Dataset`. Each batch is an input of the model, or a
+            tuple that starts with one, as in `fit`. Batches may differ in size.
+
+    Example:
+        ipu_train.recalibrate(model, tf.data.Dataset.from_tensor_slices(x).batch(32).take(100))
     """
     if isinstance(batches, np.ndarray) or tf.is_tensor(batches):
         raise ValueError(

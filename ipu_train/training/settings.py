@@ -19,15 +19,22 @@ class RunSettings:
     title = "Run"
 
     run_dir: str | None = option(
-        None, text, "Where results go; runs/RECIPE if not given.", may_change=True
+        None, text, "The folder for the results. The default is runs/RECIPE.", may_change=True
     )
-    num_epochs: int = option(1, integer(), "Passes over the data. A resumed run may take more.")
+    num_epochs: int = option(
+        1, integer(), "The number of passes over the data. You may raise it to continue a run."
+    )
     weight_updates_per_epoch: int = option(
-        -1, integer(-1), "Length of an epoch; -1 for as many updates as the data fills."
+        -1,
+        integer(-1),
+        "The length of an epoch in weight updates; -1 means as many as the data fills.",
     )
-    training: bool = option(True, boolean, "Train. If false, only validate.")
+    training: bool = option(True, boolean, "Train the model. If false, only validate it.")
     seed: int | None = option(
-        None, integer(0, 2**32 - 1), "Fixes weights, order and augmentation; drawn if not given."
+        None,
+        integer(0, 2**32 - 1),
+        "Fixes the initial weights, the order of the images, the augmentation and dropout. By "
+        "default a random seed is drawn.",
     )
 
     def check(self) -> None:
@@ -39,20 +46,31 @@ class RunSettings:
 class ValidationSettings:
     title = "Validation"
 
-    validation: bool = option(True, boolean, "Score the validation images.", may_change=True)
+    validation: bool = option(
+        True, boolean, "Score the model on the validation images.", may_change=True
+    )
     target_accuracy: float = option(
-        0.759, number(most=1), "The accuracy for sweep and mlperf-logging.", may_change=True
+        0.759,
+        number(most=1),
+        "The validation accuracy that sweep and mlperf-logging report on.",
+        may_change=True,
     )
     sweep: bool = option(
-        False, boolean, "Report the epochs and time to the target accuracy.", may_change=True
+        False,
+        boolean,
+        "Report how many epochs and seconds it took to reach target-accuracy.",
+        may_change=True,
     )
     mlperf_logging: bool = option(
-        False, boolean, "As sweep, and log MLLOG lines for each validation.", may_change=True
+        False,
+        boolean,
+        "Do what sweep does, and also print an MLLOG line for each validation.",
+        may_change=True,
     )
     checkpoint_input_dir: str | None = option(
         None,
         text,
-        "Validate each checkpoint in this folder. Needs training false.",
+        "Validate each checkpoint in this folder. This needs --training false.",
         may_change=True,
     )
 
@@ -72,19 +90,29 @@ class LogSettings:
     title = "Logs and checkpoints"
 
     logs_per_epoch: float = option(
-        1.0, number(), "May be a fraction, such as 1/4; 0 for never.", may_change=True
+        1.0,
+        number(),
+        "How often per epoch to log the metrics. It may be a fraction such as 1/4, or 0 for never.",
+        may_change=True,
     )
     ckpts_per_epoch: float = option(
-        1.0, number(), "Checkpoints, each validated; a fraction, or 0 for none.", may_change=True
+        1.0,
+        number(),
+        "How often per epoch to save a checkpoint and validate it. It may be a fraction such as "
+        "1/4, or 0 for never.",
+        may_change=True,
     )
     first_ckpt_epoch: float = option(
-        0.0, number(), "The epoch from which checkpoints are counted.", may_change=True
+        0.0, number(), "The epoch at which the regular checkpoints begin.", may_change=True
     )
     checkpoint_output_dir: str | None = option(
         None, text, "Also keep every checkpoint in this folder.", may_change=True
     )
     ckpt_all_instances: bool = option(
-        False, boolean, "Every worker writes to checkpoint-output-dir.", may_change=True
+        False,
+        boolean,
+        "Make every worker write to checkpoint-output-dir, not only the first.",
+        may_change=True,
     )
     clean_dir: bool = option(
         False, boolean, "Delete this run's checkpoints once it is finished.", may_change=True
@@ -92,7 +120,7 @@ class LogSettings:
     profile: bool = option(
         False,
         boolean,
-        "First show where an update's time goes, in profile.txt too.",
+        "Before training, show where the time of an update goes, and save that as profile.txt.",
         may_change=True,
     )
     mirrors: MirrorSettings = part(MirrorSettings)

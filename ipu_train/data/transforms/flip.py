@@ -15,7 +15,10 @@ class Flip(BatchTransform):
     stream = GEOMETRY
 
     flip: bool | None = option(
-        None, boolean, "Mirror half the training images; on except for MNIST and Fashion-MNIST."
+        None,
+        boolean,
+        "Mirror half of the training images from left to right. By default this is on, except for "
+        "MNIST and Fashion-MNIST.",
     )
 
     def is_on(self) -> bool:

@@ -24,10 +24,11 @@ class RandomCrop(Crop):
     random_crop: bool | None = option(
         None,
         boolean,
-        "Train on a random part of each picture, resized; on for imagenet and folder.",
+        "Train on a random part of each image, resized to the input size. By default this is on "
+        "for imagenet and folder.",
     )
     min_crop_area: float = option(
-        0.05, number(0.001, 1), "The least share of a picture that random-crop keeps."
+        0.05, number(0.001, 1), "The smallest fraction of an image's area that random-crop keeps."
     )
 
     def is_on(self) -> bool:

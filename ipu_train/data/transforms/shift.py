@@ -15,7 +15,10 @@ class Shift(BatchTransform):
     stream = GEOMETRY
 
     crop_padding: int | None = option(
-        None, integer(0, 1024), "Pixels to pad by before a random crop; 4 for CIFAR, else 0."
+        None,
+        integer(0, 1024),
+        "Shift each training image at random by up to this many pixels, padding with black. The "
+        "default is 4 for CIFAR and 0 for other data.",
     )
 
     def is_on(self) -> bool:

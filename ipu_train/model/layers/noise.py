@@ -113,7 +113,22 @@ class Noise(keras.layers.Layer):
 
 @keras.utils.register_keras_serializable("ipu_train")
 class NoiseInjector(Noise):
-    """Adds `n`, or `|n|` if `absolute`. Noise on a gradient follows our optimizers' loss scale."""
+    """In training, adds random noise `n` to each value. At inference it changes nothing.
+
+    Noise on a gradient follows the loss scale of our optimizer wrappers.
+
+    Args:
+        scale: The standard deviation of `n`, or its bound if `uniform`.
+        uniform: Whether `n` is uniform between `-scale` and `scale`, instead of normal.
+        absolute: Whether to add `|n|` instead of `n`.
+        forwards: Whether the activations get the noise.
+        backwards: Whether their gradients get the same noise.
+        seed: Fixes the noise. By default it is drawn from Python's `random`.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Example:
+        noisy = ipu_train.NoiseInjector(scale=0.1)(tf.ones((2, 8)), training=True)
+    """
 
     def __init__(
         self,
@@ -137,7 +152,19 @@ class NoiseInjector(Noise):
 
 @keras.utils.register_keras_serializable("ipu_train")
 class NoiseMultiplier(Noise):
-    """Multiplies by `exp(n)`."""
+    """In training, multiplies each value by `exp(n)` for random `n`. Inference is unchanged.
+
+    Args:
+        scale: The standard deviation of `n`, or its bound if `uniform`.
+        uniform: Whether `n` is uniform between `-scale` and `scale`, instead of normal.
+        forwards: Whether the activations get the noise.
+        backwards: Whether their gradients get the same noise.
+        seed: Fixes the noise. By default it is drawn from Python's `random`.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Example:
+        noisy = ipu_train.NoiseMultiplier(scale=0.2)(tf.ones((2, 8)), training=True)
+    """
 
     def __init__(
         self,

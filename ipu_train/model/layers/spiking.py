@@ -13,13 +13,21 @@ from ipu_train.optimizers.float16 import widened
 
 @keras.utils.register_keras_serializable("ipu_train")
 class LIF(keras.layers.Layer):
-    """Leaky integrate-and-fire neurons, from input currents to spikes of 0 or 1.
+    """Leaky integrate-and-fire neurons, from input currents to spikes of 0 or 1. Axis 1 is time.
 
     Each step, the potential is `decay` times the last one plus the input. From `threshold` up the
-    neuron fires, and its potential is reset to 0.
+    neuron fires, and its potential is reset to 0. No gradient flows through the decision to reset.
 
-    A spike's gradient is a triangle of area 1 that reaches `surrogate_width` to either side of the
-    threshold. No gradient flows through the decision to reset.
+    Args:
+        threshold: The potential at which a neuron fires.
+        decay: The share of its potential that a neuron keeps from one step to the next.
+        surrogate_width: A spike's gradient is a triangle of area 1 that reaches this far to either
+            side of the threshold.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Example:
+        >>> ipu_train.LIF()(tf.fill((1, 4), 0.6)).numpy().tolist()
+        [[0.0, 0.0, 1.0, 0.0]]
     """
 
     def __init__(

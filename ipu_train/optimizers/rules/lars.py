@@ -72,6 +72,8 @@ class LARSIpuOptimizer(LARS):
             `conv1/kernel`, holds a match is not decayed.
         exclude_from_layer_adaptation: The same, for weights that get neither ratio nor decay.
         use_nesterov: Whether the momentum is Nesterov's.
+        **kwargs: Those of the installed Keras's optimizers. Keras 3 has no `decay` or
+            `gradient_transformers`.
 
     Example:
         ipu_train.LARSIpuOptimizer(2.0, exclude_from_layer_adaptation=["beta", "gamma", "bias"])

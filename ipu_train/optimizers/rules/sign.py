@@ -48,7 +48,21 @@ class SignRule(UpdateRule):
 
 @keras.utils.register_keras_serializable("ipu_train")
 class AddSignClip(SignRule):
-    """The gain is `alpha + agreement`."""
+    """AddSign (Bello et al., 2017), with a soft limit on the length of a step.
+
+    With `m = mu * m + g`, the direction is `d = g * (alpha + sign(g) * sign(m))`, and the step is
+    `-learning_rate * d / (1 + softplus(|d| / clip - 1))`. The norm is over all weights together.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        mu: The decay of the gradients' history `m`.
+        alpha: The gain before the signs' agreement, 1 or -1, is added.
+        clip: No step is longer than this times the learning rate.
+        **kwargs: Those of any Keras optimizer, such as `global_clipnorm`.
+
+    Example:
+        optimizer = ipu_train.AddSignClip(learning_rate=0.1, clip=2.0)
+    """
 
     def __init__(
         self,
@@ -66,7 +80,21 @@ class AddSignClip(SignRule):
 
 @keras.utils.register_keras_serializable("ipu_train")
 class PowerSignClip(SignRule):
-    """The gain is `alpha ** agreement`."""
+    """PowerSign (Bello et al., 2017), with a soft limit on the length of a step.
+
+    With `m = mu * m + g`, the direction is `d = g * alpha ** (sign(g) * sign(m))`, and the step is
+    `-learning_rate * d / (1 + softplus(|d| / clip - 1))`. The norm is over all weights together.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        mu: The decay of the gradients' history `m`.
+        alpha: The gain where the signs agree. Where they differ, it is `1 / alpha`.
+        clip: No step is longer than this times the learning rate.
+        **kwargs: Those of any Keras optimizer, such as `global_clipnorm`.
+
+    Example:
+        optimizer = ipu_train.PowerSignClip(learning_rate=0.1, clip=2.0)
+    """
 
     def __init__(
         self,
