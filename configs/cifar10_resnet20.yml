@@ -9,7 +9,7 @@ micro-batch-size: 32
 global-batch-size: 128
 optimizer-params: {momentum: 0.9, nesterov: true}
 learning-rate: 0.1
-lr-schedule: polynomial  # Of power 1: a straight line down to zero.
+lr-schedule: polynomial  # With the default power of 1, a straight line down to zero.
 lr-warmup-params: {warmup_mode: shift, warmup_epochs: 1}
 l2-regularization: 5e-4
 label-smoothing: 0.1

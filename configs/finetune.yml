@@ -1,5 +1,5 @@
-# ResNet-18 from ImageNet weights, on your own pictures. Needs only --dataset-path.
-# Measured on two Zen 3 cores: 85.2% in 9 min, on 2,000 enlarged CIFAR-10 pictures.
+# ResNet-18 from ImageNet weights, on your own images. Needs only --dataset-path.
+# Measured on two Zen 3 cores: 85.2% in 9 min, on 2,000 enlarged CIFAR-10 images.
 dataset: folder
 model-name: resnet18
 init-from: imagenet

@@ -1,5 +1,5 @@
 # ResNet-50 on ImageNet for a POD16: SGD, four pipelines of four IPUs.
-# Not measured: accuracy, speed and fit in IPU memory. The usual mark for this network is 76%.
+# Not measured: accuracy, speed and fit in IPU memory. This network usually reaches about 76%.
 dataset: imagenet
 model-name: resnet50
 num-epochs: 90

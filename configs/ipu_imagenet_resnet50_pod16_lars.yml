@@ -13,7 +13,7 @@ lr-schedule: polynomial
 lr-schedule-params: {initial_learning_rate: 3e-3, end_learning_rate_ratio: 1e-5, power: 2}
 lr-warmup-params: {warmup_mode: shift, warmup_epochs: 2}
 
-# The stages share one IPU, and only set where activations are recomputed from.
+# All stages share one IPU. The splits only mark the activations that recomputation keeps.
 pipeline-schedule: Sequential
 pipeline-splits: [conv2_block1_out, conv2_block3_out, conv3_block1_out, conv3_block3_out,
                   conv4_block1_out, conv4_block4_out]

@@ -1,30 +1,73 @@
 """The README's examples run, and the manual keeps up with the code."""
 
+import doctest
+import inspect
 import json
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
+import ipu_train
+from ipu_train.compat import keras
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import named_variables, read
 from scripts import options_page
-from tests.commands import flags, write_pictures
+from tests.commands import flags, summary, write_pictures
 from tests.support import ROOT, needs_keras_3
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TWO_UPDATES = {
+    "num_epochs": 1,
+    "weight_updates_per_epoch": 2,
+    "micro_batch_size": 4,
+    "global_batch_size": 4,
+    "image_size": 12,
+    "device": "cpu",
+    "cpu_kernels": "tensorflow",
+    "ckpts_per_epoch": 0,
+    "recalibrate_batches": 0,
+    "validation_micro_batch_size": 250,
+}
+PUBLIC = {
+    **{name: getattr(ipu_train, name) for name in ipu_train.__all__},
+    **{
+        f"{cls.__name__}.{name}": member
+        for cls in (ipu_train.BatchConfig, ipu_train.Run)
+        for name, member in vars(cls).items()
+        if inspect.isfunction(member) and not name.startswith("_")
+    },
+}
+# The examples of these need a run's files, and so are only compiled.
+NEED_A_RUN = ("Run", "load_run", "train")
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+def block_with(phrase, page, language="python"):
+    (block,) = (block for block in blocks(page, language) if phrase in block)
+    return block
+
+
+def shrink_training(monkeypatch, **changes):
+    train = ipu_train.train
+    small = {**TWO_UPDATES, **changes}
+    # `setattr` would leave the lazily exported name behind in the package.
+    monkeypatch.setitem(
+        vars(ipu_train), "train", lambda *a, **given: train(*a, **{**given, **small})
+    )
+
+
 @needs_keras_3
 def test_the_library_example():
     names = {}
-    exec(blocks("README.md", "python")[0], names)
+    exec(block_with("wrap_optimizer", "README.md"), names)
     assert int(names["optimizer"].iterations) == 1024 // 64
     _, _, mean, variance = names["model"].layers[0].get_weights()
     assert (mean.mean(), variance.mean()) == pytest.approx((5, 4), abs=0.8)
@@ -34,9 +77,10 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     """As written, but small, and with random weights in place of the download."""
     source = Architecture("resnet18", (8, 8, 3), range(1000), {"name": "batch_norm"}, "imagenet")
     weights = read(named_variables(source.build(seed=0)))
-    monkeypatch.setattr("ipu_train.model.pretrained.imagenet_weights", lambda _: weights)
+    monkeypatch.setattr("ipu_train.model.starting.hub.download", lambda _: None)
+    monkeypatch.setattr("ipu_train.model.families.resnet.from_timm", lambda _: weights)
     write_pictures(Path("photos"), ("cat", "dog"), count=20)
-    (journey,) = (block for block in blocks("README.md", "sh") if "finetune" in block)
+    journey = block_with("finetune", "README.md", "sh")
     train, *others = (shlex.split(line)[1:] for line in journey.splitlines())
     small = flags(image_size=16, num_epochs=1, device="cpu", ckpts_per_epoch=0)
     assert "a new head" in cli.ok(*train, *small).err
@@ -44,6 +88,74 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     assert list(json.loads(scores)["per_class"]) == ["cat", "dog"]
     assert np.shape([row.split(",") for row in table.splitlines()]) == (21, 3)
     assert Path("served/saved_model.pb").is_file()
+
+
+@needs_keras_3
+def test_the_readmes_run_from_python(cli, monkeypatch):
+    shrink_training(monkeypatch)
+    names = {}
+    exec(block_with("ipu_train.train", "README.md"), names)
+    assert names["run"].summary["weight_updates"] == 2
+
+
+def test_the_example_model_file_trains_and_opens_without_its_code(cli):
+    page = "docs/own-models.md"
+    Path("mine.py").write_text(block_with("def build", page))
+    commands = block_with("quickstart", page, "sh").splitlines()
+    train, evaluate = (shlex.split(line)[1:] for line in commands)
+    cli.ok(*train, *flags(**TWO_UPDATES))
+    Path("mine.py").unlink()
+    trained, scores = summary("runs/mine"), json.loads(cli.ok(*evaluate).out)
+    assert trained["weight_updates"] == 2
+    assert scores["validation_accuracy"] == pytest.approx(trained["validation_accuracy"], abs=0.002)
+
+
+@needs_keras_3
+def test_the_parameter_search(cli, monkeypatch):
+    """As written, but with two short trials of a small network."""
+    write_pictures(Path("photos"))
+    shrink_training(monkeypatch, model_name="toy_model", init_from=None)
+    names = {}
+    exec(block_with("optuna", "docs/python.md").replace("n_trials=20", "n_trials=2"), names)
+    study, best = names["study"], names["best"]
+    for trial in study.trials:
+        stored = cli.options("--config", best.path.parent / str(trial.number) / "config.yml")
+        assert stored["learning-rate"] == trial.params["learning_rate"]
+    assert len(study.trials) == 2
+    assert best.summary["validation_accuracy"] == study.best_value
+    assert best.summary["validation_examples"] == 4
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_docstring_names_each_argument_and_has_an_example(name):
+    public = PUBLIC[name]
+    text, _, example = inspect.cleandoc(public.__doc__).partition("\nExample:\n")
+    assert name.rpartition(".")[2] in example or public is ipu_train.Run
+    code = doctest.script_from_examples(example) if ">>>" in example else textwrap.dedent(example)
+    compile(code, name, "exec")
+    function = vars(public).get("__init__") if inspect.isclass(public) else public
+    # A user makes neither a Run nor an error.
+    if function is not None and public is not ipu_train.Run:
+        section = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
+        entries = re.findall(r"^    (\S[\w*, ]*):", section, re.MULTILINE)
+        described = {word for entry in entries for word in re.findall(r"\w+", entry)}
+        assert described == set(inspect.signature(function).parameters) - {"self"}
+
+
+@needs_keras_3
+@pytest.mark.parametrize("name", [x for x in PUBLIC if not x.startswith(NEED_A_RUN)])
+def test_a_library_docstrings_example_runs(name, cli):
+    example = inspect.cleandoc(PUBLIC[name].__doc__).partition("\nExample:\n")[2]
+    model = keras.Sequential([keras.Input((8,)), ipu_train.BatchNormIPU(momentum=0.0)])
+    model.save("model.keras")
+    x = np.random.default_rng(0).random((64, 8), np.float32)
+    names = {"ipu_train": ipu_train, "keras": keras, "tf": tf, "model": model, "x": x, "y": x}
+    names["batch_config"] = ipu_train.BatchConfig(8, gradient_accumulation_count=2)
+    if ">>>" in example:
+        test = doctest.DocTestParser().get_doctest(example, names, name, None, 0)
+        assert not doctest.DocTestRunner().run(test).failed
+    else:
+        exec(textwrap.dedent(example), names)
 
 
 @pytest.mark.parametrize("page", ["docs/recipes.md", "docs/experimental.md"])
@@ -60,3 +172,11 @@ def test_the_options_page_is_up_to_date():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
     assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_links_to_sections_lead_to_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text("utf-8")):
+        text = (page.parent / (target or page.name)).read_text("utf-8").lower()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
