@@ -38,7 +38,7 @@ def test_ratios_are_taken_within_rounds_against_the_faster_pytorch(tmp_path):
     ],
 )
 def test_bfloat16_is_measured_where_the_cpu_has_it(monkeypatch, bfloat16, expected):
-    monkeypatch.setattr(speed, "cpu_has_bfloat16", lambda: bfloat16)
+    monkeypatch.setattr(speed, "has_bfloat16", lambda: bfloat16)
     cases = speed.chosen_cases(argparse.Namespace(micro_batch_size=None, updates=2, only=None))
     assert [(case.precision, case.micro_batch_size) for case in cases] == expected
 

@@ -12,19 +12,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from ipu_train.data.catalog import CATALOG
 
 from ipu_train.data.loading import load_data
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.sources import cifar, mnist
+from ipu_train.data.sources import SOURCES, cifar, mnist
 from ipu_train.errors import UserError
-from ipu_train.training.settings import Settings
-from tests.commands import short_run, write_mnist
+from tests.commands import settings_of, short_run, write_mnist
+
+FILES = {"mnist": mnist.MNIST, "cifar10": cifar.CIFAR10, "cifar100": cifar.CIFAR100}
 
 
 def load(dataset, path):
-    return load_data(Settings(dataset=dataset, dataset_path=str(path)))
+    return load_data(settings_of(dataset=dataset, dataset_path=path).data, 0, validates=True)
 
 
 def contents(split, side):
@@ -63,9 +63,7 @@ def test_idx_files_in_the_folder_or_below(tmp_path, gzipped, below):
 
 @pytest.mark.parametrize(("dataset", "label_bytes"), [("cifar10", 1), ("cifar100", 2)])
 def test_cifar_planes_and_fine_labels(tmp_path, dataset, label_bytes):
-    records = write_cifar(
-        tmp_path / CATALOG[dataset].folders[0], CATALOG[dataset].files, label_bytes
-    )
+    records = write_cifar(tmp_path / FILES[dataset].folders[0], FILES[dataset].files, label_bytes)
     images, labels = contents(load(dataset, tmp_path).validation, 32)
     assert (labels == records[:, label_bytes - 1]).all()
     assert images[3, 5, 7, 2] == records[3, label_bytes + 2 * 1024 + 5 * 32 + 7]
@@ -148,7 +146,8 @@ def home(tmp_path, monkeypatch):
             ).hexdigest()
             for path in sorted(served.iterdir())
         }
-        monkeypatch.setitem(CATALOG, dataset, replace(CATALOG[dataset], md5_by_url=checksums))
+        files = replace(FILES[dataset], md5_by_url=checksums)
+        monkeypatch.setitem(SOURCES, dataset, replace(SOURCES[dataset], load=files.load))
 
     yield served, publish
     server.shutdown()

@@ -15,9 +15,11 @@ from PIL import Image
 import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.starting.reading import read_starting_weights
+from ipu_train.model.starting.reading import read_starting_weights, read_weights_file
 from ipu_train.model.weights import named_variables, write
 from ipu_train.normalization.group_norm import GroupNormalization
+from ipu_train.rewrites.classifier import flat_classifier
+from ipu_train.rewrites.stock import stock
 from tests.commands import final_state, short_run, summary, write_pictures
 from tests.support import SHARED, assert_all_close, needs_keras_2, needs_shared
 
@@ -164,14 +166,13 @@ def write_checkpoint(path, weights, weightless_layers=("input_1",)):
 def logits_from(source, model_name, norm, images, classes=10):
     # Always the wrong one, so the right one has to come with the weights.
     pixel_norm = "per_image" if images.shape[-1] == 1 else "unit"
-    start = read_starting_weights(str(source), model_name)
     wanted = Architecture(model_name, images.shape[1:], range(classes), norm, pixel_norm)
+    start = read_starting_weights(str(source), wanted)
     if start.classes:
         wanted = wanted.with_conventions({"classes": start.classes})
     architecture = start.adapt(wanted, None)
-    model = architecture.build(stock=True)
-    variables = named_variables(model)
-    write(variables, start.fitted_to(variables, architecture, may_replace_head=False))
+    model = stock(flat_classifier(architecture))
+    write(named_variables(model), start.fitted_to(model, architecture, may_replace_head=False))
     return np.array(model(np.float32(images), training=False))
 
 
@@ -211,7 +212,7 @@ def test_a_fourth_input_channel_changes_nothing_in_a_real_checkpoint(tmp_path):
         del file[name]
         file[name] = kernel
     oracle, images = Oracle("cifar_resnet8", BATCH_NORM), pixels(3, 32)
-    oracle.weights = read_starting_weights(str(real), oracle.model).weights
+    oracle.weights = read_weights_file(real).weights
     for path in (real, padded):
         actual = logits_from(path, oracle.model, BATCH_NORM, images)
         assert_same_logits(actual, oracle.logits(images))

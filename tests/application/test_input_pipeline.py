@@ -6,17 +6,23 @@ import tensorflow as tf
 
 from ipu_train.compat import keras_api
 from ipu_train.data.pipeline import TrainingStream, plain_batches
-from ipu_train.data.preprocessing import NUM_DRAWS, Preprocessing
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.splits import ArraySplit, ImageData
+from ipu_train.data.transforms.base import GEOMETRY
+from ipu_train.data.transforms.flip import Flip
+from ipu_train.data.transforms.random_crop import RandomCrop
+from ipu_train.data.transforms.shift import Shift
 from ipu_train.training.job import architecture_for
-from ipu_train.training.settings import Settings
+from tests.commands import settings_of
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)
-FRAMING = Preprocessing(6, 6, crop_padding=2, flip=True)
+PREPROCESSING, TRANSFORMS = Preprocessing(6, 6), (Shift(2), Flip(True))
 
 
 def stream(**changes):
-    whole = TrainingStream(ArraySplit(IMAGES, np.arange(26)), FRAMING, 3, True, 3, 8)
+    whole = TrainingStream(
+        ArraySplit(IMAGES, np.arange(26)), 26, PREPROCESSING, TRANSFORMS, 3, True, 3, 8
+    )
     return replace(whole, **changes)
 
 
@@ -60,11 +66,10 @@ def test_augmented_images_are_all_the_crops_and_flips():
 def test_random_crops_stay_within_the_area_and_aspect():
     rows, columns = np.mgrid[:200, :250]
     picture = tf.constant(np.dstack([rows, columns, rows]), tf.uint8)
-    framing, areas = Preprocessing(256, 256, min_crop_area=0.05), []
-    for draws in np.random.default_rng(0).random((60, NUM_DRAWS), np.float32):
-        height, width = (
-            np.ptp(framing.random_crop(picture, tf.constant(draws)).numpy()[..., :2], (0, 1)) + 1.0
-        )
+    transform, areas = RandomCrop(True, min_crop_area=0.05), []
+    for draws in np.random.default_rng(0).random((60, GEOMETRY.width), np.float32):
+        cropped = transform.crop(picture, tf.constant(draws), Preprocessing(256, 256))
+        height, width = np.ptp(cropped.numpy()[..., :2], (0, 1)) + 1.0
         assert 0.73 < width / height < 1.36
         areas.append(height * width / 50_000)
     assert 0.048 < min(areas) < 0.15
@@ -74,9 +79,7 @@ def test_random_crops_stay_within_the_area_and_aspect():
 def test_validation_takes_the_centre():
     picture = np.zeros((16, 30, 3), np.uint8)
     picture[1:15, 8:22] = 200
-    assert (
-        Preprocessing(8, 8, centre_share=224 / 256).framed(tf.constant(picture)).numpy() == 200
-    ).all()
+    assert (Preprocessing(8, 8, centre_share=224 / 256)(tf.constant(picture)).numpy() == 200).all()
 
 
 def test_no_pipeline_starts_the_autotuner():
@@ -84,7 +87,7 @@ def test_no_pipeline_starts_the_autotuner():
     keras_api.disable_autotuning(untuned)
     assert untuned != tf.data.Options()
     assert stream().numbered(2, [0], 0).options() == untuned
-    assert plain_batches(stream().split, FRAMING, np.arange(4), 2).options() == untuned
+    assert plain_batches(stream().split, PREPROCESSING, np.arange(4), 2).options() == untuned
 
 
 @pytest.mark.parametrize(
@@ -97,5 +100,5 @@ def test_no_pipeline_starts_the_autotuner():
     ],
 )
 def test_pixel_norm_overrides_the_data_sets(dataset, chosen, expected):
-    settings = Settings(dataset=dataset, pixel_norm=chosen)
+    settings = settings_of(dataset=dataset, pixel_norm=chosen)
     assert architecture_for(settings, ImageData(None, None, "ab")).pixel_norm == expected

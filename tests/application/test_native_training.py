@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from ipu_train.runtime.fusion import chains
 
 from ipu_train.compat import keras, keras_api
 from ipu_train.compat.common import KERAS_3
-from ipu_train.kernels import build, kernels
+from ipu_train.kernels import binding, build
 from ipu_train.model.architecture import Architecture
+from ipu_train.rewrites.accelerated import uses_kernels
+from ipu_train.rewrites.fusion import FusedNorm, fused
 from ipu_train.rewrites.stages import split_into_stages
 from ipu_train.runtime.portable.forward import Forward
 from tests.commands import final_state, short_run, summary
@@ -46,11 +47,14 @@ def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits):
     oracle.set_weights(model.get_weights())
     rng = np.random.default_rng(0)
     images, upstream = images_clear_of_kinks(oracle, rng), rng.normal(size=(4, 10))
-    forward = Forward(split_into_stages(model, splits), kernels.open_kernels("native", 2))
+    forward = Forward(model, 0, binding.open_kernels("native", 2), split_into_stages(model, splits))
     results = []
-    for run, owner in ((forward, model), (oracle, oracle)):
+    for run, owner in (
+        (lambda x: forward(x, key=0)[0], model),
+        (functools.partial(oracle, training=True), oracle),
+    ):
         with tf.GradientTape() as tape:
-            logits = run(images, training=True)
+            logits = run(images)
         variables = [keras_api.tf_variable(v) for v in owner.trainable_variables]
         results.append([logits, *tape.gradient(logits, variables, tf.cast(upstream, logits.dtype))])
     for ours, exact in zip(*results):
@@ -76,20 +80,24 @@ def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
 )
 def test_a_sum_fuses_with_one_of_its_arms_and_within_a_stage(splits, expected):
     stage = split_into_stages(network("resnet18"), splits)[0]
-    found = chains(stage, lambda layer: layer.name in ("conv3_block1_2_bn", "conv3_block1_0_bn"))
-    names = [[layer.name[len("conv3_block1_") :] for layer in chain.layers] for chain in found]
-    fused = [x for chain, x in zip(found, names) if chain.layers[0].name.startswith("conv3_block1")]
-    assert sorted(x for x in fused if x[0] in ("2_bn", "0_bn")) == sorted(expected)
-    assert sum(len(chain.layers) for chain in found) == len(stage.layers)
+    arms = ("conv3_block1_2_bn", "conv3_block1_0_bn")
+    model = fused(stage.as_model("stage"), lambda layer: layer.name in arms, lambda *_: None)
+    nodes, found = keras_api.graph_nodes(model), []
+    for node in (x for x in nodes if x.operation.name in arms):
+        relu = isinstance(node.operation, FusedNorm) and node.operation.relu
+        name = node.operation.name[len("conv3_block1_") :]
+        found.append([name, *["add"] * (len(node.inputs) - 1), *["out"] * relu])
+    assert sorted(found) == sorted(expected)
+    assert len(nodes) + sum(len(chain) - 1 for chain in found) == len(stage.layers)
 
 
 @needs_keras_3
 @pytest.mark.parametrize("instructions", [False, True])
 def test_wide_convolutions_are_left_to_bfloat16_instructions(monkeypatch, instructions):
-    monkeypatch.setattr(kernels, "cpu_has_bfloat16", lambda: instructions)
-    model, native = network("resnet18", policy="mixed_bfloat16"), kernels.open_kernels("native", 1)
-    assert native.convolves(model.get_layer("conv2_block1_1_conv"))
-    assert native.convolves(model.get_layer("conv3_block1_1_conv")) is not instructions
+    monkeypatch.setattr(binding, "has_bfloat16", lambda: instructions)
+    model, native = network("resnet18", policy="mixed_bfloat16"), binding.open_kernels("native", 1)
+    assert uses_kernels(model.get_layer("conv2_block1_1_conv"), native)
+    assert uses_kernels(model.get_layer("conv3_block1_1_conv"), native) is not instructions
 
 
 @pytest.fixture

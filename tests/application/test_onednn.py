@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ipu_train import api, cpu
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
 from ipu_train.model.architecture import build_model, logits_of
 from ipu_train.runtime import onednn
-from ipu_train.training.settings import Settings
+from tests.commands import settings_of
 
 ON = "1" if KERAS_3 else None
 
@@ -29,7 +30,14 @@ def test_the_choice_of_kernels(monkeypatch, flag, users_choice, options, expecte
     monkeypatch.setattr(onednn, "cpu_flags", lambda: {flag})
     environment = {"TF_ENABLE_ONEDNN_OPTS": users_choice} if users_choice else {}
     monkeypatch.setattr(os, "environ", environment)
-    onednn.choose_kernels(Settings(**{"micro_batch_size": 8, **options}))
+
+    def stop_before_loading(_, trained, __):
+        onednn.choose_kernels(trained)
+        raise SystemExit
+
+    monkeypatch.setattr(api, "start_tensorflow", stop_before_loading)
+    with pytest.raises(SystemExit):
+        api.train(**{"dataset": "cifar10", "micro_batch_size": 8, **options})
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == expected
 
 
@@ -37,7 +45,8 @@ def test_the_choice_of_kernels(monkeypatch, flag, users_choice, options, expecte
 def test_the_smallest_feature_map_is_the_networks(name):
     layers = build_model(name, (72, 72, 3), 2).layers
     smallest = min(x.output.shape[-2] for x in layers if isinstance(x, keras.layers.Conv2D))
-    assert onednn._smallest_feature_map(Settings(model_name=name, image_size=72)) == smallest
+    shapes = api._trained_shapes(settings_of(model_name=name, image_size=72))
+    assert shapes.smallest_feature_map == smallest
 
 
 def test_bfloat16_needs_both_the_instructions_and_onednn(monkeypatch):
@@ -46,9 +55,9 @@ def test_bfloat16_needs_both_the_instructions_and_onednn(monkeypatch):
         ({"avx512_bf16"}, "0", False),
         ({"avx512_bf16"}, "1", True),
     ]:
-        monkeypatch.setattr(onednn, "cpu_flags", flags.copy)
+        monkeypatch.setattr(cpu, "cpu_flags", flags.copy)
         monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", switch)
-        assert onednn.cpu_has_bfloat16() is expected
+        assert cpu.has_bfloat16() is expected
 
 
 @pytest.mark.parametrize(("count", "seen"), [(1, 2), (2, 2), (3, 3)])

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ipu_train.data import folder, pictures
+from ipu_train.data import picture_folders, pictures
 from ipu_train.data.loading import load_data
 from ipu_train.data.pictures import UnreadableError, read_picture
-from ipu_train.training.settings import Settings
 from tests.application.test_data_files import contents
-from tests.commands import run_python, short_run, summary, write_pictures
+from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 
 ORANGE, GREY, WHITE = (250, 120, 10), (100, 100, 100), (255, 255, 255)
 
@@ -22,8 +21,9 @@ def flat(mode, colour):
     return Image.new(mode, (9, 6), colour)
 
 
-def load(path, **options):
-    return load_data(Settings(dataset="folder", dataset_path=str(path), image_size=8, **options))
+def load(path, seed=0, **options):
+    settings = settings_of(dataset="folder", dataset_path=path, image_size=8, **options)
+    return load_data(settings.data, seed, validates=True)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_train_may_be_a_class(tmp_path):
 def test_the_cache_changes_no_pixel(tmp_path, monkeypatch):
     write_pictures(tmp_path)
     cached = contents(load(tmp_path).train, 8)[0]
-    monkeypatch.setattr(folder, "MAX_CACHE_BYTES", 3000)
+    monkeypatch.setattr(picture_folders, "MAX_CACHE_BYTES", 3000)
     assert (contents(load(tmp_path).train, 8)[0] == cached).all()
 
 

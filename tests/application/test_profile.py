@@ -28,16 +28,14 @@ def test_a_profile_is_shown_and_leaves_the_run_as_it_was(cli):
 
 
 def test_a_stalled_pipeline_is_named(cli, monkeypatch):
-    load = ArraySplit.load
+    decode = ArraySplit.decode
 
-    def stalled(*arguments, **keywords):
-        def wait(images, labels):
-            late = tf.numpy_function(lambda x: time.sleep(0.1) or x, [labels], labels.dtype)
-            return images, tf.ensure_shape(late, labels.shape)
+    def stalled(split, index):
+        images, labels = decode(split, index)
+        late = tf.numpy_function(lambda x: time.sleep(0.1) or x, [labels], labels.dtype)
+        return images, tf.ensure_shape(late, labels.shape)
 
-        return load(*arguments, **keywords).map(wait)
-
-    monkeypatch.setattr(ArraySplit, "load", stalled)
+    monkeypatch.setattr(ArraySplit, "decode", stalled)
     assert "The input pipeline does not keep up" in cli.train(profile=True, num_epochs=1).err
 
 

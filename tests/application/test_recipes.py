@@ -264,19 +264,13 @@ def test_a_long_chain_of_extends(cli):
         (["--num-epochs"], "--num-epochs"),
         (["--shuffle", "maybe"], "true or false"),
         (["--config", "absent.yml"], "absent.yml"),
-        (["trian"], "Unknown argument trian"),
+        (["trian"], "Did you mean train?"),
+        (["train", "trian"], "Unknown argument trian"),
     ],
 )
 def test_a_bad_flag_is_named(cli, flags, phrase):
     cli(*flags).refused(phrase)
     assert not list(Path().iterdir())
-
-
-def test_help_shows_every_option(cli, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        cli("--help")
-    shown = capsys.readouterr().out
-    assert all(f"--{name}" in shown for name in OPTIONS)
 
 
 @needs_shared

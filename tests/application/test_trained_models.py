@@ -9,13 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ipu_train.training.export import folded_model
 from PIL import Image
 
 from ipu_train.compat import keras_api
-from ipu_train.model import pretrained
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import resnet
 from ipu_train.model.weights import named_variables, read, write
+from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
+from ipu_train.rewrites.folded import folded
+from ipu_train.rewrites.stock import stock
 from tests.commands import final_state, run_python, short_run, summary, write_pictures
 from tests.support import assert_all_close
 
@@ -114,14 +116,16 @@ def test_folding_batch_norm_changes_no_logit():
     architecture = Architecture(
         "resnet18", (16, 16, 3), "abc", {"name": "batch_norm"}, "imagenet", True
     )
-    model, generator = architecture.build(stock=True, seed=0), np.random.default_rng(0)
+    model, generator = stock(flat_classifier(architecture, seed=0)), np.random.default_rng(0)
     weights = read(named_variables(model))
     weights.update(
         {k: generator.uniform(0.5, 1.2, v.shape) for k, v in weights.items() if "_bn/" in k}
     )
     write(named_variables(model), weights)
     images = np.float32(generator.uniform(0, 255, (2, 16, 16, 3)))
-    assert_all_close([folded_model(architecture, weights)(images)], [model(images)], 1e-4)
+    merged = folded(stock_classifier(architecture, weights))
+    assert not [layer for layer in merged.layers if layer.name.endswith("_bn")]
+    assert_all_close([merged(images)], [model(images)], 1e-4)
 
 
 @pytest.mark.parametrize("source", ["", keras_api.MODEL_FILE, "checkpoints/update-00000006.npz"])
@@ -168,7 +172,7 @@ def test_a_checkpoint_is_never_unpickled(cli):
 
 def test_timms_names_and_layouts():
     kernel = np.arange(24).reshape(2, 3, 1, 4)
-    weights = pretrained.from_timm(
+    weights = resnet.from_timm(
         {
             "layer2.0.downsample.0.weight": kernel,
             "layer4.1.bn2.running_var": np.ones(2),
