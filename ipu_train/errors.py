@@ -8,6 +8,8 @@ from typing import Iterable
 
 # Below this similarity, difflib's matches are mostly coincidence.
 _ALIKE = 0.8
+# One wrong character is a slip in a name as short as bn_1 too.
+_SHORT_NAME, _ONE_SLIP = 4, 0.75
 
 
 class UserError(ValueError):
@@ -38,9 +40,11 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     words = _words(given)
     by_words = {name: _words(name) for name in sorted(known, key=len)}
     spelled = {"-".join(parts): name for name, parts in by_words.items()}
+    text = "-".join(words)
+    cutoff = _ONE_SLIP if len(text) == _SHORT_NAME else _ALIKE
     likely = [
         *(x for x, parts in by_words.items() if len(parts) > 1 and words == [_initials(parts)]),
-        *(spelled[x] for x in difflib.get_close_matches("-".join(words), spelled, 1, _ALIKE)),
+        *(spelled[x] for x in difflib.get_close_matches(text, spelled, 1, cutoff)),
         *(x for x, parts in by_words.items() if words and parts[-len(words) :] == words),
     ]
     return f" Did you mean {likely[0]}?" if likely else ""
