@@ -1,0 +1,79 @@
+"""The shape of the source, as docs/architecture.md lays it out."""
+
+import ast
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "ipu_train"
+# From the top. The names on one line are on one level, and may import each other.
+LEVELS = """
+    __init__ __main__ _library
+    cli
+    api
+    training
+    results
+    runtime
+    rewrites
+    model
+    data
+    runs
+    optimizers
+    kernels
+    normalization
+    config
+    compat
+    arguments batch_config cpu errors files lazy logs python_version __version__
+"""
+DEPTH = {name: depth for depth, line in enumerate(LEVELS.splitlines()) for name in line.split()}
+SPIKING_FILES = {
+    "model/families/spiking_resnet.py",
+    "model/layers/spiking.py",
+    "normalization/td_batch_norm.py",
+}
+TABLES = {"_library.py", "model/families/__init__.py", "model/layers/__init__.py"}
+
+
+def sources():
+    return {
+        path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8"))
+        for path in PACKAGE.rglob("*.py")
+    }
+
+
+def imported_names(node):
+    """In full, and only those that are imported when the program runs."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        assert not node.level, "Imports are absolute."
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    for_types = isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING"
+    children = node.orelse if for_types else ast.iter_child_nodes(node)
+    return [name for child in children for name in imported_names(child)]
+
+
+def code_of(tree):
+    """Its names and strings, without comments and docstrings."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.dump(tree)
+
+
+def test_imports_point_down():
+    edges = {
+        (path, path.split("/")[0].partition(".")[0], [*name.split("."), "__init__"][1])
+        for path, tree in sources().items()
+        for name in imported_names(tree)
+        if name.split(".")[0] == "ipu_train"
+    }
+    assert ("cli/train.py", "cli", "api") in edges
+    assert [(path, used) for path, own, used in sorted(edges) if DEPTH[used] < DEPTH[own]] == []
+
+
+def test_nothing_outside_the_family_knows_that_it_spikes():
+    texts = {path: code_of(tree) for path, tree in sources().items()}
+    texts.update({path.name: path.read_text("utf-8") for path in PACKAGE.rglob("*.jinja")})
+    knowing = {path for path, text in texts.items() if "spik" in text.lower()}
+    assert "model/families/spiking_resnet.py" in knowing
+    assert knowing - SPIKING_FILES - TABLES == set()
