@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from tests.application.test_experimental_recipes import KIT, NOISE, SPIKING
+from tests.application.test_transforms import assert_soft_targets_train_as_smoothing
 from tests.commands import events, final_state, short_run, summary, write_mnist
 from tests.support import (
     ROOT,
@@ -99,6 +100,10 @@ def test_noise_in_a_pipeline_neither_writes_nor_captures_a_variable(cli, device)
     cli.train(**staged, **NOISE, auto_loss_scaling=True)
     assert summary()["weight_updates"] == 3
     assert events()[0]["loss"] != events("quiet")[0]["loss"]
+
+
+def test_soft_targets_reach_the_loss(cli, device, monkeypatch):
+    assert_soft_targets_train_as_smoothing(cli, monkeypatch, device=device)
 
 
 def test_a_run_goes_on_from_an_ipu_to_a_cpu_and_back(cli, device):
@@ -276,3 +281,15 @@ def test_export_for_ipu_serving_agrees_with_the_plain_export(cli, machine, stage
     )
     assert_all_close([served], [plain])
     assert len(json.loads(Path("ipu/assets.extra/classes.json").read_text())) == 10
+
+
+def test_export_for_ipus_takes_the_precision_that_the_run_had(cli, machine):
+    cli.train(precision="auto", num_epochs=1)
+    assert summary()["precision"] == "32.32"
+    for precision, dtype in (("32.32", "float32"), ("16.32", "float16")):
+        Path("run/summary.json").write_text(json.dumps({**summary(), "precision": precision}))
+        log = cli.ok("export", "run", "--output", f"in_{dtype}", "--device", "ipu").err
+        assert f"in precision {precision}." in log
+        assert machine.exported[-1].get_layer("conv2d_0").compute_dtype == dtype
+    cli("export", "run", "--output", "other", "--device", "gpu").refused("takes --device ipu")
+    assert not Path("other").exists()

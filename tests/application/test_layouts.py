@@ -1,6 +1,7 @@
 """However a batch is cut and wherever it runs, the numbers are the same."""
 
 import json
+import re
 import socket
 import time
 from pathlib import Path
@@ -8,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from ipu_train.runtime.emulation import Float16Rounding
 
 from ipu_train.errors import UserError
+from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.runs import checkpoints
 from ipu_train.runtime.portable.layout import plan_layout
-from ipu_train.training.settings import Settings
-from tests.commands import events, final_state, short_run, start_process, summary
+from tests.commands import events, final_state, settings_of, short_run, start_process, summary
 from tests.support import assert_all_close, needs_keras_3
 
 RESNET = {
@@ -28,6 +28,7 @@ PIPELINE = {
     "pipeline_schedule": "Sequential",
     "recomputation": True,
 }
+SIX_MICRO_BATCHES = settings_of(micro_batch_size=2, global_batch_size=12).runtime.batch
 
 
 def test_accumulation_replicas_lanes_and_stages_agree(cli, monkeypatch):
@@ -38,7 +39,8 @@ def test_accumulation_replicas_lanes_and_stages_agree(cli, monkeypatch):
     cli.devices = 2
     log = cli.train(**RESNET, **PIPELINE, num_replicas=4, half_partials=True, run_dir="staged").err
     assert "2 device(s) x 4 step(s)" in log
-    assert "Stage 2 on IPU 2, from conv3_block1_post_addition_relu: weights 0.22 MiB" in log
+    # 56,458 weights with their gradients, and 4,096 values for each of four images.
+    assert re.search(r"Stage 2 on IPU 2, from conv3_block1_post_addition_relu: .* 0\.49 MiB", log)
     assert log.count("not applied on this device: half-partials") == 1
     for run in ("lanes", "staged"):
         assert_all_close(final_state(run), final_state(), 1e-4)
@@ -95,13 +97,13 @@ def test_a_dynamic_scale_backs_off_until_float16_fits(cli):
 
 @pytest.mark.parametrize(("devices", "expected"), [(1, (1, 6)), (4, (3, 2)), (8, (6, 1))])
 def test_uses_the_most_devices_that_divide_the_work(devices, expected):
-    batch = plan_layout(Settings(micro_batch_size=2, global_batch_size=12), 1, devices, 1).batch
+    batch = plan_layout(SIX_MICRO_BATCHES, 1, devices, 1).batch
     assert (batch.num_replicas, batch.gradient_accumulation_count) == expected
 
 
 def test_workers_must_divide_the_work():
     with pytest.raises(UserError, match="multiple of 8"):
-        plan_layout(Settings(micro_batch_size=2, global_batch_size=12), 4, 1, 1)
+        plan_layout(SIX_MICRO_BATCHES, 4, 1, 1)
 
 
 @pytest.mark.parametrize(

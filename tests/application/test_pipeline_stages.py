@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import yaml
 
-from ipu_train.runtime.balancing import _least_worst
-from tests.commands import final_state, short_run
+from ipu_train import build_model
+from ipu_train.runtime.balancing import _least_worst, plan_stages
+from tests.commands import final_state, settings_of, short_run
 from tests.support import assert_all_close
 
 
@@ -44,6 +45,35 @@ def test_the_logged_line_is_a_recipe_for_the_same_balanced_run(cli):
     assert re.findall("Stage .*", again) == re.findall("Stage .*", log)
     assert_all_close(final_state("again"), final_state(), 0)
     assert "would need" not in log
+
+
+def test_asking_for_one_stage_gives_the_estimate(cli):
+    Path("file").touch()  # No run directory can be made in it, so nothing is trained.
+    asked, unasked = (cli(*short_run(pipeline_stages=n, run_dir="file/run")).err for n in (1, None))
+    assert re.search(r"Stage 0 on IPU 0, .* about 100% of the compute, and [\d.]+ MiB", asked)
+    assert "Stage 0" not in unasked
+
+
+def test_stages_that_share_an_ipu_get_a_smaller_share_each():
+    model = build_model("cifar_resnet20", (32, 32, 3), 10)
+
+    def multiplications(mapping):
+        options = {"pipeline_stages": 3, "device_mapping": mapping, "micro_batch_size": 16}
+        settings = settings_of(**options, pipeline_schedule="Sequential", device="cpu").runtime
+        by_stage = [
+            sum(
+                np.prod(x.kernel.shape) * np.prod(x.output.shape[1:-1])
+                for x in stage.layers
+                if hasattr(x, "kernel")
+            )
+            for stage in plan_stages(model, settings, None)
+        ]
+        return np.divide(by_stage, sum(by_stage))
+
+    alone, shared = multiplications([0, 1, 2]), multiplications([0, 1, 0])
+    assert shared[0] < alone[0]
+    assert shared[2] < alone[2]
+    assert shared[1] > max(shared[0], shared[2])
 
 
 def test_a_stage_too_large_for_an_ipu_gets_a_warning(cli):

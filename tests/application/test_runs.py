@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,13 @@ import pytest
 from ipu_train.compat import keras_api
 from ipu_train.results.evaluation import Evaluation
 from ipu_train.runs import checkpoints
-from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.opening import claim_directory
 from ipu_train.training.trainer import Trainer
 from tests.commands import (
     events,
     final_state,
     run_python,
+    settings_of,
     short_run,
     snapshot,
     start_process,
@@ -214,9 +214,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, monkeypatch):
 
 def test_two_processes_cannot_share_a_directory(cli):
     cli.train(num_epochs=1)
-    other = RunDirectory.claim(
-        replace(RunDirectory(Path("run")).stored_settings(), run_dir="run"), ""
-    )
+    other = claim_directory(settings_of(**cli.options(*short_run(num_epochs=1))), "")
     cli(*short_run()).refused("in use by another process")
     other.release()
 

@@ -131,3 +131,24 @@ def test_lars_equals_float64(nesterov, excludes):
             velocities[index] = 0.8 * velocities[index] + step
             weight -= step + 0.8 * velocities[index] if nesterov else velocities[index]
     assert_all_close(model.get_weights(), weights)
+
+
+def test_an_anchored_exclusion_finds_a_weight_of_a_sequential_model():
+    layers = [
+        keras.layers.Dense(2, use_bias=False, kernel_initializer="ones", name=x) for x in "ab"
+    ]
+    model = keras.Sequential(layers)
+    model(tf.ones((1, 2)))
+    optimizer = LARSIpuOptimizer(0.5, 0, 0, 0.01, exclude_from_layer_adaptation=["^a/kernel$"])
+    optimizer.apply_gradients([(tf.ones((2, 2)), x) for x in model.trainable_variables])
+    assert_all_close(model.get_weights(), [np.full((2, 2), 0.5), np.full((2, 2), 0.995)])
+
+
+def test_lars_takes_tensors_for_its_numbers():
+    numbers, results = (0.5, 0.75, 0.125, 0.25, 0.0625), []
+    for given in (numbers, map(tf.constant, numbers)):
+        weight, optimizer = variable(varied((2, 3))), LARSIpuOptimizer(*given)
+        for seed in (1, 2):
+            optimizer.apply_gradients([(tf.constant(varied((2, 3), seed)), weight)])
+        results.append([weight.numpy()])
+    assert_all_close(*results, 0)

@@ -4,10 +4,11 @@ import pytest
 from ipu_train import build_model
 from ipu_train.compat import keras
 from ipu_train.errors import UserError
-from ipu_train.model.architecture import NETWORKS, Architecture
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import BUILT_IN
 from ipu_train.normalization.group_norm import GroupNormalization
 from ipu_train.rewrites.stages import split_into_stages
-from ipu_train.training.settings import MODELS
+from ipu_train.training.settings import OPTIONS
 from tests.support import assert_all_close, varied
 
 
@@ -16,7 +17,9 @@ def parameters(model):
 
 
 def test_the_options_offer_every_network():
-    assert set(MODELS) == set(NETWORKS)
+    option = OPTIONS["model-name"]
+    assert [option.parse(name) for name in BUILT_IN] == list(BUILT_IN)
+    assert option.help.endswith(f" are {', '.join(BUILT_IN)}.")
 
 
 @pytest.mark.parametrize(
@@ -82,4 +85,5 @@ def test_a_split_inside_a_block_carries_the_shortcut_across():
     model = build_model("cifar_resnet8", (8, 8, 3), 2)
     first, second = split_into_stages(model, ["conv2_block1_layer2_conv"])
     assert len(first.outputs) == len(second.inputs) == 2
-    assert first.weight_count() + second.weight_count() == model.count_params()
+    counts = [stage.as_model("stage").count_params() for stage in (first, second)]
+    assert sum(counts) == model.count_params()

@@ -91,6 +91,35 @@ def test_counts_that_differ_are_named(device):
             model.fit(batches(*examples(8)), verbose=0)
 
 
+def test_a_norm_that_is_called_in_two_stages_is_refused(device):
+    with ipu_scope():
+        inputs, norm = keras.Input((5,)), ipu_train.BatchNormIPU(name="shared")
+        hidden = keras.layers.Dense(5)(norm(inputs))
+        model = keras.Model(inputs, keras.layers.Dense(3)(norm(hidden)))
+        assignments = model.get_pipeline_stage_assignment()
+        for index, assignment in enumerate(assignments):
+            assignment.pipeline_stage = index // 2
+        model.set_pipeline_stage_assignment(assignments)
+        optimizer = wrap_optimizer(model, keras.optimizers.SGD(), BatchConfig(4, 1, 4))
+        model.set_pipelining_options(4, device_mapping=[0, 0])
+        model.compile(optimizer, "mse", steps_per_execution=4)
+        with pytest.raises(ValueError, match="'shared' is called in several pipeline stages"):
+            model.fit(batches(*examples(16)), verbose=0)
+
+
+def test_the_wrapper_functions_equal_a_cpu_when_the_sdk_sums(device):
+    data, batch = batches(*examples(32)), BatchConfig(4, 1, 4)
+    expected = trained(data, keras.optimizers.SGD(0.1, 0.9))
+    with ipu_scope():
+        model = small_network(momentum=0.5)
+        kind = ipu_train.add_loss_scaling_to_optimizer(keras.optimizers.SGD, 128)
+        kind = ipu_train.add_bn_moving_vars_updates_to_optimizer(kind, model, batch)
+        model.set_gradient_accumulation_options(4)
+        model.compile(kind(0.1, 0.9), "mse", steps_per_execution=4)
+        model.fit(data, verbose=0)
+    assert_all_close(model.get_weights(), expected.get_weights(), 1e-4)
+
+
 def test_a_model_from_outside_the_scope_is_refused(device):
     model = small_network()
     with ipu_scope(), pytest.raises(ValueError, match="strategy's scope"):
