@@ -45,8 +45,10 @@ def replacing_outputs(callback: Callable[[str, Sequence[tf.Tensor]], Any]) -> It
     """Shows `callback` the type and outputs of each op traced. It may return other outputs."""
     from tensorflow.python.framework import op_callbacks
 
-    def on_op(kind: str, inputs: Any, attributes: Any, outputs: Any, **context: Any) -> Any:
-        return callback(kind, outputs) if context.get("graph") is not None else None
+    def on_op(
+        kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        return None if graph is None else callback(kind, outputs)
 
     op_callbacks.add_op_callback(on_op)
     try:
