@@ -15,7 +15,6 @@ from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import spec_of
 from ipu_train.model.families.users_code import NamedFunction
-from ipu_train.model.layers import spiking  # noqa: F401 (registers its layers with Keras)
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_run
 from ipu_train.model.weights import Weights
