@@ -88,8 +88,10 @@ def nodes_in_order(model: keras.Model, operations: Sequence[Any]) -> list[Any]:
     return [
         node
         for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True)
-        for node in sorted(nodes, key=lambda x: rank[id(x.operation if KERAS_3 else x.layer)])
-        if not node.is_input
+        for node in sorted(
+            (node for node in nodes if not node.is_input),
+            key=lambda x: rank[id(x.operation if KERAS_3 else x.layer)],
+        )
     ]
 
 
