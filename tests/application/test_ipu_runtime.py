@@ -102,6 +102,42 @@ def test_noise_in_a_pipeline_neither_writes_nor_captures_a_variable(cli, device)
     assert events()[0]["loss"] != events("quiet")[0]["loss"]
 
 
+PENALIZED = """
+from ipu_train.compat import keras
+
+layers = keras.layers
+
+
+class Penalty(layers.Layer):
+    def call(self, x):
+        self.add_loss(keras.backend.mean(x**2))
+        return x
+
+
+def around(first, shape, classes):
+    head = layers.Dense(classes, kernel_regularizer="l2", name="head")
+    images = keras.Input(shape)
+    return keras.Model(images, head(layers.Flatten()(first(images))))
+
+
+def weights(shape, classes):
+    return around(layers.Conv2D(2, 3, bias_regularizer="l1", name="first"), shape, classes)
+
+
+def activations(shape, classes):
+    return around(Penalty(name="first"), shape, classes)
+"""
+
+
+def test_a_pipeline_takes_only_the_losses_that_its_last_stage_can_compute(cli, device):
+    Path("penalized.py").write_text(PENALIZED)
+    weights = {"model_name": "penalized.py:weights", "pipeline_splits": ["head"]}
+    cli(*short_run(**weights, device=device)).refused("first", "weight regularizer")
+    activations = {**weights, "model_name": "penalized.py:activations", "device_mapping": [0, 0]}
+    cli(*short_run(**activations, device=device)).refused("first", "add_loss")
+    assert_equals_emulation(cli, device, **weights, device_mapping=[0, 0])
+
+
 def test_soft_targets_reach_the_loss(cli, device, monkeypatch):
     assert_soft_targets_train_as_smoothing(cli, monkeypatch, device=device)
 

@@ -10,15 +10,15 @@ STAND_IN = "stand_in"
 # Each has a kernel for the IPU in the source of SDK 3.4. Check there before you add one.
 OPS = frozenset(
     """Abs AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp
-    AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BatchToSpaceND BiasAdd BiasAddGrad
+    AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BatchMatMulV2 BatchToSpaceND BiasAdd BiasAddGrad
     BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D
     Conv2DBackpropFilter Conv2DBackpropInput Cos DepthwiseConv2dNative
     DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput DivNoNan Equal Exp
     ExpandDims Fill FloorDiv FloorMod FusedBatchNormGradV3 FusedBatchNormV3 GatherV2 Greater
     GreaterEqual Identity IdentityN IsFinite L2Loss Less LessEqual Log LogSoftmax LogicalAnd
     LogicalNot MatMul Max MaxPool MaxPoolGrad Maximum Mean Minimum Mul Neg NoOp NotEqual OneHot
-    Pack Pad Pow Prod RandomUniform RandomUniformInt Range ReadVariableOp RealDiv Relu Relu6
-    Relu6Grad ReluGrad Reshape ResourceApplyAdam ResourceApplyGradientDescent
+    Pack Pad Pow Prod RandomUniform RandomUniformInt Range ReadVariableOp RealDiv Reciprocal Relu
+    Relu6 Relu6Grad ReluGrad Reshape ResourceApplyAdam ResourceApplyGradientDescent
     ResourceApplyKerasMomentum Rsqrt RsqrtGrad SelectV2 Shape ShapeN Sigmoid SigmoidGrad Sign
     Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SpaceToBatchND Sqrt Square
     SquaredDifference Squeeze StatelessRandomGetAlg StatelessRandomGetKeyCounter
@@ -56,7 +56,7 @@ def dtypes_of(node):
 def with_float16_parameters(fused_batch_norm):
     """Graphcore's op takes float16 for the scale, offset and statistics, and returns it."""
 
-    def op(*, x, scale, offset, mean, variance, **attributes):
+    def op(x, scale, offset, mean, variance, **attributes):
         given = {"scale": scale, "offset": offset, "mean": mean, "variance": variance}
         if scale.dtype != tf.float16:
             return fused_batch_norm(x=x, **given, **attributes)

@@ -169,6 +169,10 @@ class ModelExecution(ModelOptions):
             if layer.activity_regularizer and stage < stages - 1:
                 raise ValueError("The loss would capture a tensor of an earlier stage.")
             ipu = self._devices()[stage]
+            # The last stage computes the loss, and so reads each regularized weight.
+            regularized = any(x._callable_losses for x in layer._flatten_layers())
+            if regularized and ipu != self._devices()[-1]:
+                raise RuntimeError(f"The loss uses the weights of {layer.name} on another IPU.")
             if layer.weights and ipus_of.setdefault(layer.name, ipu) != ipu:
                 raise RuntimeError(f"The weights of {layer.name} are used on two IPUs.")
 

@@ -58,11 +58,26 @@ def check_trainable_pipeline(stages: Sequence[Stage], devices: Sequence[int]) ->
                     f"Layer {layer.name} is called in stages {first} and {index}, but on IPUs its "
                     "calls must stay together. Move the splits, or use --pipeline-stages."
                 )
-            if layer.activity_regularizer and index < len(stages) - 1:
-                raise UserError(
-                    f"Layer {layer.name} has an activity regularizer, which the SDK allows only in "
-                    "a pipeline's last stage. Remove it, or use --pipeline-stages 1."
-                )
+    for stage, device in zip(stages[:-1], devices):
+        for layer in stage.layers:
+            _check_losses(layer, on_last_ipu=device == devices[-1])
+
+
+def _check_losses(layer: keras.layers.Layer, on_last_ipu: bool) -> None:
+    """For a layer before the last stage, which is where the SDK computes every loss."""
+    # A call's loss is one tensor that the layer keeps. A weight's is computed at each reading.
+    losses = layer.losses
+    from_calls = any(first is again for first, again in zip(losses, layer.losses))
+    if from_calls or any(inner.activity_regularizer for inner in all_layers(layer)):
+        raise UserError(
+            f"Layer {layer.name} has an activity regularizer or calls add_loss, which the SDK "
+            "allows only in a pipeline's last stage. Remove it, or use --pipeline-stages 1."
+        )
+    if losses and not on_last_ipu:
+        raise UserError(
+            f"Layer {layer.name} has a weight regularizer, which the SDK allows only on a "
+            "pipeline's last IPU. Use l2-regularization in its place, or --pipeline-stages 1."
+        )
 
 
 def set_pipeline(
