@@ -106,6 +106,10 @@ def takes_training(operation: Any) -> bool:
     return bool(operation._expects_training_arg)
 
 
+def confine_training_mode(layer: keras.layers.Layer) -> None:
+    """In this generation, a call's `training` already ends with that call."""
+
+
 def operations_of(model: keras.Model) -> list[Any]:
     """The layers of a model at any depth. This generation's bare operations are layers too."""
     return all_layers(model)

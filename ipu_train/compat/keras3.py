@@ -112,6 +112,25 @@ def takes_training(operation: Any) -> bool:
     return getattr(operation, "_call_has_training_arg", False)
 
 
+def confine_training_mode(layer: keras.layers.Layer) -> None:
+    """Keras 3.16 lets one call's `training=False` hold for every layer that runs after it."""
+    enter, leave = layer._get_call_context, layer._maybe_reset_call_context
+
+    def note_outer_mode() -> Any:
+        context = enter()
+        vars(context).setdefault("outer_modes", []).append(context.get_value("training"))
+        return context
+
+    def restore_outer_mode() -> None:
+        context = enter()
+        context.set_value("training", context.outer_modes.pop())
+        leave()
+
+    vars(layer).update(
+        _get_call_context=note_outer_mode, _maybe_reset_call_context=restore_outer_mode
+    )
+
+
 def operations_of(model: keras.Model) -> list[Any]:
     """The layers of a model at any depth, and the bare operations of its graphs."""
     layers = all_layers(model)

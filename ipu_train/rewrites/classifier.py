@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
@@ -29,11 +29,17 @@ def flat_classifier(
 
 def deferred_classifier(architecture: Architecture, **kwargs: Any) -> keras.Model:
     """For training. Its forward pass leaves the moving statistics to the optimizer."""
-    return deferred(flat_classifier(architecture, **kwargs))
+    return _with_confined_modes(deferred(flat_classifier(architecture, **kwargs)))
 
 
 def stock_classifier(architecture: Architecture, weights: model_weights.Weights) -> keras.Model:
     """For inference and saving: float32, with Keras's own batch norms."""
     model = stock(flat_classifier(architecture))
     model_weights.load(model, weights)
+    return _with_confined_modes(model)
+
+
+def _with_confined_modes(model: keras.Model) -> keras.Model:
+    for layer in all_layers(model):
+        keras_api.confine_training_mode(layer)
     return model
