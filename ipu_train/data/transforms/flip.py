@@ -27,6 +27,7 @@ class Flip(BatchTransform):
     def apply(
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        columns = tf.range(images.shape[2])
-        columns = tf.where(draws[:, FLIP, None] < 0.5, columns[::-1], columns)
-        return tf.gather(images, columns, axis=2, batch_dims=1), targets
+        # Choosing between whole images is much faster than gathering pixels.
+        both, count = tf.concat([images, tf.reverse(images, [2])], 0), images.shape[0]
+        chosen = tf.range(count) + count * tf.cast(draws[:, FLIP] < 0.5, tf.int32)
+        return tf.gather(both, chosen), targets
