@@ -127,21 +127,21 @@ class Run:
         """The lines of `metrics.jsonl`: a dictionary for each log event."""
         return read_events(self._directory.metrics)
 
-    def predict(self, pictures: Any) -> np.ndarray:
-        """Classifies pictures of any size.
+    def predict(self, images: Any) -> np.ndarray:
+        """Classifies images of any size.
 
         Args:
-            pictures: A path or an array, or a list of them. A folder stands for the pictures in it,
+            images: A path or an array, or a list of them. A folder stands for the images in it,
                 in the order of their names. An array holds pixels from 0 to 255, with channels
-                last, for one picture or for a batch.
+                last, for one image or for a batch.
 
         Returns:
-            Probabilities, of shape [pictures, classes].
+            Probabilities, of shape [images, classes].
 
         Example:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
-        return classify(self, pictures, skip_unreadable=False)[1]
+        return classify(self, images, skip_unreadable=False)[1]
 
     def evaluate(self, split: str = "validation", **options: Any) -> dict[str, Any]:
         """Scores the model, and returns what `ipu-train evaluate` prints.

@@ -146,9 +146,9 @@ def write_mnist(folder, train=40, test=10, gzipped=False):
     return arrays
 
 
-def write_pictures(folder, classes=("blue", "red"), count=10):
+def write_pictures(folder, classes=("blue", "red"), count=10, seed=0):
     """Noisy pictures of various sizes, each class bright in a channel of its own."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
     for channel, name in enumerate(classes):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):

@@ -91,7 +91,9 @@ def _extend_models_made_in_scope():
 def _change_tensorflow_as_graphcore_does():
     from keras.layers.normalization.batch_normalization import BatchNormalizationBase
     from tensorflow.python.data.ops.dataset_ops import DatasetV2
+    from tensorflow.python.ops import gen_nn_ops
 
+    gen_nn_ops.fused_batch_norm_v3 = backend.with_float16_parameters(gen_nn_ops.fused_batch_norm_v3)
     tf.raw_ops.FusedBatchNormV3 = backend.with_float16_parameters(tf.raw_ops.FusedBatchNormV3)
 
     # The stock layer keeps its statistics in float16 if that is its dtype.
