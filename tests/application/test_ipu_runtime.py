@@ -329,3 +329,15 @@ def test_export_for_ipus_takes_the_precision_that_the_run_had(cli, machine):
         assert machine.exported[-1].get_layer("conv2d_0").compute_dtype == dtype
     cli("export", "run", "--output", "other", "--device", "gpu").refused("takes --device ipu")
     assert not Path("other").exists()
+
+
+def test_export_for_ipus_says_when_a_model_stays_in_float32(cli, machine):
+    Path("penalized.py").write_text(PENALIZED)
+    code = "--model-name", "penalized.py:weights"
+    cli.train(model_name=code[1], num_epochs=1)
+    export = "export", "run", "--device", "ipu", "--precision", "16.16", "--output"
+    log = cli.ok(*export, "without_code").err
+    assert machine.exported[-1].output.dtype == tf.float32
+    assert ("in precision 32.32." in log, "--model-name" in log) == (True, True)
+    assert "in precision 16.16." in cli.ok(*export, "with_code", *code).err
+    assert machine.exported[-1].get_layer("first").compute_dtype == "float16"

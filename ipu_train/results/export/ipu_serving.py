@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from ipu_train.compat import all_layers
 from ipu_train.model import weights as model_weights
 from ipu_train.results.export import saved_model
 from ipu_train.results.export.request import Request
@@ -58,9 +59,17 @@ def write(request: Request, folder: Path) -> None:
             postprocessing_step_signature=[logits],
         )
     saved_model.write_classes(architecture.classes, folder)
+    precision = settings.precision
+    if precision != "32.32" and all(x.compute_dtype != "float16" for x in all_layers(model)):
+        log.warning(
+            "The model's layers are fixed in float32. If it was opened without its code, name "
+            "that with --model-name to get precision %s.",
+            precision,
+        )
+        precision = "32.32"
     log.info(
         "It serves batches of %d image(s) on %d IPU(s), in precision %s.",
         size,
         settings.pipeline.ipus_per_replica,
-        settings.precision,
+        precision,
     )
