@@ -26,5 +26,8 @@ class SGD(UpdateRule):
             return descent, ()
         momentum = self._settings["momentum"]
         velocity = momentum * parameter.slots[0] + descent
-        change = momentum * velocity + descent if self._settings["nesterov"] else velocity
-        return change, [velocity]
+        if not self._settings["nesterov"]:
+            return velocity, [velocity]
+        # TensorFlow would merge a sum with the one that adds it to the weight, and then add the
+        # three terms in an order that depends on its threads' timing.
+        return descent - -momentum * velocity, [velocity]
