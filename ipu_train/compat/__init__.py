@@ -1,8 +1,9 @@
 """The seam between Keras 2.6 (the Poplar SDK's) and Keras 3.
 
-`keras2` and `keras3` define the same names, and `tests/library/test_private_apis.py` pins what they
-assume. No other package touches a private API of Keras. The only other tests of a version are in
-`runtime.onednn` and `kernels.build`, which have to run before TensorFlow loads.
+`keras2` and `keras3` define the same names, as do their `_optimizers` modules, and
+`tests/library/test_private_apis.py` pins what they assume. No other package touches a private API
+of Keras. The only other tests of a version are in `registration`, `runtime.onednn` and
+`kernels.build`, which have to run before TensorFlow loads.
 """
 
 from __future__ import annotations
@@ -26,8 +27,10 @@ from ipu_train.compat.poplar import is_ipu_strategy
 
 if TYPE_CHECKING or KERAS_3:
     from ipu_train.compat import keras3 as keras_api
+    from ipu_train.compat import keras3_optimizers as optimizer_api
 else:
     from ipu_train.compat import keras2 as keras_api
+    from ipu_train.compat import keras2_optimizers as optimizer_api
 
 __all__ = [
     "Node",
@@ -39,6 +42,7 @@ __all__ = [
     "is_ipu_strategy",
     "keras",
     "keras_api",
+    "optimizer_api",
     "replacing_outputs",
     "sublayers",
     "sum_over_replicas",

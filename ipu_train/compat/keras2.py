@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import weakref
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat.common import (
-    TWO_LOSS_SCALES,
     Node,
     all_layers,
     keras,
@@ -174,144 +173,3 @@ def set_own_trainable(layer: keras.layers.Layer, trainable: bool) -> None:
 def save_model(model: keras.Model, path: Path) -> None:
     model.compile()  # Or Keras warns that there are no metrics to save.
     model.save(str(path), include_optimizer=False)
-
-
-def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
-    """The config, but with a schedule as the object itself, which may have no config."""
-    schedule = optimizer._hyper.get("learning_rate")
-    if not callable(schedule):
-        return optimizer.get_config()
-    optimizer._hyper["learning_rate"] = 0.0
-    try:
-        return {**optimizer.get_config(), "learning_rate": schedule}
-    finally:
-        optimizer._hyper["learning_rate"] = schedule
-
-
-def copy_settings_outside_config(source: Any, target: Any) -> None:
-    target.gradient_transformers = source.gradient_transformers
-
-
-class WrapperHooks(keras.optimizers.Optimizer):
-    """Routes Keras 2.6's optimizer calls, and the SDK's, to `self.weight_update`, a `WeightUpdate`.
-
-    The SDK refuses an optimizer that overrides `minimize`.
-    """
-
-    weight_update: Any
-
-    @property
-    def _is_wrapped_by_loss_scale_optimizer(self) -> bool:
-        raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
-
-    def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
-        with tf.init_scope(), self._distribution_strategy_scope():
-            initializer = keras.initializers.Constant(value)
-            return self.add_weight(name, shape, tf.as_dtype(dtype), initializer, trainable=False)
-
-    @property
-    def weights(self) -> list[tf.Variable]:
-        return [*super().weights, *self.weight_update.state]
-
-    def base_state(self) -> list[tf.Variable]:
-        """What the base optimizer's update writes, besides the weights."""
-        return list(super().weights)
-
-    def variables(self) -> list[tf.Variable]:
-        return self.weights
-
-    def build(self, variables: Sequence[Any]) -> None:
-        with tf.init_scope():
-            self._create_all_weights(variables)
-
-    def _create_all_weights(self, var_list: Sequence[Any]) -> None:
-        self.weight_update.create_scalars()
-        super()._create_all_weights(self.weight_update.trained(var_list))
-        self.weight_update.build(var_list)
-
-    def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return self.weight_update.scale_loss(super()._transform_loss(loss))
-
-    def get_gradients(self, loss: tf.Tensor, params: Any) -> list[tf.Tensor]:
-        """The SDK's way to the loss. It wants a gradient even for a layer in inference mode."""
-        variables = tf.nest.flatten(params)
-        gradients = tf.gradients(self.weight_update.scale_loss(loss), variables)
-        unreached = [v for g, v in zip(gradients, variables) if g is None]
-        for variable in self.weight_update.trained(unreached):
-            raise ValueError(f"{variable.name} has no gradient: the loss does not depend on it.")
-        filled = [
-            tf.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(gradients, variables)
-        ]
-        return self.weight_update.for_sdk_accumulation(filled)
-
-    def apply_gradients(
-        self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
-        name: str | None = None,
-        experimental_aggregate_gradients: bool = True,
-    ) -> tf.Operation:
-        pairs = list(grads_and_vars)
-        self.build([variable for _, variable in pairs])
-        return self.weight_update.apply(pairs, reduce=experimental_aggregate_gradients)
-
-    def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
-        if not isinstance(self, RuleHooks):
-            gradients = [tf.cast(g, v.dtype) for g, v in zip(gradients, variables)]
-        if variables:
-            pairs = zip(gradients, variables)
-            super().apply_gradients(pairs, experimental_aggregate_gradients=False)
-        else:
-            self.iterations.assign_add(1)
-
-
-class _PenaltyHooks(keras.optimizers.Optimizer):
-    """Passes each gradient, once clipped, through `self.penalized`."""
-
-    def _transform_gradients(self, grads_and_vars: Any) -> Any:
-        pairs = super()._transform_gradients(grads_and_vars)
-        return [(self.penalized(gradient, variable), variable) for gradient, variable in pairs]
-
-
-def with_penalty_hooks(optimizer_class: type) -> tuple[type, ...]:
-    """Base classes, in the order that lets an update rule see the penalized gradients."""
-    return optimizer_class, _PenaltyHooks
-
-
-class RuleHooks(keras.optimizers.Optimizer):
-    """Routes Keras 2.6's optimizer calls to an `UpdateRule`."""
-
-    _HAS_AGGREGATE_GRAD = True
-
-    def __init__(self, learning_rate: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(name or type(self).__name__, **kwargs)
-        self._set_hyper("learning_rate", learning_rate)
-
-    def add_float32_slot(self, name: str, shape: Sequence[int]) -> tf.Variable:
-        # `add_slot` would give a float16 weight float16 state, in which squares underflow.
-        with self._distribution_strategy_scope():
-            slot = self.add_weight(name, shape, tf.float32, "zeros", trainable=False)
-        self._weights.append(slot)
-        return slot
-
-    def _create_slots(self, var_list: Sequence[Any]) -> None:
-        self.create_slots(var_list)
-
-    def _transform_gradients(self, grads_and_vars: Any) -> Any:
-        pairs = list(super()._transform_gradients(grads_and_vars))
-        self.before_update(pairs)
-        return pairs
-
-    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> tf.Operation:
-        return self.update_variable(var, grad, self._decayed_lr(tf.float32))
-
-    def _resource_apply_sparse(
-        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
-    ) -> Any:
-        return self._resource_apply_dense(tf.IndexedSlices(grad, indices, tf.shape(var)), var)
-
-    def step_count(self) -> tf.Tensor:
-        return tf.convert_to_tensor(self.iterations)
-
-    def get_config(self) -> dict[str, Any]:
-        learning_rate = self._serialize_hyperparameter("learning_rate")
-        return {**super().get_config(), "learning_rate": learning_rate}

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import keras, keras_api, optimizer_api
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
 
 # Saved files name every such class by this, and hold the rest under this key of its config.
@@ -35,7 +35,7 @@ def add_l2_regularization(optimizer_class: Any, l2_regularization: float) -> typ
         bases: tuple[type, ...] = (optimizer_class,)
         attributes["l2_regularization"] = optimizer_class.l2_regularization + l2
     else:
-        bases = (L2Regularized, *keras_api.with_penalty_hooks(optimizer_class))
+        bases = (L2Regularized, *optimizer_api.with_penalty_hooks(optimizer_class))
         attributes.update(l2_regularization=l2, _unregularized=optimizer_class)
     if not hasattr(optimizer_class, "_base"):
         return type(_SAVED_CLASS_NAME, bases, attributes)

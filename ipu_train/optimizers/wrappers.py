@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, is_ipu_strategy, keras, keras_api
+from ipu_train.compat import all_layers, is_ipu_strategy, keras, optimizer_api
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
 from ipu_train.optimizers.l2 import L2Regularized
@@ -146,14 +146,14 @@ def wrap_optimizer(
         model.set_gradient_accumulation_options(count, "running_mean")
     else:
         cls = add_gradient_accumulation_to_optimizer(cls, batch_config)
-    config = keras_api.live_config(optimizer)
+    config = optimizer_api.live_config(optimizer)
     config.pop(_CONFIG_KEY, None)
     wrapped = cls.from_config(config)  # type: ignore[attr-defined]
-    keras_api.copy_settings_outside_config(optimizer, wrapped)
+    optimizer_api.copy_settings_outside_config(optimizer, wrapped)
     return wrapped
 
 
-class WrappedOptimizer(keras_api.WrapperHooks):
+class WrappedOptimizer(optimizer_api.WrapperHooks):
     """What every wrapped class adds to its base."""
 
     _base: type

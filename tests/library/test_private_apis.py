@@ -5,7 +5,7 @@ import inspect
 import tensorflow as tf
 
 from ipu_train import compat
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import keras, keras_api, optimizer_api
 from ipu_train.compat.common import inert_loss_scale_optimizer
 from tests.support import needs_keras_2, needs_keras_3, two_replicas
 
@@ -61,7 +61,7 @@ def test_the_inert_scaler_keeps_nothing_of_the_real_one():
 def test_a_live_config_holds_the_schedule_itself_and_leaves_it_in_place():
     schedule = keras.optimizers.schedules.CosineDecay(1.0, 2)
     optimizer = keras.optimizers.SGD(schedule)
-    assert keras_api.live_config(optimizer)["learning_rate"] is schedule
+    assert optimizer_api.live_config(optimizer)["learning_rate"] is schedule
     assert optimizer.get_config()["learning_rate"]["class_name"] == "CosineDecay"
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import keras_api
+from ipu_train.compat import keras_api, optimizer_api
 from ipu_train.optimizers import float16
 from ipu_train.optimizers.penalties import L1L2Avg
 
@@ -41,7 +41,7 @@ class _Untracked:
         self.states: dict[str, _State] = {}
 
 
-class UpdateRule(keras_api.RuleHooks):
+class UpdateRule(optimizer_api.RuleHooks):
     """An optimizer given by `step`, a pure function in float32.
 
     `l2` adds `l2 * w` to each gradient, and `decoupled_decay` takes that times the learning rate
