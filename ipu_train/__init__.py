@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ipu_train import python_version  # noqa: F401 (refuses an unsupported Python)
 from ipu_train.batch_config import BatchConfig
 from ipu_train.errors import RunError, UserError
+from ipu_train.registration import register_on_demand as _register_on_demand
 
 if TYPE_CHECKING:
     from ipu_train._library import (
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
         build_model,
         defer_batch_norm,
         load_model,
+        prepare,
         recalibrate,
         to_stock_batch_norm,
         wrap_optimizer,
@@ -61,11 +63,14 @@ __all__ = [
     "defer_batch_norm",
     "load_model",
     "load_run",
+    "prepare",
     "recalibrate",
     "to_stock_batch_norm",
     "train",
     "wrap_optimizer",
 ]
+
+_register_on_demand()
 
 
 def __getattr__(name: str) -> Any:

@@ -20,10 +20,12 @@ from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
     add_gradient_accumulation_to_optimizer,
     add_loss_scaling_to_optimizer,
+    prepare,
     wrap_optimizer,
 )
 from ipu_train.rewrites.deferred import defer_batch_norm
 from ipu_train.rewrites.stock import to_stock_batch_norm
+from ipu_train.rewrites.weight_files import exchange_files_with_stock
 from ipu_train.training.recalibration import recalibrate
 
 
@@ -37,4 +39,6 @@ def load_model(path: str | os.PathLike[str], **kwargs: Any) -> keras.Model:
     Example:
         model = ipu_train.load_model("model.keras")
     """
-    return keras.models.load_model(os.fspath(path), **kwargs)
+    model = keras.models.load_model(os.fspath(path), **kwargs)
+    exchange_files_with_stock(model)
+    return model

@@ -41,6 +41,15 @@ def small_network(norm=BatchNormIPU, seed=0, **norm_arguments):
     return model
 
 
+def reseeded(model, spread=0.5):
+    """With the same kernels for the same shapes, whatever Keras has drawn."""
+    generator = np.random.default_rng(0)
+    for weight in model.weights:
+        if len(weight.shape) > 1:
+            weight.assign(np.float32(generator.normal(0, spread, tuple(weight.shape))))
+    return model
+
+
 def examples(count, seed=0):
     return varied((count, 5), seed), varied((count, 3), seed + 100) / 4
 

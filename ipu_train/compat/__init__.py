@@ -15,14 +15,20 @@ from ipu_train.compat.common import (
     Node,
     all_layers,
     become,
+    copies_of,
     current_graph,
     in_loop_body,
     in_recomputation,
+    is_keras_own,
+    is_tape_recording,
     keras,
+    model_being_loaded,
     replacing_outputs,
+    replica_variable,
     sublayers,
     sum_over_replicas,
 )
+from ipu_train.compat.overriding import override, view_as
 from ipu_train.compat.poplar import is_ipu_strategy
 
 if TYPE_CHECKING or KERAS_3:
@@ -36,14 +42,21 @@ __all__ = [
     "Node",
     "all_layers",
     "become",
+    "copies_of",
     "current_graph",
     "in_loop_body",
     "in_recomputation",
     "is_ipu_strategy",
+    "is_keras_own",
+    "is_tape_recording",
     "keras",
     "keras_api",
+    "model_being_loaded",
     "optimizer_api",
+    "override",
     "replacing_outputs",
+    "replica_variable",
     "sublayers",
     "sum_over_replicas",
+    "view_as",
 ]

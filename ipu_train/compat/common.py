@@ -20,6 +20,9 @@ else:
 if keras.backend.backend() != "tensorflow":
     raise ImportError("ipu_train needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow.")
 
+# Keras's functions that compile a loaded model, and what they call it.
+_LOADERS = {"compile_from_config": "self", "load_model_from_hdf5": "model", "load": "model"}
+
 
 def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
     """The layer itself and every layer inside it, at any depth, once each."""
@@ -29,6 +32,10 @@ def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
 def sublayers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     """The layers directly inside it."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def is_keras_own(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "tensorflow."))
 
 
 def become(layer: keras.layers.Layer, replacement: keras.layers.Layer) -> None:
@@ -70,6 +77,45 @@ def in_recomputation() -> bool:
     """Whether the backward pass of a `tf.recompute_grad` segment is on the call stack."""
     frames = traceback.walk_stack(None)
     return any(frame.f_code.co_name == "inner_recompute_grad" for frame, _ in frames)
+
+
+def is_tape_recording() -> bool:
+    from tensorflow.python import pywrap_tfe
+
+    return not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
+
+
+def is_exporting() -> bool:
+    """Whether a SavedModel is being traced, which may capture no variable but the model's."""
+    from tensorflow.python.saved_model import save_context
+
+    return bool(save_context.in_save_context())
+
+
+def model_being_loaded() -> keras.Model | None:
+    """The model whose optimizer Keras is restoring, which it does not tell the optimizer."""
+    for frame, _ in traceback.walk_stack(None):
+        model = frame.f_locals.get(_LOADERS.get(frame.f_code.co_name, ""))
+        if isinstance(model, keras.Model):
+            return model
+    return None
+
+
+def replica_variable(name: str, shape: Any, dtype: tf.DType, value: float = 0) -> tf.Variable:
+    """One that each replica changes by itself. No layer tracks it, so no file holds it."""
+    with tf.init_scope():
+        return tf.Variable(
+            tf.constant(value, dtype, shape),
+            trainable=False,
+            name=name,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
+
+
+def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
+    """The one on each replica."""
+    return getattr(variable, "values", (variable,))
 
 
 class Node(NamedTuple):

@@ -12,6 +12,8 @@ import tensorflow as tf
 from ipu_train.compat.common import (
     Node,
     all_layers,
+    copies_of,
+    is_exporting,
     keras,
     nodes_in_order,
     unique_id,
@@ -20,6 +22,8 @@ from ipu_train.compat.common import (
 MODEL_FILE = "model.h5"
 READABLE_MODEL_SUFFIXES = (".h5",)
 TRAINS_IN_BFLOAT16 = False
+# That of `SyncBatchNormalization` too.
+BATCH_NORM_BASE = keras.layers.BatchNormalization.__base__
 STOCK_BATCH_NORM_READS_MASKS = False
 STOCK_GROUP_NORM = None
 KEEP_FLOAT32 = {"experimental_autocast": False}
@@ -37,6 +41,21 @@ def fused_batch_norm_is_stable() -> bool:
 
 def resolve_training(training: Any) -> Any:
     return keras.backend.learning_phase() if training is None else training
+
+
+def calls_leave_no_trace() -> bool:
+    """Whether layers are being called for export."""
+    return is_exporting()
+
+
+def set_constraint(variable: Any, constraint: keras.constraints.Constraint) -> None:
+    for copy in copies_of(variable):
+        copy._constraint = constraint
+
+
+def loss_divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:
+    """This generation's losses divide by all their values, whatever the masks and weights."""
+    return None
 
 
 def disable_autotuning(options: tf.data.Options) -> None:
@@ -168,6 +187,29 @@ def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
 def set_own_trainable(layer: keras.layers.Layer, trainable: bool) -> None:
     """Sets the flag without passing it down to the layers inside."""
     layer._trainable = trainable
+
+
+def copy_trainable_flag(source: Any, target: Any) -> None:
+    """This generation cannot freeze a variable once it is made."""
+
+
+@contextlib.contextmanager
+def listed_as_not_trainable(layer: keras.layers.Layer, weights: Sequence[Any]) -> Iterator[None]:
+    lists = {x: vars(layer)[x] for x in ("_trainable_weights", "_non_trainable_weights")}
+    vars(layer).update(
+        _trainable_weights=[x for x in layer._trainable_weights if id(x) not in map(id, weights)],
+        _non_trainable_weights=[*layer._non_trainable_weights, *weights],
+    )
+    try:
+        yield
+    finally:
+        vars(layer).update(lists)
+
+
+def saves_older_h5(path: str, arguments: dict[str, Any]) -> bool:
+    """Whether `save_weights` writes the format that goes by the order of the weights."""
+    by_suffix = "h5" if path.endswith((".h5", ".hdf5", ".keras")) else "tf"
+    return (arguments.get("save_format") or by_suffix) in ("h5", "hdf5", "keras")
 
 
 def save_model(model: keras.Model, path: Path) -> None:

@@ -8,6 +8,17 @@ import tensorflow as tf
 
 from ipu_train.compat.common import TWO_LOSS_SCALES, keras
 
+_BOOKKEEPING = {
+    *("_hyper", "_hypers_created", "_slots", "_slot_names", "_weights", "_iterations"),
+    *("_deferred_slot_restorations", "_distribution_strategy", "_update_uid"),
+    *(
+        "_clipnorm_fn",
+        "_global_clipnorm_fn",
+        "_clipvalue_fn",
+        "_is_wrapped_by_loss_scale_optimizer",
+    ),
+}
+
 
 def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """The config, but with a schedule as the object itself, which may have no config."""
@@ -21,8 +32,24 @@ def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         optimizer._hyper["learning_rate"] = schedule
 
 
-def copy_settings_outside_config(source: Any, target: Any) -> None:
-    target.gradient_transformers = source.gradient_transformers
+def settings_outside_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its attributes, less those in which Keras keeps track of its variables."""
+    own = {k: v for k, v in vars(optimizer).items() if k not in _BOOKKEEPING and "_self_" not in k}
+    for name in optimizer._hyper.keys() - live_config(optimizer).keys():
+        value = optimizer._hyper[name]
+        own[name] = value.numpy().tolist() if isinstance(value, tf.Variable) else value
+    return own
+
+
+def base_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Its state, less what our wrappers add."""
+    optimizer.iterations  # noqa: B018 (it is made on first use)
+    return optimizer.base_state() if hasattr(optimizer, "_base") else list(optimizer.weights)
+
+
+def is_several(optimizer: Any) -> bool:
+    """Whether it hands each variable to one of several optimizers."""
+    return False
 
 
 class WrapperHooks(keras.optimizers.Optimizer):
@@ -52,6 +79,20 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        super().set_weights(self.weight_update.completed(weights, len(self.weights)))
+
+    def get_scaled_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """With the next method, what a step written for `LossScaleOptimizer` calls."""
+        return self.weight_update.scale_loss(loss)
+
+    def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
+        self.weight_update.scaled_losses.note_unscaling()
+        scale = self.loss_scale
+        return [
+            g if g is None else tf.convert_to_tensor(g) / tf.cast(scale, g.dtype) for g in grads
+        ]
 
     def build(self, variables: Sequence[Any]) -> None:
         with tf.init_scope():
@@ -88,10 +129,10 @@ class WrapperHooks(keras.optimizers.Optimizer):
         return self.weight_update.apply(pairs, reduce=experimental_aggregate_gradients)
 
     def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
+        pairs = [(g, v) for g, v in zip(gradients, variables) if g is not None]
         if not isinstance(self, RuleHooks):
-            gradients = [tf.cast(g, v.dtype) for g, v in zip(gradients, variables)]
-        if variables:
-            pairs = zip(gradients, variables)
+            pairs = [(tf.cast(g, v.dtype), v) for g, v in pairs]
+        if pairs:
             super().apply_gradients(pairs, experimental_aggregate_gradients=False)
         else:
             self.iterations.assign_add(1)

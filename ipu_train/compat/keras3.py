@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 from keras.src.models import Functional
 
 from ipu_train.compat.common import (
     Node,
     all_layers,
+    is_exporting,
     keras,
     nodes_in_order,
     unique_id,
@@ -22,6 +25,7 @@ from ipu_train.compat.common import (
 MODEL_FILE = "model.keras"
 READABLE_MODEL_SUFFIXES = (".keras", ".h5")
 TRAINS_IN_BFLOAT16 = True
+BATCH_NORM_BASE = keras.layers.BatchNormalization
 STOCK_BATCH_NORM_READS_MASKS = True
 STOCK_GROUP_NORM = keras.layers.GroupNormalization
 KEEP_FLOAT32 = {"autocast": False}
@@ -39,6 +43,35 @@ def fused_batch_norm_is_stable() -> bool:
 
 def resolve_training(training: Any) -> Any:
     return training
+
+
+def calls_leave_no_trace() -> bool:
+    """Whether layers are being called for their shapes, for export or by `stateless_call`."""
+    return in_stateless_scope() or is_exporting()
+
+
+def set_constraint(variable: Any, constraint: keras.constraints.Constraint) -> None:
+    variable.constraint = constraint
+
+
+def loss_divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:
+    """What a compiled loss divides by, where that is not in proportion to the examples."""
+    if any(map(tf.nest.is_nested, (loss, y, y_pred, sample_weight))):
+        return None
+    mask, counted = get_keras_mask(y_pred), None
+    if mask is not None:
+        counted = tf.cast(mask, tf.float32)
+    ignored = getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+    if ignored is not None:
+        labelled = tf.cast(tf.not_equal(y, tf.cast(ignored, y.dtype)), tf.float32)
+        labelled = tf.reshape(labelled, tf.shape(y_pred)[:-1])
+        counted = labelled if counted is None else counted * labelled
+    if sample_weight is not None and getattr(loss, "reduction", "") == "mean_with_sample_weight":
+        weights = tf.cast(sample_weight, tf.float32)
+        if counted is not None:
+            weights = tf.multiply(*squeeze_or_expand_to_same_rank(weights, counted))
+        counted = weights
+    return None if counted is None else tf.reduce_sum(counted)
 
 
 def disable_autotuning(options: tf.data.Options) -> None:
@@ -206,6 +239,25 @@ def build_like(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
 def set_own_trainable(layer: keras.layers.Layer, trainable: bool) -> None:
     """Sets the flag without passing it down to the layers inside."""
     layer._trainable = trainable
+
+
+def copy_trainable_flag(source: Any, target: Any) -> None:
+    """Between two variables."""
+    target.trainable = source.trainable
+
+
+@contextlib.contextmanager
+def listed_as_not_trainable(layer: keras.layers.Layer, weights: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for weight in weights:
+            stack.callback(setattr, weight, "trainable", weight.trainable)
+            weight.trainable = False
+        yield
+
+
+def saves_older_h5(path: str, arguments: dict[str, Any]) -> bool:
+    """Whether `save_weights` writes the format that goes by the order of the weights."""
+    return False
 
 
 def save_model(model: keras.Model, path: Path) -> None:

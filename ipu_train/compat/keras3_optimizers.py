@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat.common import TWO_LOSS_SCALES, keras
 from ipu_train.compat.keras3 import tf_variable
+
+_BOOKKEEPING = {
+    *("built", "_lock", "_tracked", "_variables", "_learning_rate", "_var_to_optimizer_idx"),
+    *("_trainable_variables", "_trainable_variables_indices", "_weight_decay_by_var_key"),
+    *("_inner_optimizers", "_optimizer_map", "_update_uid", "loss_scale_factor"),
+}
 
 
 def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
@@ -22,10 +29,20 @@ def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         optimizer._learning_rate = schedule
 
 
-def copy_settings_outside_config(source: Any, target: Any) -> None:
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        if hasattr(source, name):
-            setattr(target, name, getattr(source, name))
+def settings_outside_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its attributes, less those in which Keras keeps track of its variables."""
+    return {k: v for k, v in vars(optimizer).items() if k not in _BOOKKEEPING and "_self_" not in k}
+
+
+def base_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Its state, less what our wrappers add."""
+    added = set(map(id, optimizer.weight_update.state)) if hasattr(optimizer, "_base") else ()
+    return [x for x in optimizer.variables if id(x.value) not in added]
+
+
+def is_several(optimizer: Any) -> bool:
+    """Whether it hands each variable to one of several optimizers."""
+    return isinstance(optimizer, keras.optimizers.MultiOptimizer)
 
 
 class WrapperHooks(keras.optimizers.Optimizer):
@@ -35,14 +52,51 @@ class WrapperHooks(keras.optimizers.Optimizer):
     built: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Keras's LossScaleOptimizer clears this on the optimizer that it wraps.
+        # These two set it on the optimizers that they wrap.
         if name == "loss_scale_factor" and hasattr(self, "weight_update"):
-            raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
+            raise ValueError(
+                TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer or MultiOptimizer")
+                + " Wrap a MultiOptimizer as a whole, and not its parts."
+            )
         super().__setattr__(name, value)
 
     def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
         initializer = keras.initializers.Constant(value)
         return self.add_variable(tuple(shape), initializer, dtype, name=name).value
+
+    @property
+    def variables(self) -> list[Any]:
+        """The base optimizer's alone, if we have only the count of skipped updates to add."""
+        update, variables = self.weight_update, super().variables
+        if update.options.loss_scale is not None or update.steps > 1:
+            return variables
+        added = set(map(id, update.state))
+        return [x for x in variables if id(x.value) not in added]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        if not (self.built and self._assign_all(weights)):
+            super().set_weights(weights)
+
+    def save_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(super().variables):
+            store[str(index)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        if not self._assign_all([store[str(index)] for index in range(len(store.keys()))]):
+            super().load_own_variables(store)
+
+    def _assign_all(self, values: Sequence[Any]) -> bool:
+        """Takes the state of a wrapped optimizer, or of a plain one."""
+        everything = super().variables
+        for variables, given in (
+            (everything, self.weight_update.completed(values, len(everything))),
+            (base_variables(self), values),
+        ):
+            if [tuple(x.shape) for x in variables] == [np.shape(x) for x in given]:
+                for variable, value in zip(variables, given):
+                    variable.assign(value)
+                return True
+        return False
 
     def build(self, variables: Sequence[Any]) -> None:
         if not self.built:
@@ -51,9 +105,13 @@ class WrapperHooks(keras.optimizers.Optimizer):
             self.weight_update.build(variables)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if not len(grads):
+            return
         if trainable_variables is None and not self.built:
             raise ValueError("Call build(variables) first, or pass the variables to apply().")
-        variables = list(trainable_variables or self.weight_update.variables)
+        variables = list(
+            self.weight_update.variables if trainable_variables is None else trainable_variables
+        )
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
         if not self.built:
@@ -64,7 +122,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self.weight_update.apply(list(zip(grads, variables)))
 
     def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
-        if variables:
+        if any(gradient is not None for gradient in gradients):
             super().apply(list(gradients), list(variables))
         else:
             self._iterations.assign_add(1)
@@ -74,7 +132,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         super().finalize_variable_values(self.weight_update.trained(var_list))
-        self.weight_update.review_training()
+        self.weight_update.on_fit_end()
 
 
 class _PenaltyHooks(keras.optimizers.Optimizer):

@@ -9,9 +9,10 @@ import tensorflow as tf
 from ipu_train import arguments
 from ipu_train.compat import is_ipu_strategy, keras, keras_api
 from ipu_train.compat.poplar import fused_batch_norm_takes_float16
-from ipu_train.normalization import kernels, pooling
-from ipu_train.normalization.carriers import Carrier, MomentChannel
-from ipu_train.normalization.pooling import Moments
+from ipu_train.normalization import kernels
+from ipu_train.normalization.carriers import Carrier, MomentChannel, send_nothing
+from ipu_train.normalization.pooling import Moments, Shifted
+from ipu_train.normalization.recording import recorder_of
 
 # Arguments of the stock layer that are accepted only while switched off, and why.
 _UNSUPPORTED = {
@@ -32,13 +33,14 @@ _SERIALIZED = (
 
 
 @keras.utils.register_keras_serializable("ipu_train")
-class BatchNormIPU(keras.layers.Layer):
+class BatchNormIPU(keras.layers.BatchNormalization):
     """Keras's `BatchNormalization`, with a forward pass that writes no variable.
 
-    It has the stock layer's arguments and weights, and normalizes each micro-batch by its own
-    moments. Those moments leave as the gradients of `moving_mean` and `moving_variance`, which are
-    therefore listed as trainable. An optimizer from `wrap_optimizer` or
-    `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per update.
+    It is a subclass of the stock layer with the same arguments and weights, and normalizes each
+    micro-batch by its own moments. Those leave as the gradients of `moving_mean` and
+    `moving_variance`, which are therefore listed as trainable. An optimizer from `wrap_optimizer`
+    or `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per
+    update. An IPU needs this layer. Elsewhere, `prepare` does the same for stock layers.
 
     Args:
         axis: The axis or axes of the channels.
@@ -87,7 +89,9 @@ class BatchNormIPU(keras.layers.Layer):
                 raise ValueError(f"BatchNormIPU does not support {name}: {reason}.")
         for name in ("renorm_clipping", "renorm_momentum"):
             kwargs.pop(name, None)
-        super().__init__(**kwargs)
+        # We derive from the stock layer for the sake of `isinstance`, and use none of its code.
+        keras.layers.Layer.__init__(self, **kwargs)
+        self.renorm, self.virtual_batch_size, self.adjustment = False, None, None
         if epsilon < 0:
             raise ValueError(f"epsilon cannot be negative, but is {epsilon}.")
         self.axis = axis if isinstance(axis, int) else tuple(axis)
@@ -168,7 +172,7 @@ class BatchNormIPU(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
+        config = keras.layers.Layer.get_config(self)
         config["axis"] = self.axis if isinstance(self.axis, int) else list(self.axis)
         for name in ("momentum", "epsilon", "center", "scale"):
             config[name] = getattr(self, name)
@@ -189,6 +193,8 @@ class BatchNormIPU(keras.layers.Layer):
             )
         else:
             values = tf.cast(inputs, self.moving_mean.dtype)
+            if mask is not None:
+                values = kernels.with_finite_padding(values, mask)
             mean, variance, count = kernels.moments(
                 values, self._reduced_axes, mask, self.synchronized
             )
@@ -203,8 +209,13 @@ class BatchNormIPU(keras.layers.Layer):
         """Returns `outputs`, whose gradient then brings `moments` to the optimizer."""
         if self.moments_observer is not None:
             self.moments_observer(moments)
+            return outputs
         carriers = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
-        return self._channel.send(outputs, moments, *carriers)
+        recorder = recorder_of(self)
+        if recorder is None or keras_api.calls_leave_no_trace():
+            return self._channel.send(outputs, moments, *carriers)
+        recorder.record(moments)
+        return send_nothing(outputs, *carriers)
 
     def _normalize_by_statistics(self, inputs: tf.Tensor) -> tf.Tensor:
         # A true gradient here would be mistaken for moments.
@@ -252,36 +263,35 @@ class BatchNormIPU(keras.layers.Layer):
             and inputs.dtype.name in keras_api.FUSED_DTYPES
         )
 
-    # What the optimizer and `recalibrate` ask of the layer.
+    # What the optimizer asks of the layer.
 
-    def micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
+    def carried_moments(
+        self, first: tf.Tensor, second: tf.Tensor, micro_batch_size: int, repair: bool
+    ) -> Shifted:
+        """From the gradients of the two statistics. `repair` undoes what a step has added."""
+        carried = Shifted(first, second, self._micro_batch_count(micro_batch_size))
+        return self._channel.repaired(carried) if repair else carried
+
+    def _micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
         """Values per channel in the micro-batch whose gradients were taken last."""
         count = self._channel.last_count()
         if count is not None:
             return count
-        if self._values_per_example is None and self._stores_unbiased():
+        if self._values_per_example is None and self.stores_unbiased:
             raise ValueError(
                 f"Layer {self.name!r} cannot count its samples for Bessel's correction. Give its "
                 "input a fixed height and width, or build it with unbiased_variance=False."
             )
         return tf.constant(float(micro_batch_size * (self._values_per_example or 1)))
 
-    def _stores_unbiased(self) -> bool:
+    @property
+    def stores_unbiased(self) -> bool:
         return self._stock_is_unbiased if self.unbiased_variance is None else self.unbiased_variance
 
-    def move_statistics(self, pooled: Moments, momentum: float) -> None:
-        variance = pooled.variance
-        if self._stores_unbiased():
-            variance = pooling.unbiased(variance, pooled.count)
-        for statistic, target in (
-            (self.moving_mean, pooled.mean),
-            (self.moving_variance, variance),
-        ):
-            variable = keras_api.tf_variable(statistic)
-            old = tf.convert_to_tensor(variable)
-            variable.assign(
-                tf.where(pooled.count > 0, old * momentum + target * (1 - momentum), old)
-            )
+
+def is_stock_batch_norm(layer: Any) -> bool:
+    """Whether it is Keras's layer or a subclass of it, other than ours."""
+    return isinstance(layer, keras_api.BATCH_NORM_BASE) and not isinstance(layer, BatchNormIPU)
 
 
 def _folds_to_rank_4(shape: tf.TensorShape) -> bool:

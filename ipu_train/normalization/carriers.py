@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
@@ -10,6 +11,10 @@ import tensorflow as tf
 
 from ipu_train.compat import current_graph, in_loop_body, in_recomputation, keras
 from ipu_train.normalization.pooling import Moments, Shifted, shift
+from ipu_train.normalization.repair import Sent, repair
+
+# Bounds the memory of a program that takes gradients and never applies them.
+_REMEMBERED_CALLS = 256
 
 
 class Carrier(keras.constraints.Constraint):
@@ -29,8 +34,8 @@ class Carrier(keras.constraints.Constraint):
     def missing_wrapper(self) -> ValueError:
         return ValueError(
             f"Layer {self.layer.name!r} leaves its moving statistics to the optimizer, and this "
-            "one would train them as weights. Use ipu_train.wrap_optimizer(model, optimizer, "
-            "batch_config) or add_bn_moving_vars_updates_to_optimizer."
+            "one would train them as weights. Use ipu_train.prepare(model, optimizer, "
+            "batch_config), wrap_optimizer or add_bn_moving_vars_updates_to_optimizer."
         )
 
 
@@ -44,6 +49,7 @@ class _Call:
     graph: tf.Graph | None
     link: Sequence[tf.Tensor] = ()
     followed: bool = False
+    reported: Shifted | None = None
 
 
 class MomentChannel(threading.local):
@@ -61,6 +67,7 @@ class MomentChannel(threading.local):
         self._last_count: tuple[tf.Graph | None, tf.Tensor] | None = None
         self._calls_in_forward_pass = 0
         self._in_backward_pass: list[tuple[tf.Graph | None, bool]] = []
+        self._sent: collections.deque[Sent] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._layer_name,)
@@ -85,10 +92,14 @@ class MomentChannel(threading.local):
             change, pooled = _merge(own, later) if call.followed else (own[:2], own)
             self._last_count = (current_graph(), pooled.count)
             # The SDK's mean takes apart a gradient that ends in a sum, even behind an identity.
-            return [*map(tf.stop_gradient, change), *(pooled if earlier_link else ())]
+            first, second = map(tf.stop_gradient, change)
+            if call.reported is not None:
+                self._sent.append(Sent(current_graph(), call.reported, pooled, second))
+            return [first, second, *(pooled if earlier_link else ())]
 
         def report(upstream: tf.Tensor) -> list[tf.Tensor]:
             self._note_backward(call)
+            call.reported = shifted
             return [upstream, *shifted]
 
         def dummies(*_: tf.Tensor) -> list[tf.Tensor]:
@@ -103,6 +114,12 @@ class MomentChannel(threading.local):
         if self._last_count is None or self._last_count[0] is not current_graph():
             return None
         return self._last_count[1]
+
+    def repaired(self, carried: Shifted) -> Shifted:
+        """The moments that were sent since the last time, where they are in reach."""
+        sent = [x for x in self._sent if x.graph is current_graph()]
+        self._sent.clear()
+        return repair(carried, sent, self._layer_name) if sent else carried
 
     def _note_forward(self) -> None:
         if in_recomputation():
@@ -129,6 +146,14 @@ class MomentChannel(threading.local):
             f"Layer {self._layer_name!r} is called {where}, so its calls cannot be pooled. "
             "Give each call its own layer, or call it once on the concatenated inputs."
         )
+
+
+def send_nothing(outputs: tf.Tensor, *carriers: tf.Tensor) -> tf.Tensor:
+    """Gives the carriers gradients of zero, with which a step can compute, unlike with None."""
+    zeros = [(x.shape, x.dtype) for x in carriers]
+    return _with_gradient(
+        lambda x, *_: x, lambda dy: [dy, *(tf.zeros(*x) for x in zeros)], outputs, *carriers
+    )
 
 
 def _merge(own: Shifted, later: Shifted) -> tuple[Sequence[tf.Tensor], Shifted]:

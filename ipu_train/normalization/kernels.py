@@ -7,7 +7,7 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_train.compat import sum_over_replicas
-from ipu_train.normalization.pooling import Moments
+from ipu_train.normalization.pooling import Moments, biased
 
 
 def fused_training(
@@ -24,7 +24,7 @@ def fused_training(
     count = values_per_channel(images, (0, 1, 2), tf.float32)
     mean, variance = (tf.cast(x, tf.float32) for x in (result.batch_mean, result.batch_variance))
     # The kernel reports the variance with Bessel's correction.
-    variance *= (count - 1) / tf.maximum(count, 1)
+    variance = biased(variance, count)
     return _shaped_like(result.y, inputs), Moments(mean, variance, count)
 
 
@@ -64,10 +64,7 @@ def moments(
     if mask is None:
         weights, count = None, values_per_channel(values, axes, values.dtype)
     else:
-        weights = tf.cast(mask, values.dtype)
-        while weights.shape.rank < values.shape.rank:
-            weights = weights[..., None]
-        weights = tf.broadcast_to(weights, tf.shape(values))
+        weights = tf.cast(spread_mask(mask, values), values.dtype)
         count = tf.reduce_max(tf.reduce_sum(weights, axes))
 
     def average(terms: tf.Tensor) -> tf.Tensor:
@@ -78,6 +75,20 @@ def moments(
 
     mean = average(values)
     return Moments(mean, average(tf.square(values - tf.stop_gradient(mean))), count)
+
+
+def spread_mask(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """The mask, with an entry for every value."""
+    mask = tf.convert_to_tensor(mask)
+    while mask.shape.rank < values.shape.rank:
+        mask = mask[..., None]
+    return tf.broadcast_to(mask, tf.shape(values))
+
+
+def with_finite_padding(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Puts 0 for NaN and infinity at masked positions, from where they would reach every sum."""
+    kept = tf.cast(spread_mask(mask, values), tf.bool) | tf.math.is_finite(values)
+    return tf.where(kept, values, tf.zeros_like(values))
 
 
 def _as_images(inputs: tf.Tensor) -> tf.Tensor:

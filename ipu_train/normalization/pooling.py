@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from ipu_train.compat import keras_api
 
 # Keeps a real second moment above zero, so that zeros can mean "this layer did not run".
 _PRESENT = 1e-30
@@ -49,6 +51,27 @@ def from_sums(sums: Shifted, moving_mean: tf.Tensor) -> Moments:
     """The moments of all the summed values, the spread between their groups included."""
     first, second = (total / tf.maximum(sums.count, 1) for total in sums[:2])
     return Moments(moving_mean + first, tf.maximum(second - tf.square(first), 0), sums.count)
+
+
+def move_statistics(layer: Any, pooled: Moments, momentum: Any) -> None:
+    """One momentum step of a batch norm's moving statistics, unless it has seen no values."""
+    variance = pooled.variance
+    if stores_unbiased(layer):
+        variance = unbiased(variance, pooled.count)
+    for statistic, target in ((layer.moving_mean, pooled.mean), (layer.moving_variance, variance)):
+        variable = keras_api.tf_variable(statistic)
+        old = tf.convert_to_tensor(variable)
+        moved = old * momentum + tf.cast(target, old.dtype) * (1 - momentum)
+        variable.assign(tf.where(pooled.count > 0, moved, old))
+
+
+def stores_unbiased(layer: Any) -> bool:
+    """A stock layer applies Bessel's correction only with Keras 2.6's fused kernel."""
+    return bool(getattr(layer, "stores_unbiased", getattr(layer, "fused", False)))
+
+
+def biased(variance: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return variance * ((count - 1) / tf.maximum(count, 1))
 
 
 def unbiased(variance: tf.Tensor, count: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from ipu_train import arguments
 from ipu_train.compat import keras, keras_api, optimizer_api
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
+from ipu_train.optimizers.snapshot import Snapshot
 
 # Saved files name every such class by this, and hold the rest under this key of its config.
 _SAVED_CLASS_NAME = "IpuTrainL2Optimizer"
@@ -75,6 +76,15 @@ class L2Regularized:
         rest = {name: value for name, value in config.items() if name != _CONFIG_KEY}
         with keras.utils.custom_object_scope(custom_objects or {}):
             return super().from_config(rest)  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if hasattr(self, "_base"):  # The other wrappers know of this one.
+            return super().__reduce__()  # type: ignore[return-value]
+        return _unpickled, (self._unregularized, self.l2_regularization, Snapshot.of(self))
+
+
+def _unpickled(base: type, l2: float, snapshot: Snapshot) -> Any:
+    return snapshot.restore(add_l2_regularization(base, l2))
 
 
 keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = L2Regularized

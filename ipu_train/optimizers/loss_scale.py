@@ -100,14 +100,21 @@ class ScaledLossTracker:
     def __init__(self) -> None:
         self._scaled: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unapplied: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unscaled: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_scaling(self) -> None:
         graph = tf.compat.v1.get_default_graph()
         self._scaled.add(graph)
         self._unapplied.add(graph)
 
-    def note_applying(self) -> bool:
+    def note_unscaling(self) -> None:
+        self._unscaled.add(tf.compat.v1.get_default_graph())
+
+    def note_applying(self) -> tuple[bool, bool]:
+        """Whether the loss was scaled, and whether the step has unscaled the gradients itself."""
         graph = tf.compat.v1.get_default_graph()
         was_scaled = graph in self._scaled or bool(self._unapplied)
+        was_unscaled = bool(self._unscaled)
         self._unapplied.discard(graph)
-        return was_scaled
+        self._unscaled.discard(graph)
+        return was_scaled, was_unscaled

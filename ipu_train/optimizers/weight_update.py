@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import is_ipu_strategy, keras_api, sum_over_replicas
+from ipu_train.compat import is_ipu_strategy, sum_over_replicas
 from ipu_train.compat.poplar import layers_in_several_stages, sdk_accumulation
-from ipu_train.normalization import pooling
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.carriers import carrier_of
-from ipu_train.normalization.pooling import Shifted
-from ipu_train.optimizers.accumulation import Accumulator
+from ipu_train.normalization.recording import taking_care_of
+from ipu_train.optimizers import review
+from ipu_train.optimizers.accumulation import Accumulator, Contribution, is_overwritten
 from ipu_train.optimizers.float16 import widened
 from ipu_train.optimizers.loss_scale import (
     MAX_CONSECUTIVE_SKIPS,
@@ -26,6 +26,8 @@ from ipu_train.optimizers.loss_scale import (
     ScaledLossTracker,
     scale_in_force,
 )
+from ipu_train.optimizers.statistics import Statistics
+from ipu_train.optimizers.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,17 @@ class UpdateOptions:
     accumulates: bool = False
     moves_statistics: bool = False
     bn_momentum: float | None = None
+    #: The name of the model whose batch norms `prepare` has made record their moments.
+    prepared_model: str | None = None
+    needs_model: bool = False
+
+
+class _Targets(NamedTuple):
+    """What one call of `apply` may change."""
+
+    weights: list[Any]
+    reached: list[Any]
+    sources: list[Any]
 
 
 class WeightUpdate:
@@ -44,15 +57,31 @@ class WeightUpdate:
 
     def __init__(self, optimizer: Any, options: UpdateOptions) -> None:
         self.options = options
+        self.batch = options.batch or BatchConfig(gradient_accumulation_count=1)
+        self.steps = self.batch.gradient_accumulation_count if options.accumulates else 1
         self.variables: list[Any] = []
         self.state: list[tf.Variable] = []
         self.loss_scale: LossScale | None = None
+        self.scaled_losses = ScaledLossTracker()
+        #: A `Snapshot` of the optimizer that this one was made from, until `build` restores it.
+        self.inherited: Any = None
         self._optimizer = optimizer
-        self._batch = options.batch or BatchConfig(gradient_accumulation_count=1)
-        self._steps = self._batch.gradient_accumulation_count if options.accumulates else 1
         self._accumulator: Accumulator | None = None
-        self._scaled_losses = ScaledLossTracker()
-        self._momentum_of_new_layers: float | None = None
+        self._watch = self._watch_model()
+        self.statistics = Statistics(self.batch, self.steps, options.bn_momentum, self._watch)
+        self._reviewed = review.Progress(0, 0, 0)
+
+    def _watch_model(self) -> Watch | None:
+        """The engine and the SDK run whole micro-batches, and their forward passes stay pure."""
+        model = self._optimizer.trained_model()
+        if model is None or not self.options.accumulates or is_ipu_strategy():
+            return None
+        watch = Watch.of(model)
+        watch.updates.add(self)
+        watch.pools_micro_batches |= self.batch.num_micro_batches_per_weight_update > 1
+        watch.records_moments |= self.options.prepared_model is not None
+        watch.find_batch_norms()
+        return watch
 
     def trained(self, variables: Sequence[Any]) -> list[Any]:
         """The variables that the base optimizer gets to see."""
@@ -65,19 +94,28 @@ class WeightUpdate:
     def create_scalars(self) -> LossScale:
         if self.loss_scale is None:
             self.loss_scale = LossScale(self.options.loss_scale, self._add_state)
-            if self._steps > 1:
-                self._accumulator = Accumulator(self._steps, self._add_state)
+            if self.steps > 1:
+                self._accumulator = Accumulator(self.steps, self._add_state)
         return self.loss_scale
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, variables: Sequence[Any]) -> None:
         self.variables = self.variables or list(variables)
         if self._accumulator:
-            self._accumulator.build(variables)
+            self._accumulator.build(variables, self.statistics.recorders(variables))
+        inherited, self.inherited = self.inherited, None
+        if inherited:
+            inherited.restore_slots(self._optimizer)
+
+    def completed(self, values: Sequence[Any], expected: int) -> list[Any]:
+        """A saved optimizer's values. Release 0.1 had no last one, and counted as if it were 0."""
+        lacks_last = self._accumulator is not None and len(values) == expected - 1
+        return [*values, np.zeros(())] if lacks_last else list(values)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         if self.options.loss_scale is None:
             return loss
-        self._scaled_losses.note_scaling()
+        self.scaled_losses.note_scaling()
         loss, scale = widened(loss), self.create_scalars().scale
         if is_ipu_strategy():  # The gradient of a pipeline stage can capture no variable.
             scale = tf.convert_to_tensor(scale)
@@ -100,16 +138,17 @@ class WeightUpdate:
                     f"Layer {layer.name!r} is called in several pipeline stages, so its calls "
                     "cannot be pooled. Put them in one stage, or give each call its own layer."
                 )
-        if accumulation.count != self._batch.gradient_accumulation_count:
+        if accumulation.count != self.batch.gradient_accumulation_count:
             warnings.warn(
                 f"The SDK is set to accumulate {accumulation.count} micro-batch(es), but the "
-                f"BatchConfig has {self._batch.gradient_accumulation_count}. Give both the same.",
+                f"BatchConfig has {self.batch.gradient_accumulation_count}. Give both the same.",
                 stacklevel=2,
             )
         if not accumulation.sums or accumulation.count == 1:
             return gradients
         return [tf.convert_to_tensor(gradient) / accumulation.count for gradient in gradients]
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, pairs: Sequence[tuple[Any, Any]], reduce: bool = True) -> tf.Operation:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
         replica = tf.distribute.get_replica_context()
@@ -120,23 +159,28 @@ class WeightUpdate:
         self._check_strategy(replica.strategy)
         if all(gradient is None for gradient, _ in pairs):
             raise ValueError("No gradients provided for any variable.")
+        if self.options.needs_model and self._watch is None:
+            raise ValueError(
+                "This optimizer was loaded or copied without the model that it was prepared for. "
+                "Call optimizer = ipu_train.prepare(model, optimizer, batch_config), which keeps "
+                "its state, and compile with the result."
+            )
         if self._accumulator:
             pairs = self._accumulator.fill_gaps(pairs)
-        pairs = [
-            (widened(gradient), variable) for gradient, variable in pairs if gradient is not None
-        ]
         weights = self.trained([variable for _, variable in pairs])
-        gradients = [gradient for gradient, variable in pairs if not carrier_of(variable)]
-        layers, sums = self._moment_sums(pairs)
+        pairs = [(None if g is None else self._widened(g), variable) for g, variable in pairs]
+        sources, sums = self.statistics.gather(pairs) if self.options.moves_statistics else ([], [])
+        reached = [(g, v) for g, v in pairs if g is not None and not carrier_of(v)]
+        own = self._weighted(Contribution([g for g, _ in reached], sums, 1.0), reached)
+        targets = _Targets(weights, [v for _, v in reached], sources)
 
-        factor = self._unscaling() / self._steps
+        factor = self._unscaling() / self.steps
         if reduce and tf.distribute.has_strategy():
+            own, replicas = _over_replicas(own, targets.reached)
             # Keras has divided the loss by `num_replicas_in_sync`, which IPUStrategy puts at 1
             # whatever its replicas. Counting them covers both cases.
-            summed = sum_over_replicas([tf.ones(()), *tf.nest.flatten([gradients, sums])])
-            gradients, sums = tf.nest.pack_sequence_as([gradients, sums], summed[1:])
-            factor *= replica.num_replicas_in_sync / summed[0]
-        elif layers and self._batch.num_replicas > 1:
+            factor *= replica.num_replicas_in_sync / replicas
+        elif self.batch.num_replicas > 1 and sources:
             raise ValueError(
                 "Batch-norm moments must be pooled over replicas by the optimizer: leave "
                 "experimental_aggregate_gradients on, and do not all-reduce them yourself."
@@ -144,95 +188,92 @@ class WeightUpdate:
 
         def merged(strategy: tf.distribute.Strategy, *values: Any) -> tf.Operation:
             # Every replica now holds the same values.
-            first = tf.nest.map_structure(lambda x: _first_copy(strategy, x), values)
-            return tf.group(self._advance(strategy, weights, layers, *first))
+            own, factor = tf.nest.map_structure(lambda x: _first_copy(strategy, x), values)
 
-        return replica.merge_call(merged, args=(gradients, sums, factor))
+            def finish(total: Contribution) -> tf.Tensor:
+                return self._finish(strategy, targets, total, factor)
 
-    def review_training(self) -> None:
-        """Reports, at the end of `fit`, what a compiled step cannot."""
-        if self.loss_scale and self.loss_scale.consecutive_skips.numpy() >= MAX_CONSECUTIVE_SKIPS:
-            raise FloatingPointError(NEVER_FINITE)
-        updates = int(self._optimizer.iterations.numpy())
-        notice = pooling.stale_statistics_notice(self._momentum_of_new_layers or 0.0, updates)
-        if notice and updates:
-            remedy = "Call ipu_train.recalibrate(model, batches), or lower the momentum."
-            warnings.warn(f"{notice} {remedy}", stacklevel=2)
+            if self._accumulator:
+                return tf.group(self._accumulator.add(targets.reached, sources, own, finish))
+            return tf.group(finish(own))
 
-    def _advance(
-        self,
-        strategy: tf.distribute.Strategy,
-        weights: list[Any],
-        layers: list[Any],
-        gradients: list[tf.Tensor],
-        sums: list[Shifted],
-        factor: Any,
+        return replica.merge_call(merged, args=(own, factor))
+
+    def progress(self) -> review.Progress:
+        skipped = self.loss_scale.skipped_updates.numpy() if self.loss_scale else 0
+        waiting = self._accumulator.taken.numpy() if self._accumulator else 0
+        return review.Progress(int(self._optimizer.iterations.numpy()), int(skipped), int(waiting))
+
+    def on_fit_end(self) -> None:
+        """For the `fit` of a model that has no `Watch` to review it."""
+        if not (self._watch and self._watch.is_fitting):
+            review.review_fit(self, self._reviewed, batch_sizes=())
+        self._reviewed = self.progress()
+
+    def _widened(self, gradient: Any) -> Any:
+        """A sparse gradient stays so where nothing is added to it, as some rules then differ."""
+        is_alone = self.steps == 1 and not tf.distribute.has_strategy()
+        if isinstance(gradient, tf.IndexedSlices) and is_alone:
+            return _with_values(gradient, widened)
+        return widened(gradient)
+
+    def _weighted(self, own: Contribution, pairs: Sequence[tuple[Any, Any]]) -> Contribution:
+        """Makes a short micro-batch count by its share of the examples."""
+        if self._watch is None or self.batch.num_micro_batches_per_weight_update == 1:
+            return own
+        weight = self._watch.weight(self.batch.micro_batch_size)
+        gradients = [
+            # The gradients of an empty micro-batch may be NaN.
+            g if is_overwritten(v) else tf.math.multiply_no_nan(g, tf.cast(weight, g.dtype))
+            for g, v in pairs
+        ]
+        return Contribution(gradients, own.sums, weight)
+
+    def _finish(
+        self, strategy: tf.distribute.Strategy, targets: _Targets, total: Contribution, factor: Any
     ) -> tf.Tensor:
-        def finish(gradients: list[tf.Tensor], sums: list[Shifted]) -> tf.Tensor:
-            if not isinstance(factor, float) or factor != 1:
-                gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
-            values = tf.nest.flatten([gradients, sums])
-            finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
-            if is_ipu_strategy(strategy):
-                statistics = [x for y in layers for x in (y.moving_mean, y.moving_variance)]
-                written = [*weights, *self._optimizer.base_state(), *statistics]
-                _keep_only_if(finite, written, lambda: commit(gradients, sums))
-            else:
-                tf.cond(finite, lambda: commit(gradients, sums), self._skip)
-            self.create_scalars().record(finite)
-            return finite
+        gradients = total.gradients
+        if not isinstance(total.weight, float):
+            factor = tf.math.divide_no_nan(factor, total.weight)
+        if not isinstance(factor, float) or factor != 1:
+            gradients = [
+                g if is_overwritten(v) else _with_values(g, lambda x: x * tf.cast(factor, x.dtype))
+                for g, v in zip(gradients, targets.reached)
+            ]
+        values = [getattr(x, "values", x) for x in tf.nest.flatten([gradients, total.sums])]
+        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
 
-        def commit(gradients: list[tf.Tensor], sums: list[Shifted]) -> bool:
-            strategy.extended.call_for_each_replica(
-                lambda: self._optimizer.apply_base_update(gradients, weights)
-            )
-            # Micro-batches that were averaged before they reached us count too.
-            averaged = self._batch.gradient_accumulation_count // self._steps
-            for layer, layer_sums in zip(layers, sums):
-                pooled = pooling.from_sums(layer_sums, tf.convert_to_tensor(layer.moving_mean))
-                pooled = pooled._replace(count=pooled.count * averaged)
-                layer.move_statistics(pooled, self._momentum(layer))
+        def commit() -> bool:
+            # The base optimizer gets to warn of the weights that have no gradient.
+            by_weight = {id(v): g for g, v in zip(gradients, targets.reached)}
+            given = [by_weight.get(id(weight)) for weight in targets.weights]
+            with taking_care_of(self.statistics.recorders(targets.weights)):
+                strategy.extended.call_for_each_replica(
+                    lambda: self._optimizer.apply_base_update(given, targets.weights)
+                )
+            self.statistics.move(targets.sources, total.sums)
             return True
 
-        if self._accumulator:
-            return self._accumulator.add(weights, layers, gradients, sums, when_full=finish)
-        return finish(gradients, sums)
+        if is_ipu_strategy(strategy):
+            statistics = [x for y in targets.sources for x in (y.moving_mean, y.moving_variance)]
+            written = [*targets.reached, *self._optimizer.base_state(), *statistics]
+            _keep_only_if(finite, written, commit)
+        else:
+            tf.cond(finite, commit, self._skip)
+        self.create_scalars().record(finite)
+        return finite
 
     def _skip(self) -> bool:
         skips = self.create_scalars().consecutive_skips + 1
         tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
         return False
 
-    def _moment_sums(self, pairs: Sequence[tuple[Any, Any]]) -> tuple[list[Any], list[Shifted]]:
-        found: dict[int, tuple[Any, dict[bool, tf.Tensor]]] = {}
-        for gradient, variable in pairs:
-            carrier = carrier_of(variable)
-            if carrier:
-                found.setdefault(id(carrier.layer), (carrier.layer, {}))[1][carrier.is_mean] = (
-                    gradient
-                )
-        layers, sums = [], []
-        for layer, moments in found.values():
-            if len(moments) != 2:
-                raise ValueError(
-                    f"Pass both moving statistics of layer {layer.name!r}, or neither."
-                )
-            count = layer.micro_batch_count(self._batch.micro_batch_size)
-            layers.append(layer)
-            sums.append(pooling.to_sums(Shifted(moments[True], moments[False], count)))
-        if self._momentum_of_new_layers is None:
-            momenta = [self._momentum(layer) for layer in layers if _is_untrained(layer)]
-            self._momentum_of_new_layers = max(momenta, default=0.0)
-        return layers, sums
-
-    def _momentum(self, layer: Any) -> float:
-        return layer.momentum if self.options.bn_momentum is None else self.options.bn_momentum
-
     def _unscaling(self) -> Any:
         if self.options.loss_scale is None:
             return 1.0
-        if self._scaled_losses.note_applying():
-            return 1 / self.create_scalars().scale
+        is_scaled, was_unscaled = self.scaled_losses.note_applying()
+        if is_scaled:
+            return 1.0 if was_unscaled else 1 / self.create_scalars().scale
         warnings.warn(
             "This step does not call optimizer.scale_loss(loss), so it trains without loss "
             "scaling. Take the gradients of the scaled loss; the optimizer unscales them.",
@@ -243,16 +284,16 @@ class WeightUpdate:
     def _check_strategy(self, strategy: tf.distribute.Strategy) -> None:
         replicas = strategy.num_replicas_in_sync
         if is_ipu_strategy(strategy):
-            if self._steps > 1:
+            if self.steps > 1:
                 raise ValueError(
                     "On an IPU the SDK accumulates: drop add_gradient_accumulation_to_optimizer, "
                     "and call model.set_gradient_accumulation_options(count, 'running_mean')."
                 )
             if replicas == 1:  # IPUStrategy does not know its replicas.
                 return
-        if self.options.batch and self._batch.num_replicas != replicas:
+        if self.options.batch and self.batch.num_replicas != replicas:
             raise ValueError(
-                f"The BatchConfig has num_replicas={self._batch.num_replicas}, but the "
+                f"The BatchConfig has num_replicas={self.batch.num_replicas}, but the "
                 f"strategy runs {replicas}. Pass num_replicas=strategy.num_replicas_in_sync, and "
                 "keep the global batch through gradient_accumulation_count."
             )
@@ -280,6 +321,26 @@ def _first_copy(strategy: tf.distribute.Strategy, value: Any) -> Any:
     return value if isinstance(value, float) else strategy.experimental_local_results(value)[0]
 
 
-def _is_untrained(layer: Any) -> bool:
-    with tf.init_scope():
-        return not np.any(keras_api.tf_variable(layer.moving_mean).numpy())
+def _over_replicas(own: Contribution, variables: Sequence[Any]) -> tuple[Contribution, tf.Tensor]:
+    """The sums of gradients and moments, with the mean weight, and the number of replicas."""
+    replica = tf.distribute.get_replica_context()
+
+    def in_own_row(gradient: tf.Tensor) -> tf.Tensor:
+        # There is no all-reduce for a maximum.
+        row = tf.one_hot(replica.replica_id_in_sync_group, replica.num_replicas_in_sync)
+        return tf.tensordot(tf.cast(row, gradient.dtype), gradient, axes=0)
+
+    overwritten = [is_overwritten(variable) for variable in variables]
+    gradients = [in_own_row(g) if by_row else g for g, by_row in zip(own.gradients, overwritten)]
+    weights = [] if isinstance(own.weight, float) else [own.weight]
+    parts = [tf.ones(()), gradients, own.sums, weights]
+    summed = sum_over_replicas(tf.nest.flatten(parts))
+    replicas, gradients, sums, weights = tf.nest.pack_sequence_as(parts, summed)
+    gradients = [tf.reduce_max(g, 0) if by_row else g for g, by_row in zip(gradients, overwritten)]
+    return Contribution(gradients, sums, weights[0] / replicas if weights else 1.0), replicas
+
+
+def _with_values(gradient: Any, change: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(change(gradient.values), gradient.indices, gradient.dense_shape)
+    return change(gradient)

@@ -1,8 +1,7 @@
-"""The `add_*` functions. Each sets options on one shared subclass, so their order is immaterial."""
+"""The public ways to wrap an optimizer. All set options on one class, so their order is free."""
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 import weakref
 from typing import Any
@@ -11,17 +10,16 @@ import tensorflow as tf
 
 from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, is_ipu_strategy, keras, optimizer_api
-from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
-from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
-from ipu_train.optimizers.l2 import L2Regularized
-from ipu_train.optimizers.loss_scale import DYNAMIC, checked_loss_scale, initial_scale
-from ipu_train.optimizers.weight_update import UpdateOptions, WeightUpdate
-
-# Saved files name every wrapped class by this, and hold the rest under this key of its config.
-_SAVED_CLASS_NAME = "IpuTrainOptimizer"
-_CONFIG_KEY = "ipu_train"
-_InertLossScaleOptimizer = inert_loss_scale_optimizer()
+from ipu_train.compat import all_layers, is_ipu_strategy, keras
+from ipu_train.compat.common import TWO_LOSS_SCALES
+from ipu_train.normalization.batch_norm import is_stock_batch_norm
+from ipu_train.normalization.in_place import is_batch_norm
+from ipu_train.normalization.recording import recorder_of
+from ipu_train.optimizers.loss_scale import checked_loss_scale
+from ipu_train.optimizers.originals import check_originals
+from ipu_train.optimizers.snapshot import Snapshot
+from ipu_train.optimizers.weight_update import UpdateOptions
+from ipu_train.optimizers.wrapped import WrappedOptimizer, wrapped_class
 
 
 def add_loss_scaling_to_optimizer(optimizer_class: type, loss_scaling: float | str) -> type:
@@ -40,7 +38,7 @@ def add_loss_scaling_to_optimizer(optimizer_class: type, loss_scaling: float | s
     setting = checked_loss_scale(loss_scaling)
     if getattr(optimizer_class, "_options", UpdateOptions()).loss_scale not in (None, setting):
         raise ValueError(TWO_LOSS_SCALES.format(other="a second add_loss_scaling_to_optimizer"))
-    return _wrap(optimizer_class, loss_scale=setting)
+    return wrapped_class(optimizer_class, loss_scale=setting)
 
 
 def add_bn_moving_vars_updates_to_optimizer(
@@ -65,24 +63,14 @@ def add_bn_moving_vars_updates_to_optimizer(
         sgd = ipu_train.add_gradient_accumulation_to_optimizer(sgd, batch_config)
         model.compile(sgd(0.1), "mse")
     """
-    if not isinstance(model, keras.layers.Layer):
-        raise TypeError(f"model must be a Keras model, not {model!r}.")
-    if bn_momentum is not None:
-        bn_momentum = arguments.number("bn_momentum", bn_momentum, most=1)
-    layers = all_layers(model)
-    wrapped = _wrap(
-        optimizer_class,
-        any(layer.compute_dtype == "float16" for layer in layers),
-        batch=batch_config,
-        moves_statistics=True,
-        bn_momentum=bn_momentum,
-    )
-    wrapped.trained_model = staticmethod(weakref.ref(model))
-    stock = [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
+    wrapped = _for_model(optimizer_class, model, batch_config, bn_momentum)
+    check_originals(model)
+    stock = [x for x in _trainable_stock_norms(model) if not recorder_of(x)]
     if stock:
         warnings.warn(
             f"Layer {stock[0].name!r} is a stock BatchNormalization, so its statistics move on "
-            "every micro-batch, unpooled. Use model = ipu_train.defer_batch_norm(model) first.",
+            "every micro-batch, unpooled. Use ipu_train.prepare(model, optimizer, batch_config), "
+            "or model = ipu_train.defer_batch_norm(model) first.",
             stacklevel=2,
         )
     return wrapped
@@ -105,7 +93,7 @@ def add_gradient_accumulation_to_optimizer(
         adam = ipu_train.add_gradient_accumulation_to_optimizer(keras.optimizers.Adam, batch_config)
         optimizer = adam(0.001)
     """
-    return _wrap(optimizer_class, batch=batch_config, accumulates=True)
+    return wrapped_class(optimizer_class, batch=_checked_batch(batch_config), accumulates=True)
 
 
 def wrap_optimizer(
@@ -121,7 +109,7 @@ def wrap_optimizer(
 
     Args:
         model: The model to train. Its batch norms should be deferred, as by `defer_batch_norm`.
-        optimizer: A Keras optimizer or its name. Its settings are copied, but not its state.
+        optimizer: A Keras optimizer or its name. Its settings and state are copied.
         batch_config: How the batch of a weight update is cut.
         loss_scaling: A fixed positive number, or `"dynamic"`. By default a float16 model gets a
             dynamic scale, and any other gets none.
@@ -133,9 +121,7 @@ def wrap_optimizer(
         model.compile(optimizer, "mse")
         model.fit(x, y, batch_size=batch_config.micro_batch_size)
     """
-    if isinstance(optimizer, type):
-        raise TypeError(f"Pass an optimizer, such as {optimizer.__name__}(), not its class.")
-    optimizer = keras.optimizers.get(optimizer)
+    optimizer = _optimizer_from(optimizer)
     cls = add_bn_moving_vars_updates_to_optimizer(type(optimizer), model, batch_config, bn_momentum)
     if loss_scaling is not None:
         cls = add_loss_scaling_to_optimizer(cls, loss_scaling)
@@ -146,108 +132,90 @@ def wrap_optimizer(
         model.set_gradient_accumulation_options(count, "running_mean")
     else:
         cls = add_gradient_accumulation_to_optimizer(cls, batch_config)
-    config = optimizer_api.live_config(optimizer)
-    config.pop(_CONFIG_KEY, None)
-    wrapped = cls.from_config(config)  # type: ignore[attr-defined]
-    optimizer_api.copy_settings_outside_config(optimizer, wrapped)
+    return Snapshot.of(optimizer).restore(cls)
+
+
+def prepare(
+    model: keras.Model,
+    optimizer: keras.optimizers.Optimizer | str,
+    batch_config: BatchConfig,
+    loss_scaling: float | str | None = None,
+    bn_momentum: float | None = None,
+) -> keras.optimizers.Optimizer:
+    """Defers the statistics of a model's batch norms, in place, and returns the optimizer to use.
+
+    That optimizer accumulates gradients, scales the loss, and moves the statistics once per
+    update, towards the pooled moments of the layers' training calls. The model keeps its class, its
+    layers, its lists of weights and the layout of its files. It may be prepared again.
+
+    Args:
+        model: Any Keras model, built or not. Under an IPU strategy, it needs `BatchNormIPU` layers.
+        optimizer: A Keras optimizer or its name. Its settings and state are copied.
+        batch_config: How the batch of a weight update is cut.
+        loss_scaling: A fixed positive number, or `"dynamic"`. By default a float16 model gets a
+            dynamic scale, and any other gets none.
+        bn_momentum: One momentum for all the statistics. By default each layer's own is used.
+
+    Example:
+        batch_config = ipu_train.BatchConfig(micro_batch_size=8, global_batch_size=64)
+        model.compile(ipu_train.prepare(model, keras.optimizers.Adam(0.01), batch_config), "mse")
+        model.fit(x, y, batch_size=batch_config.micro_batch_size)
+    """
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy not in (None, tf.distribute.get_strategy()) and not tf.distribute.has_strategy():
+        with strategy.scope():
+            return prepare(model, optimizer, batch_config, loss_scaling, bn_momentum)
+    if is_ipu_strategy():
+        for layer in _trainable_stock_norms(model):
+            raise ValueError(
+                f"On an IPU, layer {layer.name!r} has to be an ipu_train.BatchNormIPU. Write that "
+                "in the model's code, or use model = ipu_train.defer_batch_norm(model) first."
+            )
+        return wrap_optimizer(model, optimizer, batch_config, loss_scaling, bn_momentum)
+    optimizer = _optimizer_from(optimizer)
+    kind = type(optimizer)
+    if issubclass(kind, WrappedOptimizer):
+        kind = wrapped_class(kind, batch=None)
+    scaling: Any = {} if loss_scaling is None else {"loss_scale": checked_loss_scale(loss_scaling)}
+    kind = wrapped_class(
+        _for_model(kind, model, batch_config, bn_momentum),
+        accumulates=True,
+        prepared_model=model.name,
+        needs_model=any(map(is_batch_norm, all_layers(model))),
+        **scaling,
+    )
+    return Snapshot.of(optimizer).restore(kind)
+
+
+def _for_model(
+    optimizer_class: type, model: keras.Model, batch_config: BatchConfig, bn_momentum: float | None
+) -> Any:
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"model must be a Keras model, not {model!r}.")
+    if bn_momentum is not None:
+        bn_momentum = arguments.number("bn_momentum", bn_momentum, most=1)
+    wrapped = wrapped_class(
+        optimizer_class,
+        any(layer.compute_dtype == "float16" for layer in all_layers(model)),
+        batch=_checked_batch(batch_config),
+        moves_statistics=True,
+        bn_momentum=bn_momentum,
+    )
+    wrapped.trained_model = staticmethod(weakref.ref(model))
     return wrapped
 
 
-class WrappedOptimizer(optimizer_api.WrapperHooks):
-    """What every wrapped class adds to its base."""
-
-    _base: type
-    _options: UpdateOptions
-    _model_is_float16: bool
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("loss_scale_factor"):
-            raise ValueError(TWO_LOSS_SCALES.format(other="loss_scale_factor"))
-        if kwargs.get("gradient_accumulation_steps"):
-            raise ValueError(
-                "Keras's gradient_accumulation_steps cannot be combined with these wrappers. "
-                "Remove it, set the count in the BatchConfig, and use wrap_optimizer or "
-                "add_gradient_accumulation_to_optimizer."
-            )
-        super().__init__(*args, **kwargs)
-        options = self._options
-        float16 = keras.mixed_precision.global_policy().compute_dtype == "float16"
-        if options.loss_scale is None and (float16 or self._model_is_float16):
-            options = dataclasses.replace(options, loss_scale=DYNAMIC)
-        self.weight_update = WeightUpdate(self, options)
-
-    @staticmethod
-    def trained_model() -> keras.Model | None:
-        """The model that the class was made for, if there was one."""
-        return None
-
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        """The loss to take gradients of."""
-        return self.weight_update.scale_loss(loss)
-
-    @property
-    def loss_scale(self) -> tf.Tensor:
-        """The current scale; 1 without loss scaling."""
-        state = self.weight_update.loss_scale
-        return tf.identity(
-            state.scale if state else initial_scale(self.weight_update.options.loss_scale)
-        )
-
-    @property
-    def skipped_updates(self) -> tf.Tensor:
-        """How many updates were skipped for gradients or moments that were not finite."""
-        state = self.weight_update.loss_scale
-        return tf.identity(state.skipped_updates) if state else tf.zeros((), tf.int64)
-
-    def get_config(self) -> dict[str, Any]:
-        options = dataclasses.asdict(self.weight_update.options)
-        if options["batch"]:
-            del options["batch"]["global_batch_size"]
-        options["base"] = keras.utils.get_registered_name(self._base)
-        return {**super().get_config(), _CONFIG_KEY: options}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        if _CONFIG_KEY not in config:
-            with keras.utils.custom_object_scope(custom_objects or {}):
-                return super().from_config(config)
-        options = dict(config.pop(_CONFIG_KEY))
-        name = options.pop("base")
-        base = getattr(cls, "_base", None) or optimizer_class_named(name, custom_objects)
-        if base is L2Regularized:
-            base = L2Regularized.class_of(config, custom_objects)
-        batch = options.pop("batch")
-        if batch:
-            options["batch"] = BatchConfig(**batch)
-        return _wrap(base, **options).from_config(config, custom_objects)
+def _optimizer_from(given: Any) -> keras.optimizers.Optimizer:
+    if isinstance(given, type):
+        raise TypeError(f"Pass an optimizer, such as {given.__name__}(), not its class.")
+    return keras.optimizers.get(given)
 
 
-keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = WrappedOptimizer
+def _checked_batch(given: Any) -> BatchConfig:
+    if not isinstance(given, BatchConfig):
+        raise TypeError(f"batch_config must be a BatchConfig, not {given!r}.")
+    return given
 
 
-def _wrap(optimizer_class: Any, model_is_float16: bool = False, **changes: Any) -> Any:
-    check_optimizer_class(optimizer_class)
-    if "batch" in changes and not isinstance(changes["batch"], BatchConfig):
-        raise TypeError(f"batch_config must be a BatchConfig, not {changes['batch']!r}.")
-    if issubclass(optimizer_class, WrappedOptimizer):
-        bases: tuple[type, ...] = (optimizer_class,)
-        base, options = optimizer_class._base, optimizer_class._options
-        model_is_float16 |= optimizer_class._model_is_float16
-    elif issubclass(optimizer_class, keras.mixed_precision.LossScaleOptimizer):
-        raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
-    else:
-        bases = (WrappedOptimizer, optimizer_class, _InertLossScaleOptimizer)
-        base, options = optimizer_class, UpdateOptions()
-    if options.batch not in (None, changes.get("batch", options.batch)):
-        raise ValueError(
-            f"The wrappers got different batches, {options.batch} and {changes['batch']}. "
-            "Pass the same BatchConfig to each."
-        )
-    attributes = {
-        "__module__": __name__,
-        "_base": base,
-        "_options": dataclasses.replace(options, **changes),
-        "_model_is_float16": model_is_float16,
-    }
-    return type(_SAVED_CLASS_NAME, bases, attributes)
+def _trainable_stock_norms(model: keras.Model) -> list[keras.layers.Layer]:
+    return [x for x in all_layers(model) if is_stock_batch_norm(x) and x.trainable]

@@ -6,15 +6,17 @@ from typing import Any
 
 from ipu_train.compat import all_layers, become, keras
 from ipu_train.errors import UserError
-from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.batch_norm import BatchNormIPU, is_stock_batch_norm
 from ipu_train.rewrites.copying import Converter, Layer, StockBatchNorm
 from ipu_train.rewrites.swapping import BATCH_NORM, understands
+from ipu_train.rewrites.weight_files import exchange_files_with_stock
 
 
 def defer_batch_norm(model: keras.Model) -> keras.Model:
     """An uncompiled copy of a model, with `BatchNormIPU` in place of `BatchNormalization`.
 
-    Weights, names, frozen layers and sharing carry over. The original is left as it is.
+    Weights, names, frozen layers and sharing carry over. The original is left as it is. A model
+    that cannot be copied faithfully is refused. `prepare` takes any, but not on an IPU.
 
     Args:
         model: A built functional or Sequential model. Such models may be nested in it.
@@ -23,7 +25,9 @@ def defer_batch_norm(model: keras.Model) -> keras.Model:
         model = ipu_train.defer_batch_norm(keras.applications.MobileNetV2(weights=None))
     """
     remedy = "Write ipu_train.BatchNormIPU in its code where it has BatchNormalization."
-    return Converter(StockBatchNorm, _deferred_like, remedy).convert(model)
+    copy = Converter(is_stock_batch_norm, _deferred_like, remedy).convert(model)
+    exchange_files_with_stock(copy)
+    return copy
 
 
 def deferred(model: keras.Model) -> keras.Model:
@@ -32,7 +36,7 @@ def deferred(model: keras.Model) -> keras.Model:
         if understands(layer, StockBatchNorm, BATCH_NORM) and layer.built:
             # One convention for the variance, so that a recipe means the same with either Keras.
             replace_norm(layer, _deferred_like(layer, unbiased_variance=False))
-        elif isinstance(layer, StockBatchNorm) and layer.trainable and layer.built:
+        elif is_stock_batch_norm(layer) and layer.trainable and layer.built:
             raise UserError(
                 f"The statistics of layer {layer.name} cannot be deferred, since it is a subclass "
                 "of BatchNormalization or uses an argument such as renorm. Use the plain layer, "

@@ -25,7 +25,7 @@ def to_stock_batch_norm(model: keras.Model) -> keras.Model:
         "Build it again with keras.layers.BatchNormalization, and copy each layer's weights "
         "with get_weights and set_weights."
     )
-    return Converter(BatchNormIPU, _stock_like, remedy).convert(model)
+    return Converter(lambda x: isinstance(x, BatchNormIPU), _stock_like, remedy).convert(model)
 
 
 def stock(model: keras.Model) -> keras.Model:

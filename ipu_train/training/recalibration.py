@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Iterable
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras
-from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.normalization.pooling import Moments
-from ipu_train.rewrites.copying import StockBatchNorm
-from ipu_train.rewrites.deferred import defer_batch_norm
+from ipu_train.normalization import in_place
+from ipu_train.normalization.pooling import Moments, move_statistics
 
 
 def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
@@ -31,19 +30,11 @@ def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
         raise ValueError(
             "batches is one array. Pass a list of batches or a batched tf.data.Dataset."
         )
-    if not any(
-        isinstance(layer, StockBatchNorm) and layer.trainable for layer in all_layers(model)
-    ):
-        _recalibrate_deferred(model, batches)
-        return
-    deferred = defer_batch_norm(model)
-    _recalibrate_deferred(deferred, batches)
-    for source, target in zip(_batch_norms(deferred), _batch_norms(model)):
-        target.set_weights(source.get_weights())
-
-
-def _batch_norms(model: keras.Model) -> list[keras.layers.Layer]:
-    return [x for x in all_layers(model) if isinstance(x, (BatchNormIPU, StockBatchNorm))]
+    norms = [x for x in all_layers(model) if in_place.is_batch_norm(x) and x.trainable]
+    for layer in norms:
+        if not in_place.can_defer(layer):
+            raise ValueError(f"Layer {layer.name!r} has renorm=True, which cannot be recalibrated.")
+    _recalibrate(model, norms, batches)
 
 
 class _Pool:
@@ -63,23 +54,20 @@ class _Pool:
             self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
 
 
-def _recalibrate_deferred(model: keras.Model, batches: Iterable[Any]) -> None:
-    pools = [(layer, _Pool()) for layer in all_layers(model) if isinstance(layer, BatchNormIPU)]
+def _recalibrate(model: keras.Model, norms: list[Any], batches: Iterable[Any]) -> None:
+    pools = [(layer, _Pool()) for layer in norms]
     was_eager = tf.config.functions_run_eagerly()
     seen = 0
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(tf.config.run_functions_eagerly, was_eager)
         for layer, pool in pools:
-            layer.moments_observer = pool.add
+            stack.enter_context(in_place.observing(layer, pool.add))
         for seen, batch in enumerate(batches, 1):  # noqa: B007 (read after the loop)
             # A traced function inside the model would hide its layers from the observers.
             tf.config.run_functions_eagerly(True)
             with np.errstate(invalid="ignore"):
                 model(batch[0] if isinstance(batch, tuple) else batch, training=True)
             tf.config.run_functions_eagerly(was_eager)
-    finally:
-        tf.config.run_functions_eagerly(was_eager)
-        for layer, _ in pools:
-            layer.moments_observer = None
     if not seen:
         raise ValueError("recalibrate needs at least one batch, but got none.")
     pools = [(layer, pool) for layer, pool in pools if pool.count]
@@ -89,4 +77,4 @@ def _recalibrate_deferred(model: keras.Model, batches: Iterable[Any]) -> None:
     for layer, pool in pools:
         dtype = layer.moving_mean.dtype
         pooled = (tf.constant(x, dtype) for x in (pool.mean, pool.variance, pool.count))
-        layer.move_statistics(Moments(*pooled), momentum=0.0)
+        move_statistics(layer, Moments(*pooled), momentum=0.0)

@@ -22,7 +22,7 @@ LEVELS = """
     normalization
     config
     compat
-    arguments batch_config cpu errors files lazy logs python_version __version__
+    arguments batch_config cpu errors files lazy logs python_version registration __version__
 """
 DEPTH = {name: depth for depth, line in enumerate(LEVELS.splitlines()) for name in line.split()}
 SPIKING_FILES = {

@@ -41,6 +41,7 @@ OPTIMIZERS = {
         SGD, model, BATCH, 0.5
     )(0.1),
     ipu_train.wrap_optimizer: lambda wrap, model: wrap(model, SGD(0.1), BATCH, 64, 0.5),
+    ipu_train.prepare: lambda prepare, model: prepare(model, SGD(0.1), BATCH, 64, 0.5),
     sgd.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
     lars.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
     adamw.AdamW: lambda kind, model: kind(0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01),
@@ -61,7 +62,9 @@ each_optimizer = pytest.mark.parametrize("maker", OPTIMIZERS, ids=lambda x: x.__
 
 def test_nothing_is_left_out():
     found = {
-        getattr(ipu_train, name) for name in ipu_train.__all__ if name.startswith(("add_", "wrap_"))
+        getattr(ipu_train, name)
+        for name in ipu_train.__all__
+        if name.startswith(("add_", "wrap_", "prep"))
     }
     for module in pkgutil.walk_packages(ipu_train.__path__, "ipu_train."):
         if module.name.split(".")[1] in ("model", "normalization", "optimizers"):

@@ -1,0 +1,150 @@
+"""The one subclass behind every wrapper, and how it is saved, loaded and pickled."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import all_layers, keras, model_being_loaded, optimizer_api
+from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
+from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
+from ipu_train.optimizers.l2 import L2Regularized, add_l2_regularization
+from ipu_train.optimizers.loss_scale import DYNAMIC, initial_scale
+from ipu_train.optimizers.snapshot import CONFIG_KEY, Snapshot
+from ipu_train.optimizers.weight_update import UpdateOptions, WeightUpdate
+
+# Saved files name every wrapped class by this.
+_SAVED_CLASS_NAME = "IpuTrainOptimizer"
+_InertLossScaleOptimizer = inert_loss_scale_optimizer()
+
+
+class WrappedOptimizer(optimizer_api.WrapperHooks):
+    """What every wrapped class adds to its base."""
+
+    _base: type
+    _options: UpdateOptions
+    _model_is_float16: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("loss_scale_factor"):
+            raise ValueError(TWO_LOSS_SCALES.format(other="loss_scale_factor"))
+        if kwargs.get("gradient_accumulation_steps"):
+            raise ValueError(
+                "Keras's gradient_accumulation_steps cannot be combined with these wrappers. "
+                "Remove it, set the count in the BatchConfig, and use wrap_optimizer or "
+                "add_gradient_accumulation_to_optimizer."
+            )
+        super().__init__(*args, **kwargs)
+        options = self._options
+        if optimizer_api.is_several(self) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError(
+                "A MultiOptimizer would sum the gradients over replicas a second time. Prepare "
+                "each of its optimizers, and apply them in a training step of your own."
+            )
+        float16 = keras.mixed_precision.global_policy().compute_dtype == "float16"
+        if options.loss_scale is None and (float16 or self._model_is_float16):
+            options = dataclasses.replace(options, loss_scale=DYNAMIC)
+        self.weight_update = WeightUpdate(self, options)
+
+    @staticmethod
+    def trained_model() -> keras.Model | None:
+        """The model that the class was made for, if there was one."""
+        return None
+
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """The loss to take gradients of."""
+        return self.weight_update.scale_loss(loss)
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        """The current scale; 1 without loss scaling."""
+        state = self.weight_update.loss_scale
+        return tf.identity(
+            state.scale if state else initial_scale(self.weight_update.options.loss_scale)
+        )
+
+    @property
+    def skipped_updates(self) -> tf.Tensor:
+        """How many updates were skipped for gradients or moments that were not finite."""
+        state = self.weight_update.loss_scale
+        return tf.identity(state.skipped_updates) if state else tf.zeros((), tf.int64)
+
+    def get_config(self) -> dict[str, Any]:
+        options = dataclasses.asdict(self.weight_update.options)
+        if options["batch"]:
+            del options["batch"]["global_batch_size"]
+        if options["prepared_model"] is None:
+            del options["prepared_model"], options["needs_model"]
+        options["base"] = keras.utils.get_registered_name(self._base)
+        return {**super().get_config(), CONFIG_KEY: options}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = dict(config)
+        if CONFIG_KEY not in config:
+            with keras.utils.custom_object_scope(custom_objects or {}):
+                return super().from_config(config)
+        options = dict(config.pop(CONFIG_KEY))
+        name = options.pop("base")
+        base = getattr(cls, "_base", None) or optimizer_class_named(name, custom_objects)
+        if base is L2Regularized:
+            base = L2Regularized.class_of(config, custom_objects)
+        batch = options.pop("batch")
+        if batch:
+            options["batch"] = BatchConfig(**batch)
+        wrapped = wrapped_class(base, **options)
+        model = cls.trained_model() or _loaded_model(options.get("prepared_model"))
+        if model is not None:
+            wrapped.trained_model = staticmethod(weakref.ref(model))
+        return wrapped.from_config(config, custom_objects)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        base: Any = self._base
+        regularized = issubclass(base, L2Regularized)
+        recipe = (base._unregularized, base.l2_regularization) if regularized else (base, None)
+        return _unpickled, (*recipe, self.weight_update.options, Snapshot.of(self))
+
+
+keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = WrappedOptimizer
+
+
+def _unpickled(base: type, l2: float | None, options: UpdateOptions, snapshot: Snapshot) -> Any:
+    base = base if l2 is None else add_l2_regularization(base, l2)
+    return snapshot.restore(wrapped_class(base, **vars(options)))
+
+
+def _loaded_model(name: str | None) -> keras.Model | None:
+    """The model that Keras is loading, or the part of it that was prepared."""
+    model = model_being_loaded()
+    parts = [] if model is None else all_layers(model)
+    return next((part for part in parts if part.name == name), model)
+
+
+def wrapped_class(optimizer_class: Any, model_is_float16: bool = False, **changes: Any) -> Any:
+    """A subclass with these `UpdateOptions` changed."""
+    check_optimizer_class(optimizer_class)
+    if issubclass(optimizer_class, WrappedOptimizer):
+        bases: tuple[type, ...] = (optimizer_class,)
+        base, options = optimizer_class._base, optimizer_class._options
+        model_is_float16 |= optimizer_class._model_is_float16
+    elif issubclass(optimizer_class, keras.mixed_precision.LossScaleOptimizer):
+        raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
+    else:
+        bases = (WrappedOptimizer, optimizer_class, _InertLossScaleOptimizer)
+        base, options = optimizer_class, UpdateOptions()
+    if options.batch not in (None, changes.get("batch") or options.batch):
+        raise ValueError(
+            f"The wrappers got different batches, {options.batch} and {changes['batch']}. "
+            "Pass the same BatchConfig to each."
+        )
+    attributes = {
+        "__module__": __name__,
+        "_base": base,
+        "_options": dataclasses.replace(options, **changes),
+        "_model_is_float16": model_is_float16,
+    }
+    return type(_SAVED_CLASS_NAME, bases, attributes)
