@@ -32,6 +32,10 @@ def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         optimizer._hyper["learning_rate"] = schedule
 
 
+def from_live_config(kind: Any, config: dict[str, Any]) -> keras.optimizers.Optimizer:
+    return kind.from_config(config)
+
+
 def settings_outside_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """Its attributes, less those in which Keras keeps track of its variables."""
     own = {k: v for k, v in vars(optimizer).items() if k not in _BOOKKEEPING and "_self_" not in k}

@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
+from keras.src.utils.naming import auto_name, to_snake_case
 
 from ipu_train.compat.common import TWO_LOSS_SCALES, keras
 from ipu_train.compat.keras3 import tf_variable
@@ -18,7 +19,13 @@ _BOOKKEEPING = {
 
 
 def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
-    """The config, but with a schedule as the object itself, which may have no config."""
+    """The config, but with a schedule as the object itself, which may have no config.
+
+    A `MultiOptimizer`'s parts stay themselves too, as programs set their learning rates.
+    """
+    if is_several(optimizer):
+        names = ("loss_scale_factor", "name")
+        return {"optimizer_map": optimizer._optimizer_map, **{x: getattr(optimizer, x) for x in names}}
     schedule = optimizer._learning_rate
     if not callable(schedule):
         return optimizer.get_config()
@@ -27,6 +34,10 @@ def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         return {**optimizer.get_config(), "learning_rate": schedule}
     finally:
         optimizer._learning_rate = schedule
+
+
+def from_live_config(kind: Any, config: dict[str, Any]) -> keras.optimizers.Optimizer:
+    return kind(**config) if "optimizer_map" in config else kind.from_config(config)
 
 
 def settings_outside_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
@@ -50,6 +61,11 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     weight_update: Any
     built: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.name.startswith(to_snake_case(type(self).__name__)) and not kwargs.get("name"):
+            self.name: str = auto_name(self._base.__name__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # These two set it on the optimizers that they wrap.

@@ -58,7 +58,8 @@ class Snapshot:
 
     def restore(self, kind: Any) -> Any:
         """A new optimizer. It gets its slots' values once it knows its variables."""
-        optimizer = kind.from_config(self._arguments_for(getattr(kind, "_base", kind)))
+        arguments = self._arguments_for(getattr(kind, "_base", kind))
+        optimizer = optimizer_api.from_live_config(kind, arguments)
         for name, value in self.attributes.items():
             setattr(optimizer, name, value)
         # The count of steps, the learning rate, and any other variable of the constructor's.

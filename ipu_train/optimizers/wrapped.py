@@ -55,6 +55,12 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
         """The model that the class was made for, if there was one."""
         return None
 
+    def __getattr__(self, name: str) -> Any:
+        # For code that unwraps any LossScaleOptimizer. Keras's loader would follow a property.
+        if name == "inner_optimizer":
+            return self
+        return getattr(super(), "__getattr__", self.__getattribute__)(name)
+
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss to take gradients of."""
         return self.weight_update.scale_loss(loss)
