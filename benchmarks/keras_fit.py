@@ -35,8 +35,8 @@ def main() -> None:
     batch, updates = settings.runtime.batch.config, settings.run.weight_updates_per_epoch
     count = batch.gradient_accumulation_count
 
-    data = load_data(settings.data, seed=1, validates=False)
-    architecture = architecture_for(settings, data)
+    data = load_data(settings.data, seed=1)
+    architecture = architecture_for(settings, data.classes)
     stream = TrainingStream(
         data.train,
         len(data.classes),

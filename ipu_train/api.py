@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Union
 
 from ipu_train.config.recipes import Given, Overrides, from_python, read_recipe
 from ipu_train.config.resolve import resolve
+from ipu_train.data.loading import refuse_passed_over_images
 from ipu_train.errors import UserError
 from ipu_train.logs import logging_to_stderr
 from ipu_train.runs.directory import RunDirectory
@@ -56,9 +57,12 @@ def train(
         print(run.summary["validation_accuracy"])
     """
     with logging_to_stderr():
-        settings, name = resolve_run(config, config_path, from_python(options, "ipu_train.train"))
+        given = from_python(options, "ipu_train.train")
+        settings, name = resolve_run(config, config_path, given)
         shapes = _trained_shapes(settings) if settings.run.training else None
         start_tensorflow(settings.runtime, shapes, settings.data.synthetic_data)
+        if config is None and "dataset" not in given:
+            refuse_passed_over_images(settings.data)
         from ipu_train.training.run import run
 
         summary, path = run(settings, name)

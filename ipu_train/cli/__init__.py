@@ -7,12 +7,18 @@ import sys
 import warnings
 from typing import NoReturn, Sequence
 
-from ipu_train.cli import evaluate, export, predict, train
+from ipu_train.cli import evaluate, export, inspect, predict, train
 from ipu_train.errors import RunError, UserError, suggestion
 from ipu_train.logs import log, logging_to_stderr
 from ipu_train.training.signals import Interrupted
 
-COMMANDS = {"train": train, "evaluate": evaluate, "predict": predict, "export": export}
+COMMANDS = {
+    "train": train,
+    "inspect": inspect,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+}
 
 
 def run() -> NoReturn:
@@ -45,6 +51,7 @@ def main(argv: Sequence[str]) -> int:
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             return 141
     return 0

@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> None:
     parser = FlagParser.for_stored_run(
         "evaluate",
         "",
-        "Scores a run's model, and prints the result as JSON. Options default to the run's own.\n"
+        "Scores a run's model, and prints the result as JSON. The data defaults to the run's own.\n"
         "A CPU or GPU scores in float32. The precision and the pipeline are for IPUs.",
         "ipu-train evaluate runs/finetune --dataset-path other-photos",
     )

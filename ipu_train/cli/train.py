@@ -14,6 +14,7 @@ from ipu_train.training.settings import OPTIONS
 
 _USAGE = """\
 ipu-train [train] [--config NAME_OR_FILE] [--OPTION VALUE ...]
+       ipu-train inspect PATH [--OPTION VALUE ...]
        ipu-train evaluate RUN_DIR [--OPTION VALUE ...]
        ipu-train predict RUN_DIR IMAGE_OR_FOLDER ...
        ipu-train export RUN_DIR --output DIR"""
@@ -31,6 +32,7 @@ examples:
 _COMMON = {
     "dataset": ("NAME", "folder for your own images, or cifar10, fashion_mnist and others."),
     "dataset-path": ("DIR", "The folder that holds the data."),
+    "labels": ("FILE", "A table of the images' classes, if no folders give them."),
     "image-size": ("PIXELS", "The height and width to train at."),
     "model-name": ("NAME", "One of ours such as resnet18, keras:NAME, or FILE.py:FUNCTION."),
     "init-from": ("SOURCE", "Starting weights: a run directory, a file, or imagenet."),
@@ -89,4 +91,6 @@ def _outcome(run: api.Run) -> str:
     if summary["validation_accuracy"] is None:
         return f"Trained for {summary['weight_updates']} updates. Results: {run.path}"
     accuracy, examples = summary["validation_accuracy"], summary["validation_examples"]
-    return f"Validation accuracy {accuracy:.2%} on {examples} images. Results: {run.path}"
+    overlap = summary.get("validation_overlap")
+    caveat = f", of which {overlap} were trained on" if overlap else ""
+    return f"Validation accuracy {accuracy:.2%} on {examples} images{caveat}. Results: {run.path}"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
-import charset_normalizer
 import yaml
 
 from ipu_train.errors import UserError
+from ipu_train.files import decode_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -19,8 +18,6 @@ MAX_VALUES = 100_000
 
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
-# Preferred first. cp850 decodes any byte, so a comment in some other code page does no harm.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp850"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Document:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         if len(data) > MAX_BYTES:
             raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe.")
-        return cls(_decode(data), str(path))
+        return cls(decode_text(data, marks=":"), str(path))
 
     def entries(
         self, node: yaml.Node, normalize: Callable[[str], str] = str, depth: int = 0
@@ -126,21 +123,6 @@ class Document:
 def parse_inline(text: str) -> Any:
     document = Document(text, "the value")
     return None if document.root is None else document.plain(document.root)
-
-
-def _decode(data: bytes) -> str:
-    # The thresholds and `best()` judge a text as prose, and would garble `run-dir: €5`.
-    matches = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=_ENCODINGS,
-        threshold=math.inf,
-        language_threshold=math.inf,
-        preemptive_behaviour=False,
-    )
-    # Matches are grouped by a hash, which a Latin-1 text shares with its bytes read as UTF-16.
-    readings = [each for match in matches for each in (match, *match.submatch)]
-    recipes = [each for each in readings if ":" in str(each) and "\0" not in str(each)]
-    return str(min(recipes or readings, key=lambda each: _ENCODINGS.index(each.encoding)))
 
 
 def _restore_quoted(spaced: str, original: str) -> str:

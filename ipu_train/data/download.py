@@ -42,7 +42,7 @@ def _fetch(url: str, md5: str, folder: Path) -> Path:
             "wb"
         ) as file:
             total = int(reply.headers.get("Content-Length", 0)) or None
-            with tqdm(desc=path.name, total=total, unit="B", unit_scale=True) as bar:
+            with tqdm(desc=path.name, total=total, unit="B", unit_scale=True, disable=None) as bar:
                 while chunk := reply.read(_CHUNK_BYTES):
                     digest.update(chunk)
                     bar.update(file.write(chunk))

@@ -7,43 +7,89 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ipu_train.data.pixel_range import PixelRange, range_of, warn_of_lost_levels
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources.base import Request
+from ipu_train.data.sources.cifar import CIFAR10
+from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.data.transforms.base import Transform
 from ipu_train.errors import UserError
+from ipu_train.lazy import np
 
 _SYNTHETIC_BYTES = 16 << 20
 
 
-def load_data(settings: DataSettings, seed: int, validates: bool, **scoring: Any) -> ImageData:
-    """Checks the files, so that a bad one stops the run before it starts.
+def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
+    """The data as its source gives it. A bad file stops the run here, before it starts.
 
-    `scoring` holds the fields of `Request` for a trained model.
+    `wanted` holds the optional fields of `Request`. `seed` is for synthetic data.
     """
     if settings.synthetic_data:
         return _synthetic(settings, seed)
     root = Path(settings.dataset_path).expanduser()
-    share, skip = settings.validation_share, settings.skip_unreadable
-    request = Request(settings.dataset, root, settings.input_shape[0], seed, share, skip, **scoring)
+    share, skip, size = settings.validation_share, settings.skip_unreadable, settings.input_shape[0]
     try:
-        data = settings.source.load(request)
+        return settings.source.load(
+            Request(settings.dataset, root, size, share, skip, settings.folders, **wanted)
+        )
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or root}: {error.strerror}.") from None
+
+
+def refuse_passed_over_images(settings: DataSettings) -> None:
+    """For a `dataset-path` with no recipe and no `dataset`, which then is CIFAR-10."""
+    root = Path(settings.dataset_path).expanduser()
+    is_default = settings.dataset == "cifar10" and not settings.synthetic_data
+    if is_default and not CIFAR10.is_in(root, settings.dataset):
+        refuse_own_images(root, "CIFAR-10, the default data set")
+
+
+def measured_range(
+    settings: DataSettings, data: ImageData, earlier: PixelRange | None = None
+) -> PixelRange | None:
+    """The `earlier` range, which starting weights are used to, is kept if it suits the data."""
+    if settings.pixel_range:
+        return settings.pixel_range[0], settings.pixel_range[1]
+    own = range_of(_levels(data))
+    if own and earlier:
+        shared = min(own[1], earlier[1]) - max(own[0], earlier[0])
+        if shared > 0.99 * (own[1] - own[0]) and shared > 0.25 * (earlier[1] - earlier[0]):
+            return earlier
+    return own
+
+
+def make_ready(
+    settings: DataSettings, data: ImageData, pixel_range: PixelRange | None, validates: bool
+) -> None:
+    """For data whose splits are final."""
     if validates and not data.validation.size:
         raise UserError(
             f"There are no validation images in {settings.dataset_path}. Add some, raise "
-            "validation-share, or pass --validation false."
+            "validation-share, or pass --validation false. Copies of one image are not held out "
+            "from each other."
         )
     for split in (data.train, data.validation):
-        split.threads = settings.pipeline_num_parallel
-    return data
+        split.threads, split.pixel_range = settings.pipeline_num_parallel, pixel_range
+    warn_of_lost_levels(_levels(data), pixel_range)
+
+
+def _levels(data: ImageData) -> np.ndarray:
+    return np.concatenate([data.train.levels, data.validation.levels])
 
 
 def data_folder(settings: DataSettings) -> str:
     return os.path.realpath(os.path.expanduser(settings.dataset_path))
+
+
+def absolute_paths(settings: DataSettings) -> dict[str, str]:
+    """Those of the options beside `dataset-path` that are set, by their names."""
+    folders, paths = settings.folders, {}
+    if folders.labels and not settings.synthetic_data:
+        paths["labels"] = folders.table_path(data_folder(settings))
+    if folders.validation_path:
+        paths["validation-path"] = os.path.expanduser(folders.validation_path)
+    return {name: os.path.realpath(path) for name, path in paths.items()}
 
 
 def chosen_transforms(settings: DataSettings) -> list[Transform]:

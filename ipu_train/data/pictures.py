@@ -1,4 +1,4 @@
-"""Reading a picture file as an image viewer shows it, for training and prediction alike."""
+"""Reading an image file as a viewer shows it, for training and prediction alike."""
 
 from __future__ import annotations
 
@@ -9,108 +9,128 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
-from typing import Iterator, Mapping
+from typing import IO, Mapping, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from ipu_train.data.image_formats import UnreadableError, deep_values, open_image
+from ipu_train.data.pixel_range import NO_LEVELS, PixelRange, levels_of, to_8_bits
 from ipu_train.errors import UserError
+from ipu_train.runs.data_record import digest
 
 log = logging.getLogger(__name__)
 
-MAX_PIXELS = 250_000_000
 _LARGE_SIDE = 1024
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
-# Files with these suffixes must be readable. Others count as pictures only if they look like one.
-_PICTURE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".heic", ".heif", ".avif"),
-}
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
-_CLUTTER = {
-    "__macosx",
-    "__pycache__",
-    "@eadir",
-    "$recycle.bin",
-    "system volume information",
-    "lost+found",
-}
+_MOST_NAMED = 200
 _TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+_READ_BY_FORMAT_1 = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 
-class UnreadableError(Exception):
-    pass
+class Facts(NamedTuple):
+    """What is known of an image once it is read. `levels` are those of `pixel_range.levels_of`."""
+
+    digest: int
+    pixel_digest: int
+    size: tuple[int, int]
+    levels: tuple[float, ...]
+    format_1_read_it: bool
 
 
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without what operating systems and tools leave behind."""
-    with os.scandir(folder) as entries:
-        kept = [x for x in entries if not x.name.startswith(".") and x.name.lower() not in _CLUTTER]
-    return sorted(kept, key=lambda entry: entry.name)
+class Picture(NamedTuple):
+    """`pixels` are upright sRGB on white, reduced at once if it is a large photograph."""
+
+    pixels: np.ndarray
+    facts: Facts
 
 
-def find_pictures(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """The pictures in a folder and below it, in order. Links are followed, but not in circles."""
-    real = folder.resolve()
-    if real in _above:
-        return
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            yield from find_pictures(Path(entry.path), _above | {real})
-        elif os.path.splitext(entry.name)[1].lower() in _PICTURE_SUFFIXES or _looks_like_one(entry):
-            yield entry.path
-
-
-def read_picture(path: str, input_size: int, channels: int = 3) -> np.ndarray:
-    """Upright sRGB or grey pixels on white, reduced at once if it is a large photograph."""
+def read_picture(
+    path: str, input_size: int, channels: int = 3, pixel_range: PixelRange | None = None
+) -> Picture:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UnreadableError("not a regular file")
+    arguments = (path, least_side(input_size), channels, pixel_range)
     try:
-        return _decode(path, input_size, channels)
+        return _decode(*arguments)
     except _TOO_LARGE_FOR_PILLOW:
-        return _decode_in_child_process(path, input_size, channels)
+        return _decode_in_child_process(arguments)
+
+
+def least_side(input_size: int) -> int:
+    """What the shorter side of a large photograph is reduced to as it is read."""
+    return max(2 * input_size, _LARGE_SIDE)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """An 8-bit image upright, in sRGB and on white."""
+    profile = image.info.get("icc_profile")
+    with contextlib.suppress(Exception):  # A viewer shows an image whose EXIF is damaged, too.
+        image = ImageOps.exif_transpose(image) or image
+    opacity = None
+    if ({"A", "a"} & set(image.getbands()) and image.mode != "LAB") or "transparency" in image.info:
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
+    colours = _in_srgb(
+        image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGB"), profile
+    )
+    if opacity is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", colours.size, "white"), opacity)
 
 
 def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
-    """Names every file with its problem: in an error, or in a warning if they may be skipped."""
+    """Names the files with their problems: in an error, or in a warning if they may be skipped."""
     if not problems:
         return
-    listing = "".join(f"\n  {path}: {problem}" for path, problem in problems.items())
-    message = f"{len(problems)} file(s) cannot be read as pictures:{listing}"
+    lines = [f"{path}: {problem}" for path, problem in problems.items()]
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED:,} more"]
+    message = "\n  ".join([f"{len(problems)} file(s) cannot be read as images:", *lines])
     if not skip:
         raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
     log.warning("%s\nThey are left out.", message)
 
 
-def _decode(path: str, input_size: int, channels: int) -> np.ndarray:
+def _decode(path: str, side: int, channels: int, pixel_range: PixelRange | None) -> Picture:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableError(
-                    f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels"
-                )
-            bound = max(2 * input_size, _LARGE_SIDE)
-            image.draft(None, (bound, bound))
-            image.load()
-            shown = _as_shown(image)
+        with open(path, "rb") as file:
+            image, size = open_image(file, side)
+            is_old = image.format in _READ_BY_FORMAT_1 and "was_mended" not in image.info
+            values = deep_values(image, file)
+            shown = as_shown(image if values is None else _narrowed(image, values, pixel_range))
+            file_digest = _file_digest(file)
     except _TOO_LARGE_FOR_PILLOW:
         raise
-    except Image.UnidentifiedImageError:
-        raise UnreadableError("not a JPEG, PNG, WebP, BMP, GIF or TIFF picture") from None
     except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
-        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
-    shrink = bound / min(shown.size)
+        raise UnreadableError(getattr(error, "strerror", None) or str(error).strip()) from None
+    shrink = side / min(shown.size)
     if shrink < 1:
-        size = (round(shown.width * shrink), round(shown.height * shrink))
-        shown = shown.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
-    return np.asarray(shown if channels == 3 else shown.convert("L")).reshape(
-        -1, shown.width, channels
-    )
+        reduced = (round(shown.width * shrink), round(shown.height * shrink))
+        shown = shown.resize(reduced, Image.Resampling.LANCZOS, reducing_gap=3)
+    pixels = np.asarray(shown if channels == 3 else shown.convert("L"))
+    content = pixels if values is None else np.ascontiguousarray(values, np.float32)
+    levels = NO_LEVELS if values is None else levels_of(values)
+    facts = Facts(file_digest, digest([b"%d" % len(content), content]), size, levels, is_old)
+    return Picture(pixels.reshape(-1, shown.width, channels), facts)
 
 
-def _decode_in_child_process(path: str, input_size: int, channels: int) -> np.ndarray:
-    """Decodes a picture over Pillow's size limit, which is lower than ours.
+def _file_digest(file: IO[bytes]) -> int:
+    file.seek(0)
+    return digest(iter(lambda: file.read(1 << 16), b""))
+
+
+def _narrowed(image: Image.Image, values: np.ndarray, bounds: PixelRange | None) -> Image.Image:
+    narrow = Image.fromarray(to_8_bits(values, bounds))
+    if image.mode == "RGBA":
+        narrow.putalpha(image.getchannel("A"))
+    # Pillow has turned a TIFF upright by now.
+    kept = ("icc_profile", *["exif"] * (image.format != "TIFF"))
+    narrow.info = {key: image.info[key] for key in kept if key in image.info}
+    return narrow
+
+
+def _decode_in_child_process(arguments: tuple[object, ...]) -> Picture:
+    """Decodes an image over Pillow's size limit, which is lower than ours.
 
     That limit is a global of the user's process, and the TIFF, WebP and GIF decoders check it
     themselves, so only another process can lift it without affecting other threads.
@@ -118,9 +138,9 @@ def _decode_in_child_process(path: str, input_size: int, channels: int) -> np.nd
     code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._child_main()"
     child = subprocess.run(
         [sys.executable, "-c", code, *map(str, sys.path)],
-        input=pickle.dumps((path, input_size, channels)),
+        input=pickle.dumps(arguments),
         capture_output=True,
-        start_new_session=True,  # Ctrl-C lets a run finish its update, which needs the picture.
+        start_new_session=True,  # Ctrl-C lets a run finish its update, which needs the image.
     )
     if child.returncode:
         raise UnreadableError(f"the process decoding it ended with status {child.returncode}")
@@ -136,36 +156,6 @@ def _child_main() -> None:
         pickle.dump(_decode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
     except UnreadableError as error:
         pickle.dump(error, sys.stdout.buffer)
-
-
-def _looks_like_one(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_file():
-        return False
-    with contextlib.suppress(OSError), open(entry.path, "rb") as file:
-        start = file.read(12)
-        is_bitmap = start.startswith(b"BM") and start[6:10] == bytes(4)
-        return start.startswith(_SIGNATURES) or start[8:] == b"WEBP" or is_bitmap
-    return False
-
-
-def _as_shown(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    with contextlib.suppress(Exception):  # A viewer shows a picture whose EXIF is damaged, too.
-        image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
-    opacity = None
-    if ({"A", "a"} & set(image.getbands()) and image.mode != "LAB") or "transparency" in image.info:
-        image = image.convert("RGBA")
-        opacity = image.getchannel("A")
-    colours = _in_srgb(
-        image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGB"), profile
-    )
-    if opacity is None:
-        return colours
-    return Image.composite(colours, Image.new("RGB", colours.size, "white"), opacity)
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from ipu_train.config.option import option, parts
-from ipu_train.config.values import Choice, boolean, integer, number, text
+from ipu_train.config.option import option, part, parts
+from ipu_train.config.values import Choice, ListOf, boolean, integer, number, text
+from ipu_train.data.folders.settings import FolderSettings
 from ipu_train.data.sources import SOURCES
 from ipu_train.data.sources.base import Source
 from ipu_train.data.transforms import TRANSFORMS
 from ipu_train.data.transforms.base import Transform
+from ipu_train.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,13 @@ class DataSettings:
     dataset: str = option(
         "cifar10",
         Choice(*SOURCES),
-        "The data set. Use folder for your own images, with a folder for each class.",
+        "The data set. Use folder for your own images, in a folder for each class or with a "
+        "table of labels.",
     )
     dataset_path: str = option(
         ".", text, "The folder that holds the data set's files, or its parent.", may_change=True
     )
+    folders: FolderSettings = part(FolderSettings)
     synthetic_data: str | None = option(
         None,
         Choice("host", "ipu"),
@@ -43,9 +48,15 @@ class DataSettings:
         "validation part.",
     )
     skip_unreadable: bool = option(False, boolean, "Leave out files that cannot be read as images.")
+    pixel_range: tuple[float, ...] | None = option(
+        None,
+        ListOf(number(-math.inf)),
+        "For images of more than 8 bits, the two values that become black and white. By default "
+        "they are measured over the data set.",
+    )
     pipeline_num_parallel: int | None = option(
         None,
-        integer(),
+        integer(1, 1024),
         "The number of host threads that decode images. The default is one per core.",
         may_change=True,
     )
@@ -63,3 +74,13 @@ class DataSettings:
     @property
     def description(self) -> str:
         return f"synthetic {self.dataset}" if self.synthetic_data else self.dataset
+
+    def check(self) -> None:
+        bounds = self.pixel_range
+        if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
+            raise UserError("pixel-range needs two rising values, as in --pixel-range 0 4095.")
+        if self.folders != FolderSettings() and not self.source.reads_folders:
+            raise UserError(
+                "labels, label-column, folder-layout and validation-path are for your own images, "
+                f"not for {self.dataset}. Add --dataset folder, or use --config finetune."
+            )

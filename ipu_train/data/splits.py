@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
-from typing import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Mapping, Sequence
 
+from ipu_train.data.pixel_range import PixelRange
 from ipu_train.lazy import np, tf
+from ipu_train.runs.data_record import Contents, digest
 
 
 class Split(abc.ABC):
     """The training or the validation examples of a data set."""
 
     size: int
+    #: What identifies its images. Synthetic ones have none.
+    contents: Contents | None = None
     #: How many threads decode it. None means one per core.
     threads: int | None = None
+    #: How its images of more than 8 bits are scaled. It is set before any is decoded.
+    pixel_range: PixelRange | None = None
     #: Whether its images have one shape, so that `decode` takes a vector of indices too.
     decodes_batches = False
     #: Whether its images are the model's inputs as they stand.
@@ -24,16 +30,49 @@ class Split(abc.ABC):
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """One uint8 picture of any size, and its int32 label."""
 
+    @property
+    def levels(self) -> np.ndarray:
+        """A row of `pixel_range.levels_of` for each image, or none if all have 8 bits."""
+        return np.zeros((0, 4))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The stored width and height of each image, if they can differ."""
+        return np.zeros((0, 2), int)
+
+    def name(self, index: int) -> str:
+        """How a message refers to an image."""
+        return f"image number {index + 1}"
+
+    def subset(self, indices: np.ndarray) -> Split:
+        """These examples, in this order."""
+        return self if np.array_equal(indices, np.arange(self.size)) else _Subset(self, indices)
+
 
 @dataclass(frozen=True)
 class ImageData:
+    """`sources` says where each split comes from, and `left_aside` counts other files by reason.
+
+    Data that `is_split` came with validation images. If not, all of it is in `train`, until some
+    `is_held_out`.
+    """
+
     train: Split
     validation: Split
     classes: Sequence[str]
+    sources: tuple[str, str] = ("", "")
+    left_aside: Mapping[str, int] = field(default_factory=dict)
+    is_split: bool = True
+    is_held_out: bool = False
+
+    def held_out(self, how: str) -> ImageData:
+        source = self.sources[0]
+        sources = (source, f"{source}, held out {how}")
+        return replace(self, sources=sources, is_split=True, is_held_out=True)
 
 
 class ArraySplit(Split):
-    """Images of one shape, in memory. A larger `size` goes through them again."""
+    """Images of one shape, in memory. Synthetic ones have a `size`, and repeat up to it."""
 
     decodes_batches = True
 
@@ -46,6 +85,9 @@ class ArraySplit(Split):
     ) -> None:
         self.size = len(labels) if size is None else size
         self.preprocessed = preprocessed
+        if size is None:
+            digests = [digest([image]) for image in np.ascontiguousarray(images, np.uint8)]
+            self.contents = Contents.of(digests, digests, labels)
         with tf.device("CPU:0"):
             self._images = tf.constant(images, tf.uint8)
             self._labels = tf.constant(labels.astype(np.int32))
@@ -53,3 +95,15 @@ class ArraySplit(Split):
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         index %= len(self._labels)
         return tf.gather(self._images, index), tf.gather(self._labels, index)
+
+
+class _Subset(Split):
+    def __init__(self, whole: Split, indices: np.ndarray) -> None:
+        self.size = len(indices)
+        self.contents = whole.contents and whole.contents.take(indices)
+        self.decodes_batches = whole.decodes_batches
+        self._whole = whole
+        self._indices = np.asarray(indices, np.int32)
+
+    def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._whole.decode(tf.gather(self._indices, index))

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from ipu_train.data.splits import Split
 from ipu_train.errors import UserError
+from ipu_train.runs.data_record import UNREAD_LABEL, Contents
 
 # A record is its length and a checksum, its bytes, and another checksum.
 _HEADER = struct.Struct("<QI")
@@ -25,7 +26,9 @@ class ImageNetShards(Split):
     def __init__(self, paths: Sequence[Path], num_classes: int) -> None:
         self._paths = paths
         self._num_classes = num_classes
-        self._offsets = [_record_offsets(path) for path in paths]
+        checksums = array.array("Q")
+        self._offsets = [_record_offsets(path, checksums) for path in paths]
+        self.contents = Contents.of(checksums, checksums, [UNREAD_LABEL] * len(checksums))
         self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
         self.size = int(self._firsts[-1])
         for path, first in zip(paths, self._firsts):
@@ -68,7 +71,7 @@ def find_tfds(root: Path, name: str) -> list[list[Path]] | None:
 def read_tfds(paths: Sequence[Path], channels: int) -> tuple[np.ndarray, np.ndarray]:
     batches = []
     for path in paths:
-        _record_offsets(path)
+        _record_offsets(path, array.array("Q"))
         examples = tf.data.TFRecordDataset(str(path)).map(
             lambda record: _parse(record, "image", "label", channels), tf.data.AUTOTUNE
         )
@@ -94,13 +97,18 @@ def _parse(
     return tf.ensure_shape(picture, [None, None, channels]), tf.cast(example[label_key], tf.int32)
 
 
-def _record_offsets(path: Path) -> array.array[int]:
-    """Where each record starts, and then where the file ends."""
+def _record_offsets(path: Path, checksums: array.array[int]) -> array.array[int]:
+    """Where each record starts, and then where the file ends.
+
+    Each record's length and checksum go to `checksums`, and identify it without reading it.
+    """
     offsets, size = array.array("q", [0]), path.stat().st_size
     with path.open("rb", buffering=0) as file:
         while offsets[-1] + _HEADER.size <= size:
             length, _ = _HEADER.unpack(os.pread(file.fileno(), _HEADER.size, offsets[-1]))
             offsets.append(offsets[-1] + _HEADER.size + min(length, size) + _FOOTER_BYTES)
+            footer = os.pread(file.fileno(), _FOOTER_BYTES, offsets[-1] - _FOOTER_BYTES)
+            checksums.append(length % 2**32 << 32 | int.from_bytes(footer, "little"))
     if offsets[-1] != size or not size:
         raise UserError(
             f"{path} is truncated, or not a TFRecord file. Replace it with a whole copy."

@@ -136,7 +136,7 @@ def _load(library: Path) -> Any:
     try:
         return tf.load_op_library(str(library))
     except tf.errors.OpError as error:
-        raise build.BuildError(f"{error.message} (if {library} is damaged, delete it)") from None
+        raise build.BuildError(error.message) from None
 
 
 def _shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:

@@ -19,7 +19,7 @@ from typing import Sequence
 
 from ipu_train.cpu import cpu_flags
 from ipu_train.errors import RunError
-from ipu_train.files import replacing
+from ipu_train.files import cache_folder, replacing
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
@@ -54,17 +54,13 @@ def library(extra_flags: Sequence[str] = ()) -> Path:
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.so"
     with contextlib.suppress(RunError, RuntimeError):  # No home, or none that we may write to.
-        return _compiled(compiler, flags, _cache_folder() / name)
+        return _compiled(compiler, flags, cache_folder() / name)
     try:
         scratch = tempfile.mkdtemp()
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         return _compiled(compiler, flags, Path(scratch, name))
     except (OSError, RunError):
         raise BuildError("neither the cache nor a temporary folder can be written to") from None
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ipu-train")
 
 
 def _compiler() -> list[str]:
@@ -88,7 +84,7 @@ def _tensorflow_headers() -> Path:
 
 
 def _compiled(compiler: Sequence[str], flags: Sequence[str], path: Path) -> Path:
-    if not os.path.isfile(path):
+    if not _is_whole(path):
         with replacing(path) as partial, tempfile.TemporaryDirectory() as scratch:
             partial.touch()
             # The linker takes longer to read TensorFlow's library than the compiler takes in all.
@@ -97,7 +93,18 @@ def _compiled(compiler: Sequence[str], flags: Sequence[str], path: Path) -> Path
             _run([*compiler, "-shared", "-xc", os.devnull, f"-Wl,-soname,{_FRAMEWORK}"], stand_in)
             source = str(_SOURCES / "ops.cc")
             _run([*compiler, *flags, "-shared", source, "-Wl,--no-as-needed", stand_in], partial)
+            code = partial.read_bytes()
+            partial.write_bytes(code + hashlib.sha256(code).digest())
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a damaged library would crash the process, so ours ends in its own checksum."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
 def _run(command: Sequence[str], output: str | Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
+from ipu_train.data.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import BUILT_IN, spec_of
@@ -20,6 +21,7 @@ _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
+_OPTIONAL = (*_RARE_CONVENTIONS, "pixel_range")
 
 
 def build_model(
@@ -68,6 +70,7 @@ class Architecture:
 
     `pixel_norm` is `unit` (divide by 255), `per_image`, `imagenet`, or `none` for a network that
     preprocesses for itself. `centre_share` is as in `Preprocessing`. `parameters` are the family's.
+    `pixel_range` brings images of more than 8 bits into 0-255.
 
     The flags are conventions of weights from elsewhere. `symmetric_padding` pads strided
     convolutions on both sides, as PyTorch does. As in Graphcore's application, `strided_groups`
@@ -85,6 +88,7 @@ class Architecture:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strided_groups: bool = False
     first_block_projects: bool = False
+    pixel_range: PixelRange | None = None
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
@@ -94,6 +98,8 @@ class Architecture:
             fields.update(
                 input_shape=tuple(stored["input_shape"]), classes=tuple(stored["classes"])
             )
+            if fields.get("pixel_range"):
+                fields["pixel_range"] = tuple(fields["pixel_range"])
             parameters = stored.get(_parameters_key(spec_of(stored["name"])), {})
             return cls(**fields, parameters=parameters)
         except (AttributeError, KeyError, TypeError):
@@ -104,7 +110,7 @@ class Architecture:
         parameters = stored.pop("parameters")
         if self.spec.parameters:
             stored[_parameters_key(self.spec)] = parameters
-        return {key: x for key, x in stored.items() if x or key not in _RARE_CONVENTIONS}
+        return {key: x for key, x in stored.items() if x or key not in _OPTIONAL}
 
     @property
     def spec(self) -> ModelSpec:

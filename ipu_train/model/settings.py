@@ -89,7 +89,7 @@ class ModelSettings:
     )
     recalibrate_batches: int | None = option(
         None,
-        integer(0),
+        integer(0, 1_000_000),
         "After training, measure the batch-norm statistics again over this many micro-batches; 0 "
         "turns that off. By default it is done only if the run was too short for the statistics "
         "to settle.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Sequence
 
@@ -13,12 +14,17 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.runtime.base import Runtime
 
+log = logging.getLogger(__name__)
+
 NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One entry per image. `rank` is the true class's place among the logits, from 0."""
+    """One entry per image. `rank` is the true class's place among the logits, from 0.
+
+    An image whose logits are not finite has the last rank, and NaN for its loss.
+    """
 
     labels: np.ndarray
     predicted: np.ndarray
@@ -30,10 +36,14 @@ class Evaluation:
     def accuracy(self) -> float:
         return float(np.mean(self.rank == 0))
 
+    @property
+    def not_finite(self) -> int:
+        return int(np.isnan(self.loss).sum())
+
     def scores(self) -> dict[str, Any]:
         return {
             "validation_accuracy": self.accuracy,
-            "validation_top5_accuracy": float(np.mean(self.rank < 5)),
+            "validation_top5_accuracy": float(np.mean((self.rank < 5) & ~np.isnan(self.loss))),
             "validation_examples": len(self.labels),
         }
 
@@ -65,24 +75,33 @@ def evaluate(
     share = -(-split.size // cluster.size)
     start = cluster.index * share
     indices = np.arange(start, start + share) % split.size
-    results = runtime.infer(
-        architecture,
-        weights,
-        lambda size, multiple: plain_batches(split, preprocessing, indices, size, multiple),
-    )
+
+    def batches(size: int, multiple: int) -> Any:
+        size = size if runtime.settings.on_ipu else min(size, share)
+        return plain_batches(split, preprocessing, indices, size, multiple)
+
+    results = runtime.infer(architecture, weights, batches)
     table = np.zeros((share * cluster.size, 5), np.float32)
     table[start : start + share] = np.concatenate([_score(*batch) for batch in results])[:share]
     if not runtime.returns_results:
         return None
     columns = cluster.add(table.ravel()).reshape(-1, 5)[: split.size].T
     labels, predicted, rank = columns[:3].astype(int)
-    return Evaluation(labels, predicted, rank, confidence=columns[3], loss=columns[4])
+    evaluation = Evaluation(labels, predicted, rank, confidence=columns[3], loss=columns[4])
+    if evaluation.not_finite:
+        log.warning(
+            "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
+        )
+    return evaluation
 
 
 def _score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    probabilities, rows = np.nan_to_num(softmax(logits)), np.arange(len(labels))
-    # A stable sort breaks ties as argmax does.
-    order = np.argsort(-logits.astype(np.float32), axis=1, kind="stable")
-    rank = np.argmax(order == labels[:, None], axis=1)
-    loss = -np.log(np.maximum(probabilities[rows, labels], 1e-300))
-    return np.stack([labels, order[:, 0], rank, probabilities[rows, order[:, 0]], loss], axis=1)
+    probabilities, rows = softmax(logits), np.arange(len(labels))
+    is_finite = np.isfinite(probabilities).all(axis=1)
+    own, predicted = logits[rows, labels][:, None], logits.argmax(axis=1)
+    # Of equal logits, the first wins, as in argmax.
+    ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
+    rank = np.where(is_finite, ahead.sum(axis=1), logits.shape[1] - 1)
+    loss = np.where(is_finite, -np.log(np.maximum(probabilities[rows, labels], 1e-300)), np.nan)
+    confidence = np.nan_to_num(probabilities[rows, predicted])
+    return np.stack([labels, predicted, rank, confidence, loss], axis=1)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import csv
 import itertools
 import os
-from pathlib import Path
 from typing import Any, Iterator, Sequence, TextIO
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.data.pictures import UnreadableError, find_pictures, read_picture, report_unreadable
+from ipu_train.data.folders.walking import Tree
+from ipu_train.data.image_formats import UnreadableError
+from ipu_train.data.pictures import as_shown, read_picture, report_unreadable
+from ipu_train.data.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import logits_of
 from ipu_train.results.evaluation import softmax
@@ -31,20 +33,21 @@ class Predictor:
 
     def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
         """The paths and arrays that were classified, and a row of probabilities for each."""
-        size, _, channels = self._architecture.input_shape
-        items, classified, problems = iter(list(_items(pictures))), [], {}
+        (size, _, channels), bounds = self._architecture.input_shape, self._architecture.pixel_range
+        items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
         rows = [np.zeros((0, len(self._architecture.classes)))]
         while batch := list(itertools.islice(items, _BATCH)):
             images = []
             for item in batch:
-                try:
-                    is_path = isinstance(item, str)
-                    pixels = (
-                        read_picture(item, size, channels) if is_path else _pixels(item, channels)
-                    )
-                except UnreadableError as error:
-                    problems[item] = str(error)
-                    continue
+                if isinstance(item, str):
+                    try:
+                        pixels, facts = read_picture(item, size, channels, bounds)
+                    except UnreadableError as error:
+                        problems[item] = str(error)
+                        continue
+                    levels.append(facts.levels)
+                else:
+                    pixels = _pixels(item, channels)
                 images.append(
                     tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
                 )
@@ -52,6 +55,7 @@ class Predictor:
             if images and (skip_unreadable or not problems):
                 rows.append(softmax(logits_of(self._model, tf.stack(images)).numpy()))
         report_unreadable(problems, skip_unreadable)
+        warn_of_lost_levels(np.array(levels), bounds)
         return classified, np.concatenate(rows)
 
 
@@ -66,20 +70,23 @@ def write_csv(
         writer.writerow([_as_text(path), _as_text(classes[best]), f"{row[best]:.6f}"])
 
 
-def _items(pictures: Any) -> Iterator[Any]:
+def _items(pictures: Any, bounds: PixelRange | None) -> Iterator[Any]:
     """Each picture, as a path or an array."""
     if isinstance(pictures, (str, os.PathLike)):
         yield from _pictures_at(os.path.expanduser(pictures))
     elif hasattr(pictures, "getbands"):  # One of Pillow's images, which may have a palette.
-        yield np.asarray(pictures.convert("RGB"))
+        is_deep = pictures.mode.startswith(("I", "F"))
+        yield to_8_bits(np.asarray(pictures), bounds) if is_deep else np.asarray(as_shown(pictures))
     elif hasattr(pictures, "shape") and np.asarray(pictures).dtype.kind in "buif":
         array = np.asarray(pictures)
+        if bounds and array.dtype != np.uint8:
+            array = to_8_bits(array, bounds)
         _check_range(array)
         is_batch = array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
         yield from array if is_batch else [array]
     elif hasattr(pictures, "__iter__") and not isinstance(pictures, bytes):
         for inner in pictures:
-            yield from _items(inner)
+            yield from _items(inner, bounds)
     else:
         raise UserError(
             f"Expected paths or NumPy arrays of pictures, not {type(pictures).__name__}."
@@ -112,7 +119,7 @@ def _pictures_at(source: str) -> Iterator[str]:
     if not os.path.exists(source):
         raise UserError(f"There is no picture or folder {source}.")
     try:
-        found = list(find_pictures(Path(source))) if os.path.isdir(source) else [source]
+        found = Tree(source).images() if os.path.isdir(source) else [source]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not found:

@@ -10,28 +10,34 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Container, Iterable
 
-from ipu_train.errors import UserError
+from ipu_train.errors import RunError, UserError
 from ipu_train.files import replacing
 from ipu_train.lazy import np
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEEP_LAST = 3
-_NAME = re.compile(r"update-(\d+)\.npz")
+NAME = re.compile(r"update-(\d+)\.npz")
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError),
+    *(TypeError, ValueError, RuntimeError),
+)
 
 
 class DamagedCheckpointError(UserError):
-    pass
+    def __init__(self, name: object) -> None:
+        super().__init__(f"{name} is damaged, or not a checkpoint.")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """`architecture` is `Architecture.to_mapping()`, and `state` is `Runtime.state()`.
 
-    `update` is the data position, and `history` is the trainer's.
+    `update` is the data position, and `history` is the trainer's. `run_id` and `run_path` are those
+    of the run that wrote it, unless that began in format 1.
     """
 
     architecture: dict[str, Any]
@@ -39,6 +45,8 @@ class Checkpoint:
     epoch: float
     history: dict[str, Any]
     state: dict[str, np.ndarray]
+    run_id: str | None = None
+    run_path: str | None = None
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
@@ -52,6 +60,8 @@ class Checkpoint:
             "update": self.update,
             "epoch": self.epoch,
             "history": self.history,
+            "run_id": self.run_id,
+            "run_path": self.run_path,
         }
         arrays: dict[str, Any] = dict(self.state)
         arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -73,21 +83,11 @@ class Checkpoint:
             header = json.loads(state.pop("header").tobytes())
             version = int(header["format_version"])
             if version <= FORMAT_VERSION:
-                architecture = dict(header["architecture"])
-                return cls(
-                    architecture, header["update"], header["epoch"], header["history"], state
-                )
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            KeyError,
-            OSError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ):
-            raise DamagedCheckpointError(f"{name} is damaged, or not a checkpoint.") from None
+                position = header["update"], header["epoch"], header["history"]
+                run = header.get("run_id"), header.get("run_path")
+                return cls(dict(header["architecture"]), *position, state, *run)
+        except _DAMAGE:
+            raise DamagedCheckpointError(name) from None
         raise newer_format(name, version)
 
     @classmethod
@@ -97,8 +97,41 @@ class Checkpoint:
     def write(self, folders: Iterable[Path]) -> None:
         data = self.to_bytes()
         for folder in folders:
-            with replacing(path_in(folder, self.update)) as partial:
+            path = path_in(folder, self.update)
+            if path.exists() and is_another_runs(path, self.run_id):
+                raise RunError(f"Another run has written {path}. Give each run its own folder.")
+            with replacing(path) as partial:
                 partial.write_bytes(data)
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            stored = np.load(io.BytesIO(archive.read("header.npy")), allow_pickle=False)
+        header = dict(json.loads(stored.tobytes()))
+        return {**header, "architecture": dict(header["architecture"])}
+    except _DAMAGE:
+        raise DamagedCheckpointError(path) from None
+
+
+def is_another_runs(path: Path, run_id: str | None, trusts_unmarked: bool = True) -> bool:
+    """A damaged checkpoint, or one of format 1, is unmarked."""
+    try:
+        owner = read_header(path).get("run_id")
+    except DamagedCheckpointError:
+        return not trusts_unmarked
+    return owner != run_id or (owner is None and not trusts_unmarked)
+
+
+def of_other_runs(folder: Path, run_id: str | None, trusts_unmarked: bool = True) -> list[Path]:
+    paths = list_checkpoints(folder).values()
+    return [path for path in paths if is_another_runs(path, run_id, trusts_unmarked)]
+
+
+def kept_folder(output_dir: str, worker: int) -> Path:
+    """Where a worker writes for the option `checkpoint-output-dir`."""
+    folder = Path(output_dir).expanduser()
+    return folder / f"worker-{worker}" if worker else folder
 
 
 def newer_format(name: object, version: int) -> UserError:
@@ -113,12 +146,14 @@ def path_in(folder: Path, update: int) -> Path:
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """By update, oldest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("update-*.npz"))
+    matches = ((NAME.fullmatch(path.name), path) for path in folder.glob("update-*.npz"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
+def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint | None:
     for path in reversed(list_checkpoints(folder).values()):
+        if path in passed_over:
+            continue
         try:
             return Checkpoint.read(path)
         except DamagedCheckpointError:
@@ -126,10 +161,13 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     return None
 
 
-def prune(folder: Path, latest: int, best: int | None) -> None:
-    earlier = [
-        (update, path) for update, path in list_checkpoints(folder).items() if update <= latest
-    ]
-    for update, path in earlier[:-KEEP_LAST]:
-        if update != best:
+def prune(folder: Path, run_id: str | None, latest: int, best: int | None) -> None:
+    earlier = [update for update in list_checkpoints(folder) if update <= latest]
+    delete(folder, run_id, set(earlier[:-KEEP_LAST]) - {best})
+
+
+def delete(folder: Path, run_id: str | None, updates: Container[Any] | None = None) -> None:
+    """The run's own checkpoints, or those of some `updates`."""
+    for update, path in list_checkpoints(folder).items():
+        if (updates is None or update in updates) and not is_another_runs(path, run_id):
             path.unlink()

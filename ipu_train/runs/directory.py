@@ -7,7 +7,8 @@ import itertools
 import json
 import logging
 import os
-from dataclasses import asdict, dataclass
+import zipfile
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -16,13 +17,14 @@ import yaml
 from ipu_train.config.recipes import Overrides, read_recipe
 from ipu_train.errors import UserError
 from ipu_train.files import remove_partial_files, reporting_write_errors, write_text
-from ipu_train.runs.checkpoints import newer_format
+from ipu_train.runs import checkpoints
+from ipu_train.runs.data_record import DataRecord
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_MODEL_FILES = ("model.keras", "model.h5")
-_RESULTS = ("summary.json", "report.html", *_MODEL_FILES)
+FORMAT_VERSION = 2
+MODEL_FILES = ("model.keras", "model.h5")
+_RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,22 @@ class Manifest:
 
     `architecture` is `Architecture.to_mapping()`. `data_folder` is `dataset-path` made absolute,
     for commands that are run from elsewhere. `model_fingerprint` identifies a user's model.
+    `data_paths` has the options `labels` and `validation-path` likewise. `run_id` marks the run's
+    checkpoints. `format_version` is the one that it was read in.
     """
 
     architecture: dict[str, Any]
     training_examples: int
     data_folder: str | None = None
     model_fingerprint: dict[str, Any] | None = None
+    data_fingerprint: str | None = None
+    data_paths: dict[str, str] | None = None
+    run_id: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.run_id is None
 
 
 class RunDirectory:
@@ -44,6 +56,7 @@ class RunDirectory:
         self.path = path
         self.config = path / "config.yml"
         self.manifest = path / "run.json"
+        self.data_record = path / "data-record.npz"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
@@ -61,7 +74,7 @@ class RunDirectory:
         return read_recipe(str(self.config))
 
     def saved_model(self) -> Path | None:
-        return next((x for x in map(self.path.joinpath, _MODEL_FILES) if x.is_file()), None)
+        return next((x for x in map(self.path.joinpath, MODEL_FILES) if x.is_file()), None)
 
     def read_manifest(self) -> Manifest:
         if not self.holds_run:
@@ -71,20 +84,39 @@ class RunDirectory:
         stored = self._read_json(self.manifest)
         try:
             if stored["format_version"] > FORMAT_VERSION:
-                raise newer_format(self.manifest, stored["format_version"])
-            optional = map(stored.get, ("data_folder", "model_fingerprint"))
-            return Manifest({**stored["architecture"]}, stored["training_examples"], *optional)
+                raise checkpoints.newer_format(self.manifest, stored["format_version"])
+            if not isinstance(stored["architecture"]["classes"], list):
+                raise TypeError
+            return Manifest(
+                **{x.name: stored[x.name] for x in fields(Manifest) if x.name in stored}
+            )
         except (KeyError, TypeError):
             raise _damaged(self.manifest) from None
 
     def read_summary(self) -> dict[str, Any] | None:
         """The result, if the run is finished."""
-        return self._read_json(self.summary) if self.summary.is_file() else None
+        if not self.summary.is_file():
+            return None
+        summary = self._read_json(self.summary)
+        counts = map(summary.get, ("weight_updates", "skipped_updates", "validation_examples"))
+        is_score = isinstance(summary.get("validation_accuracy", ""), (int, float, type(None)))
+        if not (is_score and all(isinstance(count, int) for count in counts)):
+            raise _damaged(self.summary)
+        return summary
+
+    def results(self) -> tuple[dict[str, Any] | None, Path | None]:
+        """The summary, if there is a whole one, and a file of the results that is damaged."""
+        try:
+            summary = self.read_summary()
+        except UserError:
+            return None, self.summary
+        files = (x for x in (self.saved_model(), self.final_weights) if x and x.is_file())
+        return summary, next((x for x in files if summary and not _is_whole(x)), None)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
-    def start(self, options: Mapping[str, Any], manifest: Manifest) -> None:
+    def start(self, options: Mapping[str, Any], manifest: Manifest, record: DataRecord) -> None:
         """Records what is about to run, and sets the results of a shorter run aside."""
         if self._lock is None:
             try:
@@ -99,21 +131,30 @@ class RunDirectory:
                     f"Another process has just used {self.path}. Use another --run-dir."
                 )
         with reporting_write_errors(self.path):
-            remove_partial_files(self.path)
-            remove_partial_files(self.checkpoints)
-            if self.summary.is_file():
-                names = (self.path / "earlier" / str(number) for number in itertools.count(1))
-                earlier = next(path for path in names if not path.exists())
-                earlier.mkdir(parents=True)
-                write_text(earlier / self.config.name, self.config.read_text("utf-8"))
-                for result in (*map(self.path.joinpath, _RESULTS), self.final_weights):
-                    if result.exists():
-                        result.rename(earlier / result.name)
-                log.info("The earlier results are now in %s.", earlier)
-        stored = asdict(manifest)
-        write_text(self.manifest, json.dumps({"format_version": FORMAT_VERSION, **stored}))
+            remove_partial_files(self.path, {x.name for x in self._own_files()}.__contains__)
+            remove_partial_files(self.checkpoints, checkpoints.NAME.fullmatch)
+            self.set_aside(*map(self.path.joinpath, _RESULTS))
+        # A run of format 1 stays whole until its manifest is replaced, and a new one is known as
+        # ours from its first file on.
+        if self.holds_run:
+            record.write(self.data_record)
+        write_text(self.manifest, json.dumps(asdict(manifest)))
+        if not self.holds_run:
+            record.write(self.data_record)
         recipe = {name: value for name, value in options.items() if name != "run-dir"}
         write_text(self.config, yaml.safe_dump(recipe, sort_keys=False))
+
+    def set_aside(self, *paths: Path) -> None:
+        """Moves those that exist to a new folder in `earlier/`, so that nothing overwrites them."""
+        present = list(filter(os.path.lexists, paths))
+        if present:
+            names = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            earlier = next(path for path in names if not os.path.lexists(path))
+            earlier.mkdir(parents=True)
+            write_text(earlier / self.config.name, self.config.read_text("utf-8"))
+            for path in present:
+                path.rename(earlier / path.name)
+            log.info("The earlier results are now in %s.", earlier)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -124,8 +165,10 @@ class RunDirectory:
         """Why a new run cannot be written here, for a path that holds none."""
         if os.path.lexists(self.path) and not self.path.is_dir():
             return f"{self.path} is a file, not a run directory."
-        paths = [self.config, self.metrics, self.checkpoints, self.final_weights]
-        paths += [*map(self.path.joinpath, _RESULTS), *([self.profile] if profiles else [])]
+        spared = [] if profiles else [self.profile]
+        if self._has_manifest():  # The run was killed before it wrote its config.yml.
+            spared += [self.manifest, self.data_record]
+        paths = [x for x in (*self._own_files(), self.checkpoints) if x not in spared]
         for path in filter(os.path.lexists, paths):
             return f"{self.path} is not a run, and its {path.name} would be overwritten."
         return None
@@ -144,11 +187,34 @@ class RunDirectory:
         except OSError:
             log.warning("This file system has no locks: keep other runs out of %s.", self.path)
 
+    def _own_files(self) -> list[Path]:
+        named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]
+        return [*named, *map(self.path.joinpath, _RESULTS)]
+
+    def _has_manifest(self) -> bool:
+        try:
+            return {"format_version", "training_examples"} <= set(self._read_json(self.manifest))
+        except UserError:
+            return False
+
     def _read_json(self, path: Path) -> dict[str, Any]:
         try:
             return dict(json.loads(path.read_bytes()))
         except (OSError, TypeError, ValueError):
             raise _damaged(path) from None
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        if path.suffix == ".h5":
+            import h5py
+
+            with h5py.File(path, "r"):
+                return True
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # A damaged archive fails in any of a dozen ways.
+        return False
 
 
 def _damaged(path: Path) -> UserError:

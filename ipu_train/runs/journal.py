@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import logging
 import math
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping
+from typing import Any, Callable, Dict, Iterator, Mapping
 
 from ipu_train.errors import RunError, UserError
-from ipu_train.files import reporting_write_errors, write_text
+from ipu_train.files import replacing, reporting_write_errors
 from ipu_train.lazy import tf
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.settings import MirrorSettings
+
+log = logging.getLogger(__name__)
 
 Event = Dict[str, Any]
 
@@ -27,12 +30,29 @@ def check_extras(settings: MirrorSettings) -> None:
 
 
 def read_events(path: Path) -> list[Event]:
-    """Passes over a line that a killed process left unfinished."""
-    events = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with contextlib.suppress(ValueError):
-            events.append(json.loads(line))
-    return events
+    return [event for _, event in _read_lines(path) if event]
+
+
+def _read_lines(path: Path) -> Iterator[tuple[bytes, Event | None]]:
+    """Each line with its event, less a last one that a killed process left unfinished."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+    foreign = []
+    for number, line in enumerate(lines, 1):
+        event = _event(line)
+        if event or (line.strip() and (line.endswith(b"\n") or not line.startswith(b'{"u'))):
+            foreign += [number] * (event is None)
+            yield line.rstrip(b"\r\n"), event
+    if foreign:
+        log.warning("%s, line %d is no log event of a run, and is passed over.", path, foreign[0])
+
+
+def _event(line: bytes) -> Event | None:
+    try:
+        event = json.loads(line)
+        is_numeric = all(isinstance(x, (int, float, type(None))) for x in event.values())
+        return event if is_numeric and event["update"] >= 0 <= event["epoch"] else None
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        return None
 
 
 class Journal(contextlib.ExitStack):
@@ -41,13 +61,15 @@ class Journal(contextlib.ExitStack):
         directory: RunDirectory,
         settings: MirrorSettings,
         options: Mapping[str, Any],
-        first_update: int,
+        last_logged: int,
     ) -> None:
         super().__init__()
         self._path = directory.metrics
         # Events after the checkpoint that the run resumes from are about to happen again.
-        kept = [event for event in read_events(self._path) if event["update"] <= first_update]
-        write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
+        lines = _read_lines(self._path)
+        kept = [line for line, event in lines if not event or event["update"] <= last_logged]
+        with replacing(self._path) as partial:
+            partial.write_bytes(b"".join(line + b"\n" for line in kept))
         self._mirrors: list[Callable[[Event], None]] = []
         if settings.tensorboard:
             self._mirrors.append(self._tensorboard(directory.path / "tensorboard"))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Iterator
 
 import tensorflow as tf
 
+from ipu_train.data.folders.store import CHANGED_SINCE_CHECK
 from ipu_train.errors import RunError, UserError
 from ipu_train.optimizers.loss_scale import NEVER_FINITE
 from ipu_train.runtime.cluster import Cluster
@@ -22,6 +24,9 @@ def explained_failures(cluster: Cluster) -> Iterator[None]:
     except tf.errors.OpError as error:
         if NEVER_FINITE in error.message:
             raise RunError(NEVER_FINITE) from None
+        changed = re.search(f"UnreadableError: (.* {CHANGED_SINCE_CHECK})", error.message)
+        if changed:
+            raise RunError(f"{changed[1]}. Restore it, and run the same command again.") from None
         if isinstance(error, tf.errors.ResourceExhaustedError):
             raise RunError(
                 "Out of memory. Lower micro-batch-size, or use pipeline-splits with recomputation."

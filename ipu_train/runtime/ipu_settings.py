@@ -196,7 +196,7 @@ class PoplarSettings:
         may_change=True,
     )
     prefetch_depth: int = _poplar(
-        1, integer(), "The number of micro-batches that the host keeps ready for the IPU."
+        1, integer(1, 4096), "The number of micro-batches that the host keeps ready for the IPU."
     )
     accelerator_side_reduction: bool = _poplar(
         False, boolean, "Sum a pipeline's metrics on the IPU, once per weight update."

@@ -11,6 +11,8 @@ from ipu_train.config.values import Choice, boolean, integer, number
 from ipu_train.errors import UserError
 from ipu_train.runtime.ipu_settings import PipelineSettings, PoplarSettings
 
+_MAX_MICRO_BATCH = 2**17
+_MAX_REPLICAS = 2**16
 _COUNT, _GLOBAL = "gradient-accumulation-count", "global-batch-size"
 
 
@@ -20,12 +22,12 @@ class BatchSettings:
 
     micro_batch_size: int = option(
         1,
-        integer(),
+        integer(1, _MAX_MICRO_BATCH),
         "The number of images in one forward pass. Batch norm normalizes them together.",
     )
     num_replicas: int = option(
         1,
-        integer(),
+        integer(1, _MAX_REPLICAS),
         "The number of copies of the model that train in parallel, over all workers. A CPU or GPU "
         "emulates those that it has no device for.",
         may_change=True,
@@ -48,7 +50,7 @@ class BatchSettings:
     )
     validation_micro_batch_size: int | None = option(
         None,
-        integer(),
+        integer(1, _MAX_MICRO_BATCH),
         "The number of images that are scored together. The default is micro-batch-size.",
         may_change=True,
     )

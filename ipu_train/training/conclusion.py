@@ -16,14 +16,15 @@ from ipu_train.files import replacing
 from ipu_train.model import weights as model_weights
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import stale_statistics_notice
-from ipu_train.results.evaluation import NO_SCORES
-from ipu_train.results.report import Subject, write_report
+from ipu_train.results.evaluation import NO_SCORES, Evaluation
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.runs import checkpoints
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.divergence import diverged
 from ipu_train.training.job import Job
 from ipu_train.training.recalibration import recalibrate
-from ipu_train.training.trainer import Trainer, kept_checkpoints_folder
+from ipu_train.training.signals import Interrupted
+from ipu_train.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,15 @@ _MOST_SAMPLED_IMAGES = 256
 
 def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, Any]:
     history = trainer.history
-    weights = _recalibrated(job, trainer.counter("iterations"))
-    evaluation = trainer.finish(weights)
+    with trainer.saving_if_stopped():
+        with trainer.abandoning():
+            weights = _recalibrated(job, trainer.counter("iterations"))
+            evaluation = trainer.score_final(weights)
+        _check_finite(job, weights, evaluation)
+        trainer.finish(weights)
     summary: dict[str, Any] = {
         **(evaluation.scores() if evaluation else NO_SCORES),
+        "validation_overlap": job.data.overlap,
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
         "images_per_second": trainer.images_per_second(history.whole_run),
@@ -55,12 +61,12 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
         _save_model(job, model, weights, directory)
         if statistic:
             summary[statistic.key] = statistic.measure(model, _sample_batches(job))
-        subject = Subject(job.architecture, job.data_name, job.data.validation, job.options)
-        write_report(directory, subject, summary, history.validations, evaluation)
-        # Last, since it marks the run as finished.
-        directory.write_summary(summary)
+        directory.write_summary(summary)  # This marks the run as finished.
+        _write_report(job, directory, summary, history.validations, evaluation)
     if job.logs.clean_dir:
         _delete_checkpoints(job, directory)
+    if trainer.stop.signal is not None and job.runtime.cluster.size == 1:
+        raise Interrupted(trainer.stop.signal, trainer.update)
     return summary
 
 
@@ -82,6 +88,28 @@ def compile_programs(job: Job) -> dict[str, Any]:
     return {"compiled_to": job.runtime.settings.poplar.executable_cache_path}
 
 
+def _check_finite(job: Job, weights: model_weights.Weights, evaluation: Evaluation | None) -> None:
+    for name, values in weights.items() if job.runtime.returns_results else ():
+        if not np.isfinite(values).all():
+            raise diverged(f"{name} is not finite")
+    if evaluation and evaluation.not_finite:
+        raise diverged(f"the outputs for {evaluation.not_finite} validation images are not finite")
+
+
+def _write_report(job: Job, directory: RunDirectory, *results: Any) -> None:
+    try:
+        from ipu_train.results.report import Subject, write_report
+
+        data = job.data
+        described = data.images.validation, job.options, data.overview, data.warnings
+        write_report(directory, Subject(job.architecture, job.data_name, *described), *results)
+    except Exception as error:  # The model and the summary are worth more than any page.
+        log.warning(
+            "%s could not be written (%s: %s). The model and the summary are whole.",
+            *(directory.report, type(error).__name__, error),
+        )
+
+
 def _save_model(
     job: Job, model: keras.Model, weights: model_weights.Weights, directory: RunDirectory
 ) -> None:
@@ -89,7 +117,12 @@ def _save_model(
     if architecture.spec.brings_own_layers:
         state = {f"weights/{name}": values for name, values in weights.items()}
         final = checkpoints.Checkpoint(
-            architecture.to_mapping(), updates, job.plan.epoch(updates), {}, state
+            architecture.to_mapping(),
+            updates,
+            job.plan.epoch(updates),
+            {},
+            state,
+            job.manifest.run_id,
         )
         with replacing(directory.final_weights) as partial:
             partial.write_bytes(final.to_bytes())
@@ -110,7 +143,8 @@ def _save_model(
 
 def _sample_batches(job: Job) -> Iterator[tf.Tensor]:
     """An even sample of the validation images, or without any, of the training images."""
-    split = job.data.validation if job.data.validation.size else job.data.train
+    data = job.data.images
+    split = data.validation if data.validation.size else data.train
     count = min(split.size, _MOST_SAMPLED_IMAGES)
     size = min(count, job.runtime.settings.batch.micro_batch_size)
     indices = np.linspace(0, split.size - 1, count // size * size)
@@ -142,7 +176,12 @@ def _recalibrated(job: Job, applied_updates: int) -> model_weights.Weights:
     model_weights.load(model, weights)
     dataset = job.stream.micro_batches(size, slots).take(batches)
     with keras_api.building_afresh(job.stream.seed):  # The seed fixes any dropout.
-        recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))
+        try:
+            recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))
+        except ValueError as error:
+            if "not finite" not in str(error):
+                raise
+            raise diverged("the final weights give activations that are not finite") from None
     return model_weights.read(model_weights.named_variables(model))
 
 
@@ -150,7 +189,6 @@ def _delete_checkpoints(job: Job, directory: RunDirectory) -> None:
     cluster, output_dir = job.runtime.cluster, job.logs.checkpoint_output_dir
     folders: list[Path] = [directory.checkpoints] if cluster.is_chief else []
     if output_dir:
-        folders.append(kept_checkpoints_folder(output_dir, cluster.index))
+        folders.append(checkpoints.kept_folder(output_dir, cluster.index))
     for folder in folders:
-        for path in checkpoints.list_checkpoints(folder).values():
-            path.unlink()
+        checkpoints.delete(folder, job.manifest.run_id)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_train.config.option import values_of
-from ipu_train.data.loading import chosen_transforms, data_folder, load_data
+from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.data.splits import ImageData
+from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
@@ -20,11 +21,14 @@ from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.optimizers.schedules import RecipeSchedule
 from ipu_train.results.evaluation import Evaluation, evaluate
 from ipu_train.rewrites.fingerprint import fingerprint
+from ipu_train.runs.data_record import DataRecord, digest
 from ipu_train.runs.directory import Manifest
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.training.model_checks import check_forward_pass
+from ipu_train.training.origin import Origin
 from ipu_train.training.plan import Plan, learning_rate_schedule
+from ipu_train.training.run_data import DataFinder, RunData
 from ipu_train.training.settings import LogSettings, Settings, ValidationSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +41,7 @@ class Job:
     """`options` are the user's, for the record. The device and the batch are the runtime's."""
 
     runtime: Runtime
-    data: ImageData
+    data: RunData
     data_name: str
     architecture: Architecture
     plan: Plan
@@ -53,18 +57,42 @@ class Job:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
     def evaluate(self, weights: model_weights.Weights) -> Evaluation | None:
-        return evaluate(self.runtime, self.architecture, weights, self.data.validation)
+        return evaluate(self.runtime, self.architecture, weights, self.data.images.validation)
 
 
-def assemble(settings: Settings, runtime: Runtime, resumed: Manifest | None) -> Job:
+class Resumed(NamedTuple):
+    """`architecture` is the checkpoint's. A run that is still in format 1 has no `record`."""
+
+    manifest: Manifest
+    architecture: dict[str, Any]
+    record: DataRecord | None
+
+
+def assemble(
+    settings: Settings,
+    runtime: Runtime,
+    finder: DataFinder,
+    run_id: str | None,
+    resumed: Resumed | None,
+) -> Job:
     """Loads the data and builds the model. A `resumed` run's weights come from its checkpoint."""
+    cluster = runtime.cluster
     # Making a variable is an exchange between workers, so all must agree to go on before that.
-    job, start = on_every_worker(runtime.cluster, lambda: _read_inputs(settings, runtime, resumed))
-    on_every_worker(runtime.cluster, lambda: _build(job, settings, start))
+    job, start = on_every_worker(
+        cluster, lambda: _read_inputs(settings, runtime, finder, run_id, resumed)
+    )
+    own = digest([job.data.record.train.digests.tobytes()]).to_bytes(8, "big")
+    if cluster.any(cluster.broadcast(own) != own):
+        raise UserError(
+            "The workers have different training images. Give each a copy of the same data."
+        )
+    on_every_worker(cluster, lambda: _build(job, settings, start))
     return job
 
 
-def architecture_for(settings: Settings, data: ImageData) -> Architecture:
+def architecture_for(
+    settings: Settings, classes: Sequence[str], pixel_range: PixelRange | None = None
+) -> Architecture:
     model, source = settings.model, settings.data.source
     pixel_norm = model.pixel_norm or source.pixel_norm
     if pixel_norm == "imagenet" and source.shape[-1] == 1:
@@ -74,16 +102,21 @@ def architecture_for(settings: Settings, data: ImageData) -> Architecture:
     return Architecture(
         model.model_name,
         settings.data.input_shape,
-        tuple(data.classes),
+        tuple(classes),
         _deferred_norm(model.norm_layer, settings.runtime.batch.gradient_accumulation_count),
         "none" if model.spec.preprocess else pixel_norm,
         centre_share=source.centre_share,
         parameters=model.parameters,
+        pixel_range=pixel_range,
     )
 
 
 def _read_inputs(
-    settings: Settings, runtime: Runtime, resumed: Manifest | None
+    settings: Settings,
+    runtime: Runtime,
+    finder: DataFinder,
+    run_id: str | None,
+    resumed: Resumed | None,
 ) -> tuple[Job, StartingWeights | None]:
     seed, model, batch_size = (
         settings.run.seed,
@@ -93,19 +126,21 @@ def _read_inputs(
     assert seed is not None
     if settings.data.synthetic_data == "ipu" and not runtime.settings.on_ipu:
         log.info("Without an IPU, synthetic data is made on the host.")
-    data = load_data(settings.data, seed, settings.scoring.validation)
-    plan = Plan.of(settings.run, settings.logs, batch_size, data.train.size)
-    architecture, start = architecture_for(settings, data), None
-    if resumed:
-        stored = Architecture.from_mapping(resumed.architecture, "The checkpoint")
-        _check_same_data(resumed.training_examples, stored, data)
+    stored = resumed and Architecture.from_mapping(resumed.architecture, "The checkpoint")
+    if resumed and stored:
+        data = finder.for_resumed_run(seed, resumed.manifest, resumed.record, stored.pixel_range)
+    else:
+        data = finder.for_new_run(seed, Origin.of(model.init_from))
+    plan = Plan.of(settings.run, settings.logs, batch_size, data.images.train.size)
+    architecture, start = architecture_for(settings, data.images.classes, data.pixel_range), None
+    if stored:
         architecture = replace(stored, name=architecture.name, norm_layer=architecture.norm_layer)
     elif model.init_from:
         start = read_starting_weights(model.init_from, architecture)
         architecture = start.adapt(architecture, model.pixel_norm)
     stream = TrainingStream(
-        data.train,
-        len(data.classes),
+        data.images.train,
+        len(data.images.classes),
         architecture.preprocessing,
         chosen_transforms(settings.data),
         seed,
@@ -124,7 +159,7 @@ def _read_inputs(
         settings.scoring,
         settings.logs,
         model.recalibrate_batches,
-        manifest_of(architecture, data, data_folder(settings.data)),
+        manifest_of(architecture, data, settings.data, run_id),
         values_of(settings),
     )
     if architecture.spec.is_users_code:
@@ -132,9 +167,19 @@ def _read_inputs(
     return job, start
 
 
-def manifest_of(architecture: Architecture, data: ImageData, folder: str | None) -> Manifest:
+def manifest_of(
+    architecture: Architecture, data: RunData, settings: DataSettings, run_id: str | None
+) -> Manifest:
     identity = fingerprint(architecture) if architecture.spec.is_users_code else None
-    return Manifest(architecture.to_mapping(), data.train.size, folder, identity)
+    return Manifest(
+        architecture.to_mapping(),
+        data.images.train.size,
+        data_folder(settings),
+        identity,
+        data.fingerprint,
+        absolute_paths(settings),
+        run_id,
+    )
 
 
 def _build(job: Job, settings: Settings, start: StartingWeights | None) -> None:
@@ -170,12 +215,3 @@ def _deferred_norm(norm: Mapping[str, Any], accumulation_count: int) -> Mapping[
     else:
         momentum = norm.get("momentum", DEFERRED_MOMENTUM)
     return {"name": "custom_batch_norm", "momentum": momentum}
-
-
-def _check_same_data(examples: int, stored: Architecture, data: ImageData) -> None:
-    if (examples, tuple(stored.classes)) != (data.train.size, tuple(data.classes)):
-        raise UserError(
-            f"The run began with {examples} training images of {len(stored.classes)} classes, but "
-            f"the data has changed: it has {data.train.size} of {len(data.classes)}. Restore it, "
-            "or use another --run-dir, with --init-from this one."
-        )

@@ -5,47 +5,52 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+import os
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ipu_train.config.option import values_of
-from ipu_train.config.resolve import resolve
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.run_data import Change, DataFinder
 from ipu_train.training.settings import OPTIONS, Settings
-from ipu_train.training.trainer import kept_checkpoints_folder
+from ipu_train.training.stored_options import stored_settings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunState:
-    """What the chief finds in the run directory, and tells the other workers."""
+    """What the chief finds in the run directory, and tells the other workers.
+
+    `run_id` is None for a run that began in stored format 1. `manifest` is that of a run to resume.
+    """
 
     path: str
     seed: int
-    training_examples: int | None = None
+    run_id: str | None
+    manifest: dict[str, Any] | None = None
     finished_summary: dict[str, Any] | None = None
 
 
-def claim_directory(settings: Settings, recipe_name: str) -> RunDirectory:
+def claim_directory(settings: Settings, recipe_name: str, finder: DataFinder) -> RunDirectory:
     """The directory for these settings, locked if it holds a run already. Creates nothing."""
-    fingerprints: dict[str, Any] = {}
     if settings.run.run_dir:
         directory = RunDirectory(Path(settings.run.run_dir).expanduser())
-        objection = _objection(directory, settings, fingerprints)
+        objection = _objection(directory, settings, {})
         if objection:
             raise UserError(f"{objection} Use another --run-dir.")
+        change = _data_change(directory, settings, finder)
+        if change:
+            raise _other_data(directory, change)
     else:
-        names = itertools.chain([recipe_name], (f"{recipe_name}-{n}" for n in itertools.count(2)))
-        candidates = (RunDirectory(Path("runs", name)) for name in names)
-        directory = next(x for x in candidates if not _objection(x, settings, fingerprints))
+        directory = _default_directory(settings, recipe_name, finder)
     if directory.holds_run:
         directory.lock()
     return directory
@@ -53,26 +58,70 @@ def claim_directory(settings: Settings, recipe_name: str) -> RunDirectory:
 
 def read_state(directory: RunDirectory, settings: Settings) -> tuple[RunState, Checkpoint | None]:
     """Also gives the checkpoint to resume from."""
+    fresh = RunState(str(directory.path), settings.run.seed or 0, secrets.token_hex(8))
     if not directory.holds_run:
-        _check_output_folder_is_free(settings)
-        seed = secrets.randbelow(2**31) if settings.run.seed is None else settings.run.seed
-        return RunState(str(directory.path), seed), None
-    stored, manifest = resolve(Settings, directory.stored_recipe()).run, directory.read_manifest()
-    state = RunState(str(directory.path), stored.seed or 0, manifest.training_examples)
-    summary = directory.read_summary()
+        _check_output_folder(directory, settings, fresh.run_id)
+        seed = secrets.randbelow(2**31) if settings.run.seed is None else fresh.seed
+        return replace(fresh, seed=seed), None
+    stored, manifest = stored_settings(directory).run, directory.read_manifest()
+    state = replace(fresh, seed=stored.seed or 0)
     if not settings.run.training:
         return state, None
-    if summary is not None and stored.num_epochs == settings.run.num_epochs:
+    summary, damaged = directory.results()
+    if summary is not None and not damaged and stored.num_epochs == settings.run.num_epochs:
         return replace(state, finished_summary=summary), None
+    for path in checkpoints.of_other_runs(directory.checkpoints, manifest.run_id):
+        raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
     resumed = checkpoints.newest_whole(directory.checkpoints)
+    if resumed is None and damaged:
+        raise UserError(f"{damaged} is damaged, and no checkpoint is left to rebuild it from.")
     if resumed is None and summary is not None:
         raise UserError(
             f"{directory.path} kept no checkpoint to go on from. Use another --run-dir, with "
             f"--init-from {directory.path}."
         )
+    if damaged:
+        log.warning("%s is damaged, so the results are rebuilt from the last checkpoint.", damaged)
     if resumed is None:
         log.info("%s has no checkpoint yet, so the run starts over.", directory.path)
+        state = replace(state, run_id=manifest.run_id or state.run_id)
+    else:
+        state = replace(state, run_id=manifest.run_id, manifest=vars(manifest))
+    _check_output_folder(directory, settings, state.run_id)
     return state, resumed
+
+
+def _default_directory(settings: Settings, name: str, finder: DataFinder) -> RunDirectory:
+    fingerprints: dict[str, Any] = {}
+    others: list[tuple[RunDirectory, Change]] = []
+    for number in itertools.count(1):
+        directory = RunDirectory(Path("runs", f"{name}-{number}" if number > 1 else name))
+        if not _objection(directory, settings, fingerprints):
+            change = _data_change(directory, settings, finder)
+            if change is None:
+                break
+            others.append((directory, change))
+    for other, change in () if directory.holds_run else others:
+        extends = settings.run.num_epochs > stored_settings(other).run.num_epochs
+        # The user means to resume that run, and should not find a new one begun in silence.
+        if change.is_edit and (extends or not other.summary.is_file()):
+            raise _other_data(other, change)
+        log.info("%s was trained on other images, so this is a new run.", other.path)
+    return directory
+
+
+def _data_change(directory: RunDirectory, settings: Settings, finder: DataFinder) -> Change | None:
+    if not (settings.run.training and directory.holds_run):
+        return None
+    has_results = directory.summary.is_file() or checkpoints.list_checkpoints(directory.checkpoints)
+    return finder.change_from(directory) if has_results else None
+
+
+def _other_data(directory: RunDirectory, change: Change) -> UserError:
+    return UserError(
+        f"The data has changed since {directory.path} began: {change.description}. Restore it to "
+        f"resume, or use another --run-dir, with --init-from {directory.path} to keep its weights."
+    )
 
 
 def _objection(
@@ -81,12 +130,12 @@ def _objection(
     """`fingerprints` keeps those of the user's model, by the architecture that it was built for."""
     if not directory.holds_run:
         return directory.obstacle(settings.logs.profile)
-    changes = _forbidden_changes(resolve(Settings, directory.stored_recipe()), settings)
+    manifest = directory.read_manifest()
+    changes = _forbidden_changes(stored_settings(directory), settings)
     if changes:
         return f"{directory.path} holds a run with other options: {'; '.join(changes)}."
     if settings.model.spec.is_users_code:
-        manifest, name = directory.read_manifest(), settings.model.model_name
-        key = json.dumps(manifest.architecture)
+        name, key = settings.model.model_name, json.dumps(manifest.architecture)
         if key not in fingerprints:
             stored = Architecture.from_mapping(manifest.architecture, directory.manifest)
             fingerprints[key] = fingerprint(replace(stored, name=name))
@@ -110,10 +159,26 @@ def _forbidden_changes(stored: Settings, wanted: Settings) -> list[str]:
     ]
 
 
-def _check_output_folder_is_free(settings: Settings) -> None:
-    if settings.run.training and settings.logs.checkpoint_output_dir:
-        folder = kept_checkpoints_folder(settings.logs.checkpoint_output_dir, worker=0)
-        if checkpoints.list_checkpoints(folder) or folder.is_file():
-            raise UserError(
-                f"checkpoint-output-dir {folder} is taken by another run's files. Use another."
-            )
+def _check_output_folder(directory: RunDirectory, settings: Settings, run_id: str | None) -> None:
+    given = settings.logs.checkpoint_output_dir
+    if not (settings.run.training and given):
+        return
+    folder = checkpoints.kept_folder(given, worker=0)
+    before = stored_settings(directory).logs.checkpoint_output_dir if directory.holds_run else None
+    # Format 1 and damaged files do not say whose they are.
+    was_ours = before is not None and _is_same(checkpoints.kept_folder(before, 0), folder)
+    is_taken = any(
+        checkpoints.of_other_runs(x, run_id, trusts_unmarked=was_ours)
+        for x in (folder, *folder.glob("worker-*"))
+    )
+    is_anothers = folder.name == "checkpoints" and RunDirectory(folder.parent).holds_run
+    if (is_taken or is_anothers or folder.is_file()) and not _is_same(
+        folder, directory.checkpoints
+    ):
+        raise UserError(
+            f"checkpoint-output-dir {folder} is taken by another run's files. Use another."
+        )
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)

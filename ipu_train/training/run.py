@@ -11,6 +11,7 @@ from typing import Any
 
 from ipu_train.files import write_text
 from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runs.journal import Journal, check_extras
 from ipu_train.runtime.base import Runtime
@@ -18,9 +19,10 @@ from ipu_train.runtime.cluster import Cluster, on_every_worker
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.training import conclusion
-from ipu_train.training.job import assemble
+from ipu_train.training.job import Resumed, assemble
 from ipu_train.training.opening import RunState, claim_directory, read_state
 from ipu_train.training.profile import profile
+from ipu_train.training.run_data import DataFinder
 from ipu_train.training.settings import Settings
 from ipu_train.training.trainer import Trainer
 from ipu_train.training.validation_run import validate_only
@@ -32,12 +34,12 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
     """The run's summary and its directory."""
     check_extras(settings.logs.mirrors)
     runtime = open_runtime(settings.runtime)
-    cluster = runtime.cluster
+    cluster, finder = runtime.cluster, DataFinder(settings.data, settings.scoring.validation)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(cluster))
 
         def open_as_chief() -> tuple[RunDirectory, RunState, Checkpoint | None]:
-            directory = claim_directory(settings, recipe_name)
+            directory = claim_directory(settings, recipe_name, finder)
             stack.callback(directory.release)
             return (directory, *read_state(directory, settings))
 
@@ -53,9 +55,9 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
             log.info("%s is finished already.", directory.path)
             return state.finished_summary, directory.path
         if not trains:
-            return validate_only(settings, runtime, directory), directory.path
+            return validate_only(settings, runtime, finder, directory, state.run_id), directory.path
         resumed = _share(cluster, opened[2] if opened else None)
-        return _train(settings, runtime, directory, state, resumed), directory.path
+        return _train(settings, runtime, finder, directory, state, resumed), directory.path
 
 
 def _share(cluster: Cluster, checkpoint: Checkpoint | None) -> Checkpoint | None:
@@ -66,25 +68,36 @@ def _share(cluster: Cluster, checkpoint: Checkpoint | None) -> Checkpoint | None
     return Checkpoint.from_bytes(data, "The chief's checkpoint") if data else None
 
 
+def _share_record(cluster: Cluster, directory: RunDirectory) -> DataRecord:
+    path = directory.data_record
+    record = on_every_worker(cluster, lambda: DataRecord.read(path) if cluster.is_chief else None)
+    return DataRecord.from_bytes(cluster.broadcast(record.to_bytes() if record else b""))
+
+
 def _train(
     settings: Settings,
     runtime: Runtime,
+    finder: DataFinder,
     directory: RunDirectory,
     state: RunState,
     resumed: Checkpoint | None,
 ) -> dict[str, Any]:
     cluster = runtime.cluster
-    manifest = Manifest(resumed.architecture, state.training_examples or 0) if resumed else None
-    job = assemble(settings, runtime, manifest)
+    earlier = None
+    if resumed and state.manifest:
+        manifest = Manifest(**state.manifest)
+        record = _share_record(cluster, directory) if manifest.format_version > 1 else None
+        earlier = Resumed(manifest, resumed.architecture, record)
+    job = assemble(settings, runtime, finder, state.run_id, earlier)
     if runtime.settings.poplar.compile_only:
         return conclusion.compile_programs(job)
     trainer = Trainer(job, directory, resumed)
     timings = profile(job, trainer.update) if job.logs.profile else None
-    on_every_worker(
-        cluster, lambda: directory.start(job.options, job.manifest) if cluster.is_chief else None
-    )
+    stored = job.options, job.manifest, job.data.record
+    on_every_worker(cluster, lambda: directory.start(*stored) if cluster.is_chief else None)
     if timings and cluster.is_chief:
         log.info("\n%s", timings)
+        directory.set_aside(directory.profile)
         write_text(directory.profile, timings)
     log.info(
         "%s %s on %s in %s: %d updates of %d images, seed %d.",
@@ -98,7 +111,8 @@ def _train(
     )
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
-            journal = Journal(directory, job.logs.mirrors, job.options, trainer.update)
+            journal = Journal(directory, job.logs.mirrors, job.options, trainer.last_logged)
             trainer.journal = stack.enter_context(journal)
+        stack.enter_context(trainer.stop)
         trainer.train()
         return conclusion.conclude(job, trainer, directory)

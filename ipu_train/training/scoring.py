@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import os
+import logging
 from typing import Any
 
-from ipu_train.config.resolve import resolve
-from ipu_train.data.loading import data_folder, load_data
+from ipu_train.data import holdout
+from ipu_train.data.loading import data_folder, load_data, make_ready
+from ipu_train.data.overview import overlap_warning, overview
+from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.results.evaluation import NO_SCORES, evaluate
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
+from ipu_train.training.run_data import record_of_run
 from ipu_train.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def score_run(
@@ -26,28 +32,42 @@ def score_run(
             "Give a dataset of that kind."
         )
     runtime = open_runtime(settings.runtime)
-    data = load_data(
-        settings.data,
-        settings.run.seed or 0,
-        validates=True,
-        known_classes=architecture.classes,
-        # Another folder is new to the model, so all of it is scored, not a held-out share.
-        holds_out=data_folder(settings.data) == _folder_trained_on(directory),
-        split=split,
-    )
+    seed = settings.run.seed or 0
+    data = load_data(settings.data, seed, known_classes=architecture.classes, split=split)
     if len(data.classes) != len(architecture.classes):
         raise UserError(
             f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."
         )
+    record = _record(directory, settings, data)
+    data = holdout.for_scoring(data, record)
+    make_ready(settings.data, data, architecture.pixel_range, validates=True)
+    for line in overview(data)[1:] if settings.data.source.reads_folders else ():
+        log.info("%s", line)
+    overlap, warning = overlap_warning(data, record.trained) if record else (None, None)
+    if warning:
+        log.warning("%s", warning)
     with explained_failures(runtime.cluster):
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation)
     if evaluation is None:
         return dict(NO_SCORES)
-    return {**evaluation.scores(), "per_class": evaluation.per_class(architecture.classes)}
+    per_class = evaluation.per_class(architecture.classes)
+    return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
 
 
-def _folder_trained_on(directory: RunDirectory) -> str:
-    stored = directory.read_manifest().data_folder
-    if stored and os.path.isdir(stored):
-        return stored
-    return data_folder(resolve(Settings, directory.stored_recipe()).data)
+def _record(directory: RunDirectory, settings: Settings, data: ImageData) -> DataRecord | None:
+    """Data with a validation part can be scored without it."""
+    try:
+        record = record_of_run(directory, settings.data)
+    except UserError as error:
+        if not data.is_split:
+            raise
+        log.warning("%s", error)
+        return None
+    is_own_folder = directory.read_manifest().data_folder == data_folder(settings.data)
+    if record is None and is_own_folder and not data.is_split:
+        raise UserError(
+            f"The images in {settings.data.dataset_path} have changed, and {directory.path} has "
+            "stored format 1, which does not tell which of them it held out. Restore them, or "
+            "score other images with --dataset-path."
+        )
+    return record

@@ -13,6 +13,10 @@ from ipu_train.optimizers.settings import OptimizerSettings, ScheduleSettings
 from ipu_train.runs.settings import MirrorSettings
 from ipu_train.runtime.settings import RuntimeSettings
 
+# An epoch's order and random draws are made at once.
+MAX_EPOCH_IMAGES = 50_000_000
+MAX_BATCH_PIXELS = 500_000_000
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -149,6 +153,7 @@ class Settings:
     def check(self) -> None:
         """The rules that span parts."""
         self.optimizer.check_batch(self.runtime.batch.global_batch_size)
+        self._check_sizes()
         if self.run.training:
             self.runtime.pipeline.check_training(self.runtime.batch.config)
         if not self.run.training and not self.scoring.validation:
@@ -158,6 +163,24 @@ class Settings:
                 "checkpoint-input-dir validates the checkpoints in it: add --training false. To "
                 "start from a checkpoint, use --init-from."
             )
+
+    def _check_sizes(self) -> None:
+        batch, (height, width, _) = self.runtime.batch, self.data.input_shape
+        if self.run.weight_updates_per_epoch * batch.global_batch_size > MAX_EPOCH_IMAGES:
+            raise UserError(
+                f"weight-updates-per-epoch times global-batch-size is over {MAX_EPOCH_IMAGES:,} "
+                "images, the most for one epoch. Lower it, and raise num-epochs instead."
+            )
+        sizes = {
+            "micro-batch-size": batch.normalized_together,
+            "validation-micro-batch-size": batch.validation_size,
+        }
+        for name, size in sizes.items():
+            if size * height * width > MAX_BATCH_PIXELS:
+                raise UserError(
+                    f"{name} {size} at {height}x{width} is over {MAX_BATCH_PIXELS:,} pixels, the "
+                    "most for one forward pass. Lower it, or the image-size."
+                )
 
 
 OPTIONS = options_of(Settings)

@@ -1,11 +1,14 @@
-"""Turning Ctrl-C and SIGTERM into a request to save and stop between two updates."""
+"""Turning Ctrl-C, SIGTERM and their kin into a request to save and stop."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
-from typing import Any
+from typing import Any, Iterator
+
+# Schedulers send these ahead of a time limit, and a closed terminal sends the first.
+_WARNINGS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGQUIT)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -21,17 +24,41 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + (signal_number or signal.SIGTERM)
 
 
+class Abandoned(BaseException):
+    """Ends work that a resumed run can do again."""
+
+
 class StopRequest(contextlib.ExitStack):
     """While open, notes the first signal. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         super().__init__()
         self.signal: int | None = None
+        self._abandons = False
+
+    def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            # `nohup`, or the program that calls us, may have its own use for the others.
+            unclaimed = [x for x in _WARNINGS if signal.getsignal(x) is signal.SIG_DFL]
+            for number in (signal.SIGINT, signal.SIGTERM, *unclaimed):
                 self.callback(signal.signal, number, signal.signal(number, self._note))
+        return self
+
+    @contextlib.contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """Inside, a signal raises `Abandoned` without waiting."""
+        try:
+            self._abandons = True
+            if self.signal is not None:
+                raise Abandoned
+            yield
+        finally:
+            self._abandons = False
 
     def _note(self, number: int, _: Any) -> None:
         if self.signal is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number
+        if self._abandons:
+            self._abandons = False
+            raise Abandoned

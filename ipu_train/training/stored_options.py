@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any, Collection
 
+from ipu_train.config.option import options_of
 from ipu_train.config.recipes import Overrides, from_python
 from ipu_train.config.resolve import resolve
+from ipu_train.data.folders.settings import FolderSettings
+from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.settings import OPTIONS, Settings
 
+log = logging.getLogger(__name__)
+
 _ON_IPUS = """precision micro-batch-size pipeline-splits pipeline-stages device-mapping
     pipeline-schedule available-memory-proportion half-partials stable-norm ipu-version""".split()
+_FOLDERS = list(options_of(FolderSettings))
 
 #: The options that each command heeds. It refuses the others.
 HEEDED = {
@@ -21,8 +28,10 @@ HEEDED = {
         pipeline-num-parallel device cpu-kernels deterministic validation-micro-batch-size
         num-replicas validation-num-replicas pipeline-validation-model on-demand
         executable-cache-path""".split(),
+        *_FOLDERS,
         *_ON_IPUS,
     ],
+    "inspect": [*_FOLDERS, "validation-share", "skip-unreadable", "pixel-range"],
     "predict": ["model-name", "skip-unreadable"],
     "export": ["model-name", "device", *_ON_IPUS],
 }
@@ -45,19 +54,38 @@ def check_heeded(command: str, names: Collection[str]) -> None:
             )
 
 
+def stored_settings(directory: RunDirectory) -> Settings:
+    return resolve(Settings, directory.stored_recipe())
+
+
 def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
     check_heeded("evaluate", given)
     own: dict[str, Any] = {"device": "auto", "precision": "auto"}
-    trained_on = directory.read_manifest().data_folder
+    manifest = directory.read_manifest()
+    trained_on, paths = manifest.data_folder, manifest.data_paths or {}
     if trained_on and os.path.isdir(trained_on):  # Otherwise it may have moved with the run.
-        own["dataset_path"] = trained_on
+        own.update(
+            {name.replace("-", "_"): x for name, x in paths.items()}, dataset_path=trained_on
+        )
+    named = {name: x for name, x in given.items() if name in ("dataset", "dataset-path")}
+    data = resolve(DataSettings, [named])
+    folder = os.path.realpath(os.path.expanduser(data.dataset_path))
+    if "dataset" in named and not data.source.reads_folders:
+        own.update(vars(FolderSettings()))
+    elif "dataset-path" in named and folder != trained_on:
+        # Another folder's images may have the names in the run's table, and other classes.
+        own.update(
+            labels=_table_within(folder, paths.get("labels"), trained_on), validation_path=None
+        )
+    if "validation-share" in given:
+        log.warning("validation-share has no effect: the images that the run held out are scored.")
     return _resolve(directory, own, given)
 
 
 def export_settings(directory: RunDirectory, given: Overrides) -> Settings:
     check_heeded("export", given)
-    stored = resolve(Settings, directory.stored_recipe()).runtime
-    precision = (directory.read_summary() or {}).get("precision", stored.precision)
+    stored = stored_settings(directory).runtime
+    precision = (directory.results()[0] or {}).get("precision", stored.precision)
     own = {"device": "cpu", "precision": "auto" if precision == "bf16.32" else precision}
     if stored.pipeline.ipus_per_replica == 1 and stored.pipeline.num_stages > 1:
         own["pipeline_stages"] = 1  # Such stages only serve recomputation.
@@ -70,6 +98,13 @@ def export_settings(directory: RunDirectory, given: Overrides) -> Settings:
     for name in set(given) & set(_ON_IPUS) if not settings.runtime.on_ipu else ():
         raise UserError(f"--{name} shapes an export for IPUs: add --device ipu, or leave it out.")
     return settings
+
+
+def _table_within(folder: str, table: str | None, trained_on: str | None) -> str | None:
+    """The table at the place in `folder` where the run's lay in its own folder."""
+    inside = os.path.relpath(table, trained_on) if table and trained_on else os.pardir
+    path = os.path.join(folder, inside)
+    return path if not inside.startswith(os.pardir) and os.path.isfile(path) else None
 
 
 def _resolve(directory: RunDirectory, own: dict[str, Any], given: Overrides) -> Settings:

@@ -1,118 +1,104 @@
-"""Following a run as it trains: the progress bar, log events, validation and checkpoints."""
+"""Following a run as it trains: log events, validation and checkpoints."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
-import math
-import sys
 import time
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
+from dataclasses import asdict
+from typing import ContextManager, Iterator
 
 from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
-from ipu_train.optimizers.loss_scale import ALL_SKIPPED, MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
+from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.results.evaluation import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Journal
 from ipu_train.runtime.base import Progress
+from ipu_train.training import divergence
+from ipu_train.training.history import History, Tally
 from ipu_train.training.job import Job
-from ipu_train.training.signals import Interrupted, StopRequest
+from ipu_train.training.progress import ProgressDisplay
+from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Tally:
-    """Sums over some updates. Those that also compiled the program are not timed."""
-
-    updates: int = 0
-    loss: float = 0.0
-    accuracy: float = 0.0
-    confidence: float = 0.0
-    timed_updates: int = 0
-    timed_seconds: float = 0.0
-
-
-@dataclass
-class History:
-    """What a checkpoint holds beyond the variables."""
-
-    whole_run: Tally = field(default_factory=Tally)
-    since_log: Tally = field(default_factory=Tally)
-    training_seconds: float = 0.0
-    validations: list[dict[str, float]] = field(default_factory=list)
-
-    @classmethod
-    def from_mapping(cls, stored: dict[str, Any]) -> History:
-        return cls(
-            **{**stored, **{name: Tally(**stored[name]) for name in ("whole_run", "since_log")}}
-        )
-
-    @property
-    def best_update(self) -> int | None:
-        best = max(self.validations, key=lambda x: x["accuracy"], default=None)
-        return int(best["update"]) if best else None
-
-
 class Trainer:
-    """Every worker runs one, since they validate together. Only the chief has a journal."""
+    """Every worker runs one, since they validate together. Only the chief has a journal.
+
+    Enter `stop` before training. Signals are then heeded until the results are written.
+    """
 
     def __init__(self, job: Job, directory: RunDirectory, resumed: Checkpoint | None) -> None:
         self.history = History.from_mapping(resumed.history) if resumed else History()
         self.update = resumed.update if resumed else 0
         self.journal: Journal | None = None
+        self.stop = StopRequest()
         self._job = job
         self._directory = directory
         self._state = job.runtime.state()
         self._postponed: list[tuple[dict[str, float], model_weights.Weights]] = []
+        self._saved_update = self.update
         self._warm = False
         if resumed:
             self._restore(resumed)
 
+    @property
+    def last_logged(self) -> int:
+        return self.update - self.history.since_log.updates
+
     def train(self) -> None:
-        """Takes the remaining updates. The last one's event and checkpoint wait for `finish`."""
+        """Takes the remaining updates. The last one's event waits for `finish`."""
         job, plan = self._job, self._job.plan
-        self._bar = tqdm(
-            total=plan.total_updates,
-            initial=self.update,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
-            smoothing=0.05,
-            leave=False,
-            # Every redraw lengthens a log file.
-            mininterval=0.2 if sys.stderr.isatty() else 30,
-            maxinterval=math.inf,
-            miniters=1,
-            disable=not job.runtime.cluster.is_chief,
-        )
         updates = range(self.update, plan.total_updates)
-        with self._bar, StopRequest() as self._stop:
+        if updates and self.update:
+            with self.saving_if_stopped():
+                self._between_updates()  # A signal may have cut this short.
+        self._display = ProgressDisplay(plan, self.update, job.runtime.cluster.is_chief)
+        with contextlib.closing(self._display):
             self._clock = time.perf_counter()
             if updates:
                 job.runtime.train(
                     job.stream, updates, plan.report_period(self.update), self._listen
                 )
         if self.update < plan.total_updates:
-            raise Interrupted(self._stop.signal, self.update)
-        if not self.counter("iterations") and self.counter("skipped_updates"):
-            raise RunError(ALL_SKIPPED)
+            raise Interrupted(self.stop.signal, self.update)
+        with self.saving_if_stopped():
+            self._check_convergence()
+        if plan.checkpoint_period:
+            self._save_once()
 
-    def finish(self, weights: model_weights.Weights) -> Evaluation | None:
-        """Scores and saves the final `weights`."""
+    def score_final(self, weights: model_weights.Weights) -> Evaluation | None:
         for moment, earlier in self._postponed:
             self._validate(moment, earlier)
-        evaluation = self._validate(self._now(), weights) if self._job.scoring.validation else None
+        return self._validate(self._now(), weights) if self._job.scoring.validation else None
+
+    def finish(self, weights: model_weights.Weights) -> None:
+        """Logs the last update, and saves the final `weights`."""
         if self._job.plan.log_period and self.history.since_log.updates:
-            self._log(evaluation)
-        if self._job.plan.checkpoint_period:
+            self._log()
+        if self._saved_update == self.update:
             self._save({f"weights/{name}": value for name, value in weights.items()})
-        return evaluation
+
+    @contextlib.contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """For work between updates. An `OSError` comes from a closed pipe or terminal."""
+        try:
+            yield
+        except (Abandoned, OSError) as error:
+            self._save_once()
+            if isinstance(error, OSError):
+                raise
+            raise Interrupted(self.stop.signal, self.update) from None
+
+    def abandoning(self) -> ContextManager[None]:
+        """For long work that a resumed run does again. Workers have to finish it together."""
+        alone = self._job.runtime.cluster.size == 1
+        return self.stop.abandoning() if alone else contextlib.nullcontext()
 
     def counter(self, name: str) -> int:
         return int(self._state[f"optimizer/{name}"].numpy())
@@ -134,39 +120,41 @@ class Trainer:
         model_weights.load(self._job.runtime.model, checkpoint.weights)
 
     def _listen(self, progress: Progress) -> bool:
-        job, plan = self._job, self._job.plan
-        self._count(progress)
-        self._check_skips()
-        stops = job.runtime.cluster.any(self._stop.signal is not None)
-        if self.update < plan.total_updates:
-            saves = plan.checkpoints_at(self.update)
-            evaluation = self._validate_midway() if saves and job.scoring.validation else None
-            if plan.logs_at(self.update):
-                self._log(evaluation)
-            if saves or stops:
-                self._save({})
+        with self.saving_if_stopped():
+            self._count(progress)
+            self._check_skips()
+            stops = self._job.runtime.cluster.any(self.stop.signal is not None)
+            if self.update < self._job.plan.total_updates:
+                self._between_updates()
+            if stops:
+                self._save_once()
         self._clock = time.perf_counter()
         return not stops
 
+    def _between_updates(self) -> None:
+        """Validates, logs and saves, as far as this update calls for that and has not had it."""
+        plan, history = self._job.plan, self.history
+        saves = plan.checkpoints_at(self.update)
+        if saves and self._job.scoring.validation and history.accuracy_at(self.update) is None:
+            self._validate_midway()
+        if plan.logs_at(self.update) and history.since_log.updates:
+            self._log()
+        if saves:
+            self._save({})
+
     def _count(self, progress: Progress) -> None:
         seconds, updates = time.perf_counter() - self._clock, progress.update - self.update
-        self.update = progress.update
-        self.history.training_seconds += seconds
-        for tally in (self.history.whole_run, self.history.since_log):
-            tally.updates += updates
-            tally.loss += progress.loss * updates
-            tally.accuracy += progress.accuracy * updates
-            tally.confidence += progress.confidence * updates
-            if self._warm:
-                tally.timed_updates += updates
-                tally.timed_seconds += seconds
-        self._warm = True
-        plan = self._job.plan
-        epoch, epochs = math.ceil(plan.epoch(self.update)), round(plan.epoch(plan.total_updates))
+        self.history.add(progress, updates, seconds, timed=self._warm)
+        self.update, self._warm = progress.update, True
         speed = self.images_per_second(self.history.since_log)
-        self._bar.set_description_str(f"Epoch {epoch}/{epochs}", refresh=False)
-        self._bar.set_postfix_str(f"loss {progress.loss:.3f}, {speed:,.0f} images/s", refresh=False)
-        self._bar.update(updates)
+        self._display.show(self.update, progress.loss, speed)
+
+    def _check_convergence(self) -> None:
+        applied, skipped = map(self.counter, ("iterations", "skipped_updates"))
+        runtime = self._job.runtime
+        divergence.check_updates(applied, skipped, runtime.settings.numerics.auto_loss_scaling)
+        if runtime.returns_results:
+            divergence.check_losses(self.history, len(self._job.architecture.classes))
 
     def _check_skips(self) -> None:
         if self.counter("consecutive_skips") >= MAX_CONSECUTIVE_SKIPS:
@@ -181,12 +169,12 @@ class Trainer:
         epoch = self._job.plan.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
-    def _validate_midway(self) -> Evaluation | None:
+    def _validate_midway(self) -> None:
         if self._job.runtime.validates_while_training:
-            return self._validate(self._now(), self._job.weights())
-        if self._job.scoring.reports_target:
+            with self.abandoning():
+                self._validate(self._now(), self._job.weights())
+        elif self._job.scoring.reports_target:
             self._postponed.append((self._now(), self._job.weights()))
-        return None
 
     def _validate(
         self, moment: dict[str, float], weights: model_weights.Weights
@@ -207,7 +195,7 @@ class Trainer:
             log.info(":::MLLOG %s", json.dumps(line))
         return evaluation
 
-    def _log(self, evaluation: Evaluation | None) -> None:
+    def _log(self) -> None:
         tally, self.history.since_log = self.history.since_log, Tally()
         event = {
             "update": self.update,
@@ -222,28 +210,35 @@ class Trainer:
         }
         line = "Epoch {epoch:.4g}: loss {loss:.4f}, accuracy {accuracy:.2%}"
         line += ", {images_per_second:,.0f} images/s"
-        if evaluation:
-            event["validation_accuracy"] = evaluation.accuracy
+        accuracy = self.history.accuracy_at(self.update)
+        if accuracy is not None:
+            event["validation_accuracy"] = accuracy
             line += ", validation {validation_accuracy:.2%}"
         if self.journal:
             self.journal.write(event)
         log.info("%s", line.format(**event))
 
+    def _save_once(self) -> None:
+        if self._saved_update != self.update:
+            self._save({})
+
     def _save(self, replaced: model_weights.Weights) -> None:
-        settings, cluster = self._job.logs, self._job.runtime.cluster
+        job, cluster, run_id = self._job, self._job.runtime.cluster, self._job.manifest.run_id
+        output_dir = job.logs.checkpoint_output_dir
         folders = [self._directory.checkpoints] if cluster.is_chief else []
-        if settings.checkpoint_output_dir and (cluster.is_chief or settings.ckpt_all_instances):
-            folders.append(kept_checkpoints_folder(settings.checkpoint_output_dir, cluster.index))
+        if output_dir and (cluster.is_chief or job.logs.ckpt_all_instances):
+            folders.append(checkpoints.kept_folder(output_dir, cluster.index))
         if folders:
-            state = {**model_weights.read(self._state), **replaced}
-            epoch, history = self._job.plan.epoch(self.update), asdict(self.history)
-            architecture = self._job.architecture.to_mapping()
-            Checkpoint(architecture, self.update, epoch, history, state).write(folders)
-        keeps_all = settings.checkpoint_output_dir is not None
-        if cluster.is_chief and not keeps_all:
-            checkpoints.prune(self._directory.checkpoints, self.update, self.history.best_update)
-
-
-def kept_checkpoints_folder(output_dir: str, worker: int) -> Path:
-    folder = Path(output_dir).expanduser()
-    return folder / f"worker-{worker}" if worker else folder
+            Checkpoint(
+                job.architecture.to_mapping(),
+                self.update,
+                job.plan.epoch(self.update),
+                asdict(self.history),
+                {**model_weights.read(self._state), **replaced},
+                run_id,
+                str(self._directory.path.absolute()),
+            ).write(folders)
+        self._saved_update = self.update
+        if cluster.is_chief and output_dir is None:
+            best = self.history.best_update
+            checkpoints.prune(self._directory.checkpoints, run_id, self.update, best)

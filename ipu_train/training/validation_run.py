@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from ipu_train.config.option import values_of
-from ipu_train.data.loading import load_data
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.starting.fitting import StartingWeights
@@ -20,6 +19,8 @@ from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.training.conclusion import time_to_target
 from ipu_train.training.job import architecture_for, manifest_of
+from ipu_train.training.origin import Origin
+from ipu_train.training.run_data import DataFinder
 from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,20 @@ log = logging.getLogger(__name__)
 _SUFFIXES = (".npz", ".h5", ".keras")
 
 
-def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory) -> dict[str, Any]:
+def validate_only(
+    settings: Settings,
+    runtime: Runtime,
+    finder: DataFinder,
+    directory: RunDirectory,
+    run_id: str | None,
+) -> dict[str, Any]:
     cluster, scoring, seed = runtime.cluster, settings.scoring, settings.run.seed
     paths = on_every_worker(cluster, lambda: _checkpoint_paths(scoring.checkpoint_input_dir))
-    data = on_every_worker(cluster, lambda: load_data(settings.data, seed or 0, validates=True))
-    wanted = architecture_for(settings, data)
+    source = paths[-1] or settings.model.init_from
+    data = on_every_worker(
+        cluster, lambda: finder.for_new_run(seed or 0, Origin.of(source), trains=False)
+    )
+    wanted = architecture_for(settings, data.images.classes, data.pixel_range)
     built, model = wanted, flat_classifier(wanted, seed=seed)
     scored = []
     for path in paths:
@@ -47,13 +57,14 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
         if architecture != built:  # A convention can add layers.
             built, model = architecture, flat_classifier(architecture)
         weights = start.fitted_to(model, architecture, may_replace_head=False)
-        evaluation = evaluate(runtime, architecture, weights, data.validation)
+        evaluation = evaluate(runtime, architecture, weights, data.images.validation)
         if evaluation:
             log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
         scores = evaluation.scores() if evaluation else NO_SCORES
         scored.append({"checkpoint": start.source, "epoch": start.epoch, **scores})
     summary = {
         **scores,
+        "validation_overlap": data.overlap,
         "weight_updates": 0,
         "skipped_updates": 0,
         "images_per_second": None,
@@ -65,7 +76,8 @@ def validate_only(settings: Settings, runtime: Runtime, directory: RunDirectory)
         validations = [{**x, "accuracy": x["validation_accuracy"]} for x in scored]
         summary.update(time_to_target(validations, scoring.target_accuracy))
     if cluster.is_chief:
-        directory.start(values_of(settings), manifest_of(wanted, data, None))
+        manifest = manifest_of(wanted, data, settings.data, run_id)
+        directory.start(values_of(settings), manifest, data.record)
         directory.write_summary(summary)
     return summary
 

@@ -24,7 +24,7 @@ FILES = {"mnist": mnist.MNIST, "cifar10": cifar.CIFAR10, "cifar100": cifar.CIFAR
 
 
 def load(dataset, path):
-    return load_data(settings_of(dataset=dataset, dataset_path=path).data, 0, validates=True)
+    return load_data(settings_of(dataset=dataset, dataset_path=path).data, 0)
 
 
 def contents(split, side):

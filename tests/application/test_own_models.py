@@ -12,16 +12,13 @@ import tensorflow as tf
 
 import ipu_train
 from ipu_train.compat import all_layers, keras, keras_api
-from ipu_train.config.recipes import from_python
-from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import load_data
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.randomness import KeyedDraws
 from ipu_train.model.weights import named_variables, read
 from ipu_train.rewrites.flattened import flattened
 from ipu_train.runs.checkpoints import Checkpoint
-from ipu_train.training.settings import Settings
-from tests.commands import events, final_state, run_python, short_run, summary
+from tests.commands import events, final_state, run_python, settings_of, short_run, summary
 from tests.support import ROOT, assert_all_close, needs_keras_2, needs_keras_3
 
 layers = keras.layers
@@ -53,9 +50,7 @@ def test_an_update_is_stock_kerass(cli, function):
     one = {"num_epochs": 1, "weight_updates_per_epoch": 1, "micro_batch_size": 16}
     cli.train(**named(function), **plain, **one, optimizer_params={"momentum": 0})
 
-    data = load_data(
-        resolve(Settings, [from_python({"dataset": "fashion_mnist_sample"}, "")]).data, 0, True
-    )
+    data = load_data(settings_of(dataset="fashion_mnist_sample").data, 0)
     images, labels = data.train.decode(tf.range(16))
     architecture = Architecture(
         named(function)["model_name"], (28, 28, 1), data.classes, {}, "unit"
@@ -251,9 +246,8 @@ MISTAKES = {
     f"classes = 10\nmodel = keras.Sequential([{HEAD}])\nbuild = lambda *_: model": [
         "returned before"
     ],
-    "class Own(keras.Model):\n  def call(self, x):\n    return x.missing\nbuild = lambda *_: Own()": [
-        "line 6: return x.missing"
-    ],
+    "class Own(keras.Model):\n  def call(self, x):\n    return x.missing\n"
+    "build = lambda *_: Own()": ["line 6: return x.missing"],
     "class Counting(layers.Layer):\n"
     "  def build(self, _): self.calls = self.add_weight(name='n', shape=(), trainable=False)\n"
     "  def call(self, x, training=None):\n"

@@ -2,15 +2,22 @@
 
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
-from ipu_train.data import picture_folders, pictures
-from ipu_train.data.loading import load_data
-from ipu_train.data.pictures import UnreadableError, read_picture
+import ipu_train
+from ipu_train.data import image_formats
+from ipu_train.data.folders import store
+from ipu_train.data.holdout import hold_out
+from ipu_train.data.image_formats import UnreadableError
+from ipu_train.data.loading import load_data, make_ready, measured_range
+from ipu_train.data.pictures import read_picture as read_with_facts
+from ipu_train.data.pixel_range import levels_of, range_of
 from tests.application.test_data_files import contents
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 
@@ -23,7 +30,11 @@ def flat(mode, colour):
 
 def load(path, seed=0, **options):
     settings = settings_of(dataset="folder", dataset_path=path, image_size=8, **options)
-    return load_data(settings.data, seed, validates=True)
+    return hold_out(load_data(settings.data, seed), settings.data.validation_share)
+
+
+def read_picture(*args, **kwargs):
+    return read_with_facts(*args, **kwargs).pixels
 
 
 @pytest.mark.parametrize(
@@ -31,7 +42,7 @@ def load(path, seed=0, **options):
     [
         *(
             (flat("RGB", ORANGE), kind, {}, ORANGE)
-            for kind in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+            for kind in "JPEG PNG WEBP BMP GIF TIFF PPM JPEG2000 PCX SGI DDS".split()
         ),
         (flat("L", 100), "JPEG", {}, GREY),
         (flat("1", 1), "PNG", {}, WHITE),
@@ -71,7 +82,7 @@ def test_a_photo_is_turned_upright_and_reduced(tmp_path):
 
 
 def test_too_many_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_PIXELS", 50)
+    monkeypatch.setattr(image_formats, "MAX_PIXELS", 50)
     flat("L", 0).save(tmp_path / "x.png")
     with pytest.raises(UnreadableError, match="9 x 6 is over 50 pixels"):
         read_picture(str(tmp_path / "x.png"), 8)
@@ -127,7 +138,7 @@ def test_clutter_is_passed_over(tmp_path):
     assert (data.classes, data.train.size, data.validation.size) == (["blue", "red"], 16, 4)
 
 
-def test_the_held_out_share_is_stratified_seeded_and_disjoint(tmp_path):
+def test_the_held_out_share_is_stratified_and_disjoint_whatever_the_seed(tmp_path):
     write_pictures(tmp_path / "a")
     shutil.copytree(tmp_path / "a", tmp_path / "moved")
 
@@ -141,7 +152,7 @@ def test_the_held_out_share_is_stratified_seeded_and_disjoint(tmp_path):
     assert (
         held_out(tmp_path / "a", 1)
         == held_out(tmp_path / "moved", 1)
-        != held_out(tmp_path / "a", 2)
+        == held_out(tmp_path / "a", 2)
     )
 
 
@@ -160,7 +171,7 @@ def test_train_may_be_a_class(tmp_path):
 def test_the_cache_changes_no_pixel(tmp_path, monkeypatch):
     write_pictures(tmp_path)
     cached = contents(load(tmp_path).train, 8)[0]
-    monkeypatch.setattr(picture_folders, "MAX_CACHE_BYTES", 3000)
+    monkeypatch.setattr(store, "MAX_CACHE_BYTES", 3000)
     assert (contents(load(tmp_path).train, 8)[0] == cached).all()
 
 
@@ -193,3 +204,100 @@ def test_a_header_of_the_wrong_type_makes_a_picture_unreadable(tmp_path):
     path.write_bytes(path.read_bytes().replace(strip_offsets_as_long, as_float))
     with pytest.raises(UnreadableError):
         read_picture(str(path), 4)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+def test_phone_formats(tmp_path, kind):
+    heif = pytest.importorskip("pillow_heif")
+    path = str(tmp_path / "x.heic")
+    if kind == "HEIF":
+        heif.from_pillow(Image.new("RGB", (64, 32), ORANGE)).save(path)
+    else:
+        Image.new("RGB", (64, 32), ORANGE).save(path, kind)
+    assert np.abs(read_picture(path, 8) - np.full((32, 64, 3), ORANGE)).max() <= 4
+    assert "HEIF" not in Image.OPEN
+
+
+def test_heic_without_its_extra_gives_the_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / "x.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    with pytest.raises(UnreadableError, match=r"pip install ..\[heic\]"):
+        read_picture(str(tmp_path / "x.heic"), 8)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_last_bytes_but_not_a_part_of_the_image(tmp_path, progressive):
+    path = tmp_path / "x.jpg"
+    for seed in range(12):
+        noise = np.random.default_rng(seed).integers(0, 256, (48, 40 + seed, 3), np.uint8)
+        Image.fromarray(noise).save(path, progressive=progressive)
+        data, whole = path.read_bytes(), read_picture(str(path), 8)
+        for lost in (1, 2, 3):
+            path.write_bytes(data[:-lost])
+            assert (read_picture(str(path), 8)[:30] == whole[:30]).all()
+        path.write_bytes(data[: len(data) * 2 // 3])
+        with pytest.raises(UnreadableError, match="truncated"):
+            read_picture(str(path), 8)
+
+
+def save_deep(values, path):
+    if values.ndim == 3:
+        path.write_bytes(tf.io.encode_png(values).numpy())
+    elif values.dtype == np.int16:  # The tag says that they are signed.
+        Image.fromarray(values.view(np.uint16)).save(path, tiffinfo={339: 2})
+    else:
+        Image.fromarray(values).save(path)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "suffix", "colours"),
+    [
+        (7900, 8090, np.uint16, "png", ()),
+        (7900, 8090, np.uint16, "png", (3,)),
+        (0, 4095, np.uint16, "tif", ()),
+        (-1000, 400, np.int16, "tif", ()),
+        (-70000, 5, np.int32, "tif", ()),
+        (270.5, 310.25, np.float32, "tif", ()),
+    ],
+)
+def test_deep_images_share_one_range(tmp_path, low, high, dtype, suffix, colours):
+    generator, written = np.random.default_rng(0), {}
+    for number in range(8):
+        # One class is in the lower half of the range, the other in the upper.
+        shares = generator.uniform(0, 0.5, (8, 8, *colours)) + number % 2 / 2
+        shares[0, 0] = number % 2
+        path = tmp_path / "ab"[number % 2] / f"{number}.{suffix}"
+        path.parent.mkdir(exist_ok=True)
+        written[str(path)] = (low + shares * (high - low)).astype(dtype)
+        save_deep(written[str(path)], path)
+    settings = settings_of(dataset="folder", dataset_path=tmp_path, image_size=8).data
+    data = load_data(settings, 0)
+    assert measured_range(settings, data) == (low, high)
+    make_ready(settings, data, (low, high), validates=False)
+    for index, image in enumerate(contents(data.train, 8)[0]):
+        values = np.float64(written[data.train.name(index)]).reshape(8, 8, -1)
+        assert np.abs(image - (values - low) * 255 / (high - low)).max() <= 0.5001
+
+
+def test_a_stuck_pixel_a_blank_frame_and_missing_data_do_not_flatten_the_range():
+    frames = np.random.default_rng(0).uniform(7900, 8090, (9, 32, 32))
+    frames[0, 0, 0], frames[1], frames[2, :9], frames[3, :9] = 65535, 0, np.nan, -3.4e38
+    low, high = range_of(np.array([levels_of(x) for x in frames]))
+    assert 7700 < low < 7900 < 8090 < high < 8290
+
+
+def test_the_range_is_logged_stored_and_used_by_predict(cli):
+    generator = np.random.default_rng(0)
+    for number in range(20):
+        values = generator.integers(7900, 7990, (12, 12), np.uint16) + np.uint16(number % 2 * 101)
+        Path("data", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        save_deep(values, Path("data", "ab"[number % 2], f"{number}.png"))
+    log = cli.train(dataset="folder", dataset_path="data", recalibrate_batches=4).err
+    assert "black at 7900 to white at 8090" in log
+    run = ipu_train.load_run("run")
+    assert run.predict("data").argmax(1).tolist() == [0] * 10 + [1] * 10
+    scaled = np.uint8(np.rint((values - 7900.0) * 255 / 190))
+    for same in (values, scaled, Image.open("data/b/19.png")):
+        assert np.abs(run.predict(same) - run.predict("data/b/19.png")).max() < 1e-6
+    wide = {"dataset": "folder", "dataset_path": "data", "pixel_range": [0, 65535]}
+    assert "fewer than 8 grey levels" in cli.train(**wide, run_dir="b", num_epochs=1).err

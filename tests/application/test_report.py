@@ -28,4 +28,4 @@ def test_a_run_without_validation_has_no_class_sections(cli):
     assert "<b>none</b>accuracy on 0 images" in page()
     assert "<b>3</b>weight updates" in page()
     headings = [part.partition("</h2>")[0] for part in page().split("<h2>")[1:]]
-    assert headings == ["Training", "Options"]
+    assert headings == ["Data", "Training", "Options"]

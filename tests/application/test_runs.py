@@ -13,13 +13,12 @@ import pytest
 from ipu_train.compat import keras_api
 from ipu_train.results.evaluation import Evaluation
 from ipu_train.runs import checkpoints
-from ipu_train.training.opening import claim_directory
+from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.trainer import Trainer
 from tests.commands import (
     events,
     final_state,
     run_python,
-    settings_of,
     short_run,
     snapshot,
     start_process,
@@ -214,7 +213,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, monkeypatch):
 
 def test_two_processes_cannot_share_a_directory(cli):
     cli.train(num_epochs=1)
-    other = claim_directory(settings_of(**cli.options(*short_run(num_epochs=1))), "")
+    other = RunDirectory(Path("run"))
+    other.lock()
     cli(*short_run()).refused("in use by another process")
     other.release()
 

@@ -1,21 +1,27 @@
 """Runs that earlier releases stored, on either stack, still open whole."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ipu_train.model.starting.reading import read_run
+from ipu_train.runs.data_record import DataRecord, digest
 from ipu_train.runs.directory import RunDirectory
-from tests.commands import events, final_state, summary
+from tests.commands import events, final_state, summary, write_pictures
 from tests.support import ROOT, assert_all_close
 
 STORED = sorted(path for path in (ROOT / "tests" / "stored").iterdir() if path.is_dir())
-pytestmark = pytest.mark.parametrize("stored", STORED, ids=lambda x: x.name)
+for_each = pytest.mark.parametrize("stored", STORED, ids=lambda x: x.name)
+FORMAT_1_FOLDER = ROOT / "tests" / "stored" / "format1_folder"
+RESUME = ("--config", "run/config.yml", "--run-dir", "run")
 
 
+@for_each
 def test_its_model_has_the_stored_weights_and_score(cli, stored):
     shutil.copytree(stored, "run")
     with np.load("run/checkpoints/update-00000006.npz") as archive:
@@ -28,6 +34,7 @@ def test_its_model_has_the_stored_weights_and_score(cli, stored):
     assert "finished already" in cli.ok("--config", "run/config.yml", "--run-dir", "run").err
 
 
+@for_each
 def test_it_resumes_to_the_stored_end(cli, stored):
     shutil.copytree(stored, "run")
     for name in ("summary.json", "checkpoints/update-00000006.npz"):
@@ -37,7 +44,41 @@ def test_it_resumes_to_the_stored_end(cli, stored):
     assert events()[0] == events(stored)[0]
 
 
+@for_each
 def test_a_later_format_is_refused_by_name(cli, stored):
     shutil.copytree(stored, "run")
     Path("run/run.json").write_text('{"format_version": 999}')
     cli("evaluate", "run").refused("format version 999", "Upgrade")
+
+
+def held_out_by_format_1():
+    """As its release chose them: the first two of each class, by a hash of the seed and name."""
+    names = [f"{x.parent.name}/{x.name}" for x in Path("run/images").glob("*/*")]
+    names.sort(key=lambda name: hashlib.sha256(f"7/{name}".encode()).digest())
+    chosen = [y for x in ("blue", "red") for y in [n for n in names if n.startswith(x)][:2]]
+    return {digest([Path("run/images", name).read_bytes()]) for name in chosen}
+
+
+def test_format_1_keeps_its_split_when_extended_or_started_from(cli):
+    shutil.copytree(FORMAT_1_FOLDER, "run")
+    expected = held_out_by_format_1()
+    Image.new("RGB", (9, 9)).save("run/images/red/not read then.ppm")
+    cli.ok("--config", "run/config.yml", "--init-from=run", "--seed=1", "--run-dir=second")
+    cli.ok(*RESUME, "--num-epochs=3")
+    assert "from update 9" in cli.ok(*RESUME, "--num-epochs=4").err
+    for run in ("run", "second"):
+        record = DataRecord.read(Path(run, "data-record.npz"))
+        assert set(record.validation.digests.tolist()) == expected
+    assert summary("run/earlier/1") == summary(FORMAT_1_FOLDER)
+
+
+def test_format_1_does_not_lend_its_score_to_other_images(cli):
+    shutil.copytree(FORMAT_1_FOLDER, "run")
+    manifest = json.loads(Path("run/run.json").read_text())
+    manifest["data_folder"] = str(Path("run/images").resolve())
+    Path("run/run.json").write_text(json.dumps(manifest))
+    write_pictures(Path("other"), seed=5)
+    cli(*RESUME, "--dataset-path=other").refused("its images are those in")
+    Path("run/images/red/0.png").unlink()
+    cli(*RESUME).refused("it had 16 training images")
+    cli("evaluate", "run").refused("have changed")

@@ -56,7 +56,7 @@ class Softens(BatchTransform):
 
 def first_batch(**options):
     settings = settings_of(**options, image_size=12).data
-    data = load_data(settings, 0, validates=False)
+    data = load_data(settings, 0)
     preprocessing = Preprocessing(12, 12, settings.source.centre_share)
     transforms = chosen_transforms(settings)
     whole = TrainingStream(data.train, len(data.classes), preprocessing, transforms, 0, True, 2, 8)

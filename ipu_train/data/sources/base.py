@@ -6,28 +6,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
+from ipu_train.data.folders.settings import FolderSettings
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 
 
 @dataclass(frozen=True)
 class Request:
-    """The last three are for scoring a trained model.
+    """`known_classes` and `split` (`validation` or `test`) are for scoring a trained model.
 
-    The data may then hold any of its `known_classes`. A folder without a validation part gives a
-    share of each class if it `holds_out`, and otherwise all its pictures. `split` is `validation`
-    or `test`.
+    With `format_1_seed`, a folder is read and split as a run of stored format 1 with that seed did.
+    Without `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder.
     """
 
     name: str
     root: Path
     input_size: int
-    seed: int
     validation_share: float
     skip_unreadable: bool
+    folders: FolderSettings
     known_classes: Sequence[str] | None = None
-    holds_out: bool = True
     split: str = "validation"
+    format_1_seed: int | None = None
+    keeps_pixels: bool = True
+    downloads: bool = True
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Source:
 
     `centre_share` is the part of a picture's shorter side that is classified, and None squeezes all
     of it into the input. `augmentation` gives values to the transforms' options that a recipe
-    leaves unset.
+    leaves unset. `reads_folders` tells that it heeds `FolderSettings`.
     """
 
     load: Callable[[Request], ImageData]
@@ -46,6 +48,7 @@ class Source:
     pixel_norm: str
     centre_share: float | None = None
     augmentation: Mapping[str, Any] = field(default_factory=dict)
+    reads_folders: bool = False
 
 
 def numbered_classes(count: int) -> list[str]:
@@ -54,6 +57,6 @@ def numbered_classes(count: int) -> list[str]:
 
 def no_test_split(request: Request) -> UserError:
     return UserError(
-        f"There is no test split in {request.root}. Put its class folders in "
+        f"There is no labelled test split in {request.root}. Put its class folders in "
         f"{request.root / 'test'}, or score the validation split."
     )

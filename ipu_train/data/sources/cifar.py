@@ -64,6 +64,7 @@ CIFAR10 = Downloadable(
     channels=3,
     md5_by_url={f"{_HOME}/cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530"},
     class_names_file="batches.meta.txt",
+    pickled_names=("data_batch_1", "test_batch", "cifar-10-python.tar.gz"),
 )
 CIFAR100 = Downloadable(
     partial(read, label_bytes=2),
@@ -73,5 +74,6 @@ CIFAR100 = Downloadable(
     channels=3,
     md5_by_url={f"{_HOME}/cifar-100-binary.tar.gz": "03b5dce01913d631647c71ecec9e9cb8"},
     class_names_file="fine_label_names.txt",
+    pickled_names=("meta", "cifar-100-python.tar.gz"),
 )
 SOURCES = {"cifar10": _source(CIFAR10), "cifar100": _source(CIFAR100)}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
 from ipu_train.data.sources.base import Request
+from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
 
@@ -19,7 +21,7 @@ class Downloadable:
     """`read` turns the `files` into (images, labels) for training and for testing.
 
     The files may lie in any of the `folders` below `dataset-path`. Downloads go to the first. The
-    test images also serve for validation.
+    test images also serve for validation. `pickled_names` show a version that is not read.
     """
 
     read: Callable[[Sequence[Path]], Sequence[tuple[Any, Any]]]
@@ -29,6 +31,7 @@ class Downloadable:
     channels: int
     md5_by_url: Mapping[str, str] = field(default_factory=dict)
     class_names_file: str | None = None
+    pickled_names: Sequence[str] = ()
 
     def load(self, request: Request) -> ImageData:
         from ipu_train.data import tfrecords
@@ -38,7 +41,7 @@ class Downloadable:
             sources = [paths[0] for paths in shards]
             examples: Any = [tfrecords.read_tfds(paths, self.channels) for paths in shards]
         else:
-            paths = self._find_files(request.root) or self._download(request.name, request.root)
+            paths = self._find_files(request.root) or self._download(request)
             sources, examples = [paths[0], paths[-1]], self.read(paths)
         for source, (_, labels) in zip(sources, examples):
             if labels.max(initial=0) >= len(self.classes):
@@ -46,8 +49,26 @@ class Downloadable:
                     f"{source} goes with the label {labels.max()}, but {request.name} has only "
                     f"{len(self.classes)} classes. Check --dataset, or replace the files."
                 )
+        places = (str(sources[0].parent), str(sources[1]))
         train, validation = (ArraySplit(*pair) for pair in examples)
-        return ImageData(train, validation, self._class_names(sources[0].parent))
+        return ImageData(train, validation, self._class_names(sources[0].parent), places)
+
+    def is_in(self, root: Path, name: str) -> bool:
+        from ipu_train.data import tfrecords
+
+        return bool(tfrecords.find_tfds(root, name) or self._find_files(root))
+
+    def _refuse_other_data(self, name: str, root: Path) -> None:
+        """A folder that holds the data in another form, or other images, gets no download."""
+        for path in (folder / x for x in self.pickled_names for folder in (root, *root.glob("*"))):
+            if os.path.isfile(path):
+                raise UserError(
+                    f"{path} is the Python version of {name}. It is a pickle, which can run code, "
+                    "so it is not read. Unpack the binary version from "
+                    f"{', '.join(self.md5_by_url)}, or give an empty folder as --dataset-path to "
+                    "download it."
+                )
+        refuse_own_images(root, f"--dataset {name}", only_if_arranged=True)
 
     def _find_files(self, root: Path) -> list[Path] | None:
         if root.exists() and not root.is_dir():
@@ -70,9 +91,13 @@ class Downloadable:
                 )
         return None
 
-    def _download(self, name: str, root: Path) -> list[Path]:
+    def _download(self, request: Request) -> list[Path]:
         from ipu_train.data.download import DownloadError, download
 
+        name, root = request.name, request.root
+        if not request.downloads:
+            raise UserError(f"There is no {name} in {root}.")
+        self._refuse_other_data(name, root)
         folder = root if root.name in self.folders else root / self.folders[0]
         log.info("There is no %s in %s; downloading it to %s.", name, root, folder)
         try:

@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from ipu_train.data.folders.names import plain_split
 from ipu_train.data.sources import folder
 from ipu_train.data.sources.base import Request, no_test_split, numbered_classes
 from ipu_train.data.splits import ImageData, Split
@@ -23,8 +24,8 @@ def load(request: Request) -> ImageData:
         if train.size or validation.size:
             if request.split == "test":
                 raise no_test_split(request)
-            return ImageData(train, validation, _CLASSES)
-    if not (root / "train").is_dir() and not (root / "val").is_dir():
+            return ImageData(train, validation, _CLASSES, (f"the records in {place}",) * 2)
+    if not any(plain_split(path.name) for path in root.glob("*") if path.is_dir()):
         raise UserError(
             f"There is no ImageNet in {root}, and it cannot be downloaded. Point --dataset-path at "
             "the files train-00000-of-01024 and validation-00000-of-00128, or at class folders "

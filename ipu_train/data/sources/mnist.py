@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import logging
 import math
 import struct
 import zlib
@@ -12,9 +13,12 @@ from typing import Sequence
 
 from ipu_train.data.sources.base import Request, Source, numbered_classes
 from ipu_train.data.sources.downloadable import Downloadable
+from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
+
+log = logging.getLogger(__name__)
 
 FILES = tuple(
     f"{split}-{kind}-ubyte"
@@ -67,7 +71,11 @@ def _downloads(home: str, *md5s: str) -> dict[str, str]:
 
 
 def _load_sample(request: Request) -> ImageData:
-    return FASHION_MNIST.load(replace(request, root=_SAMPLE))
+    if request.root.resolve() != Path.cwd() and request.known_classes is None:
+        refuse_own_images(request.root, "the embedded sample of Fashion-MNIST")
+        log.warning("dataset-path has no effect on %s. Give --dataset too.", request.name)
+    data = FASHION_MNIST.load(replace(request, root=_SAMPLE))
+    return replace(data, sources=("the embedded sample", "its test images"))
 
 
 MNIST = Downloadable(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from ipu_train.model.weights import Weights
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
+
+log = logging.getLogger(__name__)
 
 
 def read_starting_weights(source: str, architecture: Architecture) -> StartingWeights:
@@ -58,18 +61,40 @@ def read_weights_file(path: Path) -> StartingWeights:
 
 def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
     """A run's final weights, or those of its newest checkpoint while it is unfinished."""
-    architecture = Architecture.from_mapping(
-        directory.read_manifest().architecture, directory.manifest
+    manifest = directory.read_manifest()
+    architecture = Architecture.from_mapping(manifest.architecture, directory.manifest)
+    foreign = checkpoints.of_other_runs(directory.checkpoints, manifest.run_id)
+    checkpoint = checkpoints.newest_whole(directory.checkpoints, foreign)
+    summary, damaged = directory.results()
+    saved = (
+        directory.final_weights if directory.final_weights.is_file() else directory.saved_model()
     )
-    saved = directory.saved_model()
-    if directory.final_weights.is_file():
-        return architecture, Checkpoint.read(directory.final_weights).weights
-    if saved and saved.suffix in keras_api.READABLE_MODEL_SUFFIXES:
-        return architecture, read_weights_file(saved).weights
-    checkpoint = checkpoints.newest_whole(directory.checkpoints)
-    if checkpoint is None:
+    if saved and (
+        saved == damaged or saved.suffix not in (".npz", *keras_api.READABLE_MODEL_SUFFIXES)
+    ):
+        saved = None
+    if damaged and not (checkpoint or saved):
+        raise UserError(f"{damaged} is damaged, and the run has no checkpoint. Restore the file.")
+    if damaged:
+        log.warning("%s is damaged. The command that trained the run can rebuild it.", damaged)
+    last = summary["weight_updates"] + summary["skipped_updates"] if summary else 0
+    if checkpoint and (checkpoint.update >= last or not saved):
+        if checkpoint.update < last:
+            log.warning("Using the weights of update %d, not the final ones.", checkpoint.update)
+        elif saved and not _holds(saved, checkpoint.weights):
+            log.warning("%s is not the run's newest model. Using its last checkpoint.", saved)
+        return architecture, checkpoint.weights
+    if saved is None:
         raise UserError(f"{directory.path} holds no model or checkpoint that can be read here.")
-    return architecture, checkpoint.weights
+    return architecture, read_weights_file(saved).weights
+
+
+def _holds(path: Path, weights: Weights) -> bool:
+    try:
+        stored = read_weights_file(path).weights
+    except UserError:
+        return False
+    return all(np.array_equal(stored[name], x) for name, x in weights.items() if name in stored)
 
 
 def _of_architecture(source: str, architecture: Architecture, weights: Weights) -> StartingWeights:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,8 @@ from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors
 from ipu_train.results.export import ipu_serving, saved_model
 from ipu_train.results.export.request import Request
+
+log = logging.getLogger(__name__)
 
 # The first that accepts a request writes it.
 FORMATS = (
@@ -30,6 +33,9 @@ def export(request: Request) -> None:
         raise UserError(
             f"There is no export to {output.suffix} files. Name a folder, for a SavedModel."
         )
+    if request.model.architecture.pixel_range:
+        low, high = request.model.architecture.pixel_range
+        log.warning("The export takes pixels from 0 to 255: map %g to 0 and %g to 255.", low, high)
     target = output.resolve()
     scratch = target.with_name(f".partial-{os.getpid()}-{target.name}")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
@@ -19,6 +20,7 @@ from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, read_events
 
 _MISTAKES_SHOWN = 24
+_MOST_CLASSES_CHARTED = 200
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
     autoescape=True,
@@ -36,6 +38,8 @@ class Subject:
     data_name: str
     validation: Split
     options: Mapping[str, Any]
+    overview: Sequence[str]
+    warnings: Sequence[str]
 
 
 def write_report(
@@ -49,6 +53,8 @@ def write_report(
     page = _TEMPLATES.get_template("report.html.jinja").render(
         title=f"{subject.architecture.name} on {subject.data_name}",
         summary=summary,
+        overview=subject.overview,
+        warnings=subject.warnings,
         curves=_curves(read_events(directory.metrics), validations),
         statistic=statistic,
         statistic_chart=statistic and charts.bars(summary[statistic.key]),
@@ -79,10 +85,16 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, 
 
 def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
     classes = subject.architecture.classes
-    counts = np.zeros((len(classes), len(classes)), int)
-    np.add.at(counts, (evaluation.labels, evaluation.predicted), 1)
+    pairs = collections.Counter(zip(evaluation.labels.tolist(), evaluation.predicted.tolist()))
+    matrix = None
+    if len(classes) <= _MOST_CLASSES_CHARTED:
+        counts = np.zeros((len(classes), len(classes)), int)
+        np.add.at(counts, (evaluation.labels, evaluation.predicted), 1)
+        matrix = charts.confusion_matrix(counts, classes)
+    confused = [(classes[x], classes[y], n) for (x, y), n in pairs.most_common() if x != y]
     return {
-        "confusion_matrix": charts.confusion_matrix(counts, classes),
+        "confusion_matrix": matrix,
+        "confusions": confused[:_MISTAKES_SHOWN],
         "per_class": evaluation.per_class(classes),
         "mistakes": _mistakes(evaluation, subject),
     }

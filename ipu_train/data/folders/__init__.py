@@ -1,0 +1,1 @@
+"""A user's folder of images: what is in it, what that means, and its pixels."""

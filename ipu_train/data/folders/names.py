@@ -1,0 +1,80 @@
+"""What the names of folders, tables and columns say, as downloads spell them."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from typing import NamedTuple
+
+TRAIN, VALIDATION, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
+
+# Of two folders for one split, the one whose word comes first is taken.
+_SPLIT_WORDS = {
+    TRAIN: "train training trainval trn",
+    VALIDATION: "val validation valid validate validating dev eval evaluation holdout heldout",
+    TEST: "test testing",
+    UNLABELLED: "pred predict prediction predictions inference unlabeled unlabelled",
+}
+_SPLIT_OF = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
+_CONTAINERS = """set sets data dataset datasets image images img imgs picture pictures pics photo
+    photos file files folder dir split all raw original resized processed label labels class classes
+    jpg jpeg png jpegimages annotation annotations mask masks part batch fold shard archive
+    input""".split()
+_GLUED = re.compile(f"({'|'.join(_SPLIT_OF)})(?:{'|'.join(_CONTAINERS)})?")
+_ACCOMPANYING = frozenset(
+    """doc docs documentation sample samples example examples asset assets figure figures preview
+    previews papers readme thumbnails thumbs notebooks""".split()
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
+
+
+class SplitName(NamedTuple):
+    """`affix` is the rest of the name, as `seg` in `seg_train` or `bullet` in `bullet_train`."""
+
+    split: str
+    affix: tuple[str, ...]
+    preference: int
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def loosely(name: str) -> str:
+    """The same for spellings that differ in letter case or in what separates their words."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+@functools.lru_cache(maxsize=4096)
+def split_name(name: str) -> SplitName | None:
+    for parts in (words(name.lower()), words(name)):
+        matches = [_GLUED.fullmatch(word) for word in parts]
+        found = [match[1] for match in matches if match]
+        splits = {_SPLIT_OF[word] for word in found}
+        if len(splits) == 1 or splits == {TRAIN, VALIDATION}:
+            rest = (word for word, match in zip(parts, matches) if not match)
+            affix = tuple(x for x in rest if x not in _CONTAINERS and not x.isdigit())
+            preference = list(_SPLIT_OF).index(found[0]) + len(_SPLIT_OF) * (len(parts) - 1)
+            return SplitName(TRAIN if TRAIN in splits else splits.pop(), affix, preference)
+    return None
+
+
+def plain_split(name: str) -> str | None:
+    """The split of a name that says nothing else, such as `Training` or `val_images`."""
+    found = split_name(name)
+    return found.split if found and not found.affix else None
+
+
+def is_container(name: str) -> bool:
+    """Whether it says only that images are inside, as `images` and `HAM_images_part_1` do."""
+    parts = [word for word in words(name) if not word.isdigit()]
+    generic = [word in _CONTAINERS and not word.startswith(("class", "label")) for word in parts]
+    is_shard = parts[-1:] in (["part"], ["batch"], ["shard"], ["images"]) and name[-1].isdigit()
+    return is_shard or (bool(parts) and all(generic) and parts not in (["mask"], ["raw"]))
+
+
+def accompanies_data(name: str) -> bool:
+    """Whether it is the usual name of illustrations that come with a data set."""
+    parts = set(words(name))
+    return bool(parts & _ACCOMPANYING) and parts <= _ACCOMPANYING | set(_CONTAINERS)

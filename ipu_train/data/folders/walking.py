@@ -1,0 +1,118 @@
+"""Listing a folder and all below it, once."""
+
+from __future__ import annotations
+
+import collections
+import os
+import unicodedata
+from dataclasses import dataclass, field
+from typing import Iterator
+
+from ipu_train.data.image_formats import is_image
+from ipu_train.errors import UserError
+
+MAX_FILES = 20_000_000
+MAX_DEPTH = 64
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+
+# Links that lead to one folder by ever more ways would multiply the work.
+_MOST_VISITS = 8
+_CLUTTER = {
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"),
+    *("lost+found", "thumbs.db", "desktop.ini"),
+}
+
+
+@dataclass(eq=False)
+class Folder:
+    """`images` and `tables` are the paths directly in it. `count` covers its subfolders too."""
+
+    path: str
+    identity: tuple[int, int]
+    images: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+    children: list[Folder] = field(default_factory=list)
+    count: int = 0
+
+    @property
+    def name(self) -> str:
+        # macOS stores accents apart from their letters.
+        return unicodedata.normalize("NFC", os.path.basename(self.path))
+
+    @property
+    def subfolders(self) -> list[Folder]:
+        """Those that hold images."""
+        return [child for child in self.children if child.count]
+
+    def and_below(self) -> Iterator[Folder]:
+        yield self
+        for child in self.children:
+            yield from child.and_below()
+
+
+class Tree:
+    """`left_aside` counts, by reason, the files that are neither images nor possible tables."""
+
+    def __init__(self, root: str, excluded: str | None = None) -> None:
+        self.left_aside: collections.Counter[str] = collections.Counter()
+        self._excluded = excluded and os.path.realpath(excluded)
+        self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._files = 0
+        self.root = self._walk(root, [os.path.realpath(root)])
+
+    def images(self) -> list[str]:
+        return sorted((x for folder in self.root.and_below() for x in folder.images), key=by_name)
+
+    def _walk(self, path: str, real_paths: list[str]) -> Folder:
+        status = os.stat(path)
+        folder = Folder(path, (status.st_dev, status.st_ino))
+        with os.scandir(path) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        self._files += len(entries)
+        if self._files > MAX_FILES or len(real_paths) > MAX_DEPTH:
+            raise UserError(
+                f"{real_paths[0]} has over {MAX_FILES:,} files, or folders over {MAX_DEPTH} deep. "
+                "Name the folder that holds just the images."
+            )
+        for entry in entries:
+            suffix = os.path.splitext(entry.name)[1].lower()
+            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+                self.left_aside["hidden, or made by the system"] += _count_files(entry)
+            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                self._enter(entry, folder, real_paths)
+            elif is_image(entry):
+                folder.images.append(entry.path)
+            elif suffix in TABLE_SUFFIXES and os.path.isfile(entry):
+                folder.tables.append(entry.path)
+            else:
+                self.left_aside[not_an_image(entry.name)] += 1
+        folder.count = len(folder.images) + sum(child.count for child in folder.children)
+        return folder
+
+    def _enter(self, entry: os.DirEntry[str], parent: Folder, real_paths: list[str]) -> None:
+        real = os.path.join(real_paths[-1], entry.name)
+        if entry.is_symlink():
+            real, status = os.path.realpath(real), entry.stat()
+            self._visits[status.st_dev, status.st_ino] += 1
+            leads_up = any(os.path.commonpath([real, above]) == real for above in real_paths)
+            if leads_up or self._visits[status.st_dev, status.st_ino] > _MOST_VISITS:
+                self.left_aside["a link back to a folder that is read already"] += 1
+                return
+        if real != self._excluded:
+            parent.children.append(self._walk(entry.path, [*real_paths, real]))
+
+
+def by_name(path: str) -> list[str]:
+    """A sort key: each folder's entries by name."""
+    return path.split(os.sep)
+
+
+def not_an_image(path: str) -> str:
+    suffix = os.path.splitext(path)[1].lower()
+    return f"not an image ({suffix if suffix[1:6].isalnum() and len(suffix) < 7 else 'other'})"
+
+
+def _count_files(entry: os.DirEntry[str]) -> int:
+    if not entry.is_dir(follow_symlinks=False):
+        return 1
+    return sum(len(files) for _, _, files in os.walk(entry.path))

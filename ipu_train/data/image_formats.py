@@ -1,0 +1,130 @@
+"""Which files are images, and opening each format with all the information that it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+
+MAX_PIXELS = 250_000_000
+
+# Not EPS, for which Pillow would start Ghostscript.
+_FORMATS = "JPEG PNG WEBP BMP GIF TIFF AVIF PPM JPEG2000 ICO PCX PSD QOI SGI DDS SUN".split()
+# Files with these suffixes must be readable. Others count as images only if they look like one.
+SUFFIXES = frozenset(
+    """.jpg .jpeg .jpe .jfif .pjpeg .mpo .png .apng .webp .bmp .dib .gif .tif .tiff .heic .heif .hif
+    .avif .ppm .pgm .pbm .pnm .pfm .jp2 .j2k .jpx .jpf .tga .ico .pcx .psd .qoi .sgi .dds
+    .ras""".split()
+)
+# A camera's raw file starts as a TIFF does, but Pillow would read only its thumbnail.
+_RAW_SUFFIXES = (".arw", ".cr2", ".dng", ".nef", ".pef", ".srw")
+_HEIF = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1|avi[fs])", re.DOTALL)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}|P[56]\s+[\d#]|\0{3}\fjP  |"
+    + _HEIF.pattern,
+    re.DOTALL,
+)
+_16_BIT_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+# Enough for the decoder's look-ahead and a few lost bytes, but not for a lost part of the image.
+_JPEG_PADDING = bytes(12)
+_END_OF_JPEG = b"\xff\xd9"
+
+
+class UnreadableError(Exception):
+    pass
+
+
+def is_image(entry: os.DirEntry[str]) -> bool:
+    suffix = os.path.splitext(entry.name)[1].lower()
+    if suffix in SUFFIXES:
+        return True
+    if os.path.isfile(entry) and suffix not in _RAW_SUFFIXES:
+        with contextlib.suppress(OSError), open(entry.path, "rb") as file:
+            return bool(_SIGNATURE.match(file.read(16)))
+    return False
+
+
+def open_image(file: IO[bytes], least_side: int) -> tuple[Image.Image, tuple[int, int]]:
+    """The decoded image, and its stored size. A JPEG may be reduced, down to `least_side`."""
+    image = _identify(file)
+    size = image.size
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UnreadableError(f"{size[0]} x {size[1]} is over {MAX_PIXELS:,} pixels")
+    image.draft(None, (least_side, least_side))
+    has_16_bit_colour = _other_byte_order(image) is not None
+    try:
+        image.load()
+    except OSError:
+        if image.format not in ("JPEG", "MPO"):
+            raise
+        image = _with_its_end(file, least_side, "progressive" in image.info)
+    image.info["has_16_bit_colour"] = has_16_bit_colour
+    return image, size
+
+
+def deep_values(image: Image.Image, file: IO[bytes]) -> np.ndarray | None:
+    """The values of an opened image that has more than 8 bits."""
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    if not image.info["has_16_bit_colour"]:
+        return None
+    # Pillow keeps the high bytes. Told of the other byte order, it gives the low ones.
+    again = _identify(file)
+    again.tile = _other_byte_order(again)
+    return np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(again)[..., :3]
+
+
+def _identify(file: IO[bytes]) -> Any:
+    Image.init()
+    # TGA has no signature, so other files would pass for one.
+    by_name = ["TGA"] * str(getattr(file, "name", "")).lower().endswith(".tga")
+    try:
+        return Image.open(file, formats=[x for x in (*_FORMATS, *by_name) if x in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        file.seek(0)
+        if not _HEIF.match(file.read(12)):
+            raise UnreadableError("not an image in a format that can be read") from None
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise UnreadableError('it needs the extra: pip install ".[heic]" in the checkout') from None
+    file.seek(0)
+    return HeifImageFile(file)
+
+
+def _other_byte_order(image: Any) -> list[Any] | None:
+    """The tiles of an image with 16-bit colour, changed to read it in the other byte order."""
+    tiles = []
+    for tile in image.tile if image.format in ("PNG", "TIFF") else ():
+        mode, *rest = (tile[3],) if isinstance(tile[3], str) else tile[3]
+        match = _16_BIT_COLOUR.fullmatch(mode)
+        if not match:
+            return None
+        fields = (*tile[:3], (match[1] + ("L" if match[2] == "B" else "B"), *rest))
+        tiles.append(getattr(tile, "_make", tuple)(fields))
+    return tiles or None
+
+
+def _with_its_end(file: IO[bytes], least_side: int, is_progressive: bool) -> Image.Image:
+    """Decodes a JPEG that lacks only its last bytes, as those of some cameras do."""
+    file.seek(0)
+    data = file.read() + _JPEG_PADDING
+    # Given its end marker, the decoder would fill in any amount with grey.
+    ends = is_progressive and _reaches_last_scans(data)
+    image = Image.open(io.BytesIO(data + _END_OF_JPEG * ends), formats=["JPEG"])
+    image.draft(None, (least_side, least_side))
+    image.load()
+    image.info["was_mended"] = True
+    return image
+
+
+def _reaches_last_scans(data: bytes) -> bool:
+    """Whether each component of a progressive JPEG has the scan of its finest detail."""
+    frame = data[data.rfind(b"\xff\xc2") :]
+    finest = re.findall(rb"\xff\xda\0\x08\x01(.)..\x3f[\x00\x10]", frame, re.DOTALL)
+    return len(set(finest)) == frame[9]

@@ -1,0 +1,88 @@
+"""Saying what was understood of a data set, and what could make its score misleading."""
+
+from __future__ import annotations
+
+import collections
+from typing import Sequence
+
+import numpy as np
+
+from ipu_train.data.holdout import contents_of
+from ipu_train.data.splits import ImageData, Split
+from ipu_train.runs.data_record import UNREAD_LABEL
+
+_MOST_CLASSES_LOGGED = 30
+_MOST_REASONS = 20
+
+
+def overview(data: ImageData) -> list[str]:
+    classes = list(data.classes)
+    rest = len(classes) - _MOST_CLASSES_LOGGED
+    shown = ", ".join(classes[:_MOST_CLASSES_LOGGED]) + (f" and {rest:,} more" if rest > 0 else "")
+    lines = [f"{len(classes):,} classes: {shown}."]
+    for title, split, source in zip(("Training", "Validation"), _splits(data), data.sources):
+        if source:
+            lines.append(
+                f"{title}: {split.size:,} images{_per_class(split, classes)} from {source}."
+            )
+    reasons = collections.Counter({x: count for x, count in data.left_aside.items() if count})
+    listed = reasons.most_common(_MOST_REASONS)
+    others = sum(reasons.values()) - sum(count for _, count in listed)
+    listed += [("for other reasons", others)] * bool(others)
+    lines += [f"Left aside: {count:,} file(s) {reason}." for reason, count in listed]
+    if data.validation.pixel_range:
+        low, high = data.validation.pixel_range
+        lines.append(f"Images of more than 8 bits run from black at {low:g} to white at {high:g}.")
+    return lines
+
+
+def overlap_warning(data: ImageData, trained: np.ndarray) -> tuple[int, str | None]:
+    """How many validation images have one of these digests, and the words for that."""
+    repeats = np.flatnonzero(contents_of(data.validation).are_among(trained))
+    if not len(repeats):
+        return 0, None
+    return len(repeats), (
+        f"{len(repeats):,} of the {data.validation.size:,} scored images are copies of training "
+        f"images, such as {data.validation.name(repeats[0])}. They make the score too high."
+    )
+
+
+def conflict_warning(data: ImageData) -> str | None:
+    groups = [x for x in copies(data) if len({label for _, label in x}) > 1]
+    if not groups:
+        return None
+    names = {label: name for name, label in groups[0]}
+    example = " and ".join(list(names.values())[:2])
+    return f"{len(groups):,} image(s) have copies in different classes, such as {example}."
+
+
+def _splits(data: ImageData) -> tuple[Split, Split]:
+    return data.train, data.validation
+
+
+def class_counts(split: Split, classes: Sequence[str]) -> np.ndarray:
+    labels = contents_of(split).labels
+    return np.bincount(labels[labels != UNREAD_LABEL], minlength=len(classes))
+
+
+def _per_class(split: Split, classes: Sequence[str]) -> str:
+    counts = class_counts(split, classes)
+    if not counts.any():
+        return ""
+    if counts.min() == counts.max():
+        return f" ({counts[0]:,} a class)"
+    return f" ({counts.min():,} to {counts.max():,} a class)"
+
+
+def copies(data: ImageData) -> list[list[tuple[str, int]]]:
+    """The name and label of each image that has the same pixels as another, in groups."""
+    digests = np.concatenate([contents_of(split).pixel_digests for split in _splits(data)])
+    values, counts = np.unique(digests, return_counts=True)
+    groups = collections.defaultdict(list)
+    for split in _splits(data):
+        contents = contents_of(split)
+        for index in np.flatnonzero(np.isin(contents.pixel_digests, values[counts > 1])).tolist():
+            groups[contents.pixel_digests[index]].append(
+                (split.name(index), contents.labels[index])
+            )
+    return list(groups.values())

@@ -1,0 +1,121 @@
+"""Which images a run trained on and which it held out, by their content."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Iterable, NamedTuple, Sequence
+
+from ipu_train.errors import UserError
+from ipu_train.files import replacing
+from ipu_train.lazy import np
+
+#: For a record whose label is inside it, and so covered by its digest.
+UNREAD_LABEL = -1
+
+
+def digest(chunks: Iterable[Any]) -> int:
+    """The first 64 bits of the SHA-256 of some buffers."""
+    state = hashlib.sha256()
+    for chunk in chunks:
+        state.update(chunk)
+    return int.from_bytes(state.digest()[:8], "big")
+
+
+class Contents(NamedTuple):
+    """A value for each image of a split, in its order.
+
+    `digests` are of the stored bytes, which no release of a decoder changes. `pixel_digests` are
+    the same for copies in other formats or with other metadata.
+    """
+
+    digests: np.ndarray
+    pixel_digests: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, digests: Any, pixel_digests: Any, labels: Any) -> Contents:
+        return cls(*map(np.asarray, (digests, pixel_digests, labels), ("u8", "u8", "i4")))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Contents]) -> Contents:
+        return cls(*map(np.concatenate, zip(*parts)))
+
+    def take(self, indices: Any) -> Contents:
+        return Contents(*(column[indices] for column in self))
+
+    @property
+    def all_digests(self) -> np.ndarray:
+        return np.union1d(self.digests, self.pixel_digests)
+
+    def are_among(self, digests: np.ndarray) -> np.ndarray:
+        return np.isin(self.digests, digests) | np.isin(self.pixel_digests, digests)
+
+
+def fingerprint(classes: Sequence[str], train: Contents, validation: Contents) -> str:
+    """The same for the same images in the same classes and splits, whatever their order."""
+    state = hashlib.sha256(json.dumps([list(classes), len(train.labels)]).encode())
+    for part in (train, validation):
+        order = np.lexsort((part.labels, part.digests))
+        state.update(part.digests[order].astype("<u8").tobytes())
+        state.update(part.labels[order].astype("<i4").tobytes())
+    return state.hexdigest()
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """`is_held_out` tells that the run drew its validation images from its training images.
+
+    `trained_before` and `held_out_before` are digests from the runs that it started from.
+    """
+
+    train: Contents
+    validation: Contents
+    is_held_out: bool
+    trained_before: np.ndarray
+    held_out_before: np.ndarray
+
+    @property
+    def trained(self) -> np.ndarray:
+        """The digests of all that the weights were ever trained on."""
+        return np.union1d(self.train.all_digests, self.trained_before)
+
+    @property
+    def held_out(self) -> np.ndarray:
+        scored = np.union1d(self.validation.all_digests, self.held_out_before)
+        return np.setdiff1d(scored, self.trained)
+
+    def to_bytes(self) -> bytes:
+        arrays = {name: x for name, x in vars(self).items() if not isinstance(x, Contents)}
+        for split in ("train", "validation"):
+            arrays.update({f"{split}/{k}": x for k, x in getattr(self, split)._asdict().items()})
+        buffer = io.BytesIO()
+        np.savez(buffer, **arrays)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> DataRecord:
+        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+            train, validation = (
+                Contents.of(*(stored[f"{split}/{name}"] for name in Contents._fields))
+                for split in ("train", "validation")
+            )
+            before = stored["trained_before"], stored["held_out_before"]
+            return cls(train, validation, bool(stored["is_held_out"]), *before)
+
+    def write(self, path: Path) -> None:
+        with replacing(path) as partial:
+            partial.write_bytes(self.to_bytes())
+
+    @classmethod
+    def read(cls, path: Path) -> DataRecord:
+        try:
+            return cls.from_bytes(path.read_bytes())
+        except Exception:  # A damaged archive fails in any of a dozen ways.
+            raise UserError(
+                f"{path} is missing or damaged, so it is unknown which images the run was trained "
+                "on. Restore it. The run can still predict and export."
+            ) from None

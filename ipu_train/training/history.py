@@ -1,0 +1,66 @@
+"""What a run remembers of its updates. A checkpoint holds it beside the variables."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ipu_train.runtime.base import Progress
+
+_RECENT_REPORTS = 5
+
+
+@dataclass
+class Tally:
+    """Sums over some updates. Those that also compiled the program are not timed."""
+
+    updates: int = 0
+    loss: float = 0.0
+    accuracy: float = 0.0
+    confidence: float = 0.0
+    timed_updates: int = 0
+    timed_seconds: float = 0.0
+
+
+@dataclass
+class History:
+    """`first_loss` and `peak_loss` are among the finite losses."""
+
+    whole_run: Tally = field(default_factory=Tally)
+    since_log: Tally = field(default_factory=Tally)
+    training_seconds: float = 0.0
+    validations: list[dict[str, float]] = field(default_factory=list)
+    first_loss: float | None = None
+    peak_loss: float = 0.0
+    recent_losses: list[float] = field(default_factory=list)
+
+    @classmethod
+    def from_mapping(cls, stored: dict[str, Any]) -> History:
+        return cls(
+            **{**stored, **{name: Tally(**stored[name]) for name in ("whole_run", "since_log")}}
+        )
+
+    def add(self, progress: Progress, updates: int, seconds: float, timed: bool) -> None:
+        self.training_seconds += seconds
+        for tally in (self.whole_run, self.since_log):
+            tally.updates += updates
+            tally.loss += progress.loss * updates
+            tally.accuracy += progress.accuracy * updates
+            tally.confidence += progress.confidence * updates
+            if timed:
+                tally.timed_updates += updates
+                tally.timed_seconds += seconds
+        loss = float(progress.loss)
+        self.recent_losses = [*self.recent_losses, loss][-_RECENT_REPORTS:]
+        if math.isfinite(loss):
+            self.first_loss = loss if self.first_loss is None else self.first_loss
+            self.peak_loss = max(self.peak_loss, loss)
+
+    def accuracy_at(self, update: int) -> float | None:
+        return next((x["accuracy"] for x in self.validations if x["update"] == update), None)
+
+    @property
+    def best_update(self) -> int | None:
+        best = max(self.validations, key=lambda x: x["accuracy"], default=None)
+        return int(best["update"]) if best else None

@@ -1,0 +1,53 @@
+"""Finding the run that some starting weights come from."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ipu_train.data.pixel_range import PixelRange
+from ipu_train.runs import checkpoints
+from ipu_train.runs.directory import MODEL_FILES, RunDirectory
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights may be known to be `is_ours` even where their run's `directory` is not found."""
+
+    source: str | None = None
+    directory: RunDirectory | None = None
+    is_ours: bool = False
+    has_format_1: bool = False
+    pixel_range: PixelRange | None = None
+
+    @classmethod
+    def of(cls, source: str | Path | None) -> Origin:
+        """`source` is a run directory or a file of weights. Whoever reads those reports a fault."""
+        if source is None or source == "imagenet":
+            return cls()
+        path, header = Path(source).expanduser().resolve(), None
+        places = [path]
+        if path.suffix == ".npz":
+            with contextlib.suppress(checkpoints.DamagedCheckpointError):
+                header = checkpoints.read_header(path)
+                places = [*list(path.parents)[:3], Path(header.get("run_path") or path)]
+        elif path.name in MODEL_FILES:
+            places = [
+                path.parent,
+                *[path.parent.parent.parent] * (path.parts[-3:-2] == ("earlier",)),
+            ]
+        for directory in (x for x in map(RunDirectory, places) if x.holds_run):
+            manifest = directory.read_manifest()
+            if header is None or header.get("run_id") == manifest.run_id:
+                return cls(str(source), directory, True, False, _range(manifest.architecture))
+        if header is None:
+            return cls(str(source))
+        is_old = header.get("run_id") is None
+        return cls(str(source), None, True, is_old, _range(header["architecture"]))
+
+
+def _range(architecture: dict[str, Any]) -> PixelRange | None:
+    stored = architecture.get("pixel_range")
+    return (stored[0], stored[1]) if stored else None

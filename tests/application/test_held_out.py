@@ -1,0 +1,187 @@
+"""A run knows its data by content, and what it held out stays held out."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ipu_train.data import holdout
+from ipu_train.data.folders import scanning
+from ipu_train.runs.data_record import DataRecord
+from tests.application.test_runs import signal_at
+from tests.commands import final_state, short_run, summary, write_mnist, write_pictures
+from tests.folders import load, write
+from tests.support import assert_all_close
+
+OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 1}
+
+
+def record(run="run"):
+    return DataRecord.read(Path(run, "data-record.npz"))
+
+
+def held_out(run="run"):
+    return set(record(run).validation.digests)
+
+
+def evaluate(cli, *flags, run="run"):
+    outcome = cli.ok("evaluate", run, "--device=cpu", *flags)
+    return json.loads(outcome.out), outcome.err
+
+
+def rename_all(root="data"):
+    for number, path in enumerate(sorted(Path(root).rglob("*.png"), reverse=True)):
+        path.rename(path.with_name(f"IMG_{number:03}.png"))
+
+
+def test_other_images_are_another_run_and_moved_ones_the_same(cli):
+    write_pictures(Path("data"))
+    write_pictures(Path("other"), seed=1)
+    cli.train(**OWN, run_dir=None)
+    other = {**OWN, "dataset_path": "other"}
+    assert "trained on other images" in cli.train(**other, run_dir=None).err
+    cli(*short_run(**other, run_dir="runs/quickstart")).refused("20 of its 20 images are gone")
+    shutil.rmtree("data")
+    cli(*short_run(**OWN, run_dir=None)).refused("data is not a folder")
+    os.rename("other", "data")
+    rename_all()
+    assert "runs/quickstart-2 is finished already" in cli.train(**OWN, run_dir=None).err
+
+
+def test_files_of_a_public_data_set_are_known_by_content_too(cli):
+    write_mnist(Path("data"))
+    options = {"dataset": "mnist", "dataset_path": "data", "num_epochs": 1}
+    cli.train(**options)
+    path = Path("data/train-images-idx3-ubyte")
+    path.write_bytes(path.read_bytes()[:-3] + b"new")
+    cli(*short_run(**options)).refused("1 of its 50 images are gone", "image number 40")
+
+
+@pytest.mark.parametrize("run_dir", ["runs/quickstart", None])
+def test_resuming_on_changed_images_is_refused_but_renamed_ones_do(cli, monkeypatch, run_dir):
+    write_pictures(Path("data"))
+    options = {**OWN, "num_epochs": 2, "run_dir": run_dir}
+    cli.train(**{**options, "run_dir": "unbroken"})
+    signal_at(monkeypatch, 2, signal.SIGTERM)
+    cli(*short_run(**options))
+    shutil.copytree("data", "original")
+    write_pictures(Path("data"), count=5, seed=1)
+    os.rename("data/red/9.png", "data/blue/moved.png")
+    said = ("10 of its 20 images are gone", "10 are new, such as data/blue/0.png", "1 have another")
+    cli(*short_run(**options)).refused(*said)
+    rename_all("original")
+    cli.train(**{**options, "dataset_path": "original"})
+    assert_all_close(final_state("runs/quickstart"), final_state("unbroken"), 0)
+
+
+def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, monkeypatch):
+    write_pictures(Path("data"))
+    cli.train(**OWN)
+    scored = []
+    expected, _ = evaluate(cli)
+    assert expected["validation_accuracy"] == summary()["validation_accuracy"]
+    rename_all()
+    os.rename("data", "moved")
+    write_pictures(Path("moved"), count=2, seed=1)
+    monkeypatch.setattr(
+        "ipu_train.training.scoring.evaluate", lambda *a: scored.extend(a[-1].contents.digests)
+    )
+    assert "4 file(s) new since" in evaluate(cli, "--dataset-path=moved", "--seed=3")[1]
+    assert set(scored) == held_out()
+
+
+@pytest.mark.parametrize(
+    "source", ["first", "first/checkpoints/update-00000003.npz", "kept/update-00000003.npz"]
+)
+def test_init_from_inherits_the_split_through_any_change(cli, source):
+    write_pictures(Path("data"))
+    cli.train(**OWN, run_dir="first", checkpoint_output_dir="kept")
+    rename_all()
+    write_pictures(Path("data"), seed=1)
+    cli.train(**OWN, init_from=source, seed=8, validation_share=0.25)
+    assert held_out("first") < held_out()
+    assert not held_out() & set(record("first").train.digests)
+    assert (summary()["validation_examples"], summary()["validation_overlap"]) == (10, 0)
+
+
+def test_what_any_earlier_stage_trained_on_counts_as_overlap(cli):
+    write_pictures(Path("first"))
+    write_pictures(Path("data/train"), seed=1)
+    shutil.copytree("first", "data/val")
+    cli.train(**{**OWN, "dataset_path": "first"}, run_dir="a")
+    cli.train(**{**OWN, "dataset_path": "data/train"}, init_from="a", run_dir="b")
+    assert "16 of the 20 scored images" in cli.train(**OWN, init_from="b").err
+
+
+def test_copies_of_training_images_are_counted_everywhere(cli):
+    write_pictures(Path("data/train"))
+    write_pictures(Path("data/val"), count=2, seed=1)
+    shutil.copy("data/train/red/1.png", "data/val/red/copy.png")
+    Image.open("data/train/blue/2.png").save("data/val/red/converted.bmp")
+    outcome, warning = cli.train(**OWN), "2 of the 6 scored images are copies of training images"
+    assert "of which 2 were trained on" in outcome.out
+    assert "1 image(s) have copies in different classes" in outcome.err
+    scores, log = evaluate(cli)
+    assert scores["validation_overlap"] == summary()["validation_overlap"] == 2
+    assert all(warning in x for x in (outcome.err, log, Path("run/report.html").read_text()))
+
+
+def test_a_table_run_is_evaluated_from_elsewhere_but_its_table_is_not_lent(cli, monkeypatch):
+    names = [Path(x).name for x in write("data/{a,b}{0,1,2,3,4,5,6,7,8,9}.png", "new/{a,b}0.png")]
+    Path("mine.csv").write_text("".join(f"{x},{x[0]}\n" for x in names[:20]))
+    cli.train(**OWN, labels="mine.csv")
+    monkeypatch.chdir("run")
+    assert evaluate(cli, run=".")[0]["validation_examples"] == 4
+    cli("evaluate", ".", "--dataset-path=../new").refused("--labels")
+
+
+def test_random_folders_are_split_by_content_alone_with_copies_together(cli):
+    for seed in range(15):
+        generator, root = np.random.default_rng(seed), Path(str(seed))
+        originals = write(*(root / "abc"[n % 3] / f"{n}.png" for n in range(30)))
+        for number, path in enumerate(generator.choice(originals, 12)):
+            Image.open(path).save(root / generator.choice(list("abc")) / f"copy{number}.bmp")
+        sides = []
+        for _ in range(2):
+            data = holdout.hold_out(load(root), 0.3)
+            assert not data.validation.contents.are_among(data.train.contents.all_digests).any()
+            sizes = np.bincount(np.r_[data.train.contents.labels, data.validation.contents.labels])
+            assert np.abs(np.bincount(data.validation.contents.labels) - 0.3 * sizes).max() <= 1.5
+            sides.append(sorted(data.validation.contents.digests))
+            rename_all(root)
+        assert sides[0] == sides[1]
+
+
+def test_an_unchanged_folder_is_not_read_again(cli, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    first, *_ = write("data/{a,b}/{1,2,3}.png")
+    time.sleep(0.05)
+    before, read, decode = holdout.fingerprint_of(load()), [], scanning.read_picture
+    monkeypatch.setattr(scanning, "read_picture", lambda *a: read.append(a[0]) or decode(*a))
+    os.rename("data", "moved")
+    assert (holdout.fingerprint_of(load("moved")), read) == (before, [])
+    os.rename("moved", "data")
+    status = os.stat(first)
+    write(first)
+    os.utime(first, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert (holdout.fingerprint_of(load()) != before, read) == (True, [first])
+    (cached,) = Path("cache").rglob("*.npz")
+    cached.write_bytes(cached.read_bytes()[:99])
+    assert load().train.size == 6
+
+
+def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):
+    write_pictures(Path("data"))
+    monkeypatch.setattr("ipu_train.data.folders.store.MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr(
+        "ipu_train.training.job.Plan.report_period",
+        lambda *_: write_pictures(Path("data"), seed=1) or 1,
+    )
+    outcome = cli(*short_run(**OWN))
+    assert (outcome.status, ".png has changed since" in outcome.err) == (1, True)

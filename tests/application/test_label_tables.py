@@ -1,0 +1,179 @@
+"""A label table, however it was saved, gives the same result or a message that names the line."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from ipu_train import UserError
+from ipu_train.data.folders import table_text
+from tests.folders import counts, labelled, load, write
+
+CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb c.png": "café"}
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def table(text, path="data/labels.csv"):
+    Path(path).write_text(text.replace(" / ", "\n") + "\n", "utf-8")
+
+
+def saved(separator=",", header=("filename", "label"), spell=str, above="", below="", end="\n"):
+    rows = [header] * bool(header) + [(spell(path), name) for path, name in CLASSES.items()]
+    cells = [[f'"{x}"' if separator.strip() in x else x for x in row] for row in rows]
+    return (above + "\n".join(map(separator.join, cells)) + "\n" + below).replace("\n", end)
+
+
+SAVED = {
+    "clean": saved().encode(),
+    **{f"separator {x!r}": saved(x).encode() for x in (";", "\t", "|", ", ", " ")},
+    **{x: saved().encode(x) for x in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{f"line end {x!r}": saved(end=x).encode() for x in ("\r\n", "\r", "\r\r\n", "\n,\n")},
+    "backslashes": saved(spell=lambda x: ".\\" + x.replace("/", "\\")).encode(),
+    "another machine's": saved(spell=lambda x: f"C:\\Users\\me\\pets\\{x}").encode(),
+    "the root's name": saved(spell=lambda x: f"data/{x}").encode(),
+    "names": saved(spell=os.path.basename).encode(),
+    "upper case": saved(spell=str.upper).encode(),
+    "ids": saved(header=("id", "breed"), spell=lambda x: Path(x).stem.lstrip("0")).encode(),
+    "decomposed": saved().replace("é", "e\u0301").replace("Ä", "A\u0308").encode(),
+    "no header": saved(header=None).encode(),
+    "shouting header": saved(header=(" Image File ", "CLASS_NAME")).encode(),
+    "foreign header": saved(";", header=("Datei", "Tierart")).encode(),
+    "title": saved(above="Pets of 2024, checked\n\n").encode(),
+    "title, foreign": saved(";", ("Datei", "Art"), above="Tiere;\nStand;Mai\n;\n").encode(),
+    "hint and comment": saved(
+        ";", above="sep=;\n# by hand; twice\n", below="\nExported\n"
+    ).encode(),
+    "empty columns": saved().replace("\n", ",,\n").encode(),
+    "header again": (saved() + saved()).encode(),
+    "more columns": b"".join(
+        b"%s,%s,640\n" % (number, line)
+        for number, line in zip((b"", b"7", b"8", b"9"), saved().encode().splitlines())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("options", [{}, {"labels": "labels.csv"}], ids=["found", "named"])
+def test_any_way_of_saving_it_gives_the_same_classes(name, options):
+    write(*(f"data/{path}" for path in CLASSES))
+    Path("data/labels.csv").write_bytes(SAVED[name])
+    assert labelled(load(**options)) == [CLASSES, {}]
+
+
+@pytest.mark.parametrize("suffix", ["", ".png"])
+@pytest.mark.parametrize("name", ["labels.csv", "trainLabels.csv"])
+def test_a_competitions_download(name, suffix):
+    write("data/train/{1,2,3}.png", "data/test/{1,2,3,4}.png")
+    table(f"id,label / 1{suffix},2 / 2{suffix},1 / 3{suffix},2", f"data/{name}")
+    table("id,label / 1,1 / 2,1 / 3,1 / 4,1", "data/sample_submission.csv")
+    table("id,width / 1,4 / 2,4 / 3,4 / 4,4", "data/test.csv")
+    data = load()
+    assert labelled(data) == [{"train/1.png": "2", "train/2.png": "1", "train/3.png": "2"}, {}]
+    assert data.left_aside["in data/test, where nothing gives them a class"] == 4
+
+
+def test_a_one_hot_table_in_each_split():
+    write("data/{train,valid,test}/{a,b,c}.png")
+    table(
+        "filename, dog, cat, Unlabeled / a.png, 1, 0, 0 / b.png, 0, 1, 0 / c.png, 0, 0, 0",
+        "data/train/_classes.csv",
+    )
+    table("filename, cat, dog / a.png, 1, 0", "data/valid/_classes.csv")
+    table("filename, cat, dog / a.png, 1, 1", "data/test/_classes.csv")
+    data = load()
+    assert labelled(data) == [{"train/a.png": "dog", "train/b.png": "cat"}, {"valid/a.png": "cat"}]
+    assert data.left_aside["without a class in the table"] == 1
+
+
+def test_validation_images_that_a_text_file_labels():
+    write(
+        "data/train/{n01,n02}/images/1.png",
+        "data/val/images/val_{0,1}.png",
+        "data/test/images/0.png",
+    )
+    table("n01\tcat / n02\tdog", "data/words.txt")
+    table("val_0.png\tn02\t0\t3\t4\t4 / val_1.png\tn01\t1\t1\t2\t2", "data/val/val_annotations.txt")
+    assert labelled(load())[1] == {"val/images/val_0.png": "n02", "val/images/val_1.png": "n01"}
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"all.csv": "path,label,set / a,x,train / b,y,Train / c,y,val / d,x,test"},
+        {"all.csv": "name,label,is_valid / a,x,False / b,y,False / c,y,True"},
+        {"train.txt": "a.png x / b.png y", "val.txt": "c.png y", "test.txt": "d.png x"},
+        {"all.csv": "image_id,label,label_name,split / a,0,x,train / b,1,y,train / c,1,y,test"},
+    ],
+)
+def test_tables_may_give_the_splits(tables):
+    write("data/{a,b,c,d}.png")
+    for name, text in tables.items():
+        table(text, f"data/{name}")
+    assert labelled(load()) == [{"a.png": "x", "b.png": "y"}, {"c.png": "y"}]
+
+
+def test_a_table_and_class_folders():
+    write("data/{monday,tuesday}/{a,b}.png")
+    rows = "path,label{} / monday/a.png,{}{} / monday/b.png,x{} / tuesday/a.png,y{}"
+    table(rows.format("", "x", *[""] * 3))
+    assert counts(load()) == (["monday", "tuesday"], 4, 0)
+    table(rows.format(",probability", "y", *[",0.9"] * 3))  # What `predict` prints.
+    assert counts(load()) == (["monday", "tuesday"], 4, 0)
+    table(rows.format("", "y", *[""] * 3))
+    with pytest.raises(UserError, match=r"line 3: .* --labels data/labels.csv .* --folder-layout"):
+        load()
+    assert counts(load(labels="data/labels.csv")) == (["x", "y"], 3, 0)
+    assert counts(load(folder_layout="classes")) == (["monday", "tuesday"], 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label / a.png,x / gone.png,y / b.png,y", "line 3: there is no image 'gone.png'"),
+        ("id,label / gone,y / a,x / b,y", "line 2: there is no image 'gone'"),
+        ("gone,y / a,x / b,y", "line 1: there is no image 'gone'"),
+        ("file,label / a.png,x / b.png,y / two/a.png,y", "line 4: there is no image"),
+        ("file,label / a.png,x / b.png,y / c.png,y", "line 4: c.png could be"),
+        ("file,label / a.png,x / b.png,y / a.png,y", "line 4: a.png is y here, but x .* line 2"),
+        ("file,label / a.png,Cat / b.png,cat", "line 3: .* spelled 'Cat' on line 2"),
+        ("file,label / a.png,x / b.png,dog, small", "line 3: it has 3 cells"),
+        ('file,label / a.png,"x / b.png,y / one/c.png,y', "line 2: a quotation mark"),
+        ("file,x,y / a.png,1,0 / b.png,1,1", "line 3: .* x and as y"),
+        ("file,colour,shape / a.png,red,round / b.png,blue,flat", "line 2: .* --label-column"),
+        ("file,age / a.png,1.5 / b.png,2.25", "line 2: .* --label-column"),
+        ("file,label,split / a.png,x,train / b.png,y,trian", "line 3: 'trian' is not"),
+        (
+            "file,label,split / a.png,x,train / b.png,y,train / one/c.png,z,val",
+            "line 4: .* no class z",
+        ),
+        ("just,words", "not a label table"),
+        ("PK\x03\x04", "Save its sheet as CSV"),
+    ],
+)
+def test_a_fault_in_a_table_names_its_line(text, message):
+    write("data/one/{a,b,c}.png", "data/two/c.png")
+    table(text)
+    with pytest.raises(UserError, match=message):
+        load(labels="labels.csv")
+
+
+def test_the_column_can_be_named_and_missing_images_skipped():
+    write("data/{a,b}.png")
+    table("file,colour,shape / a.png,red,round / b.png,blue,flat / c.png,red,flat", "outside.csv")
+    for column in ("Shape", "3"):
+        data = load(labels="outside.csv", label_column=column, skip_unreadable=True)
+        assert labelled(data) == [{"a.png": "round", "b.png": "flat"}, {}]
+    with pytest.raises(UserError, match="Did you mean colour"):
+        load(labels="outside.csv", label_column="color")
+
+
+def test_too_many_rows(monkeypatch):
+    write("data/{a,b}.png")
+    table("file,label / a.png,x / b.png,y")
+    monkeypatch.setattr(table_text, "MAX_ROWS", 2)
+    with pytest.raises(UserError, match="over 2 rows"):
+        load()

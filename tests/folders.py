@@ -1,0 +1,51 @@
+"""Making folders of images and label tables, and seeing how they are read."""
+
+import itertools
+import os
+from pathlib import Path
+
+from PIL import Image
+
+from ipu_train.data.loading import load_data
+from tests.commands import settings_of
+
+_numbers = itertools.count(1)
+
+
+def write(*paths):
+    """Images that all differ. `{a,b}` in a path stands for each of these, as in a shell."""
+    written = []
+    for path in map(str, paths):
+        before, brace, rest = path.partition("{")
+        if brace:
+            choices, _, after = rest.partition("}")
+            written += write(*(before + choice + after for choice in choices.split(",")))
+        else:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (4, 4), next(_numbers)).save(path, "PNG")
+            written.append(path)
+    return written
+
+
+def load(root="data", **options):
+    settings = settings_of(dataset="folder", dataset_path=root, **options)
+    return load_data(settings.data, 0, keeps_pixels=False)
+
+
+def labelled(data, root="data"):
+    """For training and for validation, each image's class by its path below `root`."""
+    return [
+        {
+            os.path.relpath(split.name(index), root): data.classes[label]
+            for index, label in enumerate(split.contents.labels)
+        }
+        for split in (data.train, data.validation)
+    ]
+
+
+def counts(data):
+    return list(data.classes), data.train.size, data.validation.size
+
+
+def count_files(root="data"):
+    return sum(len(files) for _, _, files in os.walk(root))
