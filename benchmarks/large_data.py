@@ -1,0 +1,121 @@
+"""How the time and memory of reading a data set, and of a run on it, grow with its size."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.measuring import Measured, run_python, train
+
+
+def write_data(folder: Path, images: int, classes: int, size: tuple[int, int], table: bool) -> None:
+    """Smooth random JPEGs, in class folders or loose with a table."""
+    generator, rows = np.random.default_rng(0), ["filename,label"]
+    for number in range(images):
+        label = f"class {number % classes}"
+        path = folder / ("" if table else label) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        coarse = generator.integers(0, 256, (size[1] // 4, size[0] // 4, 3), np.uint8)
+        Image.fromarray(coarse).resize(size).save(path, quality=85)
+        rows.append(f"{path.name},{label}")
+    if table:
+        (folder / "labels.csv").write_text("\n".join(rows))
+
+
+def time_scan(folder: str, fingerprints: bool) -> None:
+    """Prints the seconds that a run takes to check a folder, decode it and split it."""
+    import tensorflow as tf
+
+    from ipu_train.config.recipes import from_python
+    from ipu_train.config.resolve import resolve
+    from ipu_train.data import holdout, pictures
+    from ipu_train.data.folders import scanning
+    from ipu_train.data.loading import load_data
+    from ipu_train.data.settings import DataSettings
+
+    if not fingerprints:
+        unmeasured: Any = pictures, scanning
+        unmeasured[0].digest = unmeasured[0]._file_digest = unmeasured[1]._stamp = lambda *_: 0
+        unmeasured[1]._Cache.save = lambda *_: None
+    options = {"dataset": "folder", "dataset_path": folder, "image_size": 128}
+    settings = resolve(DataSettings, [from_python(options, "benchmark")])
+    tf.constant(0)
+    start = time.perf_counter()
+    data = load_data(settings, 0)
+    if fingerprints:
+        holdout.fingerprint_of(data)
+        holdout.record_of(holdout.hold_out(data, 0.2), None)
+    print(time.perf_counter() - start)
+
+
+def fingerprint_cost(scratch: Path, rounds: int) -> None:
+    print("| Images | First scan over one without fingerprints | Second scan over the first |")
+    print("|---|---|---|")
+    for count, size in ((10_000, (32, 32)), (1_000, (500, 376))):
+        folder = scratch / f"scan-{count}"
+        write_data(folder, count, 10, size, table=False)
+        costs, savings = [], []
+        for number in range(rounds):
+            cache = str(scratch / f"cache-{count}-{number}")
+            code = "from benchmarks.large_data import *; time_scan({!r}, {})".format
+            plain, first, second = (
+                float(run_python(["-c", code(str(folder), x)], XDG_CACHE_HOME=cache).output)
+                for x in (False, True, True)
+            )
+            costs.append(first / plain)
+            savings.append(second / first)
+        print(f"| {count:,} of {size[0]}x{size[1]} | {_spread(costs)} | {_spread(savings)} |")
+
+
+def growth(scratch: Path) -> None:
+    print("| Ten times the | Command | Seconds | Ratio | Peak MiB | Ratio |\n" + "|---" * 6 + "|")
+    cases = {
+        "Images: 5,000 to 50,000": ([(5_000, 10), (50_000, 10)], False),
+        "Images, with a label table": ([(5_000, 10), (50_000, 10)], True),
+        "Classes: 1,000 to 10,000, of 3 images": ([(3_000, 1_000), (30_000, 10_000)], False),
+    }
+    for number, (title, (sizes, table)) in enumerate(cases.items()):
+        results: dict[str, list[Measured]] = {"`inspect`": [], "A run": []}
+        for images, classes in sizes:
+            folder = scratch / f"growth-{number}-{images}"
+            write_data(folder / "data", images, classes, (32, 32), table)
+            command = ["train.py", "inspect", str(folder / "data")]
+            results["`inspect`"].append(run_python(command, XDG_CACHE_HOME=str(folder / "cache")))
+            options = {"dataset": "folder", "dataset_path": folder / "data", "image_size": 8}
+            options.update(config="quickstart", weight_updates_per_epoch=2, validation=True)
+            results["A run"].append(train(folder / "run", **options)[0])
+        for name, (small, large) in results.items():
+            time_cells = (
+                f"{small.seconds:.1f}, {large.seconds:.1f} | {large.seconds / small.seconds:.1f}"
+            )
+            peaks = f"{small.peak_mib:.0f}, {large.peak_mib:.0f}"
+            print(
+                f"| {title} | {name} | {time_cells} | {peaks} | {large.peak_mib / small.peak_mib:.2f} |"
+            )
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("growth", "fingerprints"))
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.only != "fingerprints":
+            growth(Path(scratch))
+        if arguments.only != "growth":
+            fingerprint_cost(Path(scratch), arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()
