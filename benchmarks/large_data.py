@@ -92,13 +92,12 @@ def growth(scratch: Path) -> None:
             options.update(config="quickstart", weight_updates_per_epoch=2, validation=True)
             results["A run"].append(train(folder / "run", **options)[0])
         for name, (small, large) in results.items():
-            time_cells = (
+            seconds = (
                 f"{small.seconds:.1f}, {large.seconds:.1f} | {large.seconds / small.seconds:.1f}"
             )
             peaks = f"{small.peak_mib:.0f}, {large.peak_mib:.0f}"
-            print(
-                f"| {title} | {name} | {time_cells} | {peaks} | {large.peak_mib / small.peak_mib:.2f} |"
-            )
+            ratio = large.peak_mib / small.peak_mib
+            print(f"| {title} | {name} | {seconds} | {peaks} | {ratio:.2f} |")
 
 
 def _spread(values: list[float]) -> str:

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from ipu_train.config.recipes import shipped_recipes
-from ipu_train.config.yaml_text import _decode
+from ipu_train.files import decode_text
 from ipu_train.training.settings import OPTIONS
 from tests.commands import run_python
 from tests.support import SHARED, needs_shared
@@ -110,7 +110,7 @@ def test_a_short_recipe_keeps_every_character(cli, encoding):
 
 def test_windows_1252_that_is_also_plausible_utf_16():
     text = "# é\r\nseed: 1"
-    assert _decode(text.encode("cp1252")) == text
+    assert decode_text(text.encode("cp1252"), ":") == text
 
 
 @pytest.mark.parametrize(("comment", "encoding"), [("für", "cp850"), ("写真、データ", "shift_jis")])
