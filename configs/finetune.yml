@@ -1,18 +1,20 @@
 # ResNet-18 from ImageNet weights, on your own images. Needs only --dataset-path.
-# Measured on two Zen 3 cores: 85.2% in 9 min, on 2,000 enlarged CIFAR-10 images.
 dataset: folder
 model-name: resnet18
 init-from: imagenet
+fit-head: true
 image-size: 128
 min-crop-area: 0.4
-num-epochs: 6
+num-epochs: auto
 micro-batch-size: 16
 global-batch-size: 32
+fit-batch: true
+class-balance: logits
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
 optimizer: adamw
 learning-rate: 1e-3
 weight-decay: 0.01
 lr-schedule: cosine
-lr-warmup-params: {warmup_mode: mask, warmup_epochs: 0.5}
+lr-warmup-params: {warmup_mode: mask, warmup_share: 1/12}
 label-smoothing: 0.1
 validation-micro-batch-size: 16

@@ -131,13 +131,14 @@ class Run:
         """The lines of `metrics.jsonl`: a dictionary for each log event."""
         return read_events(self._directory.metrics)
 
-    def predict(self, images: Any) -> np.ndarray:
+    def predict(self, images: Any, checkpoint: PathLike | None = None) -> np.ndarray:
         """Classifies images of any size.
 
         Args:
             images: A path or an array, or a list of them. A folder stands for the images in it,
                 in the order of their names. An array holds pixels from 0 to 255, with channels
                 last, for one image or for a batch.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
 
         Returns:
             Probabilities, of shape [images, classes].
@@ -145,13 +146,16 @@ class Run:
         Example:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
-        return classify(self, images, skip_unreadable=False)[1]
+        return classify(self, images, False, checkpoint)[1]
 
-    def evaluate(self, split: str = "validation", **options: Any) -> dict[str, Any]:
+    def evaluate(
+        self, split: str = "validation", checkpoint: PathLike | None = None, **options: Any
+    ) -> dict[str, Any]:
         """Scores the model, and returns what `ipu-train evaluate` prints.
 
         Args:
             split: `validation` or `test`. For MNIST and CIFAR, both are the test images.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
             **options: Those that `ipu-train evaluate --help` lists, such as `dataset_path`.
 
         Example:
@@ -165,13 +169,14 @@ class Run:
             start_tensorflow(settings.runtime, None, settings.data.synthetic_data)
             from ipu_train.training.scoring import score_run
 
-            return score_run(self._directory, self._open(given), settings, split)
+            return score_run(self._directory, self._open(given, checkpoint), settings, split)
 
-    def export(self, output: PathLike, **options: Any) -> Path:
+    def export(self, output: PathLike, checkpoint: PathLike | None = None, **options: Any) -> Path:
         """Writes a SavedModel from `images` in 0-255, of any size, to `probabilities`.
 
         Args:
             output: A new or empty folder.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
             **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
 
         Returns:
@@ -186,36 +191,42 @@ class Run:
             start_tensorflow()
             from ipu_train.results.export import Request, export
 
-            export(Request(self._open(given), path, settings.runtime))
+            export(Request(self._open(given, checkpoint), path, settings.runtime))
         return path
 
-    def keras_model(self) -> keras.Model:
+    def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:
         """A new Keras model from images of the training size, in 0-255, to logits.
+
+        Args:
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
 
         Example:
             run.keras_model().summary()
         """
         with logging_to_stderr():
-            return self._open({}).keras_model()
+            return self._open({}, checkpoint).keras_model()
 
-    def _open(self, given: Overrides) -> TrainedModel:
+    def _open(self, given: Overrides, checkpoint: PathLike | None) -> TrainedModel:
         start_tensorflow()
         from ipu_train.results.trained_model import TrainedModel
 
         name = self._model_name
         if "model-name" in given:
             name = resolve(Settings, [{"model-name": given["model-name"]}]).model.model_name
-        return TrainedModel.open(self._directory, name)
+        return TrainedModel.open(self._directory, name, checkpoint)
 
 
-def classify(run: Run, pictures: Any, skip_unreadable: bool) -> tuple[list[Any], np.ndarray]:
+def classify(
+    run: Run, pictures: Any, skip_unreadable: bool, checkpoint: PathLike | None
+) -> tuple[list[Any], np.ndarray]:
     """As `Run.predict`, with the pictures that the rows stand for."""
     directory = run._directory
     # The run may have gone on since the model was built.
-    version = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
+    times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
+    version = checkpoint, times
     with logging_to_stderr():
         if run._predictor is None or run._predictor[0] != version:
-            trained = run._open({})
+            trained = run._open({}, checkpoint)
             from ipu_train.results.prediction import Predictor
 
             run._predictor = version, Predictor(trained)

@@ -22,4 +22,5 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
-    print(json.dumps(api.load_run(arguments.run).evaluate(arguments.split, **given), indent=2))
+    scores = api.load_run(arguments.run).evaluate(arguments.split, arguments.checkpoint, **given)
+    print(json.dumps(scores, indent=2))

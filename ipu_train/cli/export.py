@@ -19,4 +19,5 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--output", metavar="DIR", type=path, required=True, help="A new folder.")
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
-    print(f"Exported to {api.load_run(arguments.run).export(arguments.output, **given)}.")
+    output = api.load_run(arguments.run).export(arguments.output, arguments.checkpoint, **given)
+    print(f"Exported to {output}.")

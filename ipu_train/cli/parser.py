@@ -36,6 +36,11 @@ class FlagParser(argparse.ArgumentParser):
         usage = f"%(prog)s RUN_DIR {operands}[--OPTION VALUE ...]"
         parser = cls(command, usage=usage, description=description, epilog=f"example:\n  {example}")
         parser.add_argument("run", metavar="RUN_DIR", type=path, help="The directory of a run.")
+        parser.add_argument(
+            "--checkpoint",
+            metavar="WHICH",
+            help="best, last or a checkpoint's file, in place of the final model.",
+        )
         return parser
 
     def add_argument(self, *names: Any, **kwargs: Any) -> argparse.Action:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from typing import Sequence
 
 from ipu_train import api
 from ipu_train.cli.parser import FlagParser
 from ipu_train.config.resolve import resolve
+from ipu_train.config.values import integer
 from ipu_train.training.settings import Settings
 
 
@@ -19,15 +21,25 @@ def main(argv: Sequence[str]) -> None:
         "ipu-train predict runs/finetune new-photos > labels.csv",
     )
     parser.add_argument("pictures", metavar="IMAGE_OR_FOLDER", nargs="+", help="What to classify.")
+    parser.add_argument(
+        "--top-k", metavar="K", type=_count, default=1, help="Rows for each image, likeliest first."
+    )
     parser.add_heeded_options()
     # Here the flag takes no value, so that a picture's path may follow it.
     flags = ("--skip-unreadable", "--skip_unreadable")
     arguments, given = parser.parse([f"{word}=true" if word in flags else word for word in argv])
     run = api.load_run(arguments.run, given.get("model-name"))
     skips = resolve(Settings, [given]).data.skip_unreadable
-    paths, probabilities = api.classify(run, arguments.pictures, skips)
+    paths, probabilities = api.classify(run, arguments.pictures, skips, arguments.checkpoint)
     from ipu_train.results.prediction import write_csv
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    write_csv(sys.stdout, paths, probabilities, run.classes)
+    write_csv(sys.stdout, paths, probabilities, run.classes, arguments.top_k)
+
+
+def _count(text: str) -> int:
+    try:
+        return int(integer()(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

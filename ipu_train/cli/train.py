@@ -93,4 +93,16 @@ def _outcome(run: api.Run) -> str:
     accuracy, examples = summary["validation_accuracy"], summary["validation_examples"]
     overlap = summary.get("validation_overlap")
     caveat = f", of which {overlap} were trained on" if overlap else ""
-    return f"Validation accuracy {accuracy:.2%} on {examples} images{caveat}. Results: {run.path}"
+    lines = []
+    if summary.get("best_checkpoint") and summary["best_validation_accuracy"] != accuracy:
+        best = "Best checkpoint: {best_validation_accuracy:.2%} at epoch {best_epoch:g}"
+        lines.append(f"{best.format(**summary)}. --checkpoint best uses it.")
+    if "validation_balanced_accuracy" in summary:
+        low, high = summary["validation_accuracy_interval"]
+        balanced = summary["validation_balanced_accuracy"]
+        lines.append(
+            f"Balanced accuracy {balanced:.2%}. The accuracy's 95% interval is {low:.1%} to "
+            f"{high:.1%}."
+        )
+    result = f"Validation accuracy {accuracy:.2%} on {examples} images{caveat}."
+    return "\n".join([*lines, f"{result} Results: {run.path}"])

@@ -25,7 +25,10 @@ def live_config(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """
     if is_several(optimizer):
         names = ("loss_scale_factor", "name")
-        return {"optimizer_map": optimizer._optimizer_map, **{x: getattr(optimizer, x) for x in names}}
+        return {
+            "optimizer_map": optimizer._optimizer_map,
+            **{x: getattr(optimizer, x) for x in names},
+        }
     schedule = optimizer._learning_rate
     if not callable(schedule):
         return optimizer.get_config()

@@ -73,6 +73,16 @@ def number(least: float = 0, most: float = math.inf, below: float = math.inf) ->
     return parse
 
 
+def or_auto(parse: Parser) -> Parser:
+    def parse_or_auto(raw: Any) -> Any:
+        try:
+            return "auto" if str(raw).strip().lower() == "auto" else parse(raw)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return parse_or_auto
+
+
 def positive(raw: Any) -> float:
     value = float(_decimal(raw, "a number above 0"))
     if value <= 0:

@@ -54,7 +54,7 @@ def as_recorded(data: ImageData, record: DataRecord) -> ImageData:
 
 
 def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
-    """Of the folder that the run held images out of, only those. Of any other folder, all."""
+    """Of a folder with most of the run's images, those that it held out. Of any other, all."""
     if data.is_split:
         return data
     contents, everything = contents_of(data.train), np.arange(data.train.size)
@@ -62,7 +62,7 @@ def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
         trained = contents.are_among(record.train.all_digests)
         scored = contents.are_among(record.validation.all_digests) & ~trained
         known, recorded = trained | scored, len(record.train.labels) + len(record.validation.labels)
-        if trained.any() and scored.any() and known.sum() > min(len(known), recorded) / 2:
+        if trained.any() and scored.any() and known.sum() > recorded / 2:
             others = {"new since the run began": int((~known).sum())}
             data = replace(data, left_aside={**data.left_aside, **others})
             return _split(data, everything[trained], everything[scored], "by the run")

@@ -97,6 +97,8 @@ def chosen_transforms(settings: DataSettings) -> list[Transform]:
     usual = dict(settings.source.augmentation)
     if settings.synthetic_data:  # Its images are made at the input size.
         usual.pop("random_crop", None)
+    if settings.image_fit == "squeeze":
+        usual["random_crop"] = False
     filled = [
         replace(x, **{key: usual[key] for key in usual if getattr(x, key, 0) is None})
         for x in settings.transforms

@@ -40,6 +40,13 @@ class DataSettings:
         integer(4, 4096),
         "The height and width in pixels to train at. The default is the data set's own.",
     )
+    image_fit: str | None = option(
+        None,
+        Choice("crop", "squeeze"),
+        "How an image becomes square. crop takes its centre, and squeeze resizes all of it, which "
+        "also turns random-crop off unless you set that. The default is crop for imagenet and "
+        "folder.",
+    )
     shuffle: bool = option(True, boolean, "Shuffle the training images for each epoch.")
     validation_share: float = option(
         0.2,
@@ -72,8 +79,17 @@ class DataSettings:
         return self.image_size or height, self.image_size or width, channels
 
     @property
+    def centre_share(self) -> float | None:
+        """As in `Preprocessing`."""
+        if self.image_fit is None:
+            return self.source.centre_share
+        return self.source.centre_share or 1.0 if self.image_fit == "crop" else None
+
+    @property
     def description(self) -> str:
-        return f"synthetic {self.dataset}" if self.synthetic_data else self.dataset
+        if self.synthetic_data:
+            return f"synthetic {self.dataset}"
+        return self.dataset_path if self.dataset == "folder" else self.dataset
 
     def check(self) -> None:
         bounds = self.pixel_range

@@ -99,6 +99,12 @@ class ModelSettings:
         text,
         "The weights to start from: a run directory, a checkpoint, a Keras file, or imagenet.",
     )
+    fit_head: bool = option(
+        False,
+        boolean,
+        "If init-from needs a new head, start it from a logistic regression on the frozen "
+        "features, and not at random.",
+    )
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."
     )

@@ -60,6 +60,12 @@ class OptimizerSettings:
         number(),
         "Clip the norm of all gradients together to this value; 0 turns clipping off.",
     )
+    weight_ema: float = option(
+        0.0,
+        number(below=1),
+        "Score and save a moving average of the weights, with this decay for each update; 0 turns "
+        "it off. Its batch-norm statistics are measured afresh.",
+    )
     l1l2_avg: dict[str, float] | None = option(
         None,
         mapping(l1=number(), l2=number()),
@@ -92,6 +98,7 @@ class OptimizerSettings:
             "l2": self.l2_regularization,
             "decoupled_decay": self.weight_decay,
             "kernel_penalty": self.l1l2_avg,
+            "weight_ema": self.weight_ema,
             **({"global_clipnorm": self.clip_norm} if self.clip_norm else {}),
             **rule.arguments_from(self.optimizer_params, global_batch_size),
         }
@@ -119,9 +126,12 @@ class ScheduleSettings:
     )
     lr_warmup_params: dict[str, Any] | None = option(
         None,
-        mapping(warmup_mode=Choice("shift", "mask"), warmup_epochs=number()),
-        "Raise the learning rate linearly over the first warmup_epochs. With warmup_mode shift "
-        "the schedule starts after the warm-up, and with mask it runs during it.",
+        mapping(
+            warmup_mode=Choice("shift", "mask"), warmup_epochs=number(), warmup_share=number(most=1)
+        ),
+        "Raise the learning rate linearly over the first warmup_epochs, or over the fraction "
+        "warmup_share of the run. With warmup_mode shift the schedule starts after the warm-up, "
+        "and with mask it runs during it.",
     )
     lr_staircase: bool = option(
         False, boolean, "Change the learning rate only between epochs, during the warm-up too."
@@ -148,8 +158,9 @@ class ScheduleSettings:
                 raise UserError("lr-schedule-params: lookup needs rates, a list of one or more.")
         elif self.learning_rate is None and "initial_learning_rate" not in parameters:
             raise UserError("Give learning-rate, or initial_learning_rate in lr-schedule-params.")
-        if self.lr_warmup_params and "warmup_epochs" not in self.lr_warmup_params:
-            raise UserError("lr-warmup-params needs warmup_epochs.")
+        warmup = set(self.lr_warmup_params or ())
+        if warmup and len(warmup - {"warmup_mode"}) != 1:
+            raise UserError("lr-warmup-params needs warmup_epochs or warmup_share, and not both.")
 
 
 def _keep_keys(values: dict[str, Any], option: str, keys: Any) -> None:

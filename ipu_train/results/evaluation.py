@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,52 +11,10 @@ from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
+from ipu_train.results.scores import Evaluation
 from ipu_train.runtime.base import Runtime
 
 log = logging.getLogger(__name__)
-
-NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One entry per image. `rank` is the true class's place among the logits, from 0.
-
-    An image whose logits are not finite has the last rank, and NaN for its loss.
-    """
-
-    labels: np.ndarray
-    predicted: np.ndarray
-    rank: np.ndarray
-    confidence: np.ndarray
-    loss: np.ndarray
-
-    @property
-    def accuracy(self) -> float:
-        return float(np.mean(self.rank == 0))
-
-    @property
-    def not_finite(self) -> int:
-        return int(np.isnan(self.loss).sum())
-
-    def scores(self) -> dict[str, Any]:
-        return {
-            "validation_accuracy": self.accuracy,
-            "validation_top5_accuracy": float(np.mean((self.rank < 5) & ~np.isnan(self.loss))),
-            "validation_examples": len(self.labels),
-        }
-
-    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
-        examples = np.bincount(self.labels, minlength=len(classes)).tolist()
-        right = np.bincount(self.labels[self.rank == 0], minlength=len(classes)).tolist()
-        return {
-            name: {"examples": count, "accuracy": hits / count if count else None}
-            for name, count, hits in zip(classes, examples, right)
-        }
-
-    def worst_mistakes(self, count: int) -> np.ndarray:
-        wrong = np.flatnonzero(self.rank > 0)
-        return wrong[np.argsort(-self.loss[wrong], kind="stable")[:count]]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -60,14 +60,18 @@ class Predictor:
 
 
 def write_csv(
-    output: TextIO, paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str]
+    output: TextIO,
+    paths: Sequence[str],
+    probabilities: np.ndarray,
+    classes: Sequence[str],
+    top_k: int,
 ) -> None:
-    """Each picture's likeliest class."""
+    """Each image's `top_k` likeliest classes."""
     writer = csv.writer(output)
     writer.writerow(["path", "label", "probability"])
     for path, row in zip(paths, probabilities):
-        best = int(np.argmax(row))
-        writer.writerow([_as_text(path), _as_text(classes[best]), f"{row[best]:.6f}"])
+        for label in np.argsort(-row, kind="stable")[:top_k]:
+            writer.writerow([_as_text(path), _as_text(classes[label]), f"{row[label]:.6f}"])
 
 
 def _items(pictures: Any, bounds: PixelRange | None) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,10 @@ from ipu_train.model.starting.reading import read_run
 from ipu_train.model.weights import Weights
 from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
+from ipu_train.runs.choice import chosen_checkpoint
 from ipu_train.runs.directory import RunDirectory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,23 @@ class TrainedModel:
     weights: Weights
 
     @classmethod
-    def open(cls, directory: RunDirectory, model_name: str | None = None) -> TrainedModel:
-        """`model_name` names the code of a user's model. Without it, Keras loads the file."""
-        architecture, weights = read_run(directory)
+    def open(
+        cls, directory: RunDirectory, model_name: str | None = None, checkpoint: Any = None
+    ) -> TrainedModel:
+        """`model_name` names the code of a user's model. Without it, Keras loads the file.
+
+        `checkpoint` is as in `chosen_checkpoint`.
+        """
+        if checkpoint is None:
+            architecture, weights = read_run(directory)
+        else:
+            chosen = chosen_checkpoint(directory, checkpoint)
+            stored = directory.read_manifest().architecture
+            if any(chosen.architecture[x] != stored[x] for x in ("classes", "input_shape")):
+                raise UserError(f"{checkpoint} is not a checkpoint of {directory.path}.")
+            log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
+            architecture = Architecture.from_mapping(stored, directory.manifest)
+            weights = chosen.weights
         if not architecture.spec.is_users_code or (
             model_name and not spec_of(model_name).is_users_code
         ):

@@ -50,7 +50,11 @@ class Checkpoint:
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
-        prefix = "weights/"
+        """Those to use: the averaged ones, if it has them."""
+        return self.arrays_in("averaged") or self.arrays_in("weights")
+
+    def arrays_in(self, group: str) -> dict[str, np.ndarray]:
+        prefix = f"{group}/"
         return {k[len(prefix) :]: v for k, v in self.state.items() if k.startswith(prefix)}
 
     def to_bytes(self) -> bytes:

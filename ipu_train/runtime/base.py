@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +25,7 @@ from ipu_train.optimizers.wrappers import (
 from ipu_train.rewrites.stages import Stage
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.cluster import Cluster
-from ipu_train.runtime.settings import RuntimeSettings
+from ipu_train.runtime.settings import BatchSettings, RuntimeSettings
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class Runtime(abc.ABC):
     #: Whether outputs reach the host. With synthetic data on an IPU, none do.
     returns_results = True
 
+    #: The training images of each class, for the option `class-balance`.
+    class_sizes: Sequence[int] = ()
+
     model: keras.Model
     optimizer: Any
     stages: list[Stage]
@@ -64,6 +67,10 @@ class Runtime(abc.ABC):
         self.settings = settings
         self.strategy = strategy
         self.cluster = cluster
+
+    def resize_micro_batch(self, batch: BatchSettings) -> None:
+        """Before `build`. `batch` has the same number of micro-batches as the one before."""
+        self.settings = replace(self.settings, batch=batch)
 
     def build(
         self,
@@ -98,7 +105,7 @@ class Runtime(abc.ABC):
                 rounding=rounding, saturate=numerics.overflow_saturates, seed=seed, **arguments
             )
             self.optimizer.build(variables)
-        self.stages = plan_stages(self.model, self.settings, len(self.optimizer.slot_names))
+        self.stages = plan_stages(self.model, self.settings, len(self.optimizer.all_slot_names))
 
     def state(self) -> dict[str, tf.Variable]:
         """Every variable that training changes, under names that no layout or Keras alters."""

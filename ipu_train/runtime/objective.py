@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from typing import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_train.optimizers import penalties
 from ipu_train.runtime.settings import LossSettings
 
 
-def example_losses(settings: LossSettings, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def example_losses(
+    settings: LossSettings, targets: tf.Tensor, logits: tf.Tensor, class_sizes: Sequence[int] = ()
+) -> tf.Tensor:
     logits = tf.cast(logits, tf.float32)
     classes, smoothing = logits.shape[-1], settings.label_smoothing
     soft = (
@@ -22,7 +25,13 @@ def example_losses(settings: LossSettings, targets: tf.Tensor, logits: tf.Tensor
         else tf.one_hot(_labels(targets), classes)
     )
     smoothed = soft * (1 - smoothing) + smoothing / classes
-    losses = tf.nn.softmax_cross_entropy_with_logits(smoothed, logits)
+    # Each class's size over the mean size. An empty class counts as one image.
+    sizes = np.maximum(class_sizes, 1, dtype=np.float32)
+    sizes /= sizes.mean() if len(sizes) else 1
+    adjusted = logits + np.log(sizes) if settings.class_balance == "logits" else logits
+    losses = tf.nn.softmax_cross_entropy_with_logits(smoothed, adjusted)
+    if settings.class_balance == "weights":
+        losses *= tf.reduce_sum(soft / sizes, -1)
     if settings.confidence_penalty:
         losses += settings.confidence_penalty * confidence(targets, logits)
     return losses

@@ -169,6 +169,12 @@ class LossSettings:
         number(most=1),
         "The fraction of each label's probability that is spread over all classes.",
     )
+    class_balance: str = option(
+        "none",
+        Choice("none", "logits", "weights"),
+        "How rare classes get their weight. logits adds the logarithm of each class's size to its "
+        "logit in the loss, and weights divides each image's loss by its class's relative size.",
+    )
     confidence_penalty: float = option(
         0.0,
         number(),

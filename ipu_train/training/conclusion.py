@@ -1,4 +1,4 @@
-"""The end of a run: final statistics, the saved model, the report and the summary."""
+"""The end of a run: the final score, the saved model, the report and the summary."""
 
 from __future__ import annotations
 
@@ -9,26 +9,24 @@ from typing import Any, Iterator
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import all_layers, keras, keras_api
+from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import RunError
 from ipu_train.files import replacing
 from ipu_train.model import weights as model_weights
-from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.normalization.pooling import stale_statistics_notice
-from ipu_train.results.evaluation import NO_SCORES, Evaluation
-from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
+from ipu_train.results.scores import NO_SCORES, Evaluation
+from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.runs import checkpoints
+from ipu_train.runs.choice import best_validation
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.divergence import diverged
+from ipu_train.training.final_weights import final_weights
 from ipu_train.training.job import Job
-from ipu_train.training.recalibration import recalibrate
 from ipu_train.training.signals import Interrupted
 from ipu_train.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_MOST_AUTOMATIC_BATCHES = 100
 _MOST_SAMPLED_IMAGES = 256
 
 
@@ -36,7 +34,7 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
     history = trainer.history
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            weights = _recalibrated(job, trainer.counter("iterations"))
+            weights = final_weights(job, trainer.counter("iterations"))
             evaluation = trainer.score_final(weights)
         _check_finite(job, weights, evaluation)
         trainer.finish(weights)
@@ -51,6 +49,16 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
         "precision": job.runtime.settings.precision,
         "classes": list(job.architecture.classes),
     }
+    warnings = list(job.data.warnings)
+    if evaluation:
+        summary.update(_best(job, trainer, directory))
+        summary["per_class"] = evaluation.per_class(job.architecture.classes)
+        unpredicted = evaluation.never_predicted_warning(job.architecture.classes)
+        if unpredicted:
+            log.warning("%s", unpredicted)
+            warnings.append(unpredicted)
+    if trainer.update < job.plan.total_updates:
+        summary["stopped_at_epoch"] = job.plan.epoch(trainer.update)
     if job.scoring.reports_target:
         summary.update(time_to_target(history.validations, job.scoring.target_accuracy))
     if job.runtime.cluster.is_chief:
@@ -58,11 +66,11 @@ def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, A
             stock_classifier(job.architecture, weights),
             job.architecture.spec.statistic,
         )
-        _save_model(job, model, weights, directory)
+        _save_model(job, trainer, model, weights, directory)
         if statistic:
             summary[statistic.key] = statistic.measure(model, _sample_batches(job))
         directory.write_summary(summary)  # This marks the run as finished.
-        _write_report(job, directory, summary, history.validations, evaluation)
+        _write_report(job, directory, warnings, summary, history.validations, evaluation)
     if job.logs.clean_dir:
         _delete_checkpoints(job, directory)
     if trainer.stop.signal is not None and job.runtime.cluster.size == 1:
@@ -88,6 +96,20 @@ def compile_programs(job: Job) -> dict[str, Any]:
     return {"compiled_to": job.runtime.settings.poplar.executable_cache_path}
 
 
+def _best(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, Any]:
+    """Of the checkpoints that are kept. Its score is chosen, and so apart from the run's."""
+    kept = {} if job.logs.clean_dir else checkpoints.list_checkpoints(directory.checkpoints)
+    best = best_validation([x for x in trainer.history.validations if x["update"] in kept])
+    if best is None:
+        return {"best_checkpoint": None}
+    return {
+        "best_checkpoint": str(kept[best["update"]].relative_to(directory.path)),
+        "best_epoch": best["epoch"],
+        "best_validation_accuracy": best["accuracy"],
+        "best_validation_balanced_accuracy": best.get("balanced_accuracy"),
+    }
+
+
 def _check_finite(job: Job, weights: model_weights.Weights, evaluation: Evaluation | None) -> None:
     for name, values in weights.items() if job.runtime.returns_results else ():
         if not np.isfinite(values).all():
@@ -96,12 +118,12 @@ def _check_finite(job: Job, weights: model_weights.Weights, evaluation: Evaluati
         raise diverged(f"the outputs for {evaluation.not_finite} validation images are not finite")
 
 
-def _write_report(job: Job, directory: RunDirectory, *results: Any) -> None:
+def _write_report(job: Job, directory: RunDirectory, warnings: list[str], *results: Any) -> None:
     try:
         from ipu_train.results.report import Subject, write_report
 
         data = job.data
-        described = data.images.validation, job.options, data.overview, data.warnings
+        described = data.images.validation, job.options, data.overview, warnings
         write_report(directory, Subject(job.architecture, job.data_name, *described), *results)
     except Exception as error:  # The model and the summary are worth more than any page.
         log.warning(
@@ -111,9 +133,13 @@ def _write_report(job: Job, directory: RunDirectory, *results: Any) -> None:
 
 
 def _save_model(
-    job: Job, model: keras.Model, weights: model_weights.Weights, directory: RunDirectory
+    job: Job,
+    trainer: Trainer,
+    model: keras.Model,
+    weights: model_weights.Weights,
+    directory: RunDirectory,
 ) -> None:
-    architecture, updates = job.architecture, job.plan.total_updates
+    architecture, updates = job.architecture, trainer.update
     if architecture.spec.brings_own_layers:
         state = {f"weights/{name}": values for name, values in weights.items()}
         final = checkpoints.Checkpoint(
@@ -150,39 +176,6 @@ def _sample_batches(job: Job) -> Iterator[tf.Tensor]:
     indices = np.linspace(0, split.size - 1, count // size * size)
     for images, _ in plain_batches(split, job.architecture.preprocessing, indices, size):
         yield tf.cast(images, tf.float32)
-
-
-def _recalibrated(job: Job, applied_updates: int) -> model_weights.Weights:
-    weights, batches = job.weights(), job.recalibrate_batches
-    size = job.runtime.settings.batch.normalized_together
-    slots = range(job.stream.global_batch_size // size)
-    norms = [
-        x for x in all_layers(job.runtime.model) if isinstance(x, BatchNormIPU) and x.trainable
-    ]
-    if not norms:
-        if batches:
-            log.warning("recalibrate-batches has no effect: no batch-norm layer is trained.")
-        return weights
-    notice = stale_statistics_notice(max(norm.momentum for norm in norms), applied_updates)
-    if notice and batches == 0:
-        log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
-    elif notice and batches is None:
-        log.warning("%s Recalibrating them; a lower momentum avoids that.", notice)
-        batches = min(job.plan.total_updates * len(slots), _MOST_AUTOMATIC_BATCHES)
-    if not batches:
-        return weights
-    log.info("Recalibrating the statistics over %d micro-batch(es).", batches)
-    model = deferred_classifier(job.architecture, seed=job.stream.seed)
-    model_weights.load(model, weights)
-    dataset = job.stream.micro_batches(size, slots).take(batches)
-    with keras_api.building_afresh(job.stream.seed):  # The seed fixes any dropout.
-        try:
-            recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))
-        except ValueError as error:
-            if "not finite" not in str(error):
-                raise
-            raise diverged("the final weights give activations that are not finite") from None
-    return model_weights.read(model_weights.named_variables(model))
 
 
 def _delete_checkpoints(job: Job, directory: RunDirectory) -> None:

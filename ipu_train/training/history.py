@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ipu_train.runs.choice import best_validation
 from ipu_train.runtime.base import Progress
 
 _RECENT_REPORTS = 5
@@ -30,7 +31,7 @@ class History:
     whole_run: Tally = field(default_factory=Tally)
     since_log: Tally = field(default_factory=Tally)
     training_seconds: float = 0.0
-    validations: list[dict[str, float]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
     first_loss: float | None = None
     peak_loss: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
@@ -57,10 +58,15 @@ class History:
             self.first_loss = loss if self.first_loss is None else self.first_loss
             self.peak_loss = max(self.peak_loss, loss)
 
-    def accuracy_at(self, update: int) -> float | None:
-        return next((x["accuracy"] for x in self.validations if x["update"] == update), None)
+    def validation_at(self, update: int) -> dict[str, Any] | None:
+        return next((x for x in self.validations if x["update"] == update), None)
 
     @property
     def best_update(self) -> int | None:
-        best = max(self.validations, key=lambda x: x["accuracy"], default=None)
+        best = best_validation(self.validations)
         return int(best["update"]) if best else None
+
+    @property
+    def validations_without_gain(self) -> int:
+        best = self.best_update or 0
+        return sum(x["update"] > best for x in self.validations)

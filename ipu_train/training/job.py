@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import logging
 from dataclasses import dataclass, replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from ipu_train.config.option import values_of
 from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
+from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.data.pixel_range import PixelRange
 from ipu_train.data.settings import DataSettings
@@ -19,12 +23,14 @@ from ipu_train.model.spec import DEFERRED_MOMENTUM
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.optimizers.schedules import RecipeSchedule
-from ipu_train.results.evaluation import Evaluation, evaluate
+from ipu_train.results.evaluation import evaluate
+from ipu_train.results.scores import Evaluation
 from ipu_train.rewrites.fingerprint import fingerprint
 from ipu_train.runs.data_record import DataRecord, digest
 from ipu_train.runs.directory import Manifest
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.training.head_fit import fitted_head
 from ipu_train.training.model_checks import check_forward_pass
 from ipu_train.training.origin import Origin
 from ipu_train.training.plan import Plan, learning_rate_schedule
@@ -50,6 +56,7 @@ class Job:
     scoring: ValidationSettings
     logs: LogSettings
     recalibrate_batches: int | None
+    weight_ema: float
     manifest: Manifest
     options: Mapping[str, Any]
 
@@ -86,7 +93,8 @@ def assemble(
         raise UserError(
             "The workers have different training images. Give each a copy of the same data."
         )
-    on_every_worker(cluster, lambda: _build(job, settings, start))
+    if on_every_worker(cluster, lambda: _build(job, settings, start)) and settings.model.fit_head:
+        _fit_head(job)
     return job
 
 
@@ -105,7 +113,7 @@ def architecture_for(
         tuple(classes),
         _deferred_norm(model.norm_layer, settings.runtime.batch.gradient_accumulation_count),
         "none" if model.spec.preprocess else pixel_norm,
-        centre_share=source.centre_share,
+        centre_share=settings.data.centre_share,
         parameters=model.parameters,
         pixel_range=pixel_range,
     )
@@ -159,6 +167,7 @@ def _read_inputs(
         settings.scoring,
         settings.logs,
         model.recalibrate_batches,
+        settings.optimizer.weight_ema,
         manifest_of(architecture, data, settings.data, run_id),
         values_of(settings),
     )
@@ -182,7 +191,8 @@ def manifest_of(
     )
 
 
-def _build(job: Job, settings: Settings, start: StartingWeights | None) -> None:
+def _build(job: Job, settings: Settings, start: StartingWeights | None) -> bool:
+    """Tells whether the starting weights have left the head new."""
     runtime, architecture, model = job.runtime, job.architecture, settings.model
     if architecture.spec.brings_own_layers:
         if model.norm_layer != ModelSettings().norm_layer:
@@ -195,6 +205,9 @@ def _build(job: Job, settings: Settings, start: StartingWeights | None) -> None:
         )
     rule, arguments = settings.optimizer.rule(job.stream.global_batch_size)
     arguments["learning_rate"] = job.schedule
+    if runtime.settings.on_ipu and job.scoring.patience:
+        raise UserError("patience needs validation during training, which IPUs have only after it.")
+    runtime.class_sizes = class_counts(job.data.images.train, architecture.classes).tolist()
     runtime.build(
         architecture, job.stream.seed, rule, arguments, model.noise, model.freeze_backbone
     )
@@ -204,6 +217,18 @@ def _build(job: Job, settings: Settings, start: StartingWeights | None) -> None:
         is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
         head = "its own head" if is_whole else "a new head"
         log.info("Starting from %s, with %s.", start.source, head)
+        return not is_whole
+    return False
+
+
+def _fit_head(job: Job) -> None:
+    """The chief's fit goes to every worker, since their copies of the model must be equal."""
+    cluster, buffer = job.runtime.cluster, io.BytesIO()
+    if cluster.is_chief:
+        is_balanced = job.runtime.settings.loss.class_balance != "none"
+        head: Any = fitted_head(job.architecture, job.weights(), job.data.images.train, is_balanced)
+        np.savez(buffer, **head)
+    model_weights.load(job.runtime.model, np.load(io.BytesIO(cluster.broadcast(buffer.getvalue()))))
 
 
 def _deferred_norm(norm: Mapping[str, Any], accumulation_count: int) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Collection
 
 from ipu_train.config.option import values_of
 from ipu_train.errors import UserError
@@ -39,18 +39,32 @@ class RunState:
     finished_summary: dict[str, Any] | None = None
 
 
-def claim_directory(settings: Settings, recipe_name: str, finder: DataFinder) -> RunDirectory:
-    """The directory for these settings, locked if it holds a run already. Creates nothing."""
+def claim_directory(
+    settings: Settings, recipe_name: str, finder: DataFinder, from_data: Collection[str]
+) -> RunDirectory:
+    """The directory for these settings, locked if it holds a run already. Creates nothing.
+
+    The options `from_data` follow its size, so a change in the data is named ahead of theirs.
+    """
+    fingerprints: dict[str, Any] = {}
+
+    def misfit(directory: RunDirectory) -> str | Change | None:
+        return (
+            _objection(directory, settings, fingerprints, ignored=from_data)
+            or _data_change(directory, settings, finder)
+            or _objection(directory, settings, fingerprints, ignored=())
+        )
+
     if settings.run.run_dir:
         directory = RunDirectory(Path(settings.run.run_dir).expanduser())
-        objection = _objection(directory, settings, {})
-        if objection:
-            raise UserError(f"{objection} Use another --run-dir.")
-        change = _data_change(directory, settings, finder)
-        if change:
-            raise _other_data(directory, change)
+        found = misfit(directory)
+        if isinstance(found, Change):
+            raise _other_data(directory, found)
+        if found:
+            raise UserError(f"{found} Use another --run-dir.")
     else:
-        directory = _default_directory(settings, recipe_name, finder)
+        epochs = 0 if "num-epochs" in from_data else settings.run.epochs
+        directory = _default_directory(recipe_name, misfit, epochs)
     if directory.holds_run:
         directory.lock()
     return directory
@@ -63,12 +77,16 @@ def read_state(directory: RunDirectory, settings: Settings) -> tuple[RunState, C
         _check_output_folder(directory, settings, fresh.run_id)
         seed = secrets.randbelow(2**31) if settings.run.seed is None else fresh.seed
         return replace(fresh, seed=seed), None
-    stored, manifest = stored_settings(directory).run, directory.read_manifest()
-    state = replace(fresh, seed=stored.seed or 0)
+    stored, manifest = stored_settings(directory), directory.read_manifest()
+    state = replace(fresh, seed=stored.run.seed or 0)
     if not settings.run.training:
         return state, None
     summary, damaged = directory.results()
-    if summary is not None and not damaged and stored.num_epochs == settings.run.num_epochs:
+    goes_on = settings.run.epochs > stored.run.epochs or (
+        "stopped_at_epoch" in (summary or {})
+        and settings.scoring.patience != stored.scoring.patience
+    )
+    if summary is not None and not damaged and not goes_on:
         return replace(state, finished_summary=summary), None
     for path in checkpoints.of_other_runs(directory.checkpoints, manifest.run_id):
         raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
@@ -91,18 +109,19 @@ def read_state(directory: RunDirectory, settings: Settings) -> tuple[RunState, C
     return state, resumed
 
 
-def _default_directory(settings: Settings, name: str, finder: DataFinder) -> RunDirectory:
-    fingerprints: dict[str, Any] = {}
+def _default_directory(
+    name: str, misfit: Callable[[RunDirectory], str | Change | None], epochs: int
+) -> RunDirectory:
     others: list[tuple[RunDirectory, Change]] = []
     for number in itertools.count(1):
         directory = RunDirectory(Path("runs", f"{name}-{number}" if number > 1 else name))
-        if not _objection(directory, settings, fingerprints):
-            change = _data_change(directory, settings, finder)
-            if change is None:
-                break
-            others.append((directory, change))
+        found = misfit(directory)
+        if found is None:
+            break
+        if isinstance(found, Change):
+            others.append((directory, found))
     for other, change in () if directory.holds_run else others:
-        extends = settings.run.num_epochs > stored_settings(other).run.num_epochs
+        extends = epochs > stored_settings(other).run.epochs
         # The user means to resume that run, and should not find a new one begun in silence.
         if change.is_edit and (extends or not other.summary.is_file()):
             raise _other_data(other, change)
@@ -125,13 +144,16 @@ def _other_data(directory: RunDirectory, change: Change) -> UserError:
 
 
 def _objection(
-    directory: RunDirectory, settings: Settings, fingerprints: dict[str, Any]
+    directory: RunDirectory,
+    settings: Settings,
+    fingerprints: dict[str, Any],
+    ignored: Collection[str],
 ) -> str | None:
     """`fingerprints` keeps those of the user's model, by the architecture that it was built for."""
     if not directory.holds_run:
         return directory.obstacle(settings.logs.profile)
     manifest = directory.read_manifest()
-    changes = _forbidden_changes(stored_settings(directory), settings)
+    changes = _forbidden_changes(stored_settings(directory), settings, ignored)
     if changes:
         return f"{directory.path} holds a run with other options: {'; '.join(changes)}."
     if settings.model.spec.is_users_code:
@@ -144,18 +166,18 @@ def _objection(
     return None
 
 
-def _forbidden_changes(stored: Settings, wanted: Settings) -> list[str]:
+def _forbidden_changes(stored: Settings, wanted: Settings, ignored: Collection[str]) -> list[str]:
     before, after = values_of(stored), values_of(wanted)
     if wanted.run.seed is None:
         after["seed"] = stored.run.seed
-    if wanted.run.num_epochs > stored.run.num_epochs:
+    if wanted.run.epochs > stored.run.epochs:
         after["num-epochs"] = stored.run.num_epochs
     if stored.model.spec.is_users_code and wanted.model.spec.is_users_code:
         after["model-name"] = before["model-name"]  # The code may move. Its model is compared.
     return [
         f"{name} is {json.dumps(before[name])} there, not {json.dumps(after[name])}"
         for name, option in OPTIONS.items()
-        if not option.may_change and before[name] != after[name]
+        if not option.may_change and name not in ignored and before[name] != after[name]
     ]
 
 

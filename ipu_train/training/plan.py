@@ -41,7 +41,7 @@ class Plan:
 
         return cls(
             per_epoch,
-            per_epoch * run.num_epochs,
+            per_epoch * run.epochs,
             period(logs.logs_per_epoch),
             period(logs.ckpts_per_epoch),
             round(logs.first_ckpt_epoch * per_epoch),
@@ -87,6 +87,7 @@ def learning_rate_schedule(
     else:
         rates = [parameters["initial_learning_rate"] * global_batch_size]
     warmup_steps = updates(warmup.get("warmup_epochs", 0))
+    warmup_steps += round(warmup.get("warmup_share", 0) * plan.total_updates)
     shifts = warmup.get("warmup_mode", "shift") == "shift"
     decay_steps = plan.total_updates - (warmup_steps if shifts else 0)
     if "epochs_to_total_decay" in parameters:

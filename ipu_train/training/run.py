@@ -21,9 +21,11 @@ from ipu_train.runtime.failures import explained_failures
 from ipu_train.training import conclusion
 from ipu_train.training.job import Resumed, assemble
 from ipu_train.training.opening import RunState, claim_directory, read_state
+from ipu_train.training.origin import Origin
 from ipu_train.training.profile import profile
 from ipu_train.training.run_data import DataFinder
 from ipu_train.training.settings import Settings
+from ipu_train.training.sizing import sized, sized_options
 from ipu_train.training.trainer import Trainer
 from ipu_train.training.validation_run import validate_only
 
@@ -38,8 +40,16 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(cluster))
 
+        from_data = sized_options(settings)
+        if from_data:
+            origin = on_every_worker(cluster, lambda: Origin.of(settings.model.init_from))
+            settings = sized(
+                settings, on_every_worker(cluster, lambda: finder.training_images(origin))
+            )
+            runtime.resize_micro_batch(settings.runtime.batch)
+
         def open_as_chief() -> tuple[RunDirectory, RunState, Checkpoint | None]:
-            directory = claim_directory(settings, recipe_name, finder)
+            directory = claim_directory(settings, recipe_name, finder, from_data)
             stack.callback(directory.release)
             return (directory, *read_state(directory, settings))
 

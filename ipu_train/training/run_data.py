@@ -73,6 +73,14 @@ class DataFinder:
         description, shares_images = _difference(record, manifest.architecture["classes"], data)
         return Change(description, is_same_folder and shares_images)
 
+    def training_images(self, origin: Origin) -> int:
+        """How many a new run would have."""
+        found = self._found(None)
+        if found.is_split:
+            return found.train.size
+        earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
+        return holdout.hold_out(found, self._settings.validation_share, earlier).train.size
+
     def for_new_run(self, seed: int, origin: Origin, trains: bool = True) -> RunData:
         found = self._found(None, seed)
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
@@ -105,7 +113,7 @@ class DataFinder:
         return self._ready(found, data, record, pixel_range, record.trained)
 
     def _found(self, format_1_seed: int | None, seed: int = 0) -> ImageData:
-        if format_1_seed not in self._loaded:
+        if format_1_seed not in self._loaded or self._settings.synthetic_data:
             data = load_data(self._settings, seed, format_1_seed=format_1_seed)
             self._loaded[format_1_seed] = data
         return self._loaded[format_1_seed]

@@ -10,7 +10,8 @@ from ipu_train.data.loading import data_folder, load_data, make_ready
 from ipu_train.data.overview import overlap_warning, overview
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
-from ipu_train.results.evaluation import NO_SCORES, evaluate
+from ipu_train.results.evaluation import evaluate
+from ipu_train.results.scores import NO_SCORES
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
@@ -50,6 +51,9 @@ def score_run(
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation)
     if evaluation is None:
         return dict(NO_SCORES)
+    unpredicted = evaluation.never_predicted_warning(architecture.classes)
+    if unpredicted:
+        log.warning("%s", unpredicted)
     per_class = evaluation.per_class(architecture.classes)
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ipu_train.config.option import option, options_of, part
-from ipu_train.config.values import boolean, integer, number, text
+from ipu_train.config.values import boolean, integer, number, or_auto, text
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.model.settings import ModelSettings
@@ -25,8 +26,17 @@ class RunSettings:
     run_dir: str | None = option(
         None, text, "The folder for the results. The default is runs/RECIPE.", may_change=True
     )
-    num_epochs: int = option(
-        1, integer(), "The number of passes over the data. You may raise it to continue a run."
+    num_epochs: int | str = option(
+        1,
+        or_auto(integer()),
+        "The number of passes over the data. You may raise it to continue a run. auto gives fewer "
+        "to more images: 30 up to 80 images, 6 for 2,000, and 2 from 12,000 on.",
+    )
+    fit_batch: bool = option(
+        False,
+        boolean,
+        "Shrink the micro-batch if the global batch is larger than the training data.",
+        may_change=True,
     )
     weight_updates_per_epoch: int = option(
         -1,
@@ -41,6 +51,16 @@ class RunSettings:
         "default a random seed is drawn.",
     )
 
+    @property
+    def epochs(self) -> int:
+        """`num_epochs`, once it is no longer `auto`."""
+        return int(self.num_epochs)
+
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if {"global-batch-size", "gradient-accumulation-count"} & set(given):
+            values["fit-batch"] = False
+
     def check(self) -> None:
         if self.weight_updates_per_epoch == 0:
             raise UserError("weight-updates-per-epoch cannot be 0: give a positive number, or -1.")
@@ -52,6 +72,13 @@ class ValidationSettings:
 
     validation: bool = option(
         True, boolean, "Score the model on the validation images.", may_change=True
+    )
+    patience: int | None = option(
+        None,
+        integer(),
+        "Stop after this many validations in a row without a gain in accuracy, or with "
+        "class-balance, in balanced accuracy.",
+        may_change=True,
     )
     target_accuracy: float = option(
         0.759,
@@ -154,6 +181,12 @@ class Settings:
         """The rules that span parts."""
         self.optimizer.check_batch(self.runtime.batch.global_batch_size)
         self._check_sizes()
+        validates = self.scoring.validation and self.logs.ckpts_per_epoch
+        if self.scoring.patience and self.run.training and not validates:
+            raise UserError(
+                "patience counts validations, which come with the checkpoints: turn validation on, "
+                "and set ckpts-per-epoch above 0."
+            )
         if self.run.training:
             self.runtime.pipeline.check_training(self.runtime.batch.config)
         if not self.run.training and not self.scoring.validation:

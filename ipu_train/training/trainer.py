@@ -7,18 +7,19 @@ import json
 import logging
 import time
 from dataclasses import asdict
-from typing import ContextManager, Iterator
+from typing import Any, ContextManager, Iterator
 
 from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
-from ipu_train.results.evaluation import Evaluation
+from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
+from ipu_train.training.final_weights import averaged_weights
 from ipu_train.training.history import History, Tally
 from ipu_train.training.job import Job
 from ipu_train.training.progress import ProgressDisplay
@@ -51,6 +52,11 @@ class Trainer:
     def last_logged(self) -> int:
         return self.update - self.history.since_log.updates
 
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self._job.scoring.patience
+        return patience is not None and self.history.validations_without_gain >= patience
+
     def train(self) -> None:
         """Takes the remaining updates. The last one's event waits for `finish`."""
         job, plan = self._job, self._job.plan
@@ -58,6 +64,7 @@ class Trainer:
         if updates and self.update:
             with self.saving_if_stopped():
                 self._between_updates()  # A signal may have cut this short.
+        updates = range(0) if self.is_out_of_patience else updates
         self._display = ProgressDisplay(plan, self.update, job.runtime.cluster.is_chief)
         with contextlib.closing(self._display):
             self._clock = time.perf_counter()
@@ -65,9 +72,11 @@ class Trainer:
                 job.runtime.train(
                     job.stream, updates, plan.report_period(self.update), self._listen
                 )
-        if self.update < plan.total_updates:
+        if self.update < plan.total_updates and not self.is_out_of_patience:
             raise Interrupted(self.stop.signal, self.update)
         with self.saving_if_stopped():
+            if self.update < plan.total_updates:
+                log.info("Stopping: %d validation(s) have brought no gain.", job.scoring.patience)
             self._check_convergence()
         if plan.checkpoint_period:
             self._save_once()
@@ -82,7 +91,7 @@ class Trainer:
         if self._job.plan.log_period and self.history.since_log.updates:
             self._log()
         if self._saved_update == self.update:
-            self._save({f"weights/{name}": value for name, value in weights.items()})
+            self._save(weights)
 
     @contextlib.contextmanager
     def saving_if_stopped(self) -> Iterator[None]:
@@ -117,7 +126,7 @@ class Trainer:
                     f"{tuple(variable.shape)}, so the model has changed. Use another --run-dir."
                 )
         model_weights.write(self._state, checkpoint.state)
-        model_weights.load(self._job.runtime.model, checkpoint.weights)
+        model_weights.load(self._job.runtime.model, checkpoint.arrays_in("weights"))
 
     def _listen(self, progress: Progress) -> bool:
         with self.saving_if_stopped():
@@ -129,18 +138,18 @@ class Trainer:
             if stops:
                 self._save_once()
         self._clock = time.perf_counter()
-        return not stops
+        return not (stops or self.is_out_of_patience)
 
     def _between_updates(self) -> None:
         """Validates, logs and saves, as far as this update calls for that and has not had it."""
         plan, history = self._job.plan, self.history
-        saves = plan.checkpoints_at(self.update)
-        if saves and self._job.scoring.validation and history.accuracy_at(self.update) is None:
-            self._validate_midway()
+        saves, scored = plan.checkpoints_at(self.update), None
+        if saves and self._job.scoring.validation and not history.validation_at(self.update):
+            scored = self._validate_midway()
         if plan.logs_at(self.update) and history.since_log.updates:
             self._log()
-        if saves:
-            self._save({})
+        if saves and (scored or self._saved_update != self.update):
+            self._save(scored if self._job.weight_ema else None)
 
     def _count(self, progress: Progress) -> None:
         seconds, updates = time.perf_counter() - self._clock, progress.update - self.update
@@ -169,12 +178,19 @@ class Trainer:
         epoch = self._job.plan.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
-    def _validate_midway(self) -> None:
-        if self._job.runtime.validates_while_training:
-            with self.abandoning():
-                self._validate(self._now(), self._job.weights())
-        elif self._job.scoring.reports_target:
-            self._postponed.append((self._now(), self._job.weights()))
+    def _validate_midway(self) -> model_weights.Weights | None:
+        """Gives the weights that it scored, or has set aside to score after training."""
+        job = self._job
+        if not (job.runtime.validates_while_training or job.scoring.reports_target):
+            return None
+        with self.abandoning():
+            applied = self.counter("iterations")
+            weights = averaged_weights(job, applied) if job.weight_ema else job.weights()
+            if job.runtime.validates_while_training:
+                self._validate(self._now(), weights)
+            else:
+                self._postponed.append((self._now(), weights))
+        return weights
 
     def _validate(
         self, moment: dict[str, float], weights: model_weights.Weights
@@ -183,7 +199,7 @@ class Trainer:
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
-        self.history.validations = [*others, {**moment, "accuracy": evaluation.accuracy}]
+        self.history.validations = [*others, {**moment, **self._scores(evaluation)}]
         if self._job.scoring.mlperf_logging:
             line = {
                 "time_ms": int(1000 * time.time()),
@@ -194,6 +210,16 @@ class Trainer:
             }
             log.info(":::MLLOG %s", json.dumps(line))
         return evaluation
+
+    def _scores(self, evaluation: Evaluation) -> dict[str, Any]:
+        """`score` decides which checkpoint is the best."""
+        is_balanced = self._job.runtime.settings.loss.class_balance != "none"
+        return {
+            "accuracy": evaluation.accuracy,
+            "balanced_accuracy": evaluation.balanced_accuracy,
+            "loss": evaluation.mean_loss,
+            "score": evaluation.balanced_accuracy if is_balanced else evaluation.accuracy,
+        }
 
     def _log(self) -> None:
         tally, self.history.since_log = self.history.since_log, Tally()
@@ -210,25 +236,31 @@ class Trainer:
         }
         line = "Epoch {epoch:.4g}: loss {loss:.4f}, accuracy {accuracy:.2%}"
         line += ", {images_per_second:,.0f} images/s"
-        accuracy = self.history.accuracy_at(self.update)
-        if accuracy is not None:
-            event["validation_accuracy"] = accuracy
+        scores = self.history.validation_at(self.update)
+        if scores:
+            names = ("accuracy", "balanced_accuracy", "loss")
+            event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
             line += ", validation {validation_accuracy:.2%}"
+            if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
+                line += " (balanced {validation_balanced_accuracy:.2%})"
         if self.journal:
             self.journal.write(event)
         log.info("%s", line.format(**event))
 
     def _save_once(self) -> None:
         if self._saved_update != self.update:
-            self._save({})
+            self._save(None)
 
-    def _save(self, replaced: model_weights.Weights) -> None:
+    def _save(self, scored: model_weights.Weights | None) -> None:
+        """Averaged weights are stored beside those that training goes on from."""
         job, cluster, run_id = self._job, self._job.runtime.cluster, self._job.manifest.run_id
         output_dir = job.logs.checkpoint_output_dir
         folders = [self._directory.checkpoints] if cluster.is_chief else []
         if output_dir and (cluster.is_chief or job.logs.ckpt_all_instances):
             folders.append(checkpoints.kept_folder(output_dir, cluster.index))
         if folders:
+            group = "averaged" if job.weight_ema else "weights"
+            replaced = {f"{group}/{name}": values for name, values in (scored or {}).items()}
             Checkpoint(
                 job.architecture.to_mapping(),
                 self.update,

@@ -12,7 +12,8 @@ from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights, read_weights_file
-from ipu_train.results.evaluation import NO_SCORES, evaluate
+from ipu_train.results.evaluation import evaluate
+from ipu_train.results.scores import NO_SCORES
 from ipu_train.rewrites.classifier import flat_classifier
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Runtime

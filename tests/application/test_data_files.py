@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import io
+import sys
 import tarfile
 import threading
 from dataclasses import replace
@@ -154,7 +155,8 @@ def home(tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_downloads_once_with_a_progress_bar(home, tmp_path, capsys):
+def test_downloads_once_with_a_progress_bar(home, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     served, publish = home
     write_mnist(served, gzipped=True)
     publish("mnist")

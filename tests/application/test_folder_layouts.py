@@ -150,7 +150,7 @@ def test_links_give_each_image_once_or_a_refusal():
     }.items():
         Path("data", name).symlink_to(target)
     assert counts(load()) == (["cat", "dog"], 7, 0)
-    Path("data/cat/dogs").symlink_to("../dog")
+    Path("data/cat/dogs").symlink_to("../dog/old")
     with pytest.raises(UserError, match="classes cat and dog"):
         load()
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from ipu_train.compat import keras_api
 from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import ArraySplit, ImageData
+from ipu_train.data.splits import ArraySplit
 from ipu_train.data.transforms.base import GEOMETRY
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
@@ -101,4 +101,4 @@ def test_no_pipeline_starts_the_autotuner():
 )
 def test_pixel_norm_overrides_the_data_sets(dataset, chosen, expected):
     settings = settings_of(dataset=dataset, pixel_norm=chosen)
-    assert architecture_for(settings, ImageData(None, None, "ab")).pixel_norm == expected
+    assert architecture_for(settings, "ab").pixel_norm == expected

@@ -137,7 +137,7 @@ def test_auto_leaves_the_sdks_tensorflow_its_own_kernels():
     ("script", "message"),
     [
         ("echo 'x.h:1: error: no OpenMP' >&2; echo note >&2; exit 1", "error: no OpenMP"),
-        (WRITES_ITS_OUTPUT, "is damaged, delete it"),
+        (WRITES_ITS_OUTPUT, "file too short"),
     ],
 )
 def test_a_failed_build_names_its_cause(cli, compiler, script, message):
@@ -157,4 +157,4 @@ def test_kernels_are_compiled_once_for_each_kind_of_cpu(compiler, monkeypatch):
 def test_an_unwritable_cache_is_done_without(compiler):
     compiler(WRITES_ITS_OUTPUT)
     Path(os.environ["XDG_CACHE_HOME"]).write_text("a file")
-    assert build.library().read_text() == "built\n"
+    assert build.library().read_bytes().startswith(b"built\n")

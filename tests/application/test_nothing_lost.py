@@ -13,11 +13,12 @@ import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.kernels import build
 from ipu_train.model.starting.reading import read_run
-from ipu_train.results.evaluation import Evaluation, _score
+from ipu_train.results.evaluation import _score
+from ipu_train.results.scores import Evaluation
 from ipu_train.runs.checkpoints import list_checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Progress
-from ipu_train.training import conclusion, divergence, progress
+from ipu_train.training import conclusion, divergence, final_weights, progress
 from ipu_train.training.history import History
 from ipu_train.training.job import Job
 from tests.application.test_runs import signal_at
@@ -36,7 +37,7 @@ def without_times(run):
     ("owner", "name", "changes", "update"),
     [
         (Job, "evaluate", {}, 3),
-        (conclusion, "recalibrate", {}, 6),
+        (final_weights, "recalibrate", {}, 6),
         (Job, "evaluate", {"ckpts_per_epoch": 0}, 6),
         pytest.param(conclusion, "_save_model", {}, 6, marks=pytest.mark.slow),
     ],
@@ -159,7 +160,8 @@ def test_ranks_are_a_stable_sorts_and_outputs_that_are_not_finite_are_mistakes()
     logits, labels = np.float32(generator.integers(0, 4, (200, 7))), generator.integers(0, 7, 200)
     ranks = np.argmax(np.argsort(-logits, axis=1, kind="stable") == labels[:, None], axis=1)
     assert (_score(logits, labels)[:, 2] == ranks).all()
-    scores = Evaluation(*_score(np.full((2, 2), np.nan), np.arange(2)).T).scores()
+    table = _score(np.full((2, 2), np.nan), np.arange(2)).T
+    scores = Evaluation(*table[:3].astype(int), *table[3:]).scores()
     assert scores["validation_accuracy"] == scores["validation_top5_accuracy"] == 0
 
 
@@ -188,8 +190,8 @@ def test_a_failing_report_costs_neither_the_model_nor_the_summary(cli, monkeypat
         raise MemoryError
 
     monkeypatch.setattr("ipu_train.results.report.charts.curves", fail)
-    assert "report.html could not be written" in cli.train(num_epochs=1).err
-    assert summary()["weight_updates"] == 3
+    assert "report.html could not be written" in cli.train().err
+    assert summary()["weight_updates"] == 6
     assert Path("run", keras_api.MODEL_FILE).is_file()
 
 

@@ -25,7 +25,7 @@ def test_every_value_is_escaped_and_none_is_taken_for_a_template(cli, monkeypatc
 
 def test_a_run_without_validation_has_no_class_sections(cli):
     cli.train(num_epochs=1)
-    assert "<b>none</b>accuracy on 0 images" in page()
-    assert "<b>3</b>weight updates" in page()
+    assert "The model was not validated." in page()
+    assert "3 weight updates" in page()
     headings = [part.partition("</h2>")[0] for part in page().split("<h2>")[1:]]
-    assert headings == ["Data", "Training", "Options"]
+    assert headings == ["Data", "Options"]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ipu_train.compat import keras_api
-from ipu_train.results.evaluation import Evaluation
+from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.trainer import Trainer

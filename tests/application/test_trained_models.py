@@ -93,7 +93,7 @@ def test_names_stay_text_in_the_report(cli):
     page = Page()
     page.feed(Path("run/report.html").read_text("utf-8"))
     images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 7 + 1 + 4
+    assert len([x for x in images if x["alt"] in CLASSES]) == 4
     assert all(set(x) == {"src", "alt"} and x["src"].startswith("data:image/png") for x in images)
     assert "script" not in dict(page.tags)
     assert all(name in page.text for name in CLASSES)

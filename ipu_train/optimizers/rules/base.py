@@ -15,6 +15,8 @@ from ipu_train.optimizers import float16
 from ipu_train.optimizers.penalties import L1L2Avg
 
 Slots = Sequence[tf.Tensor]
+#: The slot that holds a weight's moving average.
+AVERAGE = "average"
 
 
 class Parameter(NamedTuple):
@@ -47,7 +49,8 @@ class UpdateRule(optimizer_api.RuleHooks):
     `l2` adds `l2 * w` to each gradient, and `decoupled_decay` takes that times the learning rate
     off each weight. `kernel_penalty` holds the arguments of an `L1L2Avg` on each kernel.
     `rounding` keeps weights at float16 values: `nearest`, `stochastic` (from `seed`), or `device`,
-    a plain cast that an IPU rounds as it is configured to.
+    a plain cast that an IPU rounds as it is configured to. With a `weight_ema` above 0, each weight
+    has one more slot: its moving average at that decay, which starts from its initial value.
     """
 
     defaults: ClassVar[dict[str, Any]]
@@ -62,6 +65,7 @@ class UpdateRule(optimizer_api.RuleHooks):
         saturate: bool = True,
         seed: int = 0,
         kernel_penalty: Mapping[str, float] | None = None,
+        weight_ema: float = 0.0,
         **kwargs: Any,
     ) -> None:
         own = {name: kwargs.pop(name, default) for name, default in self.defaults.items()}
@@ -73,6 +77,7 @@ class UpdateRule(optimizer_api.RuleHooks):
             "saturate": saturate,
             "seed": seed,
             "kernel_penalty": kernel_penalty and dict(kernel_penalty),
+            **({"weight_ema": weight_ema} if weight_ema else {}),
         }
         self._settings = {**shared, **own}
         self._untracked = _Untracked()
@@ -81,6 +86,10 @@ class UpdateRule(optimizer_api.RuleHooks):
     def arguments_from(cls, parameters: Mapping[str, Any], global_batch: int) -> dict[str, Any]:
         """The constructor's arguments for a recipe's `optimizer-params`."""
         return dict(parameters)
+
+    @property
+    def all_slot_names(self) -> tuple[str, ...]:
+        return (*self.slot_names, *[AVERAGE] * ("weight_ema" in self._settings))
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         """What to add to the weight, and the new slots."""
@@ -96,14 +105,14 @@ class UpdateRule(optimizer_api.RuleHooks):
             if key not in states:
                 slots = [
                     self.add_float32_slot(f"{name}_{number}", variable.shape)
-                    for name in self.slot_names
+                    for name in self.all_slot_names
                 ]
                 states[key] = _State(number, keras_api.variable_path(variable), slots)
 
     def slots_of(self, variable: Any) -> dict[str, tf.Variable]:
         """Empty for a variable that is not trained."""
         state = self._untracked.states.get(keras_api.variable_key(variable))
-        return dict(zip(self.slot_names, state.slots)) if state else {}
+        return dict(zip(self.all_slot_names, state.slots)) if state else {}
 
     def update_variable(
         self, variable: tf.Variable, gradient: Any, learning_rate: Any
@@ -115,6 +124,11 @@ class UpdateRule(optimizer_api.RuleHooks):
         if self._settings["decoupled_decay"]:
             change -= learning_rate * self._settings["decoupled_decay"] * parameter.weight
         weight = tf.cast(self._rounded(parameter.weight + change, state.number), variable.dtype)
+        if "weight_ema" in self._settings:
+            is_first = tf.equal(self.step_count(), 0)
+            average = tf.where(is_first, parameter.weight, state.slots[-1])
+            gap = average - tf.cast(weight, tf.float32)
+            slots = [*slots, average - (1 - self._settings["weight_ema"]) * gap]
         written = zip([variable, *state.slots], [weight, *slots])
         return tf.group([target.assign(value) for target, value in written])
 
@@ -130,7 +144,8 @@ class UpdateRule(optimizer_api.RuleHooks):
             gradient += self._settings["l2"] * weight
         if self._settings["kernel_penalty"] and weight.shape.rank > 1:
             gradient += L1L2Avg(**self._settings["kernel_penalty"]).gradient(weight)
-        return Parameter(state.name, weight, gradient, [tf.identity(x) for x in state.slots])
+        slots = [tf.identity(x) for x in state.slots[: len(self.slot_names)]]
+        return Parameter(state.name, weight, gradient, slots)
 
     def _rounded(self, weight: tf.Tensor, index: int) -> tf.Tensor:
         rounding, saturate = self._settings["rounding"], self._settings["saturate"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
@@ -14,13 +15,23 @@ from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
 from ipu_train.files import write_text
 from ipu_train.model.architecture import Architecture
-from ipu_train.results.evaluation import Evaluation
 from ipu_train.results.report import charts
+from ipu_train.results.scores import Evaluation
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, read_events
 
 _MISTAKES_SHOWN = 24
+_MISTAKES_NAMED = 10_000
 _MOST_CLASSES_CHARTED = 200
+_CURVES = {
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "confidence": "Confidence",
+    "learning_rate": "Learning rate",
+    "images_per_second": "Throughput, images a second",
+    "loss_scale": "Loss scale",
+    "skipped_updates": "Skipped updates so far",
+}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
     autoescape=True,
@@ -65,21 +76,18 @@ def write_report(
 
 
 def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, str]:
-    if not events:
-        return {}
-
-    def single(key: str, log_scale: bool = False) -> str:
-        return charts.curves({key: (events, key)}, log_scale)
-
-    accuracies = {"training": (events, "accuracy"), "validation": (validations, "accuracy")}
+    """Only those in which something changes."""
+    training = {key: {"training": (events, key)} for key in _CURVES}
+    training["loss"]["validation"] = (validations, "loss")
+    training["accuracy"]["validation"] = (validations, "accuracy")
+    if any(
+        abs(x.get("balanced_accuracy", x["accuracy"]) - x["accuracy"]) > 0.01 for x in validations
+    ):
+        training["accuracy"]["balanced"] = (validations, "balanced_accuracy")
     return {
-        "Loss": single("loss"),
-        "Accuracy": charts.curves(accuracies),
-        "Confidence": single("confidence"),
-        "Learning rate": single("learning_rate"),
-        "Throughput, images a second": single("images_per_second"),
-        "Loss scale": single("loss_scale", log_scale=True),
-        "Skipped updates so far": single("skipped_updates"),
+        _CURVES[key]: charts.curves(lines, key == "loss_scale")
+        for key, lines in training.items()
+        if any(len({x.get(name) for x in points} - {None}) > 1 for points, name in lines.values())
     }
 
 
@@ -95,25 +103,25 @@ def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
     return {
         "confusion_matrix": matrix,
         "confusions": confused[:_MISTAKES_SHOWN],
-        "per_class": evaluation.per_class(classes),
         "mistakes": _mistakes(evaluation, subject),
+        "mistake_count": len(evaluation.mistakes()),
     }
 
 
 def _mistakes(evaluation: Evaluation, subject: Subject) -> list[dict[str, Any]]:
-    worst, classes = evaluation.worst_mistakes(_MISTAKES_SHOWN), subject.architecture.classes
-    if not len(worst):
+    """The worst first. Only those have their image."""
+    wrong, classes = evaluation.mistakes()[:_MISTAKES_NAMED], subject.architecture.classes
+    if not len(wrong):
         return []
-    batches = plain_batches(
-        subject.validation, subject.architecture.preprocessing, worst, len(worst)
-    )
-    images, _ = next(iter(batches))
+    worst, preprocessing = wrong[:_MISTAKES_SHOWN], subject.architecture.preprocessing
+    images, _ = next(iter(plain_batches(subject.validation, preprocessing, worst, len(worst))))
     return [
         {
-            "image": charts.picture(pixels),
+            "image": picture,
+            "name": subject.validation.name(index),
             "label": classes[evaluation.labels[index]],
             "predicted": classes[evaluation.predicted[index]],
             "confidence": evaluation.confidence[index],
         }
-        for index, pixels in zip(worst, images.numpy())
+        for index, picture in itertools.zip_longest(wrong, map(charts.picture, images.numpy()))
     ]

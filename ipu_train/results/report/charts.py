@@ -13,7 +13,7 @@ from PIL import Image
 
 from ipu_train.runs.journal import Event
 
-_COLOURS = ("#1f6fb2", "#d1590a")
+_COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
 _LONGEST_LABEL = 18
 
 

@@ -82,7 +82,7 @@ class IpuRuntime(Runtime):
             self.model.stop_training = not listener(Progress(update, *means))
 
         def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-            losses = objective.example_losses(settings.loss, labels, logits)
+            losses = objective.example_losses(settings.loss, labels, logits, self.class_sizes)
             # Keras adds the model's own losses by itself, after this.
             own = objective.total(self.model.losses) if self.model.losses else 0.0
             values = [losses + own, *(metric(labels, logits) for metric in objective.METRICS)]

@@ -28,8 +28,8 @@ from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.portable.forward import Forward
 from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
-from ipu_train.runtime.portable.layout import plan_layout
-from ipu_train.runtime.settings import RuntimeSettings
+from ipu_train.runtime.portable.layout import Layout, plan_layout
+from ipu_train.runtime.settings import BatchSettings, RuntimeSettings
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,11 @@ class PortableRuntime(Runtime):
             strategy = tf.distribute.MirroredStrategy(devices, reduction)
         super().__init__(settings, strategy, cluster)
         self._classifier: tuple[Architecture, keras.Model, Callable[..., Any]] | None = None
+
+    def resize_micro_batch(self, batch: BatchSettings) -> None:
+        super().resize_micro_batch(batch)
+        cut = self.layout.batch.num_replicas, self.layout.batch.gradient_accumulation_count
+        self.layout = Layout(BatchConfig(batch.normalized_together, *cut), self.layout.lanes)
 
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
@@ -168,7 +173,8 @@ class PortableRuntime(Runtime):
         def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
                 logits, own_losses = forward(images, key=number)
-                loss = tf.reduce_mean(objective.example_losses(settings.loss, labels, logits))
+                losses = objective.example_losses(settings.loss, labels, logits, self.class_sizes)
+                loss = tf.reduce_mean(losses)
                 loss = sum(own_losses, loss)
                 scaled = self.optimizer.scale_loss(loss)
             found = tape.gradient(scaled, [keras_api.tf_variable(v) for v in variables])

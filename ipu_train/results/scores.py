@@ -1,0 +1,106 @@
+"""What the results of an evaluation come to, over all images and for each class."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import numpy as np
+
+NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
+
+_Z_FOR_95_PERCENT = 1.959964
+_MOST_CLASSES_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry per image. `rank` is the true class's place among the logits, from 0.
+
+    An image whose logits are not finite has the last rank, and NaN for its loss.
+    """
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    rank: np.ndarray
+    confidence: np.ndarray
+    loss: np.ndarray
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.rank == 0))
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that have images."""
+        examples, _, right = self._counts(0)
+        return float(np.mean(right[examples > 0] / examples[examples > 0]))
+
+    @property
+    def mean_loss(self) -> float | None:
+        return None if self.not_finite else float(np.mean(self.loss, dtype=np.float64))
+
+    @property
+    def not_finite(self) -> int:
+        return int(np.isnan(self.loss).sum())
+
+    def scores(self) -> dict[str, Any]:
+        return {
+            "validation_accuracy": self.accuracy,
+            "validation_accuracy_interval": wilson_interval(self.accuracy, len(self.labels)),
+            "validation_balanced_accuracy": self.balanced_accuracy,
+            "validation_top5_accuracy": float(np.mean((self.rank < 5) & ~np.isnan(self.loss))),
+            "validation_loss": self.mean_loss,
+            "validation_examples": len(self.labels),
+        }
+
+    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """A share of no images is None. `accuracy` is another name for `recall`."""
+        counts = (x.tolist() for x in self._counts(len(classes)))
+        return {
+            name: {
+                "examples": examples,
+                "accuracy": _share(right, examples),
+                "precision": _share(right, predicted),
+                "recall": _share(right, examples),
+                "f1": _share(2 * right, examples + predicted),
+            }
+            for name, examples, predicted, right in zip(classes, *counts)
+        }
+
+    def never_predicted_warning(self, classes: Sequence[str]) -> str | None:
+        examples, predicted, _ = self._counts(len(classes))
+        names = [classes[x] for x in np.flatnonzero((examples > 0) & (predicted == 0)).tolist()]
+        if not names:
+            return None
+        rest = len(names) - _MOST_CLASSES_NAMED
+        shown = ", ".join(names[:_MOST_CLASSES_NAMED]) + f" and {rest:,} more" * (rest > 0)
+        return (
+            f"{len(names):,} class(es) are never predicted, though they have scored images: "
+            f"{shown}. More images of them, longer training or class-balance may help."
+        )
+
+    def mistakes(self) -> np.ndarray:
+        """The indices of the images that are classified wrongly, worst first."""
+        wrong = np.flatnonzero(self.rank > 0)
+        return wrong[np.argsort(-self.loss[wrong], kind="stable")]
+
+    def _counts(self, num_classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each class: its images, those taken for it, and those rightly taken for it."""
+        length = max(num_classes, int(self.labels.max()) + 1)
+        groups = self.labels, self.predicted, self.labels[self.rank == 0]
+        examples, predicted, right = (np.bincount(x, minlength=length) for x in groups)
+        return examples, predicted, right
+
+
+def wilson_interval(share: float, count: int) -> list[float]:
+    """The 95% interval of Wilson (1927), which holds for few images and near 100% too."""
+    spread = _Z_FOR_95_PERCENT**2 / count
+    half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    low, high = ((share + spread / 2 + x) / (1 + spread) for x in (-half_width, half_width))
+    return [max(min(low, share), 0.0), min(max(high, share), 1.0)]
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,42 @@
+"""The checkpoint that `--checkpoint` means."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ipu_train.errors import UserError
+from ipu_train.runs import checkpoints
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.directory import RunDirectory
+
+
+def best_validation(validations: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """The first of those with the highest `score`. In format 1, that is the accuracy."""
+    return max(validations, key=lambda x: x.get("score", x["accuracy"]), default=None)
+
+
+def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -> Checkpoint:
+    """`choice` is `best`, `last`, or a file, whose path may start in the run directory."""
+    run_id = directory.read_manifest().run_id
+    if choice not in ("best", "last"):
+        given = Path(choice).expanduser()
+        places = (given, directory.path / given, directory.checkpoints / given)
+        path = next(filter(os.path.isfile, places), None)
+        if path is None:
+            raise UserError(f"checkpoint: there is no file {given}. Give best, last or a file.")
+        if checkpoints.is_another_runs(path, run_id):
+            raise UserError(f"{path} is not a checkpoint of {directory.path}. Name its own run.")
+        return Checkpoint.read(path)
+    foreign = checkpoints.of_other_runs(directory.checkpoints, run_id)
+    last = checkpoints.newest_whole(directory.checkpoints, foreign)
+    if last is None:
+        raise UserError(f"{directory.path} has kept no checkpoint. Leave checkpoint out.")
+    if choice == "last":
+        return last
+    kept = checkpoints.list_checkpoints(directory.checkpoints)
+    best = best_validation([x for x in last.history["validations"] if x["update"] in kept])
+    if best is None:
+        raise UserError(f"No checkpoint of {directory.path} was validated, so none is the best.")
+    return Checkpoint.read(kept[best["update"]])

@@ -1,0 +1,87 @@
+"""The weights that a run scores and saves: averaged if asked for, with their own statistics."""
+
+from __future__ import annotations
+
+import logging
+
+import tensorflow as tf
+
+from ipu_train.compat import all_layers, keras_api
+from ipu_train.model import weights as model_weights
+from ipu_train.model.weights import Weights
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.pooling import stale_statistics_notice
+from ipu_train.optimizers.rules.base import AVERAGE
+from ipu_train.rewrites.classifier import deferred_classifier
+from ipu_train.training.divergence import diverged
+from ipu_train.training.job import Job
+from ipu_train.training.recalibration import recalibrate
+
+log = logging.getLogger(__name__)
+
+_MOST_AUTOMATIC_BATCHES = 100
+_NOTICEABLE = 0.01
+
+
+def final_weights(job: Job, applied_updates: int) -> Weights:
+    batches, norms = job.recalibrate_batches, _trained_norms(job)
+    if not norms and batches:
+        log.warning("recalibrate-batches has no effect: no batch-norm layer is trained.")
+    if job.weight_ema:
+        remaining = job.weight_ema**applied_updates
+        if remaining > _NOTICEABLE:
+            log.warning(
+                "After %d updates at weight-ema %g, the average is still %.0f%% the initial "
+                "weights. Lower weight-ema, or train for longer.",
+                *(applied_updates, job.weight_ema, 100 * remaining),
+            )
+        return averaged_weights(job, applied_updates)
+    if not norms:
+        return job.weights()
+    notice = stale_statistics_notice(max(norm.momentum for norm in norms), applied_updates)
+    if notice and batches == 0:
+        log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
+    elif notice and batches is None:
+        log.warning("%s Recalibrating them; a lower momentum avoids that.", notice)
+        batches = _automatic_batches(job, job.plan.total_updates)
+    if not batches:
+        return job.weights()
+    log.info("Recalibrating the statistics over %d micro-batch(es).", batches)
+    return recalibrated(job, job.weights(), batches)
+
+
+def averaged_weights(job: Job, applied_updates: int) -> Weights:
+    """The moving statistics describe the latest weights, so the average's are always measured."""
+    weights, state = job.weights(), job.runtime.state()
+    for name in weights if applied_updates else ():
+        if f"slots/{name}/{AVERAGE}" in state:
+            weights[name] = state[f"slots/{name}/{AVERAGE}"].numpy().astype(weights[name].dtype)
+    if not _trained_norms(job):
+        return weights
+    batches = job.recalibrate_batches or _automatic_batches(job, job.plan.updates_per_epoch)
+    return recalibrated(job, weights, batches)
+
+
+def recalibrated(job: Job, weights: Weights, batches: int) -> Weights:
+    size = job.runtime.settings.batch.normalized_together
+    model = deferred_classifier(job.architecture, seed=job.stream.seed)
+    model_weights.load(model, weights)
+    slots = range(job.stream.global_batch_size // size)
+    dataset = job.stream.micro_batches(size, slots).take(batches)
+    with keras_api.building_afresh(job.stream.seed):  # The seed fixes any dropout.
+        try:
+            recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))
+        except ValueError as error:
+            if "not finite" not in str(error):
+                raise
+            raise diverged("the weights give activations that are not finite") from None
+    return model_weights.read(model_weights.named_variables(model))
+
+
+def _trained_norms(job: Job) -> list[BatchNormIPU]:
+    return [x for x in all_layers(job.runtime.model) if isinstance(x, BatchNormIPU) and x.trainable]
+
+
+def _automatic_batches(job: Job, updates: int) -> int:
+    per_update = job.stream.global_batch_size // job.runtime.settings.batch.normalized_together
+    return min(updates * per_update, _MOST_AUTOMATIC_BATCHES)

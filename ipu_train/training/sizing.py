@@ -1,0 +1,34 @@
+"""Suiting a recipe's batch and number of epochs to the size of the data."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+
+from ipu_train.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The images that a run sees grow with the root of the data's size, through this point.
+_IMAGES, _EPOCHS = 2_000, 6
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30
+
+
+def sized_options(settings: Settings) -> set[str]:
+    """The options whose values depend on the data."""
+    epochs = {"num-epochs"} if settings.run.num_epochs == "auto" else set()
+    return epochs | ({"micro-batch-size", "global-batch-size"} if settings.run.fit_batch else set())
+
+
+def sized(settings: Settings, training_images: int) -> Settings:
+    """Shrinking each micro-batch, and not their number, keeps the layout on the devices."""
+    run, batch = settings.run, settings.runtime.batch
+    if run.num_epochs == "auto":
+        epochs = round(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)))
+        run = replace(run, num_epochs=min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))
+    size = training_images * batch.micro_batch_size // batch.global_batch_size
+    if run.fit_batch and 0 < size < batch.micro_batch_size:
+        log.info("With %d training images, a micro-batch has %d.", training_images, size)
+        batch = replace(batch, micro_batch_size=size, global_batch_size=None)  # type: ignore[arg-type]
+    return replace(settings, run=run, runtime=replace(settings.runtime, batch=batch))

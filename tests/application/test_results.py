@@ -1,0 +1,112 @@
+"""Honest scores, and choosing among a run's checkpoints."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ipu_train
+from ipu_train.results.evaluation import _score
+from ipu_train.results.scores import Evaluation, wilson_interval
+from tests.commands import events, short_run, summary, write_pictures
+
+
+def test_scores_by_hand():
+    labels, predicted = np.array([0, 0, 0, 0, 1, 1, 2]), np.array([0, 0, 0, 1, 1, 0, 0])
+    table = _score(np.log(np.eye(4)[predicted] * 0.6 + 0.1), labels).T
+    evaluation = Evaluation(*table[:3].astype(int), *table[3:])
+    scores = evaluation.scores()
+    assert scores["validation_accuracy"] == 4 / 7
+    assert scores["validation_balanced_accuracy"] == pytest.approx((3 / 4 + 1 / 2 + 0) / 3)
+    assert scores["validation_loss"] == pytest.approx(-(4 * np.log(0.7) + 3 * np.log(0.1)) / 7)
+    rows = [(x["precision"], x["recall"], x["f1"]) for x in evaluation.per_class("abcd").values()]
+    assert rows == [(3 / 5, 3 / 4, 2 / 3), (1 / 2, 1 / 2, 1 / 2), (None, 0, 0), (None, None, None)]
+    assert "1 class(es) are never predicted, though they have scored images: c." in (
+        evaluation.never_predicted_warning("abcd")
+    )
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 10), (8, 10), (84, 100), (4, 4)])
+def test_the_intervals_ends_are_where_the_score_test_rejects(right, count):
+    low, high = wilson_interval(right / count, count)
+    assert 0 <= low <= right / count <= high <= 1
+    for end in (low, high):
+        assert (right / count - end) ** 2 == pytest.approx(1.96**2 * end * (1 - end) / count, 1e-3)
+
+
+def test_a_class_that_is_never_predicted_leads_the_report_with_the_mistaken_files(cli):
+    write_pictures(Path("data/train"))
+    write_pictures(Path("data/val"), ["red"], count=3, seed=1)  # They are blue.
+    write_pictures(Path("data/val"), ["blue"], count=27, seed=2)
+    outcome = cli.train(
+        dataset="folder", dataset_path="data", validation=True, recalibrate_batches=4
+    )
+    assert "Balanced accuracy 50.00%. The accuracy's 95% interval is 74.4% to 96.5%." in outcome.out
+    assert "never predicted, though they have scored images: red." in outcome.err
+    assert events()[-1]["validation_loss"] == summary()["validation_loss"]
+    assert events()[-1]["validation_balanced_accuracy"] == 0.5
+    page = Path("run/report.html").read_text()
+    order = [
+        "on data<",
+        "50.00%</b>balanced",
+        "never predicted",
+        "F1",
+        "data/val/red/2.png",
+        "Loss",
+    ]
+    assert sorted(order, key=page.index) == order
+    assert not any(title in page for title in ("Loss scale", "Skipped updates so far"))
+
+
+def test_patience_and_the_best_checkpoint(cli):
+    """The validation labels are the wrong way round, so learning brings no gain."""
+    write_pictures(Path("data/train"))
+    write_pictures(Path("data/val"), ["red", "blue"], seed=1)
+    options = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 50}
+    outcome = cli.train(**options, patience=4, recalibrate_batches=4, lr_warmup_params="null")
+    accuracies = [event["validation_accuracy"] for event in events()]
+    best = int(np.argmax(accuracies))
+    assert len(accuracies) == best + 5 == summary()["stopped_at_epoch"]
+    assert summary()["best_checkpoint"] == f"checkpoints/update-{3 * best + 3:08}.npz"
+    assert summary()["best_validation_accuracy"] == accuracies[best]
+    assert "no gain" in outcome.err
+
+    def loss(*flags):
+        return json.loads(cli.ok("evaluate", "run", "--device=cpu", *flags).out)["validation_loss"]
+
+    at_best = pytest.approx(events()[best]["validation_loss"], 1e-5)
+    assert loss("--checkpoint=best") == at_best != loss() == loss("--checkpoint=last")
+    run = ipu_train.load_run("run")
+    probabilities = run.predict("data/val", Path("run", summary()["best_checkpoint"]))
+    assert -np.log(probabilities[np.arange(20), np.arange(20) // 10]).mean() == at_best
+
+    printed = cli.ok("predict", "run", "data/val", "--checkpoint=best", "--top-k=5").out
+    header, *rows = csv.reader(io.StringIO(printed))
+    assert header == ["path", "label", "probability"]
+    expected = -np.sort(-probabilities).ravel()
+    assert [float(row[2]) for row in rows] == pytest.approx(expected, abs=1e-6)
+    assert [row[1] for row in rows[::2]] == [run.classes[x] for x in probabilities.argmax(1)]
+    cli("predict", "run", "data/val", "--top-k=0").refused("--top-k")
+
+    options.update(recalibrate_batches=4, lr_warmup_params="null")
+    assert "finished already" in cli.train(**options, patience=4).err
+    cli.train(**options, patience=5)
+    assert summary()["stopped_at_epoch"] == best + 6
+
+
+def test_a_checkpoint_that_cannot_be_had(cli):
+    cli.train(num_epochs=1)
+    cli.train(num_epochs=1, run_dir="other")
+    for choice, phrase in {
+        "best": "was validated",
+        "bets": "Give best, last or a file",
+        "other/checkpoints/update-00000003.npz": "is not a checkpoint of",
+    }.items():
+        cli("export", "run", "--output=served", "--checkpoint", choice).refused(phrase)
+    shutil.rmtree("run/checkpoints")
+    cli("evaluate", "run", "--checkpoint=last").refused("kept no checkpoint")
+    cli(*short_run(patience=2)).refused("turn validation on")
