@@ -37,16 +37,17 @@ def nested(input_shape, num_classes):
     x = block(input_shape[-1])(images, training=False)
     x = shared(layers.AveragePooling2D(2, name="halve")(shared(x)))
     x = layers.GlobalAveragePooling2D(name="pool")(x * 2 - 1)
-    return keras.Model(images, layers.Softmax()(layers.Dense(num_classes)(x)))
+    return keras.Model([images], [layers.Softmax()(layers.Dense(num_classes)(x))])
 
 
 class Subclassed(keras.Model):
-    """Its head is declared first, and one layer is never called."""
+    """Its head is declared before a layer with as many outputs, and one is never called."""
 
     def __init__(self, num_classes, noise=0.1):
         super().__init__()
         self.head = layers.Dense(num_classes)
         self.body = [layers.Conv2D(16, 3, 2), layers.BatchNormalization(momentum=0.5)]
+        self.body.insert(0, layers.Dense(num_classes))
         self.dropout, self.unused, self.noise = layers.Dropout(0.2), layers.Dense(3), noise
 
     def build(self, input_shape):
@@ -72,14 +73,3 @@ def small(input_shape, num_classes, dropout=0.0, initializer="glorot_uniform"):
     parts = [layers.Conv2D(4, 3, kernel_initializer=initializer), layers.BatchNormalization()]
     parts += [layers.Dropout(dropout), layers.Flatten(), layers.Dense(num_classes)]
     return keras.Sequential([keras.Input(input_shape), *parts])
-
-
-def branching(input_shape, num_classes):
-    """Several layers read each tensor, so its gradient is a sum of many."""
-    images = keras.Input(input_shape)
-    x = layers.Conv2D(16, 3)(images)
-    for _ in range(3):
-        x = layers.LayerNormalization()(x)
-        branches = [layers.Conv2D(16, size, padding="same")(x) for size in (1, 3)]
-        x = x + layers.Add()([*branches, x]) + layers.Activation("gelu")(x) + x * x
-    return keras.Model(images, layers.Dense(num_classes)(layers.GlobalAveragePooling2D()(x)))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any, Dict, Iterator, Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras, keras_api, sublayers
 from ipu_train.model.layers.noise import Noise
@@ -39,7 +41,7 @@ def named_variables(model: keras.Model) -> dict[str, Any]:
 
 
 def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
-    """The layer of that name. Without one, the last layer with a weight for each class."""
+    """The layer of that name. Without one, the last to run with a weight for each class."""
     if name is not None:
         return model.get_layer(name)
     layers = [layer for _, layer in _paths(model, "") if own_weights(layer)]
@@ -51,7 +53,36 @@ def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
             len(x.shape) > 1 and x.shape[-1] == model.output.shape[-1] for x in own_weights(layer)
         )
     ]
-    return (kernels or layers or [None])[-1]
+    return _last_called(model, kernels or layers) if layers else None
+
+
+def _last_called(model: keras.Model, layers: list[Any]) -> keras.layers.Layer:
+    """A subclassed model lists its layers as they were made, which need not be as they run."""
+    outermost = set(map(id, model.layers))
+    if len(layers) == 1 or all(id(layer) in outermost for layer in layers):
+        return layers[-1]
+    called = [layers[-1]]
+
+    def noting(layer: Any, call: Any) -> Any:
+        @functools.wraps(call)
+        def note_and_call(*args: Any, **kwargs: Any) -> Any:
+            called.append(layer)
+            return call(*args, **kwargs)
+
+        return note_and_call
+
+    own_calls = [vars(layer).get("call") for layer in layers]
+    try:
+        for layer in layers:
+            vars(layer)["call"] = noting(layer, layer.call)
+        images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
+        forward = tf.function(lambda x: model(x, training=False), autograph=False)
+        forward.get_concrete_function(images)
+    finally:
+        for layer, call in zip(layers, own_calls):
+            del vars(layer)["call"]
+            vars(layer).update({"call": call} if call else {})
+    return called[-1]
 
 
 def head_names(model: keras.Model, name: str | None) -> list[str]:

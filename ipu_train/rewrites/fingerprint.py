@@ -35,7 +35,7 @@ def fingerprint(architecture: Architecture) -> dict[str, Any]:
     # A deferred batch norm's momentum is in no op of the forward pass.
     momenta = [layer.momentum for layer in all_layers(model) if isinstance(layer, BatchNormIPU)]
     digest.update(repr(momenta).encode())
-    graph = training_graph(model, architecture.name)
+    graph = training_graph(model, architecture.name).as_graph_def()
     _add_nodes(digest, graph.node)
     inner = [_add_nodes(hashlib.sha256(), x.node_def) for x in graph.library.function]
     digest.update("".join(sorted(inner)).encode())
@@ -57,7 +57,7 @@ def is_same_model(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) ->
 
 
 def training_graph(model: keras.Model, name: str) -> Any:
-    """The `GraphDef` of a training forward pass with the model's own losses. It is not run."""
+    """The graph of a training forward pass with the model's own losses. It is not run."""
 
     def forward(images: tf.Tensor, key: tf.Tensor) -> Any:
         with KeyedDraws(0, key).in_force(model):
@@ -68,7 +68,7 @@ def training_graph(model: keras.Model, name: str) -> Any:
         traced = tf.function(forward, autograph=False).get_concrete_function(
             images, tf.TensorSpec((), tf.int64)
         )
-    return traced.graph.as_graph_def()
+    return traced.graph
 
 
 def _add_nodes(digest: Any, nodes: Iterable[Any]) -> str:

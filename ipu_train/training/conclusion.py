@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import textwrap
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -159,11 +160,10 @@ def _save_model(
         if isinstance(error, RunError) or not architecture.spec.is_users_code:
             raise
         log.warning(
-            "Keras cannot save this model as %s (%s). Its weights are kept: use the run with "
-            "--model-name %s.",
+            "Keras cannot save this model as %s (%s). Its weights are kept. To use the run, name "
+            "the code again with --model-name, or with load_run(path, model_name=...).",
             keras_api.MODEL_FILE,
-            " ".join(str(error).split())[:160] or type(error).__name__,
-            architecture.name,
+            textwrap.shorten(str(error), 160, placeholder=" ...") or type(error).__name__,
         )
 
 

@@ -139,6 +139,7 @@ def test_fine_tuning_the_head_in_float16_and_using_the_run(cli, function):
     before, after = weights_of(final_state("first")), weights_of(final_state())
     changed = [key for key in after if not np.array_equal(after[key], before[key])]
     assert [after[key].shape[-1] for key in changed] == [10, 10]
+    assert len(after[changed[0]]) > 1  # Not the first layer, whose input has one channel.
     assert "Worst mistakes" in Path("run/report.html").read_text()
 
     code = ["--model-name", options["model_name"]] * (function == "subclassed")
@@ -266,6 +267,17 @@ MISTAKES = {
 def test_a_mistake_in_the_model_shows_the_users_line(cli, code):
     cli(*short_run(**write_model(code))).refused(*MISTAKES[code])
     assert not Path("run").exists()
+
+
+@needs_keras_3
+def test_a_variable_that_keras_does_not_track_is_refused(cli):
+    code = f"""
+        class Gain(layers.Layer):
+            def build(self, _): self.gain = tf.Variable(1.5)
+            def call(self, x): return x * self.gain
+        build = lambda _, classes: keras.Sequential([Gain(), {HEAD}])
+    """
+    cli(*short_run(**write_model(code))).refused("add_weight")
 
 
 def test_other_ways_to_name_the_code(cli):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ipu_train.errors import UserError, suggestion
-from ipu_train.lazy import keras
+from ipu_train.lazy import keras, tf
 from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
 
 if TYPE_CHECKING:
@@ -94,6 +94,12 @@ def _build(name: str, factory: LayerFactory, images: Tensor, num_classes: int) -
         except UserError as error:  # Keras itself may object, with no line of the user's.
             shown = "" if "\n  " in str(error) else _definition(function)
             raise UserError(f"{error}{shown}") from error.__cause__
+    outputs = tf.nest.flatten(logits)
+    if len(outputs) != 1:
+        raise mistake(
+            f"returned a model with {len(outputs)} outputs. It must give one, the logits."
+        )
+    (logits,) = outputs
     found_shape = tuple(logits.shape) if hasattr(logits, "shape") else None
     if found_shape is None or found_shape[1:] != (num_classes,):
         found = f"outputs of shape {found_shape}" if found_shape else f"a {type(logits).__name__}"
