@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -13,6 +13,7 @@ from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.splits import Split
 from ipu_train.data.transforms.base import BatchTransform, Crop, Stream, Transform
+from ipu_train.data.transforms.mixing import Mix, mix_pairs
 
 _NEVER_ENDING = 2**31 - 1
 
@@ -46,12 +47,20 @@ class TrainingStream:
 
         return self._unbuffered(size, slots, first_update).enumerate().map(number).prefetch(2)
 
+    def undistorted(self) -> TrainingStream:
+        """The same examples, crops and flips, as images like those that inference sees."""
+        return replace(self, transforms=[x for x in self.transforms if not x.distorts])
+
     def _unbuffered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
         length = self.updates_per_epoch * self.global_batch_size
+        # Positions 2k and 2k + 1 mix. A micro-batch of odd size loads the partner that it lacks.
+        lacks_partner = size % 2 == 1 and any(isinstance(x, Mix) for x in self.transforms)
 
         def epoch_requests(epoch: tf.Tensor) -> tf.data.Dataset:
             by_slot = tf.reshape(tf.range(length), [self.updates_per_epoch, -1, size])
             positions = tf.reshape(tf.gather(by_slot, list(slots), axis=1), [-1, size])
+            if lacks_partner:
+                positions = positions[:, :1] // 2 * 2 + tf.range(size + 1)
             indices = positions % self.split.size
             if self.shuffle:
                 keys = tf.random.stateless_uniform(
@@ -61,9 +70,8 @@ class TrainingStream:
 
             def draws(stream: Stream) -> tf.Tensor:
                 seed = self._seed(2 * epoch + 1, stream.number)
-                return tf.gather(
-                    tf.random.stateless_uniform([length, stream.width], seed), positions
-                )
+                shape = [length + lacks_partner, stream.width]
+                return tf.gather(tf.random.stateless_uniform(shape, seed), positions)
 
             drawn = tuple(draws(transform.stream) for transform in self.transforms)
             return tf.data.Dataset.from_tensor_slices((indices, *drawn))
@@ -71,7 +79,17 @@ class TrainingStream:
         first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
         requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
         requests = requests.skip(updates_done * len(slots))
-        return _load(self.split, requests, self.preprocessing, self.transforms, self.num_classes)
+        batches = _load(self.split, requests, self.preprocessing, self.transforms, self.num_classes)
+        if not lacks_partner:
+            return batches
+
+        def without_partner(taken: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+            update = (first_update + taken // len(slots)) % self.updates_per_epoch
+            slot = tf.gather(tf.constant(list(slots), tf.int64), taken % len(slots))
+            first = (update * self.global_batch_size + slot * size) % 2
+            return tuple(tf.gather(x, tf.cast(first, tf.int32) + tf.range(size)) for x in batch)
+
+        return batches.enumerate().map(without_partner)
 
     def _seed(self, purpose: tf.Tensor, stream: int = 0) -> tf.Tensor:
         # A run's seed has 32 bits.
@@ -107,18 +125,22 @@ def _load(
                 return (transform.crop(picture, own, preprocessing), label, *draws)
         return (picture if split.preprocessed else preprocessing(picture), label, *draws)
 
+    @tf.autograph.experimental.do_not_convert
     def transformed(images: tf.Tensor, targets: tf.Tensor, *draws: tf.Tensor) -> tuple[Any, ...]:
         for transform, own in zip(transforms, draws):
             if isinstance(transform, BatchTransform):
                 images, targets = transform.apply(images, targets, own, num_classes)
-        return images, targets
+        mixes = [(x, own) for x, own in zip(transforms, draws) if isinstance(x, Mix)]
+        return mix_pairs(images, targets, mixes, num_classes) if mixes else (images, targets)
 
     requests = _untuned(requests)
-    if split.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
-        return requests.map(lambda *request: transformed(*fetch(*request)))
     threads, size = split.threads or usable_cores(), requests.element_spec[0].shape[0]
+    # Shifts and flips are too cheap to be worth threads.
+    at_once = threads if any(x.distorts for x in transforms) else None
+    if split.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
+        return requests.map(lambda *request: transformed(*fetch(*request)), at_once)
     examples = requests.unbatch().map(fetch, threads, deterministic=True)
-    return examples.batch(size, drop_remainder=True).map(transformed)
+    return examples.batch(size, drop_remainder=True).map(transformed, at_once)
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

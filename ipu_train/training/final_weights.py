@@ -67,7 +67,7 @@ def recalibrated(job: Job, weights: Weights, batches: int) -> Weights:
     model = deferred_classifier(job.architecture, seed=job.stream.seed)
     model_weights.load(model, weights)
     slots = range(job.stream.global_batch_size // size)
-    dataset = job.stream.micro_batches(size, slots).take(batches)
+    dataset = job.stream.undistorted().micro_batches(size, slots).take(batches)
     with keras_api.building_afresh(job.stream.seed):  # The seed fixes any dropout.
         try:
             recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))

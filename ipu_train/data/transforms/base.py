@@ -29,6 +29,8 @@ FLIP, TOP, LEFT, AREA, ASPECT = range(GEOMETRY.width)
 class Transform(abc.ABC):
     title = "Augmentation"
     stream: ClassVar[Stream]
+    #: Whether it makes images unlike any that inference sees.
+    distorts: ClassVar[bool] = False
 
     @abc.abstractmethod
     def is_on(self) -> bool: ...
