@@ -17,14 +17,18 @@ SGD = keras.optimizers.SGD
 
 class Ours:
     batch_norm: Any = ipu_train.BatchNormIPU
+    wrap = staticmethod(ipu_train.wrap_optimizer)
 
     def optimizer(
         self, model: Any, kind: type = SGD, count: int = 1, scaled: bool = False, **settings: Any
     ) -> Any:
         batch = ipu_train.BatchConfig(2, tf.distribute.get_strategy().num_replicas_in_sync, count)
-        return ipu_train.wrap_optimizer(
-            model, kind(**settings), batch, "dynamic" if scaled else None
-        )
+        return self.wrap(model, kind(**settings), batch, "dynamic" if scaled else None)
+
+
+class Prepared(Ours):
+    batch_norm = keras.layers.BatchNormalization
+    wrap = staticmethod(ipu_train.prepare)
 
 
 class Stock(Ours):
@@ -150,10 +154,11 @@ def adam_with_decay(kit: Ours) -> str:
 
 
 def shared(kit: Ours) -> str:
-    """Momentum 0; one layer called on [0, 0] and on [6, 6]"""
-    model = normalizer(kit)
+    """Momentum 0; one layer called on [0, 0] and on [6, 6], in each of two micro-batches"""
+    model = normalizer(kit, count=2)
     branches = tf.constant([[[0.0], [0.0]], [[6.0], [6.0]]])
-    step(model, model.optimizer, lambda: sum(model(x, training=True) for x in branches))
+    for _ in range(2):
+        step(model, model.optimizer, lambda: sum(model(x, training=True) for x in branches))
     return statistics(model.layers[0])
 
 
@@ -218,10 +223,11 @@ def main() -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     warnings.simplefilter("ignore")
-    print(f"| Input | Right | Keras {keras.__version__} | ipu-train |\n|---|---|---|---|")
+    print(f"| Input | Right | Keras {keras.__version__} | `prepare` | `wrap_optimizer` |")
+    print("|---|---|---|---|---|")
     for case, right in CASES.items():
         cells = [str(case.__doc__), right]
-        for kit in (Stock(), Ours()):
+        for kit in (Stock(), Prepared(), Ours()):
             try:
                 result = case(kit)
             except Exception as error:

@@ -92,6 +92,14 @@ def is_exporting() -> bool:
     return bool(save_context.in_save_context())
 
 
+def forget_traces(layer: keras.layers.Layer) -> None:
+    """Makes each of its methods that is a `tf.function` trace its code afresh."""
+    for kind in type(layer).__mro__:
+        for method in vars(kind).values():
+            if isinstance(method, tf.__internal__.function.Function):
+                method._descriptor_cache.pop(layer, None)
+
+
 def model_being_loaded() -> keras.Model | None:
     """The model whose optimizer Keras is restoring, which it does not tell the optimizer."""
     for frame, _ in traceback.walk_stack(None):
@@ -195,5 +203,5 @@ def inert_loss_scale_optimizer() -> type:
 
 TWO_LOSS_SCALES = (
     "This optimizer scales the loss itself, so {other} would be a second owner of the scale. "
-    "Remove it, and choose the scale with add_loss_scaling_to_optimizer."
+    "Remove it, and choose the scale with loss_scaling= or add_loss_scaling_to_optimizer."
 )

@@ -124,7 +124,7 @@ def _can_fuse(layer: Any, inputs: tf.Tensor) -> bool:
     recorder = recorder_of(layer)
     return (
         recorder is not None
-        and recorder.pools_micro_batches
+        and recorder.pools
         and layer._is_plain
         and layer.axis in (-1, 3)  # Keras 2.6 has a list here, and uses the kernel by itself.
         and not layer.synchronized

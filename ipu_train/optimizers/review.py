@@ -32,7 +32,7 @@ def review_fit_by_another_optimizer(recorders: Sequence[Recorder]) -> None:
     """Such an optimizer moves a layer's statistics with its weights, so only if it has some."""
     for recorder in recorders:
         layer = recorder.layer
-        if not (layer.center or layer.scale or recorder.is_empty()):
+        if not (layer.center or layer.scale) and recorder.is_waiting():
             warnings.warn(
                 f"The statistics of layer {layer.name!r} have not moved, since the model is "
                 "prepared and this optimizer is not. Compile with the one that "

@@ -49,22 +49,29 @@ class Statistics:
         sums = self._carried_sums(pairs)
         recorders = self.recorders([variable for _, variable in pairs])
         sums.update({x: x.take() for x in recorders if x.layer.trainable})
-        if self.momentum_of_new_layers is None:
-            new = [layer for layer in map(_layer_of, sums) if _is_untrained(layer)]
-            with tf.init_scope():
-                momenta = [float(tf.identity(self._momentum_of(layer))) for layer in new]
-            self.momentum_of_new_layers = max(momenta, default=0.0)
+        self.note_new_layers([_layer_of(source) for source in sums])
         return list(sums), list(sums.values())
 
-    def move(self, sources: Sequence[Any], sums: Sequence[Any]) -> None:
+    def note_new_layers(self, layers: Sequence[Any]) -> None:
+        if self.momentum_of_new_layers is None:
+            with tf.init_scope():
+                momenta = [self._momentum_of(layer) for layer in layers if _is_untrained(layer)]
+                self.momentum_of_new_layers = max(map(float, momenta), default=0.0)
+
+    def commit(self, sources: Sequence[Any], sums: Sequence[Any]) -> None:
         for source, total in zip(sources, sums):
-            layer = _layer_of(source)
+            momentum = self._momentum_of(_layer_of(source))
             if isinstance(source, Recorder):
-                pooled = source.pooled(total)
+                source.commit(total, momentum)
             else:
-                pooled = pooling.from_sums(total, tf.convert_to_tensor(layer.moving_mean))
+                pooled = pooling.from_sums(total, tf.convert_to_tensor(source.moving_mean))
                 pooled = pooled._replace(count=pooled.count * self._averaged)
-            pooling.move_statistics(layer, pooled, self._momentum_of(layer))
+                pooling.move_statistics(source, pooled, momentum)
+
+    def drop(self, sources: Sequence[Any], sums: Sequence[Any]) -> None:
+        for source, total in zip(sources, sums):
+            if isinstance(source, Recorder):
+                source.drop(total)
 
     def _carried_sums(self, pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
         found: dict[Any, dict[bool, tf.Tensor]] = {}
@@ -93,5 +100,4 @@ def _layer_of(source: Any) -> Any:
 
 
 def _is_untrained(layer: Any) -> bool:
-    with tf.init_scope():
-        return not np.any(keras_api.tf_variable(layer.moving_mean).numpy())
+    return not (layer.built and np.any(keras_api.tf_variable(layer.moving_mean).numpy()))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from ipu_train.compat import (
     all_layers,
     copies_of,
+    forget_traces,
     is_keras_own,
     is_tape_recording,
     keras,
@@ -31,9 +32,10 @@ class Watch:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.updates: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.records_moments = False
-        self.pools_micro_batches = False
+        self._updates: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._records_moments = False
+        self._pools = False
+        self._momentum: float | None = None
         self.is_fitting = False
         self._seen: set[int] = set()
         # What the latest loss is a mean over. It is negative until that is known.
@@ -52,18 +54,29 @@ class Watch:
     def of(cls, model: Any) -> Watch:
         return vars(model).get(_ATTRIBUTE) or cls(model)
 
+    def serve(self, update: Any) -> None:
+        """Takes on a `WeightUpdate`. Once one has had several micro-batches, the model pools."""
+        self._updates.add(update)
+        self._pools |= update.batch.num_micro_batches_per_weight_update > 1
+        self._momentum = update.options.bn_momentum
+        if update.options.prepared_model is not None:
+            self._records_moments = True
+            for layer in all_layers(self.model):
+                forget_traces(layer)
+        self.find_batch_norms()
+
     @tf.autograph.experimental.do_not_convert
     def find_batch_norms(self) -> list[Recorder]:
         """Makes those that are new record their moments, and returns their recorders."""
         found = []
-        for layer in all_layers(self.model) if self.records_moments else ():
+        for layer in all_layers(self.model) if self._records_moments else ():
             is_new = id(layer) not in self._seen
             self._seen.add(id(layer))
             if in_place.can_defer(layer):
                 if recorder_of(layer) is None:
                     found.append(in_place.start_recording(layer))
                 recorder = in_place.start_recording(layer)
-                recorder.pools_micro_batches = self.pools_micro_batches
+                recorder.pools, recorder.momentum = self._pools, self._momentum
                 if layer.built and not keras_api.calls_leave_no_trace():
                     recorder.build()
             elif is_new and in_place.is_batch_norm(layer):
@@ -122,7 +135,7 @@ class Watch:
     def _may_count(self, training: Any) -> bool:
         """Inference has to write no variable, or it could not be exported."""
         is_training = training is True or is_tape_recording()
-        return self.pools_micro_batches and is_training and not keras_api.calls_leave_no_trace()
+        return self._pools and is_training and not keras_api.calls_leave_no_trace()
 
     def _take_batch_sizes(self) -> list[int]:
         """The most examples that a replica has had in a step, and in a call of the model."""
@@ -153,7 +166,11 @@ def _compute_loss(model: Any, compute_loss: Any, args: Any, kwargs: Any) -> Any:
 def _fit(model: Any, fit: Any, args: Any, kwargs: Any) -> Any:
     check_originals(model)
     watch = Watch.of(model)
-    before = {update: update.progress() for update in watch.updates}
+    before = {update: update.progress() for update in watch._updates}
+    norms = [layer for layer in all_layers(model) if recorder_of(layer) and layer.trainable]
+    for update in before if norms else ():
+        # An eager step would move their statistics before the optimizer first sees them.
+        update.statistics.note_new_layers(norms)
     watch._take_batch_sizes()
     watch.is_fitting = True
     try:

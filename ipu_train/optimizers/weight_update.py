@@ -77,10 +77,7 @@ class WeightUpdate:
         if model is None or not self.options.accumulates or is_ipu_strategy():
             return None
         watch = Watch.of(model)
-        watch.updates.add(self)
-        watch.pools_micro_batches |= self.batch.num_micro_batches_per_weight_update > 1
-        watch.records_moments |= self.options.prepared_model is not None
-        watch.find_batch_norms()
+        watch.serve(self)
         return watch
 
     def trained(self, variables: Sequence[Any]) -> list[Any]:
@@ -251,22 +248,23 @@ class WeightUpdate:
                 strategy.extended.call_for_each_replica(
                     lambda: self._optimizer.apply_base_update(given, targets.weights)
                 )
-            self.statistics.move(targets.sources, total.sums)
+            self.statistics.commit(targets.sources, total.sums)
             return True
+
+        def skip() -> bool:
+            self.statistics.drop(targets.sources, total.sums)
+            skips = self.create_scalars().consecutive_skips + 1
+            tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
+            return False
 
         if is_ipu_strategy(strategy):
             statistics = [x for y in targets.sources for x in (y.moving_mean, y.moving_variance)]
             written = [*targets.reached, *self._optimizer.base_state(), *statistics]
             _keep_only_if(finite, written, commit)
         else:
-            tf.cond(finite, commit, self._skip)
+            tf.cond(finite, commit, skip)
         self.create_scalars().record(finite)
         return finite
-
-    def _skip(self) -> bool:
-        skips = self.create_scalars().consecutive_skips + 1
-        tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
-        return False
 
     def _unscaling(self) -> Any:
         if self.options.loss_scale is None:

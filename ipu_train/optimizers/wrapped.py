@@ -35,7 +35,7 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
         if kwargs.get("gradient_accumulation_steps"):
             raise ValueError(
                 "Keras's gradient_accumulation_steps cannot be combined with these wrappers. "
-                "Remove it, set the count in the BatchConfig, and use wrap_optimizer or "
+                "Remove it, set the count in the BatchConfig, and use prepare, wrap_optimizer or "
                 "add_gradient_accumulation_to_optimizer."
             )
         super().__init__(*args, **kwargs)

@@ -142,11 +142,12 @@ def prepare(
     loss_scaling: float | str | None = None,
     bn_momentum: float | None = None,
 ) -> keras.optimizers.Optimizer:
-    """Defers the statistics of a model's batch norms, in place, and returns the optimizer to use.
+    """Changes a model's batch norms in place, and returns the optimizer to train it with.
 
-    That optimizer accumulates gradients, scales the loss, and moves the statistics once per
-    update, towards the pooled moments of the layers' training calls. The model keeps its class, its
-    layers, its lists of weights and the layout of its files. It may be prepared again.
+    That optimizer accumulates gradients, scales the loss, and skips an update that is not finite
+    without a trace. With one micro-batch an update, training is stock Keras's. With more, or with
+    replicas, the statistics move once per update, towards the pooled moments of all its calls.
+    The model keeps its class, its layers, its lists of weights and the layout of its files.
 
     Args:
         model: Any Keras model, built or not. Under an IPU strategy, it needs `BatchNormIPU` layers.

@@ -45,7 +45,7 @@ both_routes = pytest.mark.parametrize("route", [in_place, by_copy])
 
 
 def fit(model, optimizer, inputs=INPUTS, targets=INPUTS, batch_size=4):
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", run_eagerly=True)  # Tracing would take most of the time.
     return model.fit(inputs, targets, batch_size=batch_size, shuffle=False, verbose=0)
 
 
@@ -257,7 +257,7 @@ def penalized(model, loss):
     return gradients_of(model, total)
 
 
-@pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize("compiled", [lambda f: f, pytest.param(tf.function, marks=pytest.mark.slow)], ids=["eager", "graph"])
 @pytest.mark.parametrize("gradients", [clipped, two_losses, penalized])
 @pytest.mark.parametrize("route", [in_place, by_copy, lambda x: in_place(defer_batch_norm(x))])
 def test_a_step_that_computes_with_its_gradients(route, gradients, compiled):
@@ -308,6 +308,12 @@ def test_what_fit_says_at_its_end(route, examples, count, batch_size, notice):
     if notice:
         with pytest.raises(UserWarning, match=notice):
             raise ours[0].message
+
+
+@both_routes
+def test_fit_says_how_much_of_the_initial_statistics_remains(route):
+    with pytest.warns(UserWarning, match="50% of the initial statistics"):
+        fit(*route(keras.Sequential([keras.Input((1,)), Norm(momentum=0.5)])))
 
 
 @pytest.mark.parametrize("wrap", [prepare, wrap_optimizer])
@@ -418,6 +424,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_keras_own_load_model_after_a_mere_import(tmp_path):
     paths = [tmp_path / f"{route.__name__}_{keras_api.MODEL_FILE}" for route in (in_place, by_copy)]
     for route, path in zip((in_place, by_copy), paths):

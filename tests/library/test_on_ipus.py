@@ -120,6 +120,19 @@ def test_the_wrapper_functions_equal_a_cpu_when_the_sdk_sums(device):
     assert_all_close(model.get_weights(), expected.get_weights(), 1e-4)
 
 
+def test_prepare_needs_our_layer_and_then_equals_a_cpu(device):
+    data, batch = batches(*examples(32)), BatchConfig(4, 1, 4)
+    expected = trained(data, keras.optimizers.SGD(0.1, 0.9))
+    with ipu_scope():
+        with pytest.raises(ValueError, match="'norm' has to be an ipu_train.BatchNormIPU"):
+            ipu_train.prepare(small_network(keras.layers.BatchNormalization), "sgd", batch)
+        model = small_network(momentum=0.5)
+        optimizer = ipu_train.prepare(model, keras.optimizers.SGD(0.1, 0.9), batch)
+        model.compile(optimizer, "mse", steps_per_execution=4)
+        model.fit(data, verbose=0)
+    assert_all_close(model.get_weights(), expected.get_weights(), 1e-4)
+
+
 def test_a_model_from_outside_the_scope_is_refused(device):
     model = small_network()
     with ipu_scope(), pytest.raises(ValueError, match="strategy's scope"):

@@ -81,16 +81,16 @@ def trained_by_hand():
     [
         ("eager", 1, "float32"),
         ("graph", 1, "float32"),
-        ("xla", 1, "float32"),
         ("graph", 2, "float32"),
-        ("graph", 1, "mixed_float16"),
+        slow("xla", 1, "float32"),
+        slow("graph", 1, "mixed_float16"),
         slow("eager", 2, "float32"),
         slow("xla", 1, "mixed_float16"),
         slow("graph", 2, "mixed_float16"),
         slow("graph", 1, "mixed_bfloat16"),
     ],
 )
-@pytest.mark.parametrize("driver", ["fit", "loop"])
+@pytest.mark.parametrize("driver", ["fit", slow("loop")])
 def test_every_way_to_train_ends_at_the_same_weights(driver, mode, replicas, policy):
     if not KERAS_3 and (policy == "mixed_bfloat16" or (mode, driver) == ("xla", "fit")):
         pytest.skip("Keras 2.6 has no bfloat16 on a CPU, and no jit_compile in fit")
@@ -125,6 +125,22 @@ def test_every_way_to_train_ends_at_the_same_weights(driver, mode, replicas, pol
     assert_all_close(model.get_weights(), expected, TOLERANCES[policy])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_one_micro_batch_an_update_is_stock_training_that_skips_overflows(jit_compile, policy):
+    keras.mixed_precision.set_global_policy(policy)
+    ours, stock, plain = image_network(), image_network(), SGD(0.1)
+    optimizer = prepare(ours, SGD(0.1), BatchConfig(4, 1, 1), 1)
+    take = tf.function(take_step, jit_compile=jit_compile)
+    for first in range(0, 12, 4):
+        inputs, targets = IMAGES[first : first + 4], TARGETS[first : first + 4]
+        take(ours, optimizer, inputs, targets * np.float32(np.inf))
+        take(ours, optimizer, inputs, targets)
+        take_step(stock, plain, inputs, targets)
+    assert_all_close(ours.get_weights(), stock.get_weights(), TOLERANCES[policy])
+
+
 def test_the_model_keeps_its_classes_layers_weights_and_config():
     def description():
         weights = model.weights, model.trainable_weights, model.non_trainable_weights
@@ -138,20 +154,32 @@ def test_the_model_keeps_its_classes_layers_weights_and_config():
 
 @pytest.mark.parametrize("norm", [Norm, BatchNormIPU])
 @pytest.mark.parametrize("count", [1, 2])
-def test_statistics_move_only_with_an_update_and_an_overflow_leaves_no_trace(norm, count):
+def test_an_overflow_leaves_no_trace(norm, count):
     models = small_network(norm, momentum=0.5), small_network(norm, momentum=0.5)
     batch = BatchConfig(4, 1, count)
     optimizers = [prepare(x, keras.optimizers.Adam(0.1), batch, "dynamic") for x in models]
-    inputs, targets = examples(4)
-    models[0](inputs, training=True)
-    for index in range(count):
-        assert_all_close(models[0].get_weights(), models[1].get_weights(), 0)
-        take_step(models[0], optimizers[0], inputs + (np.inf if index == 0 else 0), targets)
+    for spoiled in range(2):  # The statistics of the first, and only the gradients of the second.
+        for index in range(count):
+            data = examples(4)
+            data[spoiled][0, 0] += np.inf if index == 0 else 0
+            models[0](examples(4, 5)[0], training=True)
+            take_step(models[0], optimizers[0], *data)
+            assert_all_close(models[0].get_weights(), models[1].get_weights(), 0)
     for seed in range(count):
         for model, optimizer in zip(models, optimizers):
             take_step(model, optimizer, *examples(4, seed))
-    assert int(optimizers[0].skipped_updates) == 1
+    assert int(optimizers[0].skipped_updates) == 2
     assert_all_close(models[0].get_weights(), models[1].get_weights(), 0)
+
+
+def test_a_skipped_update_does_not_undo_the_loading_of_weights():
+    model, (inputs, targets) = small_network(Norm), examples(4)
+    optimizer = prepare(model, "sgd", BatchConfig(4, 1, 1))
+    model(inputs, training=True)
+    loaded = [x + 1 for x in model.get_weights()]
+    model.set_weights(loaded)
+    take_step(model, optimizer, inputs, targets * np.inf)
+    assert_all_close(model.get_weights(), loaded, 0)
 
 
 CALLS = {
@@ -166,16 +194,42 @@ CALLS = {
 
 @pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "graph"])
 @pytest.mark.parametrize("how", CALLS)
-def test_each_call_counts_once(how, compiled):
-    layer, parts = Norm(momentum=0.0), [varied((4, 2), seed) for seed in range(2)]
+@pytest.mark.parametrize("count", [slow(1), 2])
+def test_each_call_counts_once(count, how, compiled):
+    layer, parts = Norm(), [varied((4, 2), seed) for seed in range(2)]
     layer.build((None, 2))
-    optimizer = prepare(layer, SGD(0.0), BatchConfig(4, 1, 1))
+    optimizer = prepare(layer, SGD(0.0), BatchConfig(4, 1, count), bn_momentum=0.5)
 
+    @compiled
     def update(a, b):
         step(layer, optimizer, lambda: CALLS[how](lambda x: layer(x, training=True), a, b))
 
-    compiled(update)(*map(tf.constant, parts))
-    assert_statistics(layer, *parts)
+    for _ in range(count):
+        update(*map(tf.constant, parts))
+    expected = np.float64([[0, 0], [1, 1]])
+    for values in parts if count == 1 else [np.concatenate(parts)]:
+        expected = (expected + np.stack([values.mean(0), values.var(0)])) / 2
+    assert_all_close(layer.get_weights()[2:], expected)
+
+
+class Traced(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.norm = Norm(momentum=0.0)
+        self.norm.build((None, 2))
+
+    @tf.function
+    def call(self, inputs, training=None):
+        return self.norm(inputs, training=training)
+
+
+def test_a_call_that_was_traced_before_the_model_was_prepared():
+    model, parts = Traced(), [tf.constant(varied((4, 2), seed)) for seed in range(2)]
+    model(parts[0], training=True)
+    optimizer = prepare(model, SGD(0.0), BatchConfig(4, 1, 2))
+    for part in parts:
+        step(model, optimizer, lambda x=part: model(x, training=True))
+    assert_statistics(model.norm, *parts)
 
 
 def test_statistics_are_accurate_when_the_mean_dwarfs_the_spread():
@@ -259,6 +313,7 @@ def test_a_layer_that_cannot_be_pooled_is_named(make):
         pooled_by(keras.Sequential([make()]), varied((12, 3)))
 
 
+@pytest.mark.slow
 def test_a_synchronized_layer():
     inputs, strategy = varied((16, 3)), two_replicas()
     with strategy.scope():
@@ -341,12 +396,12 @@ Entropy = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_log
     ("loss", "sample_weight"),
     [
         (Entropy, None),
-        (Entropy, SHARES[:, None] * np.ones(3)),
-        pytest.param(lambda: Entropy(ignore_class=1), None, marks=needs_keras_3),
+        slow(Entropy, SHARES[:, None] * np.ones(3)),
+        pytest.param(lambda: Entropy(ignore_class=1), None, marks=[needs_keras_3, pytest.mark.slow]),
         pytest.param(
             lambda: Entropy(reduction="mean_with_sample_weight"),
             SHARES[:, None] * np.ones(3),
-            marks=needs_keras_3,
+            marks=[needs_keras_3, pytest.mark.slow],
         ),
     ],
     ids=["masked", "sample weights", "ignore_class", "mean_with_sample_weight"],
@@ -389,8 +444,9 @@ def test_recalibration_reaches_into_a_subclassed_model_and_leaves_nothing_record
     model(parts[0])
     recalibrate(model, parts[:2])
     assert_statistics(model.block.norm, *parts[:2])
-    optimizer = prepare(model, SGD(0.0), BatchConfig(4, 1, 1))
+    optimizer = prepare(model, SGD(0.0), BatchConfig(4, 1, 2))
     recalibrate(model, parts[1:])
     assert_statistics(model.block.norm, *parts[1:])
-    step(model, optimizer, lambda: model(parts[0], training=True))
+    for _ in range(2):
+        step(model, optimizer, lambda: model(parts[0], training=True))
     assert_statistics(model.block.norm, parts[0])

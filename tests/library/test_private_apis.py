@@ -2,12 +2,13 @@
 
 import inspect
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_train import compat
 from ipu_train.compat import keras, keras_api, optimizer_api
 from ipu_train.compat.common import inert_loss_scale_optimizer
-from tests.support import needs_keras_2, needs_keras_3, two_replicas
+from tests.support import needs_keras_2, needs_keras_3, two_replicas, variable
 
 Optimizer, Scaler = keras.optimizers.Optimizer, keras.mixed_precision.LossScaleOptimizer
 
@@ -97,3 +98,49 @@ def test_a_layer_norm_can_do_without_the_fused_batch_norm():
     keras_api.avoid_fused_batch_norm(layer)
     graph = tf.function(lambda x: layer(x)).get_concrete_function(tf.ones((2, 3))).graph
     assert not [op for op in graph.get_operations() if "FusedBatchNorm" in op.type]
+
+
+def test_a_recording_tape_is_recognized():
+    with tf.GradientTape():
+        assert compat.is_tape_recording()
+    assert not compat.is_tape_recording()
+
+
+def test_an_export_is_recognized(tmp_path):
+    seen, module = [], tf.Module()
+    module.run = tf.function(lambda: seen.append(keras_api.calls_leave_no_trace()), [])
+    tf.saved_model.save(module, str(tmp_path))
+    assert (seen, keras_api.calls_leave_no_trace()) == ([True], False)
+
+
+def test_an_optimizer_is_told_of_the_model_that_is_being_loaded(tmp_path):
+    seen = []
+
+    class Spy(keras.optimizers.SGD):
+        @classmethod
+        def from_config(cls, config, custom_objects=None):
+            seen.append(compat.model_being_loaded())
+            return cls()
+
+    model, path = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), tmp_path / keras_api.MODEL_FILE
+    model.compile(Spy(), "mse")
+    model.save(str(path))
+    assert seen == [keras.models.load_model(str(path), {"Spy": Spy})]
+    assert compat.model_being_loaded() is None
+
+
+def test_a_constraint_can_be_given_to_a_variable_that_exists():
+    layer, constraint = keras.layers.Dense(1), keras.constraints.NonNeg()
+    with two_replicas().scope():
+        layer.build((None, 1))
+    keras_api.set_constraint(layer.bias, constraint)
+    assert layer.bias.constraint is constraint
+
+
+def test_an_optimizers_bookkeeping_is_not_taken_for_settings():
+    optimizer, weight = keras.optimizers.SGD(0.1, 0.9), variable(np.ones(2))
+    before = optimizer_api.settings_outside_config(optimizer)
+    optimizer.apply_gradients([(tf.ones(2), weight)])
+    after = optimizer_api.settings_outside_config(optimizer)
+    assert after.keys() - before.keys() <= {"momentums"}
+    assert all(after[name] is value for name, value in before.items())

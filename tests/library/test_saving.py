@@ -33,7 +33,7 @@ def fit(model, inputs, targets):
     model.fit(inputs, targets, batch_size=4, shuffle=False, verbose=0)
 
 
-@pytest.mark.parametrize(("wrap", "norm"), [(wrap_optimizer, BatchNormIPU), (prepare, Norm)])
+@pytest.mark.parametrize(("wrap", "norm"), [(wrap_optimizer, BatchNormIPU), pytest.param(prepare, Norm, marks=pytest.mark.slow)])
 def test_a_new_process_goes_on_from_partway_through_an_accumulation(tmp_path, wrap, norm):
     inputs, targets = examples(48)
     inputs[0, 0] = np.inf
@@ -113,6 +113,7 @@ def test_plain_keras_loads_a_prepared_models_files(tmp_path):
     assert_all_close(list(np.load(paths[2]).values()), model.get_weights() * 2, 0)
 
 
+@pytest.mark.slow
 def test_a_prepared_model_exports_as_a_saved_model(tmp_path):
     model, inputs = prepared_midway(), examples(4)[0]
     if hasattr(model, "export"):

@@ -93,7 +93,7 @@ def embedding(ready):
     return model
 
 
-@pytest.mark.parametrize("program", [subclassed, transfer_learning, embedding])
+@pytest.mark.parametrize("program", [subclassed, transfer_learning, pytest.param(embedding, marks=pytest.mark.slow)])
 def test_all_weights_agree(program):
     assert_all_close(program(prepared).get_weights(), program(stock).get_weights(), 1e-6)
 
@@ -114,8 +114,7 @@ def test_keras_applications_agree(name):
     assert_all_close(application(name, prepared), application(name, stock), 1e-5)
 
 
-# These programs call a layer several times for one update. Stock Keras takes a momentum step for
-# each call, and `prepare` one for them all.
+# These programs call a layer several times for one update.
 
 
 def gan(ready, compiled):
@@ -130,7 +129,8 @@ def gan(ready, compiled):
             )
         descend(optimizers[1], tape, loss, critic)
         with tf.GradientTape() as tape:
-            fake = critic(generator(noise, training=True), training=True)
+            made = generator(noise, training=True)
+            fake = critic(made, training=True) + critic(made, training=False)
             loss = tf.reduce_mean(tf.nn.softplus(-fake))
         descend(optimizers[0], tape, loss, generator)
 
@@ -182,44 +182,12 @@ def siamese(ready, compiled):
     return [model]
 
 
-class StockWithPooledStatistics:
-    """Leaves the training to Keras, and pools what its batch norms see in float64."""
-
-    def __init__(self, monkeypatch):
-        self.seen, self.statistics, self.patch = {}, {}, monkeypatch.setattr
-
-    def __call__(self, model, optimizer):
-        norms = [x for x in all_layers(model) if isinstance(x, Norm)]
-        for norm in norms:
-            self.seen[norm], self.statistics[norm] = [], np.float64(norm.get_weights()[2:])
-            self.patch(norm, "call", self.spy(norm, norm.call))
-        apply = optimizer.apply_gradients
-        self.patch(optimizer, "apply_gradients", lambda x: (apply(x), self.update(norms)))
-        return optimizer
-
-    def spy(self, norm, call):
-        def spying(inputs, training=None, mask=None):
-            if training:
-                self.seen[norm].append(np.float64(inputs))
-            return call(inputs, training=training)
-
-        return spying
-
-    def update(self, norms):
-        for norm in norms:
-            values, self.seen[norm] = np.concatenate(self.seen[norm]), []
-            moments = np.stack([values.mean(0), values.var(0)])
-            self.statistics[norm] = 0.7 * self.statistics[norm] + 0.3 * moments
-
-
-@pytest.mark.parametrize("compiled", [lambda step: step, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    "compiled",
+    [lambda step: step, pytest.param(tf.function, marks=pytest.mark.slow)],
+    ids=["eager", "graph"],
+)
 @pytest.mark.parametrize("program", [gan, sharpness_aware, siamese])
-def test_trained_weights_agree_and_statistics_pool_the_same_calls(program, compiled, monkeypatch):
-    oracle = StockWithPooledStatistics(monkeypatch)
-    for ours, theirs in zip(program(prepared, compiled), program(oracle, lambda step: step)):
-        assert_all_close(
-            *([x.numpy() for x in model.trainable_weights] for model in (ours, theirs))
-        )
-        for layer, norm in zip(all_layers(ours), all_layers(theirs)):
-            if isinstance(norm, Norm):
-                assert_all_close(layer.get_weights()[2:], oracle.statistics[norm])
+def test_all_weights_agree_after_a_step_of_the_programs_own(program, compiled):
+    for ours, theirs in zip(program(prepared, compiled), program(stock, compiled)):
+        assert_all_close(ours.get_weights(), theirs.get_weights())
