@@ -67,7 +67,7 @@ def shrink_training(monkeypatch, **changes):
 @needs_keras_3
 def test_the_library_example():
     names = {}
-    exec(block_with("wrap_optimizer", "README.md"), names)
+    exec(block_with("ipu_train.prepare", "README.md"), names)
     assert int(names["optimizer"].iterations) == 1024 // 64
     _, _, mean, variance = names["model"].layers[0].get_weights()
     assert (mean.mean(), variance.mean()) == pytest.approx((5, 4), abs=0.8)
