@@ -172,10 +172,11 @@ class Run:
             return score_run(self._directory, self._open(given, checkpoint), settings, split)
 
     def export(self, output: PathLike, checkpoint: PathLike | None = None, **options: Any) -> Path:
-        """Writes a SavedModel from `images` in 0-255, of any size, to `probabilities`.
+        """Writes a model from `images` in 0-255 to `probabilities`, checked against this one.
 
         Args:
-            output: A new or empty folder.
+            output: A new `.onnx` or `.tflite` file, which takes images of the training size. Or a
+                new or empty folder, for a SavedModel, which takes any size, and image files too.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
             **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
 
@@ -183,7 +184,7 @@ class Run:
             The path that was written.
 
         Example:
-            served = tf.saved_model.load(run.export("served"))
+            session = onnxruntime.InferenceSession(run.export("model.onnx"))
         """
         given, path = from_python(options, "Run.export"), Path(output).expanduser()
         with logging_to_stderr():

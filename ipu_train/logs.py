@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 from typing import Iterator
 
@@ -32,3 +33,18 @@ def logging_to_stderr() -> Iterator[None]:
             log.setLevel(logging.INFO)
             stack.callback(log.setLevel, logging.NOTSET)
         yield
+
+
+@contextlib.contextmanager
+def silenced_stderr() -> Iterator[None]:
+    """Also silences C++ code, which writes straight to the file descriptor."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -11,12 +11,19 @@ from ipu_train.cli.parser import FlagParser, path
 def main(argv: Sequence[str]) -> None:
     parser = FlagParser.for_stored_run(
         "export",
-        "--output DIR ",
-        "Writes a SavedModel from `images` in 0-255 to `probabilities`. With --device ipu,\n"
-        "it serves on IPUs, and the options after that one apply. They default to the run's own.",
-        "ipu-train export runs/finetune --output served",
+        "--output PATH ",
+        "Writes a model from `images` in 0-255 to `probabilities`, and checks it against the\n"
+        "trained one. With --device ipu, it is a SavedModel that serves on IPUs, and the options\n"
+        "after that one apply. They default to the run's own.",
+        "ipu-train export runs/finetune --output model.onnx",
     )
-    parser.add_argument("--output", metavar="DIR", type=path, required=True, help="A new folder.")
+    parser.add_argument(
+        "--output",
+        metavar="PATH",
+        type=path,
+        required=True,
+        help="A new .onnx or .tflite file, or a new folder for a SavedModel.",
+    )
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
     output = api.load_run(arguments.run).export(arguments.output, arguments.checkpoint, **given)

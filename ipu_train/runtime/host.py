@@ -7,9 +7,9 @@ import importlib
 import os
 import shlex
 import sys
-import tempfile
 
 from ipu_train.kernels import build
+from ipu_train.logs import silenced_stderr
 from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
 from ipu_train.runtime.settings import RuntimeSettings
 
@@ -33,10 +33,7 @@ def start_tensorflow(
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or "tensorflow" in sys.modules:
         return
     # Some lines are written before that setting is read, straight to the file descriptor.
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    with tempfile.TemporaryFile() as chatter:
-        os.dup2(chatter.fileno(), 2)
+    with silenced_stderr():
         # Loading makes a million objects, all of which stay: searching them for garbage takes
         # seconds, now and again while a graph is traced.
         gc.disable()
@@ -45,8 +42,6 @@ def start_tensorflow(
         finally:
             gc.freeze()
             gc.enable()
-            os.dup2(stderr, 2)
-            os.close(stderr)
 
 
 def _add_poplar_flags(settings: RuntimeSettings, synthetic_data: str | None) -> None:

@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import ipu_train
 from ipu_train.compat import keras
+from ipu_train.compat.common import KERAS_3
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import named_variables, read
 from scripts import options_page
@@ -81,13 +83,25 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     monkeypatch.setattr("ipu_train.model.families.resnet.from_timm", lambda _: weights)
     write_pictures(Path("photos"), ("cat", "dog"), count=20)
     journey = block_with("finetune", "README.md", "sh")
-    train, *others = (shlex.split(line)[1:] for line in journey.splitlines())
+    train, *others, export = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())
     small = flags(image_size=16, num_epochs=1, device="cpu", ckpts_per_epoch=0)
     assert "a new head" in cli.ok(*train, *small).err
-    scores, table, _ = (cli.ok(*command).out for command in others)
+    scores, table = (cli.ok(*command).out for command in others)
     assert list(json.loads(scores)["per_class"]) == ["cat", "dog"]
     assert np.shape([row.split(",") for row in table.splitlines()]) == (21, 3)
-    assert Path("served/saved_model.pb").is_file()
+    if not KERAS_3:
+        cli(*export).refused("onnxruntime")
+        return
+    cli.ok(*export)
+    run, names = ipu_train.load_run("runs/finetune"), {}
+    photo = Image.open("photos/dog/0.png")
+    photo.resize((16, 16)).save("photo.jpg")
+    exec(block_with("onnxruntime", "README.md"), names)
+    assert names["classes"] == ["cat", "dog"]
+    assert names["probabilities"] == pytest.approx(run.predict("photo.jpg")[0], abs=1e-4)
+    photo.resize((90, 60)).save("photo.jpg")
+    exec(block_with("onnxruntime", "README.md"), names)
+    assert names["probabilities"].argmax() == run.predict("photo.jpg").argmax()
 
 
 @needs_keras_3

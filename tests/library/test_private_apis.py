@@ -144,3 +144,10 @@ def test_an_optimizers_bookkeeping_is_not_taken_for_settings():
     after = optimizer_api.settings_outside_config(optimizer)
     assert after.keys() - before.keys() <= {"momentums"}
     assert all(after[name] is value for name, value in before.items())
+
+
+def test_tensorflow_ships_the_schema_of_a_litert_file():
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    assert {"metadata", "buffers", "subgraphs"} <= set(vars(schema.ModelT()))
+    assert {"name", "buffer"} == set(vars(schema.MetadataT()))

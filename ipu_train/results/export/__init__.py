@@ -1,49 +1,72 @@
-"""Exporting a trained model. Each format is a file with `accepts(request)` and `write`."""
+"""Exporting a trained model.
+
+Each format is a file with `SUFFIX`, which is empty for a folder, and `write(request, path)`.
+"""
 
 from __future__ import annotations
 
-import logging
 import os
-import shutil
+import tempfile
 from pathlib import Path
+from types import ModuleType
 
 import tensorflow as tf
 
 from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors
-from ipu_train.results.export import ipu_serving, saved_model
+from ipu_train.results.export import ipu_serving, litert, onnx, saved_model
 from ipu_train.results.export.request import Request
 
-log = logging.getLogger(__name__)
-
-# The first that accepts a request writes it.
-FORMATS = (
-    ipu_serving,
-    saved_model,
-)
+FORMATS = {x.SUFFIX: x for x in (saved_model, onnx, litert)}
+# A SavedModel's folder of such a name would pass for a file of that format.
+_OTHER_SUFFIXES = """
+    .keras .h5 .hdf5 .hdf .pb .pbtxt .ckpt .tfjs .lite .litert .litertlm .tfl .task .ort .onnxtxt
+    .pt .pth .pt2 .pte .ptl .torch .torchscript .jit .safetensors .gguf .ggml .mlmodel .mlmodelc
+    .mlpackage .coreml .engine .trt .plan .uff .popef .caffemodel .pdmodel .mnn .ncnn .rknn .dlc
+    .hef .nnef .pmml .mlir .stablehlo .mar .weights .bin .npy .npz .pkl .pickle .joblib .msgpack
+    .mat .json .xml .yml .yaml .csv .txt .zip .tar .gz .tgz .bz2 .xz .zst .7z
+""".split()
 
 
 def export(request: Request) -> None:
     """Writes the whole export or nothing, and never over anything."""
-    output = request.output
-    if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"--output {output} exists already. Name a new or empty folder.")
-    chosen = next((x for x in FORMATS if x.accepts(request)), None)
-    if chosen is None:
-        raise UserError(
-            f"There is no export to {output.suffix} files. Name a folder, for a SavedModel."
-        )
-    if request.model.architecture.pixel_range:
-        low, high = request.model.architecture.pixel_range
-        log.warning("The export takes pixels from 0 to 255: map %g to 0 and %g to 255.", low, high)
-    target = output.resolve()
-    scratch = target.with_name(f".partial-{os.getpid()}-{target.name}")
+    output, chosen = request.output, _format_of(request)
     try:
         with reporting_write_errors(output):
-            scratch.mkdir(parents=True)
-            chosen.write(request, scratch / target.name)
-            Path(scratch, target.name).replace(target)
+            _refuse_existing(output, chosen)
+            target = output.resolve()
+            existing = next(x for x in target.parents if x.exists())
+            if not existing.is_dir():
+                raise UserError(f"--output {output} lies in {existing}, which is not a folder.")
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=existing) as scratch:
+                written = Path(scratch, f"model{chosen.SUFFIX}")
+                chosen.write(request, written)
+                _refuse_existing(output, chosen)  # Converting may have taken minutes.
+                target.parent.mkdir(parents=True, exist_ok=True)
+                written.replace(target)
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write {output}: {error.message}") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _format_of(request: Request) -> ModuleType:
+    name = request.output.name.lower().rstrip(". ")
+    suffix = next((x for x in (*FORMATS, *_OTHER_SUFFIXES) if x and name.endswith(x)), "")
+    if suffix not in FORMATS:
+        raise UserError(
+            f"There is no export to {suffix} files. End the name in "
+            f"{' or '.join(filter(None, FORMATS))}, or name a folder, for a SavedModel. A Keras "
+            "model is in the run directory already."
+        )
+    if request.runtime.on_ipu and suffix:
+        raise UserError(
+            f"An export for IPUs is a SavedModel, not a {suffix} file. Name a folder, or leave "
+            "--device ipu out."
+        )
+    return ipu_serving if request.runtime.on_ipu else FORMATS[suffix]
+
+
+def _refuse_existing(output: Path, chosen: ModuleType) -> None:
+    is_empty_folder = output.is_dir() and not any(output.iterdir())
+    if os.path.lexists(output) and (chosen.SUFFIX or not is_empty_folder):
+        wanted = "file" if chosen.SUFFIX else "or empty folder"
+        raise UserError(f"--output {output} exists already. Name a new {wanted}.")

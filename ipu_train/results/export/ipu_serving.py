@@ -9,19 +9,16 @@ import tensorflow as tf
 
 from ipu_train.compat import all_layers
 from ipu_train.model import weights as model_weights
-from ipu_train.results.export import saved_model
+from ipu_train.results.export import metadata
 from ipu_train.results.export.request import Request
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.devices import ipu_settings
 
 log = logging.getLogger(__name__)
 
+SUFFIX = ""
 # The compiled loop takes this many requests for each stage before the host starts it again.
 _REQUESTS_PER_STAGE = 64
-
-
-def accepts(request: Request) -> bool:
-    return request.runtime.on_ipu and saved_model.accepts(request)
 
 
 def write(request: Request, folder: Path) -> None:
@@ -58,7 +55,8 @@ def write(request: Request, folder: Path) -> None:
             postprocessing_step=to_probabilities,
             postprocessing_step_signature=[logits],
         )
-    saved_model.write_classes(architecture.classes, folder)
+    metadata.write_assets(architecture, folder)
+    metadata.warn_of_pixel_range(architecture)
     precision = settings.precision
     if precision != "32.32" and all(x.compute_dtype != "float16" for x in all_layers(model)):
         log.warning(
@@ -68,7 +66,8 @@ def write(request: Request, folder: Path) -> None:
         )
         precision = "32.32"
     log.info(
-        "It serves batches of %d image(s) on %d IPU(s), in precision %s.",
+        "It serves batches of %d image(s) on %d IPU(s), in precision %s. Only IPUs can run it, so "
+        "it was not checked against the trained model.",
         size,
         settings.pipeline.ipus_per_replica,
         precision,

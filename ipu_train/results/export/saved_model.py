@@ -2,40 +2,68 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras_api
+from ipu_train.errors import UserError
 from ipu_train.model.architecture import logits_of
+from ipu_train.results.export import metadata
+from ipu_train.results.export.checking import check
+from ipu_train.results.export.decoding import decoded
 from ipu_train.results.export.request import Request
 from ipu_train.rewrites.folded import folded
 
-# A folder of such a name would pass for a file of that format.
-_OTHER_FORMATS = (".onnx", ".tflite")
-
-
-def accepts(request: Request) -> bool:
-    return request.output.suffix.lower() not in _OTHER_FORMATS
+SUFFIX = ""
 
 
 def write(request: Request, path: Path) -> None:
-    architecture, model = request.model.architecture, folded(request.model.keras_model())
-    spec = tf.TensorSpec([None, None, None, architecture.input_shape[-1]], tf.float32, "images")
+    architecture, trained = request.model.architecture, request.model.keras_model()
+    model, shape = folded(trained), list(architecture.input_shape)
+    any_size = tf.TensorSpec([None, None, None, shape[-1]], tf.float32, "images")
 
-    @tf.function(input_signature=[spec], autograph=False)
+    @tf.function(input_signature=[tf.TensorSpec([None, *shape])], autograph=False)
+    def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"probabilities": tf.nn.softmax(logits_of(model, images))}
+
+    @tf.function(input_signature=[any_size], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = logits_of(model, architecture.preprocessing(images))
-        return {"probabilities": tf.nn.softmax(logits)}
+        return classify(architecture.preprocessing(images))
 
+    def read(file: tf.Tensor) -> tf.Tensor:
+        return architecture.preprocessing(decoded(file, shape[-1], architecture.pixel_range))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
+    def serve_bytes(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+        return classify(tf.map_fn(read, image_bytes, fn_output_signature=tf.TensorSpec(shape)))
+
+    _refuse_python_calls(classify.get_concrete_function().graph)
     module = tf.Module()
     module.weights, module.serve = list(map(keras_api.tf_variable, model.variables)), serve
-    tf.saved_model.save(module, str(path), signatures=serve)
-    write_classes(architecture.classes, path)
+    tf.saved_model.save(module, str(path), {"serving_default": serve, "serving_bytes": serve_bytes})
+    metadata.write_assets(architecture, path)
+
+    loaded = tf.saved_model.load(str(path))
+
+    def from_pixels(images: np.ndarray) -> tf.Tensor:
+        return loaded.signatures["serving_default"](images=tf.constant(images))["probabilities"]
+
+    def from_files(images: np.ndarray) -> tf.Tensor:
+        files = tf.stack([tf.io.encode_png(x) for x in images.astype(np.uint8)])
+        return loaded.signatures["serving_bytes"](image_bytes=files)["probabilities"]
+
+    check(architecture, trained, from_pixels, from_files)
+    metadata.warn_of_pixel_range(architecture)
 
 
-def write_classes(classes: Sequence[str], folder: Path) -> None:
-    (folder / "assets.extra").mkdir()
-    (folder / "assets.extra" / "classes.json").write_text(json.dumps(classes))
+def _refuse_python_calls(graph: tf.Graph) -> None:
+    """They would pass the check, since they work in this process."""
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    if any("PyFunc" in node.op for node in (*definition.node, *inner)):
+        raise UserError(
+            "This model calls Python through tf.py_function or tf.numpy_function, which no export "
+            "can hold. Write that step in TensorFlow's operations."
+        )

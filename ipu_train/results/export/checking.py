@@ -1,0 +1,72 @@
+"""Comparing an export's answers with the trained model's, before the export is kept."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.compat import keras
+from ipu_train.errors import RunError
+from ipu_train.model.architecture import Architecture, logits_of
+
+log = logging.getLogger(__name__)
+
+# For probabilities, and for their logarithms, which still differ where a model is all but certain.
+_TOLERANCES = np.array([1e-4, 1e-2])
+_LEAST_PROBABILITY = 1e-30
+# Two sizes show that the export has not fixed one.
+_BATCHES = (slice(0, 1), slice(1, None))
+# A test image is noise of this many cells a side, enlarged.
+_CELLS = (8, 2, 4, 16, 32, 256)
+# As much, relative to a value, as float32 rounding adds up to in a deep network.
+_NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
+
+
+def check(architecture: Architecture, model: keras.Model, *served: Callable[[Any], Any]) -> None:
+    """Each of `served` is a way into the export, from float32 images to probabilities."""
+    images = _test_images(architecture.input_shape)
+    inputs = architecture.preprocessing(tf.constant(images)).numpy()
+
+    def trained(batch: np.ndarray) -> tf.Tensor:
+        return tf.nn.softmax(logits_of(model, batch))
+
+    expected = _answers(trained, inputs)
+    if not np.isfinite(expected).all():
+        raise RunError("The trained model's outputs are not finite, so nothing was exported.")
+    gaps = np.max([_gaps(_answers(serve, images), expected) for serve in served], axis=0)
+    if (gaps <= _TOLERANCES).all():
+        log.info("On %d test images, it is within %.1g of the trained model.", len(images), gaps[0])
+        return
+    # A model with thresholds, such as a spiking one, turns a rounding error into a jump.
+    factors = np.random.default_rng(0).normal(1, _NUDGE, (_NUDGES, *inputs.shape))
+    own = np.max([_gaps(_answers(trained, inputs * x), expected) for x in factors], axis=0)
+    if not (gaps <= np.maximum(_TOLERANCES, _MARGIN * own)).all():
+        raise RunError(
+            f"The export was not kept: its probabilities differ from the trained model's by up to "
+            f"{gaps[0]:.2g}, and their logarithms by {gaps[1]:.2g}. Try another format."
+        )
+    log.warning(
+        "This model is sensitive to rounding: its probabilities move by up to %.1g when pixels "
+        "change by %g%%. The export's differ from them by up to %.1g.",
+        *(own[0], 100 * _NUDGE, gaps[0]),
+    )
+
+
+def _test_images(shape: Sequence[int]) -> np.ndarray:
+    generator = np.random.default_rng(0)
+    noise = [generator.uniform(0, 255, (cells, cells, shape[-1])) for cells in _CELLS]
+    return np.rint([tf.image.resize(x, shape[:2]).numpy() for x in noise])
+
+
+def _answers(serve: Callable[[Any], Any], images: np.ndarray) -> np.ndarray:
+    return np.concatenate([serve(images[part].astype(np.float32)) for part in _BATCHES])
+
+
+def _gaps(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    if found.shape != expected.shape:
+        return np.full(2, np.inf)
+    logarithms = np.log(np.maximum([found, expected], _LEAST_PROBABILITY))
+    return np.array([np.abs(a - b).max() for a, b in ((found, expected), logarithms)])

@@ -1,0 +1,42 @@
+"""What an export says about its input and its output."""
+
+from __future__ import annotations
+
+import json
+import logging
+from pathlib import Path
+
+from ipu_train.model.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+
+def entries(architecture: Architecture) -> dict[str, str]:
+    """Each is a JSON text."""
+    height, width, channels = architecture.input_shape
+    preprocessing = {
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "layout": "NHWC",
+        "input_range": [0, 255],
+        "resize": "squeeze" if architecture.centre_share is None else "centre_crop",
+        "centre_share": architecture.centre_share,
+        "pixel_range": architecture.pixel_range,
+    }
+    return {"classes": json.dumps(architecture.classes), "preprocessing": json.dumps(preprocessing)}
+
+
+def write_assets(architecture: Architecture, saved_model: Path) -> None:
+    folder = saved_model / "assets.extra"
+    folder.mkdir()
+    for name, text in entries(architecture).items():
+        (folder / f"{name}.json").write_text(text)
+
+
+def warn_of_pixel_range(architecture: Architecture) -> None:
+    if architecture.pixel_range:
+        log.warning(
+            "The input `images` takes pixels from 0 to 255: map %g to 0 and %g to 255.",
+            *architecture.pixel_range,
+        )

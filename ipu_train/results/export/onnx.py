@@ -1,0 +1,82 @@
+"""An ONNX file, converted by tf2onnx and checked in ONNX Runtime."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ipu_train.errors import UserError
+from ipu_train.logs import silenced_stderr
+from ipu_train.results.export import fixed_size, metadata
+from ipu_train.results.export.checking import check
+from ipu_train.results.export.request import Request
+
+SUFFIX = ".onnx"
+_OPSET = 17
+
+
+def write(request: Request, path: Path) -> None:
+    try:
+        import onnx
+        import onnxruntime
+        import tf2onnx  # noqa: F401
+    except ImportError:
+        raise UserError(_missing_extra()) from None
+
+    architecture, model = request.model.architecture, request.model.keras_model()
+    serve = fixed_size.traced(architecture, model).serve
+    try:
+        with silenced_stderr():
+            converted = _converted(serve.get_concrete_function())
+            for value in (*converted.graph.input, *converted.graph.output):
+                value.type.tensor_type.shape.dim[0].dim_param = "batch"
+            onnx.helper.set_model_props(converted, metadata.entries(architecture))
+            content = converted.SerializeToString()
+            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Neither library has a class for its errors.
+        raise fixed_size.not_convertible("ONNX", fixed_size.first_line(error)) from None
+    check(architecture, model, lambda images: session.run(["probabilities"], {"images": images})[0])
+    path.write_bytes(content)
+    metadata.warn_of_pixel_range(architecture)
+
+
+def _converted(function: Any) -> Any:
+    import onnx
+    import tf2onnx
+
+    # `convert.from_function` would take a captured constant, as in `Normalization`, for an input.
+    inputs, outputs = [function.inputs[0].name], [function.outputs[0].name]
+    converted, _ = tf2onnx.convert.from_graph_def(
+        tf2onnx.tf_loader.from_function(function, inputs, outputs),
+        "classifier",
+        inputs,
+        outputs,
+        _OPSET,
+        custom_op_handlers={"Erfc": (_erfc, [])},
+        tensors_to_rename={inputs[0]: "images", outputs[0]: "probabilities"},
+    )
+    unknown = {x.op_type for x in converted.graph.node if not onnx.defs.has(x.op_type)}
+    if unknown:
+        raise ValueError(f"tf2onnx does not know {', '.join(sorted(unknown))}")
+    return converted
+
+
+def _missing_extra() -> str:
+    if sys.version_info < (3, 11):
+        return (
+            "ONNX export needs onnxruntime and tf2onnx, which need a newer NumPy and protobuf than "
+            "the Poplar SDK allows. Export this run with Python 3.11 or later, after "
+            'pip install ".[onnx]" in the checkout.'
+        )
+    return 'ONNX export needs an extra: pip install ".[onnx]" in the checkout.'
+
+
+def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+    """The exact GELU uses it, and tf2onnx knows only `Erf`."""
+    one = graph.make_const(f"{name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", list(node.input))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])

@@ -1,0 +1,360 @@
+"""Each export gives `predict`'s probabilities in its own runtime, or is not kept."""
+
+import io
+import json
+import shutil
+import struct
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+from tensorflow.lite.python import schema_py_generated as schema
+
+import ipu_train
+from ipu_train.compat import all_layers, keras
+from ipu_train.compat.common import KERAS_3
+from ipu_train.data.pictures import read_picture
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.families.users_code import NamedFunction
+from ipu_train.model.weights import named_variables, read
+from ipu_train.results.export import Request, checking, export, fixed_size
+from ipu_train.results.export.decoding import decoded
+from ipu_train.results.prediction import Predictor
+from ipu_train.results.trained_model import TrainedModel
+from ipu_train.rewrites.classifier import flat_classifier
+from ipu_train.rewrites.stock import stock
+from tests import own_models
+from tests.commands import SHORT_RUN, settings_of, write_pictures
+from tests.support import ROOT, needs_keras_2, needs_keras_3
+
+CLASSES = ['a "b", é', "red\nline"]
+ONNX = pytest.param("m.onnx", marks=needs_keras_3)
+FILES = [ONNX, "m.tflite"]
+slow = pytest.mark.slow
+layers = keras.layers
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A small ResNet, trained on a folder, so that it classifies the centre of an image."""
+    folder = tmp_path_factory.mktemp("exports")
+    write_pictures(folder / "data", CLASSES)
+    options = {**SHORT_RUN, "dataset": "folder", "dataset_path": folder / "data", "num_epochs": 1}
+    options.update(model_name="cifar_resnet8", image_size=16, run_dir=folder / "run")
+    options.update(global_batch_size=8, cpu_kernels="tensorflow")
+    return ipu_train.train(options.pop("config"), **options)
+
+
+@pytest.fixture
+def stored(cli):
+    """A tiny run, alone in the working directory."""
+    return shutil.copytree(ROOT / "tests/stored" / f"format2_keras{3 if KERAS_3 else 2}", "run")
+
+
+def pictures(count, shape, seed=1):
+    """Noise around a colour that differs between pictures."""
+    generator = np.random.default_rng(seed)
+    colours = generator.integers(0, 156, (count, 1, 1, shape[-1]))
+    return np.uint8(colours + generator.integers(0, 100, (count, *shape)))
+
+
+def untrained(name, size=16, channels=3, norm="batch_norm", pixel_norm="unit", **fields):
+    """With the statistics of some pictures, and no block switched off by a scale of zero."""
+    name = NamedFunction.of(name) if callable(name) else name
+    shape, fields = (size, size, channels), {"centre_share": 7 / 8, **fields}
+    architecture = Architecture(name, shape, tuple("abcde"), {"name": norm}, pixel_norm, **fields)
+    model = stock(flat_classifier(architecture, seed=0))
+    for layer in all_layers(model):
+        if hasattr(layer, "moving_mean"):
+            layer.momentum = 0.0
+        if getattr(layer, "gamma", None) is not None and not layer.gamma.numpy().round(3).any():
+            layer.gamma.assign(np.full(layer.gamma.shape, 0.5, np.float32))
+    model(np.float32(pictures(16, shape, seed=0)), training=True)
+    return TrainedModel(architecture, read(named_variables(model)))
+
+
+def exported(model, name):
+    export(Request(model, Path(name), settings_of(device="cpu").runtime))
+    return Path(name)
+
+
+def interpreter_of(path):
+    if not KERAS_3:
+        return tf.lite.Interpreter(str(path))
+    from ai_edge_litert.interpreter import Interpreter
+
+    return Interpreter(str(path))
+
+
+def answers(path, images):
+    images = np.float32(images)
+    if path.suffix.lower() == ".onnx":
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": images})[0]
+    if path.suffix.lower() == ".tflite":
+        return interpreter_of(path).get_signature_runner()(images=images)["probabilities"]
+    served = tf.saved_model.load(str(path))
+    return served.signatures["serving_default"](images=tf.constant(images))["probabilities"]
+
+
+def metadata_of(path):
+    if path.suffix.lower() == ".onnx":
+        import onnxruntime
+
+        texts = onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map
+    elif path.is_file():
+        with zipfile.ZipFile(path) as archive:
+            texts = {Path(name).stem: archive.read(name) for name in archive.namelist()}
+    else:
+        texts = {x.stem: x.read_text() for x in (path / "assets.extra").iterdir()}
+    return {name: json.loads(text) for name, text in texts.items()}
+
+
+def assert_agrees(path, predict, shape):
+    images = pictures(5, shape)
+    expected = predict(images)
+    assert np.ptp(expected, axis=0).max() > 1e-3
+    for count in (1, 5):
+        np.testing.assert_allclose(answers(path, images[:count]), expected[:count], 0, 1e-4)
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", [*FILES, "served.v2"])
+def test_a_resnet_gives_predicts_probabilities(run, cli, name):
+    path = Path("new", name)
+    assert "of the trained model" in cli.ok("export", run.path, "--output", path).err
+    assert sorted(Path().iterdir()) + sorted(path.parent.iterdir()) == [path.parent, path]
+    assert_agrees(path, run.predict, (16, 16, 3))
+    assert metadata_of(path) == {
+        "classes": CLASSES,
+        "preprocessing": {
+            "height": 16,
+            "width": 16,
+            "channels": 3,
+            "layout": "NHWC",
+            "input_range": [0, 255],
+            "resize": "centre_crop",
+            "centre_share": 0.875,
+            "pixel_range": None,
+        },
+    }
+    if path.suffix == ".tflite":
+        interpreter = interpreter_of(path)
+        (given,), (taken,) = interpreter.get_input_details(), interpreter.get_output_details()
+        assert (given["name"], taken["name"]) == ("images", "probabilities")
+        assert given["shape_signature"].tolist() == [-1, 16, 16, 3]
+        model = schema.ModelT.InitFromObj(schema.Model.GetRootAsModel(path.read_bytes(), 0))
+        table = {x.name: model.buffers[x.buffer].data for x in model.metadata}
+        assert json.loads(bytes(table[b"classes"])) == CLASSES
+    if path.is_dir():
+        shapes = {"a.png": (9, 30, 3), "b.jpg": (70, 41, 3), "c.bmp": (16, 16, 3)}
+        for file, shape in shapes.items():
+            Image.fromarray(pictures(1, shape, shape[0])[0]).save(file)
+        served = tf.saved_model.load(str(path))
+        files = tf.constant([Path(file).read_bytes() for file in shapes])
+        found = served.signatures["serving_bytes"](image_bytes=files)["probabilities"]
+        np.testing.assert_allclose(found, run.predict(list(shapes)), 0, 1e-4)
+
+
+def as_in_applications(input_shape, num_classes):
+    """What converters stumble on in EfficientNet and ConvNeXt."""
+    parts = [layers.Normalization(mean=[0.4, 0.5, 0.6], variance=[0.1, 0.2, 0.3])]
+    parts += [layers.Conv2D(6, 3, groups=3), layers.LayerNormalization(), layers.Activation("gelu")]
+    parts += [layers.GlobalAveragePooling2D(), layers.Dense(num_classes)]
+    return keras.Sequential([keras.Input(input_shape), *parts])
+
+
+def case(name, *marks, **arguments):
+    return pytest.param(name, arguments, marks=marks, id=getattr(name, "__name__", name))
+
+
+@needs_keras_3
+@pytest.mark.parametrize("output", FILES)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        case(as_in_applications),
+        case("toy_model", slow, channels=1, centre_share=None),
+        case("cifar_resnet8", slow, size=224, norm="group_norm", pixel_norm="per_image"),
+        case("resnet18", slow, size=224, pixel_norm="imagenet", symmetric_padding=True),
+        case("resnet50", slow, size=64, norm="group_norm", strided_groups=True),
+        case("wide_resnet16_4", slow, channels=1),
+        case("spiking_resnet", slow, channels=1),
+        case("keras:MobileNetV2", slow, size=96, pixel_norm="none"),
+        case("keras:EfficientNetB0", slow, size=64, channels=1, pixel_norm="none"),
+        case("keras:ConvNeXtTiny", slow, size=32, pixel_norm="none"),
+        case(own_models.excited, slow),
+        case(own_models.nested, slow, channels=1),
+        case(own_models.subclassed, slow),
+        case(own_models.branching, slow),
+    ],
+)
+def test_other_models_give_predicts_probabilities(cli, name, arguments, output):
+    model = untrained(name, **arguments)
+    predictor, shape = Predictor(model), model.architecture.input_shape
+    assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], shape)
+
+
+@pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
+@pytest.mark.parametrize("size", [(4, 4), (28, 28), (75, 75), (224, 224), (24, 40), (40, 24)])
+def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share):
+    preprocessing = Preprocessing(*size, centre_share)
+    images = tf.constant(pictures(2, (*size, 3)), tf.float32)
+    fixed = fixed_size._FixedPreprocessing(preprocessing)
+    np.testing.assert_array_equal(fixed(images), preprocessing(images))
+
+
+@pytest.mark.parametrize("name", [pytest.param("M.ONNX", marks=needs_keras_3), "M.TFLite"])
+def test_the_metadata_has_the_squeeze_and_the_pixel_range(cli, caplog, name):
+    model = untrained("toy_model", 8, 1, centre_share=None, pixel_range=(100.0, 4000.0))
+    found = metadata_of(exported(model, name))["preprocessing"]
+    assert (found["resize"], found["channels"], found["pixel_range"]) == ("squeeze", 1, [100, 4000])
+    assert "map 100 to 0 and 4000 to 255" in caplog.text
+
+
+def image_files():
+    rgba = Image.fromarray(np.random.default_rng(0).integers(0, 256, (11, 14, 4), np.uint8))
+    rgb, deep = rgba.convert("RGB"), np.random.default_rng(1).integers(0, 1 << 16, (11, 14, 4))
+    for mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        yield f"{mode}.png", encoded(rgba.convert(mode), "PNG")
+    yield "few colours.png", encoded(rgb.quantize(4), "PNG")
+    yield "few keyed colours.png", encoded(rgb.quantize(4), "PNG", transparency=2)
+    for mode in ("L", "P", "RGB"):
+        image = rgb.convert(mode)
+        yield f"keyed {mode}.png", encoded(image, "PNG", transparency=image.getpixel((3, 2)))
+    for channels in (1, 2, 3, 4):
+        yield f"deep {channels}.png", tf.io.encode_png(np.uint16(deep[..., :channels])).numpy()
+    for mode in ("L", "RGB"):
+        yield f"{mode}.jpg", encoded(rgb.convert(mode), "JPEG")
+    yield "progressive.jpg", encoded(rgb, "JPEG", progressive=True)
+    for mode in ("L", "P", "RGB", "RGBA"):
+        yield f"{mode}.bmp", encoded((rgba if "A" in mode else rgb).convert(mode), "BMP")
+    yield "frames.gif", encoded(rgb, "GIF", save_all=True, append_images=[rgb.rotate(180)])
+    kinds = ["JPEG", "PNG", *["WEBP"] * KERAS_3]
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif[0x010F], exif[0x0112] = "A camera", orientation
+        for kind in kinds:
+            yield f"turned {orientation}.{kind}", encoded(rgb, kind, exif=exif, lossless=True)
+    little_endian = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x0112, 3, 1, 6, 0)
+    yield "little-endian.jpg", encoded(rgb, "JPEG", exif=little_endian)
+    yield "damaged.jpg", encoded(rgb, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")
+    if KERAS_3:
+        yield "alpha.webp", encoded(rgba, "WEBP", lossless=True)
+        yield "lossy.webp", encoded(rgb, "WEBP")
+
+
+@pytest.mark.parametrize(("channels", "pixel_range"), [(3, None), (1, (9000.0, 50000.0))])
+def test_serving_decodes_a_file_as_predict_does(tmp_path, channels, pixel_range):
+    decode = tf.function(lambda x: decoded(x, channels, pixel_range), autograph=False)
+    differing = []
+    for name, content in image_files():
+        (tmp_path / name).write_bytes(content)
+        expected = read_picture(str(tmp_path / name), 16, channels, pixel_range).pixels
+        if not np.array_equal(decode(tf.constant(content)), expected):
+            differing.append(name)
+    assert not differing
+    for damaged in (b"", b"not an image", content[:30]):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            decode(tf.constant(damaged))
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.H5", "m.pb", "m.pt", "m.onnx.gz", ".keras"])
+def test_a_suffix_never_names_another_format(cli, stored, name):
+    cli("export", stored, "--output", name).refused("There is no export to", ".onnx or .tflite")
+    assert list(Path().iterdir()) == [Path(stored)]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
+def test_a_file_is_not_for_ipus_and_replaces_nothing(cli, stored, name):
+    cli("export", stored, "--output", name, "--device", "ipu").refused("is a SavedModel")
+    Path(name).write_text("mine")
+    Path("empty", name).mkdir(parents=True)
+    Path(f"link{name}").symlink_to("nowhere")
+    for output in (name, f"empty/{name}", f"link{name}"):
+        cli("export", stored, "--output", output).refused("exists already")
+    cli("export", stored, "--output", f"{name}/served").refused("not a folder")
+    assert Path(name).read_text() == "mine"
+
+
+@needs_keras_3
+@pytest.mark.parametrize("module", ["onnx", "onnxruntime", "tf2onnx"])
+def test_a_missing_extra_is_named(cli, stored, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    cli("export", stored, "--output", "new/m.onnx").refused('pip install ".[onnx]"')
+    assert list(Path().iterdir()) == [Path(stored)]
+
+
+@needs_keras_2
+def test_onnx_says_what_the_poplar_stack_lacks(cli, stored):
+    cli("export", stored, "--output", "m.onnx").refused("onnxruntime", "Python 3.11")
+
+
+@pytest.mark.parametrize("name", [*FILES, "served"])
+def test_an_export_that_differs_is_not_kept(cli, stored, monkeypatch, name):
+    def spoiled(model):
+        return keras.Model(model.input, layers.Rescaling(1.0, [0.01, 0.0])(model.output))
+
+    for module in ("fixed_size", "saved_model"):
+        monkeypatch.setattr(f"ipu_train.results.export.{module}.folded", spoiled)
+    outcome = cli("export", stored, "--output", f"new/{name}")
+    assert (outcome.status, list(Path().iterdir())) == (1, [Path(stored)])
+    assert "differ from the trained model's" in outcome.err
+
+
+def test_the_check_sees_through_certainty_and_allows_for_thresholds(caplog):
+    architecture = Architecture("toy_model", (32, 32, 3), "ab", {}, "unit")
+
+    def check(trained, served):
+        def logits(function, images, **_):
+            return tf.stack([function(images), tf.zeros(len(images))], axis=1)
+
+        checking.check(
+            architecture,
+            lambda x, training: logits(trained, x),
+            lambda x: tf.nn.softmax(logits(served, x)),
+        )
+
+    def mean(x):
+        return tf.reduce_mean(tf.cast(x, tf.float32), [1, 2, 3])
+
+    with pytest.raises(ipu_train.RunError, match="not kept"):
+        check(lambda x: mean(x) / 100 + 20, lambda x: mean(x) / 100 + 21)
+    with pytest.raises(ipu_train.RunError, match="not kept"):
+        check(lambda x: mean(x > 128), lambda x: mean(x > 140))
+    with pytest.raises(ipu_train.RunError, match="not finite"):
+        check(lambda x: mean(x) * np.nan, mean)
+    check(lambda x: mean(x > 128), lambda x: mean(x >= 128))
+    assert "sensitive to rounding" in caplog.text
+
+
+def with_layer(function):
+    def build(input_shape, num_classes):
+        parts = [layers.Lambda(function, input_shape), layers.Flatten(), layers.Dense(num_classes)]
+        return keras.Sequential([keras.Input(input_shape), *parts])
+
+    return untrained(build, 4)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_operation_that_a_format_lacks_is_named(cli, name):
+    with pytest.raises(ipu_train.UserError, match=r"cannot be converted.*Digamma.*SavedModel"):
+        exported(with_layer(lambda x: tf.math.digamma(x + 1)), name)
+    assert not list(Path().iterdir())
+
+
+def test_a_saved_model_cannot_hold_python_code(cli):
+    model = with_layer(lambda x: tf.reshape(tf.numpy_function(np.abs, [x], x.dtype), tf.shape(x)))
+    with pytest.raises(ipu_train.UserError, match="calls Python"):
+        exported(model, "served")
