@@ -24,12 +24,15 @@ def example_losses(
         if _are_soft(targets)
         else tf.one_hot(_labels(targets), classes)
     )
-    smoothed = soft * (1 - smoothing) + smoothing / classes
     # Each class's size over the mean size. An empty class counts as one image.
     sizes = np.maximum(class_sizes, 1, dtype=np.float32)
     sizes /= sizes.mean() if len(sizes) else 1
-    adjusted = logits + np.log(sizes) if settings.class_balance == "logits" else logits
-    losses = tf.nn.softmax_cross_entropy_with_logits(smoothed, adjusted)
+    spread: float | np.ndarray = smoothing / classes
+    adjusted = logits
+    if settings.class_balance == "logits":
+        # Spread evenly, it would teach a class that is rarer than `spread` to win on every image.
+        adjusted, spread = logits + np.log(sizes), spread * sizes
+    losses = tf.nn.softmax_cross_entropy_with_logits(soft * (1 - smoothing) + spread, adjusted)
     if settings.class_balance == "weights":
         losses *= tf.reduce_sum(soft / sizes, -1)
     if settings.confidence_penalty:

@@ -88,11 +88,23 @@ def test_balanced_losses(balance, soft):
     )
     shares = targets if soft else np.eye(3)[labels]
     odds = np.exp(np.float64(logits)) * (sizes if balance == "logits" else 1)
-    expected = -((0.9 * shares + 0.1 / 3) * np.log(odds / odds.sum(1, keepdims=True))).sum(1)
+    prior = sizes / 93 if balance == "logits" else 1 / 3
+    expected = -((0.9 * shares + 0.1 * prior) * np.log(odds / odds.sum(1, keepdims=True))).sum(1)
     expected *= shares @ (31 / sizes) if balance == "weights" else 1
     settings = LossSettings(label_smoothing=0.1, class_balance=balance)
     found = objective.example_losses(settings, tf.constant(targets), logits, sizes.tolist())
     assert_all_close([found], [expected])
+
+
+@pytest.mark.parametrize("balance", ["logits", "weights"])
+def test_with_label_smoothing_a_very_rare_class_does_not_win_on_every_image(balance):
+    settings, logits = LossSettings(label_smoothing=0.1, class_balance=balance), tf.zeros((2, 2))
+    for _ in range(50):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            loss = objective.example_losses(settings, tf.range(2), logits, [1000, 5])
+        logits -= 0.1 * tf.sign(tape.gradient(loss, logits))
+    assert np.argmax(logits, 1).tolist() == [0, 1]
 
 
 AVERAGING = {"weight_ema": 0.7, "lr_schedule": "const", "recalibrate_batches": 3}
