@@ -52,7 +52,7 @@ $(VENV)/.requirements-dev: $(VENV)/.requirements requirements-dev.txt
 	touch $@
 
 $(VENV)/.requirements-benchmark: $(VENV)/.requirements
-	$(VENV)/bin/python -m pip install --quiet torch==2.13.0
+	$(VENV)/bin/python -m pip install --quiet torch==2.13.0 scikit-learn==1.9.1
 	touch $@
 
 $(POPLAR_VENV)/.requirements: requirements-poplar.txt
