@@ -257,7 +257,11 @@ def penalized(model, loss):
     return gradients_of(model, total)
 
 
-@pytest.mark.parametrize("compiled", [lambda f: f, pytest.param(tf.function, marks=pytest.mark.slow)], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    "compiled",
+    [lambda f: f, pytest.param(tf.function, marks=pytest.mark.slow)],
+    ids=["eager", "graph"],
+)
 @pytest.mark.parametrize("gradients", [clipped, two_losses, penalized])
 @pytest.mark.parametrize("route", [in_place, by_copy, lambda x: in_place(defer_batch_norm(x))])
 def test_a_step_that_computes_with_its_gradients(route, gradients, compiled):

@@ -397,7 +397,9 @@ Entropy = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_log
     [
         (Entropy, None),
         slow(Entropy, SHARES[:, None] * np.ones(3)),
-        pytest.param(lambda: Entropy(ignore_class=1), None, marks=[needs_keras_3, pytest.mark.slow]),
+        pytest.param(
+            lambda: Entropy(ignore_class=1), None, marks=[needs_keras_3, pytest.mark.slow]
+        ),
         pytest.param(
             lambda: Entropy(reduction="mean_with_sample_weight"),
             SHARES[:, None] * np.ones(3),

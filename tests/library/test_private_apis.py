@@ -122,7 +122,10 @@ def test_an_optimizer_is_told_of_the_model_that_is_being_loaded(tmp_path):
             seen.append(compat.model_being_loaded())
             return cls()
 
-    model, path = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), tmp_path / keras_api.MODEL_FILE
+    model, path = (
+        keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]),
+        tmp_path / keras_api.MODEL_FILE,
+    )
     model.compile(Spy(), "mse")
     model.save(str(path))
     assert seen == [keras.models.load_model(str(path), {"Spy": Spy})]

@@ -93,7 +93,9 @@ def embedding(ready):
     return model
 
 
-@pytest.mark.parametrize("program", [subclassed, transfer_learning, pytest.param(embedding, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "program", [subclassed, transfer_learning, pytest.param(embedding, marks=pytest.mark.slow)]
+)
 def test_all_weights_agree(program):
     assert_all_close(program(prepared).get_weights(), program(stock).get_weights(), 1e-6)
 
