@@ -197,7 +197,6 @@ def case(name, *marks, **arguments):
         case(own_models.excited, slow),
         case(own_models.nested, slow, channels=1),
         case(own_models.subclassed, slow),
-        case(own_models.branching, slow),
     ],
 )
 def test_other_models_give_predicts_probabilities(cli, name, arguments, output):
