@@ -11,6 +11,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+from ipu_train.data import bit_depth
+
 MAX_PIXELS = 250_000_000
 
 # Not EPS, for which Pillow would start Ghostscript.
@@ -29,7 +31,6 @@ _SIGNATURE = re.compile(
     + _HEIF.pattern,
     re.DOTALL,
 )
-_16_BIT_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 # Enough for the decoder's look-ahead and a few lost bytes, but not for a lost part of the image.
 _JPEG_PADDING = bytes(12)
 _END_OF_JPEG = b"\xff\xd9"
@@ -49,34 +50,24 @@ def is_image(entry: os.DirEntry[str]) -> bool:
     return False
 
 
-def open_image(file: IO[bytes], least_side: int) -> tuple[Image.Image, tuple[int, int]]:
-    """The decoded image, and its stored size. A JPEG may be reduced, down to `least_side`."""
+def open_image(
+    file: IO[bytes], least_side: int
+) -> tuple[Image.Image, tuple[int, int], np.ndarray | None]:
+    """The decoded image, its stored size, and its values if they have more than 8 bits.
+
+    A JPEG may be reduced, down to `least_side`.
+    """
     image = _identify(file)
     size = image.size
     if size[0] * size[1] > MAX_PIXELS:
         raise UnreadableError(f"{size[0]} x {size[1]} is over {MAX_PIXELS:,} pixels")
     image.draft(None, (least_side, least_side))
-    has_16_bit_colour = _other_byte_order(image) is not None
     try:
-        image.load()
+        return image, size, bit_depth.load(image, file, lambda: _identify(file))
     except OSError:
         if image.format not in ("JPEG", "MPO"):
             raise
-        image = _with_its_end(file, least_side, "progressive" in image.info)
-    image.info["has_16_bit_colour"] = has_16_bit_colour
-    return image, size
-
-
-def deep_values(image: Image.Image, file: IO[bytes]) -> np.ndarray | None:
-    """The values of an opened image that has more than 8 bits."""
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
-    if not image.info["has_16_bit_colour"]:
-        return None
-    # Pillow keeps the high bytes. Told of the other byte order, it gives the low ones.
-    again = _identify(file)
-    again.tile = _other_byte_order(again)
-    return np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(again)[..., :3]
+        return _with_its_end(file, least_side, "progressive" in image.info), size, None
 
 
 def _identify(file: IO[bytes]) -> Any:
@@ -86,6 +77,7 @@ def _identify(file: IO[bytes]) -> Any:
     try:
         return Image.open(file, formats=[x for x in (*_FORMATS, *by_name) if x in Image.OPEN])
     except Image.UnidentifiedImageError:
+        bit_depth.refuse_unsupported_tiff(file)
         file.seek(0)
         if not _HEIF.match(file.read(12)):
             raise UnreadableError("not an image in a format that can be read") from None
@@ -95,19 +87,6 @@ def _identify(file: IO[bytes]) -> Any:
         raise UnreadableError('it needs the extra: pip install ".[heic]" in the checkout') from None
     file.seek(0)
     return HeifImageFile(file)
-
-
-def _other_byte_order(image: Any) -> list[Any] | None:
-    """The tiles of an image with 16-bit colour, changed to read it in the other byte order."""
-    tiles = []
-    for tile in image.tile if image.format in ("PNG", "TIFF") else ():
-        mode, *rest = (tile[3],) if isinstance(tile[3], str) else tile[3]
-        match = _16_BIT_COLOUR.fullmatch(mode)
-        if not match:
-            return None
-        fields = (*tile[:3], (match[1] + ("L" if match[2] == "B" else "B"), *rest))
-        tiles.append(getattr(tile, "_make", tuple)(fields))
-    return tiles or None
 
 
 def _with_its_end(file: IO[bytes], least_side: int, is_progressive: bool) -> Image.Image:

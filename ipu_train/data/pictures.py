@@ -14,8 +14,8 @@ from typing import IO, Mapping, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from ipu_train.data.image_formats import UnreadableError, deep_values, open_image
-from ipu_train.data.pixel_range import NO_LEVELS, PixelRange, levels_of, to_8_bits
+from ipu_train.data.image_formats import UnreadableError, open_image
+from ipu_train.data.pixel_range import Levels, PixelRange, levels_of, to_8_bits
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import digest
 
@@ -28,12 +28,12 @@ _READ_BY_FORMAT_1 = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 
 class Facts(NamedTuple):
-    """What is known of an image once it is read. `levels` are those of `pixel_range.levels_of`."""
+    """What is known of an image once it is read."""
 
     digest: int
     pixel_digest: int
     size: tuple[int, int]
-    levels: tuple[float, ...]
+    levels: Levels
     format_1_read_it: bool
 
 
@@ -94,9 +94,8 @@ def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
 def _decode(path: str, side: int, channels: int, pixel_range: PixelRange | None) -> Picture:
     try:
         with open(path, "rb") as file:
-            image, size = open_image(file, side)
+            image, size, values = open_image(file, side)
             is_old = image.format in _READ_BY_FORMAT_1 and "was_mended" not in image.info
-            values = deep_values(image, file)
             shown = as_shown(image if values is None else _narrowed(image, values, pixel_range))
             file_digest = _file_digest(file)
     except _TOO_LARGE_FOR_PILLOW:
@@ -109,7 +108,8 @@ def _decode(path: str, side: int, channels: int, pixel_range: PixelRange | None)
         shown = shown.resize(reduced, Image.Resampling.LANCZOS, reducing_gap=3)
     pixels = np.asarray(shown if channels == 3 else shown.convert("L"))
     content = pixels if values is None else np.ascontiguousarray(values, np.float32)
-    levels = NO_LEVELS if values is None else levels_of(values)
+    lost_bits = bool(image.info.get("lost_bits"))
+    levels = Levels(lost_bits=lost_bits) if values is None else levels_of(values)
     facts = Facts(file_digest, digest([b"%d" % len(content), content]), size, levels, is_old)
     return Picture(pixels.reshape(-1, shown.width, channels), facts)
 
@@ -123,6 +123,9 @@ def _narrowed(image: Image.Image, values: np.ndarray, bounds: PixelRange | None)
     narrow = Image.fromarray(to_8_bits(values, bounds))
     if image.mode == "RGBA":
         narrow.putalpha(image.getchannel("A"))
+    elif "transparency" in image.info:
+        is_opaque = (np.atleast_3d(values) != image.info["transparency"]).any(-1)
+        narrow.putalpha(Image.fromarray(is_opaque))
     # Pillow has turned a TIFF upright by now.
     kept = ("icc_profile", *["exif"] * (image.format != "TIFF"))
     narrow.info = {key: image.info[key] for key in kept if key in image.info}

@@ -7,7 +7,8 @@ type would leave a thermal or 12-bit image nearly flat.
 from __future__ import annotations
 
 import logging
-from typing import Tuple
+from math import nan
+from typing import Any, NamedTuple, Tuple
 
 from ipu_train.lazy import np
 
@@ -15,37 +16,56 @@ log = logging.getLogger(__name__)
 
 #: The values that become black and white.
 PixelRange = Tuple[float, float]
-#: The levels of an 8-bit image.
-NO_LEVELS = (float("nan"),) * 4
 
 _BULK_PERCENTILES = (0.5, 99.5)
 _SAMPLED_VALUES = 1 << 16
 _FEWEST_LEVELS = 8
 
 
-def levels_of(values: np.ndarray) -> tuple[float, ...]:
-    """An image's least value, the bounds of its bulk, and its greatest value."""
+class Levels(NamedTuple):
+    """The values that an image spans. One that is decoded to 8 bits has only `lost_bits`.
+
+    `low` and `high` bound the bulk of its values. The `inner_` fields leave out the least value or
+    the greatest, however many pixels have it, since it may mark missing data.
+    """
+
+    least: Any = nan
+    low: Any = nan
+    high: Any = nan
+    most: Any = nan
+    inner_least: Any = nan
+    inner_low: Any = nan
+    inner_high: Any = nan
+    inner_most: Any = nan
+    lost_bits: Any = False
+
+
+def levels_of(values: np.ndarray) -> Levels:
     # GIS tools mark missing data by the largest floats.
     finite = values[np.abs(np.nan_to_num(values, nan=np.inf)) < 1e38]
-    if not finite.size:
-        return (0.0,) * 4
-    bulk = np.percentile(finite[:: finite.size // _SAMPLED_VALUES | 1], _BULK_PERCENTILES)
-    return float(finite.min()), float(bulk[0]), float(bulk[1]), float(finite.max())
+    least, _, _, most = whole = _span(finite if finite.size else np.zeros(1))
+    if least == most:
+        return Levels(*whole, *whole)
+    return Levels(*whole, *_span(finite[finite > least])[:2], *_span(finite[finite < most])[2:])
 
 
-def range_of(levels: np.ndarray) -> PixelRange | None:
-    """From a row of `levels_of` for each image. None if all have 8 bits.
+def range_of(rows: np.ndarray) -> PixelRange | None:
+    """From a row of `Levels` for each image. None if all have 8 bits.
 
-    It covers every value, except that a stuck pixel or a blank frame cannot stretch it far.
+    It covers every value, except that a stuck pixel, a blank frame or a value that marks missing
+    data cannot stretch it far.
     """
-    levels = _deep(levels)
-    if not len(levels):
+    levels = _deep(rows)
+    if not len(levels.least):
         return None
-    least, most = levels[:, 0].min(), levels[:, 3].max()
-    varied = levels[levels[:, 1] < levels[:, 2]]
-    if len(varied) > len(levels) / 2:
-        low, high = varied[:, 1].min(), varied[:, 2].max()
-        least, most = max(least, 2 * low - high), min(most, 2 * high - low)
+    least, most = levels.least.min(), levels.most.max()
+    is_varied = levels.low < levels.high
+    if is_varied.mean() > 0.5:
+        # Only the whole data set's extremes are left out, so they stay apart from all other values.
+        low = np.where(levels.least == least, levels.inner_low, levels.low)[is_varied].min()
+        high = np.where(levels.most == most, levels.inner_high, levels.high)[is_varied].max()
+        if low < high:
+            least, most = max(least, 2 * low - high), min(most, 2 * high - low)
     return float(least), float(most if most > least else least + 1)
 
 
@@ -55,25 +75,34 @@ def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
         return (values >> 8).astype(np.uint8)
     usual_white = 65535 if values.dtype.kind != "f" else 1 if np.nanmax(values) <= 1 else 255
     low, high = pixel_range or (0, usual_white)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         scaled = np.nan_to_num((values.astype(np.float64) - low) * (255 / (high - low)))
     return np.clip(np.rint(scaled), 0, 255).astype(np.uint8)
 
 
-def warn_of_lost_levels(levels: np.ndarray, pixel_range: PixelRange | None) -> None:
-    levels = _deep(levels)
-    if not len(levels):
+def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> None:
+    cut, levels = _columns(rows).lost_bits.sum(), _deep(rows)
+    if cut:
+        log.warning(
+            "%d image(s) have more than 8 bits, but Pillow gives only the top 8, and no pixel "
+            "range applies to them. To keep all bits, save them as 16-bit PNG.",
+            cut,
+        )
+    if not len(levels.least):
         return
     if pixel_range is None:
         log.warning(
             "%d image(s) have more than 8 bits, but the run has no pixel range for them. They are "
             "scaled by the usual range of their number type.",
-            len(levels),
+            len(levels.least),
         )
         return
     low, high = pixel_range
-    kept = (np.clip(levels[:, 3], low, high) - np.clip(levels[:, 0], low, high)) / (high - low)
-    flat = (255 * kept < _FEWEST_LEVELS) & (levels[:, 0] < levels[:, 3])
+    has_inner = levels.inner_least < levels.inner_most
+    darkest = np.where(has_inner, levels.inner_least, levels.least)
+    brightest = np.where(has_inner, levels.inner_most, levels.most)
+    kept = (np.clip(brightest, low, high) - np.clip(darkest, low, high)) / (high - low)
+    flat = (255 * kept < _FEWEST_LEVELS) & (darkest < brightest)
     if flat.any():
         log.warning(
             "%d image(s) keep fewer than %d grey levels in the pixel range from %g to %g. To train "
@@ -82,6 +111,16 @@ def warn_of_lost_levels(levels: np.ndarray, pixel_range: PixelRange | None) -> N
         )
 
 
-def _deep(levels: np.ndarray) -> np.ndarray:
-    levels = np.reshape(levels, (-1, 4))
-    return levels[~np.isnan(levels[:, 0])]
+def _span(values: np.ndarray) -> tuple[float, float, float, float]:
+    sample = values[:: values.size // _SAMPLED_VALUES | 1].astype(np.float64)
+    low, high = np.percentile(sample, _BULK_PERCENTILES)
+    return float(values.min()), float(low), float(high), float(values.max())
+
+
+def _columns(rows: np.ndarray) -> Levels:
+    return Levels(*np.reshape(rows, (-1, len(Levels._fields))).T)
+
+
+def _deep(rows: np.ndarray) -> Levels:
+    levels = _columns(rows)
+    return Levels(*(column[~np.isnan(levels.least)] for column in levels))

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from ipu_train.cpu import usable_cores
 from ipu_train.data.image_formats import UnreadableError
 from ipu_train.data.pictures import Picture, least_side, read_picture
+from ipu_train.data.pixel_range import Levels
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
 from ipu_train.runs.data_record import digest
@@ -26,7 +27,7 @@ FACTS = np.dtype(
         ("digest", "u8"),
         ("pixel_digest", "u8"),
         ("size", "i4", 2),
-        ("levels", "f8", 4),
+        ("levels", "f8", len(Levels._fields)),
         ("format_1_read_it", "?"),
         ("stamp", "u8"),
     ]

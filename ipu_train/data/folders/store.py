@@ -39,7 +39,7 @@ class PictureStore:
 
     def offer(self, index: int, picture: Picture) -> None:
         """Keeps an image that was just checked, unless it has to wait for the pixel range."""
-        if np.isnan(picture.facts.levels[0]) and self._used < self._budget:
+        if np.isnan(picture.facts.levels.least) and self._used < self._budget:
             self._keep(index, picture.pixels)
 
     def read(self, index: int, digest: int, pixel_range: PixelRange | None) -> np.ndarray:

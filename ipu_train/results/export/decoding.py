@@ -8,7 +8,7 @@ from ipu_train.data.pixel_range import PixelRange
 
 # Pillow's weights for turning colour into grey, in 65,536ths.
 _LUMA = (19595, 38470, 7471)
-_PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY, _PNG_GREY_ALPHA = 24, 25, 0, 4
+_PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY = 24, 25, 0
 _BMP_HEADER, _BMP_DEPTH, _BMP_COMPRESSION, _BMP_ALPHA_MASK = 14, 28, 30, 69
 _ORIENTATION_TAG, _EXIF_ENTRY, _LONGEST_EXIF = 0x0112, 12, 1 << 16
 
@@ -43,8 +43,8 @@ def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
         values = tf.cast(tf.io.decode_png(file, 4, tf.uint16), tf.float64)
         low, high = pixel_range or (0, 65535)
         scaled = tf.clip_by_value(tf.round((values - low) * (255 / (high - low))), 0, 255)
-        # Pillow keeps only the high bytes of opacity, and of grey that comes with it.
-        is_scaled = tf.not_equal(kind, _PNG_GREY_ALPHA) if pixel_range else kind == _PNG_GREY
+        # Opacity keeps its high byte. Without a range, so does all but plain grey.
+        is_scaled = (kind == _PNG_GREY) | bool(pixel_range)
         return tf.cast(tf.where(is_scaled & (tf.range(4) < 3), scaled, values // 256), tf.uint8)
 
     # Asked for opacity that a file of under 8 bits lacks, TensorFlow makes it nearly transparent.

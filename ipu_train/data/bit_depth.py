@@ -1,0 +1,189 @@
+"""Getting the stored values of an image of more than 8 bits out of Pillow.
+
+Pillow decodes such a file well, but may then unpack the bytes in the wrong order or keep only the
+high ones. An image's tiles name the raw mode that it unpacks by, so we correct that before loading.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import IO, Any, Callable
+
+import numpy as np
+from PIL import Image, TiffImagePlugin
+from PIL.ExifTags import Base as Tag
+
+_16_BIT_COLOUR = re.compile(r"((?:RGB[AX]?|[RGBA]);16)([BLN])")
+_16_BIT_GREY_ALPHA = "LA;16B"
+_SIGNED, _FLOAT = 2, 3
+_JPEG_2000_START, _JPEG_2000_DEPTH = b"\xff\x4f\xff\x51", 42
+_AVIF_HIGH_DEPTH = re.compile(rb"av1C\x81.[\x40-\x7f\xc0-\xff]", re.DOTALL)
+_REMEDY = (
+    "Save it as a PNG or TIFF with grey or interleaved RGB of 8 or 16 unsigned bits, or as a TIFF "
+    "with one channel of 32-bit floats"
+)
+
+
+class UnsupportedError(Exception):
+    def __init__(self, kind: str) -> None:
+        super().__init__(f"Pillow cannot give the values of {kind}. {_REMEDY}")
+
+
+def load(image: Any, file: IO[bytes], reopen: Callable[[], Any]) -> np.ndarray | None:
+    """Loads an image that was just opened. Gives its values if they have more than 8 bits.
+
+    Where only 8 of those are to be had, it gives none and sets `image.info["lost_bits"]`.
+    """
+    bits, is_signed = _stored_depth(image, file)
+    if image.format == "JPEG2000" and bits > (16 if image.mode.startswith("I") else 8):
+        # The brightest values would overflow to black.
+        raise UnsupportedError(
+            f"a JPEG 2000 with {len(image.getbands())} channel(s) of {bits} bits"
+        )
+    _correct_tiles(image)
+    is_unpacked = bits > 8 and image.format in ("PNG", "PPM", "TIFF")
+    raw_modes = [_raw_mode(tile) for tile in image.tile] if is_unpacked else []
+    try:
+        image.load()
+    except ValueError as error:
+        if image.format == "TIFF" and "raw mode" in str(error):
+            raise UnsupportedError(_described(image.tag_v2)) from None
+        raise
+    if image.mode.startswith(("I", "F")):
+        return _grey_values(image, bits, is_signed)
+    if raw_modes == [_16_BIT_GREY_ALPHA]:
+        again = reopen()
+        _set_raw_modes(again, lambda _: "RGBA")  # This gives each of a pixel's four bytes.
+        return np.asarray(again).view(">u2")[..., :1].repeat(3, -1).astype(np.uint16)
+    if raw_modes and all(map(_16_BIT_COLOUR.fullmatch, raw_modes)) and _obeys_raw_modes(image):
+        again = reopen()
+        _correct_tiles(again)
+        _set_raw_modes(again, lambda x: x[:-1] + ("L" if x.endswith("B") else "B"))
+        # In the other byte order, the bytes that Pillow keeps are the low ones.
+        return np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(again)[..., :3]
+    if image.format == "TIFF" and is_signed:
+        image.paste(image.point(lambda value: value ^ 128))
+    image.info["lost_bits"] = bits > 8
+    return None
+
+
+def refuse_unsupported_tiff(file: IO[bytes]) -> None:
+    """For a file that Pillow does not identify. Says what it holds, if it is a whole TIFF."""
+    try:
+        file.seek(0)
+        header = file.read(8)
+        tags = TiffImagePlugin.ImageFileDirectory_v2(
+            header + file.read(8 * (header[2] == ord("+")))
+        )
+        file.seek(tags.next)
+        tags.load(file)
+        kind = _described(tags) if Tag.ImageWidth in tags else None
+    except Exception:  # Pillow's parsers fail on a damaged header in many ways.
+        return
+    if kind:
+        raise UnsupportedError(kind)
+
+
+def _stored_depth(image: Any, file: IO[bytes]) -> tuple[int, bool]:
+    """The bits of a sample in the file, and whether it is a signed integer."""
+    if image.format == "TIFF":
+        bits, kind = _tiff_sample(image.tag_v2)
+        return bits, kind == _SIGNED
+    if image.format == "PNG":
+        return 16 if any(";16" in _raw_mode(tile) for tile in image.tile) else 8, False
+    if image.format == "PPM":
+        return 16 if _ppm_white(image) > 255 else 8, False
+    if image.format not in ("JPEG2000", "AVIF", "SGI"):
+        return image.info.get("bit_depth", 8), False
+    place = file.tell()
+    file.seek(0)
+    data = file.read()
+    file.seek(place)
+    if image.format == "JPEG2000":
+        depth = data[data.index(_JPEG_2000_START) + _JPEG_2000_DEPTH]
+        return depth % 128 + 1, depth >= 128
+    if image.format == "AVIF":
+        return 10 if _AVIF_HIGH_DEPTH.search(data.partition(b"mdat")[0]) else 8, False
+    return 8 * data[3], False
+
+
+def _grey_values(image: Image.Image, bits: int, is_signed: bool) -> np.ndarray:
+    values = np.asarray(image)
+    if image.format == "JPEG2000":  # Pillow has shifted them to fill 16 unsigned bits.
+        return (values.astype(np.int32) - is_signed * 2**15) >> max(16 - bits, 0)
+    if image.format == "TIFF" and image.mode == "I" and not is_signed:
+        return values.view(np.uint32)
+    return values
+
+
+def _correct_tiles(image: Any) -> None:
+    if image.format == "TIFF":
+        _correct_tiff(image)
+    elif image.format == "PPM" and _ppm_white(image) > 255:
+        # Pillow would stretch the values from the file's white to its own.
+        codec, extent, offset, _ = tile = image.tile[0]
+        if codec == "ppm":
+            image.tile = [_like(tile, "raw", extent, offset, f"{image.mode};16B")]
+        elif image.mode == "I":
+            image.tile = [_like(tile, codec, extent, offset, (_raw_mode(tile), 65535))]
+
+
+def _correct_tiff(image: Any) -> None:
+    tags, is_grey = image.tag_v2, image.mode in ("L", "I", "F", "I;16", "I;16B")
+    bits, _ = _tiff_sample(tags)
+    has_more_channels = is_grey and tags.get(Tag.SamplesPerPixel, 1) > 1
+    if has_more_channels or (_is_planar(tags) and image.mode in ("LA", "La", "PA")):
+        raise UnsupportedError(_described(tags))
+    # libtiff, which decodes whatever is compressed, hands over the machine's own byte order.
+    order = "N" if image.use_load_libtiff else "B" if tags.prefix == b"MM" else "L"
+    if image.mode in ("I", "F"):
+        kind = "F" if image.mode == "F" else "S"
+        _set_raw_modes(image, lambda _: f"{image.mode};{bits}{order.strip('L')}{kind}")
+    elif _is_planar(tags) and bits == 16 and not image.use_load_libtiff:
+        _set_raw_modes(image, lambda band: image.mode if is_grey else f"{band};16{order}")
+
+
+def _obeys_raw_modes(image: Any) -> bool:
+    """Compressed planes are unpacked in one way, whatever the tile says."""
+    return not (image.format == "TIFF" and image.use_load_libtiff and _is_planar(image.tag_v2))
+
+
+def _is_planar(tags: Any) -> bool:
+    return tags.get(Tag.PlanarConfiguration) == 2
+
+
+def _tiff_sample(tags: Any) -> tuple[int, int]:
+    return max(tags.get(Tag.BitsPerSample, (1,))), max(tags.get(Tag.SampleFormat, (1,)))
+
+
+def _described(tags: Any) -> str:
+    (bits, kind), count = _tiff_sample(tags), tags.get(Tag.SamplesPerPixel, 1)
+    numbers = {_SIGNED: "signed integers", _FLOAT: "floats"}.get(kind, "unsigned integers")
+    is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
+    return (
+        f"a {'big-endian ' * (tags.prefix == b'MM')}TIFF with {count} "
+        f"{'planar ' * (count > 1 and _is_planar(tags))}{'grey ' * is_grey}channel(s) of "
+        f"{bits}-bit {numbers}"
+    )
+
+
+def _ppm_white(image: Any) -> int:
+    """The stored value of white, if Pillow is going to scale by it."""
+    codec, _, _, arguments = image.tile[0]
+    return arguments[-1] if codec != "raw" and image.mode != "1" else 255
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile[3] if isinstance(tile[3], str) else str(tile[3][0])
+
+
+def _set_raw_modes(image: Any, changed: Callable[[str], str]) -> None:
+    image.tile = [
+        _like(x, *x[:3], (changed(_raw_mode(x)), *(() if isinstance(x[3], str) else x[3][1:])))
+        for x in image.tile
+    ]
+
+
+def _like(tile: Any, *fields: Any) -> Any:
+    """A tile is a plain tuple in Pillow 10, and a named one since."""
+    return getattr(tile, "_make", tuple)(fields)
