@@ -70,6 +70,17 @@ def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
     return replace(data, train=nothing, validation=data.train, sources=("", data.sources[0]))
 
 
+def missing_from(data: ImageData, record: DataRecord) -> int:
+    """How many of the run's validation images are not among those that `data` offers to score."""
+    offered, wanted = (
+        contents_of(data.validation if data.is_split else data.train),
+        record.validation,
+    )
+    # The second count notices that one of several copies is gone.
+    gone = (~wanted.are_among(offered.all_digests)).sum()
+    return int(max(gone, len(wanted.labels) - offered.are_among(wanted.all_digests).sum()))
+
+
 def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
     train, validation, none = (
         contents_of(data.train),
@@ -82,6 +93,7 @@ def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
         data.is_held_out,
         np.setdiff1d(earlier.trained, train.all_digests) if earlier else none,
         np.setdiff1d(earlier.held_out, validation.all_digests) if earlier else none,
+        earlier is not None and earlier.has_unknown_origin,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import logging
@@ -20,7 +21,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 KEEP_LAST = 3
-NAME = re.compile(r"update-(\d+)\.npz")
+# Just the names that `path_in` gives. A file such as update-1.npz is the user's.
+NAME = re.compile(r"update-(\d{8}|[1-9]\d{8,})\.npz")
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError),
     *(TypeError, ValueError, RuntimeError),
@@ -104,6 +106,8 @@ class Checkpoint:
             path = path_in(folder, self.update)
             if path.exists() and is_another_runs(path, self.run_id):
                 raise RunError(f"Another run has written {path}. Give each run its own folder.")
+            if is_renamed(path, self.update):
+                raise RunError(f"{path} is a copy of another checkpoint. Give it another name.")
             with replacing(path) as partial:
                 partial.write_bytes(data)
 
@@ -125,6 +129,14 @@ def is_another_runs(path: Path, run_id: str | None, trusts_unmarked: bool = True
     except DamagedCheckpointError:
         return not trusts_unmarked
     return owner != run_id or (owner is None and not trusts_unmarked)
+
+
+def is_renamed(path: Path, update: int) -> bool:
+    """Whether a checkpoint has the name of an `update` that is not its own."""
+    try:
+        return read_header(path).get("update") != update
+    except DamagedCheckpointError:
+        return False
 
 
 def of_other_runs(folder: Path, run_id: str | None, trusts_unmarked: bool = True) -> list[Path]:
@@ -155,8 +167,8 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint | None:
-    for path in reversed(list_checkpoints(folder).values()):
-        if path in passed_over:
+    for update, path in reversed(list_checkpoints(folder).items()):
+        if path in passed_over or is_renamed(path, update):
             continue
         try:
             return Checkpoint.read(path)
@@ -166,12 +178,23 @@ def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint 
 
 
 def prune(folder: Path, run_id: str | None, latest: int, best: int | None) -> None:
-    earlier = [update for update in list_checkpoints(folder) if update <= latest]
-    delete(folder, run_id, set(earlier[:-KEEP_LAST]) - {best})
-
-
-def delete(folder: Path, run_id: str | None, updates: Container[Any] | None = None) -> None:
-    """The run's own checkpoints, or those of some `updates`."""
-    for update, path in list_checkpoints(folder).items():
-        if (updates is None or update in updates) and not is_another_runs(path, run_id):
+    earlier = [x for x in _written_by(run_id, folder).items() if x[0] <= latest]
+    for update, path in earlier[:-KEEP_LAST]:
+        if update != best:
             path.unlink()
+
+
+def delete(folder: Path, run_id: str | None) -> None:
+    for path in _written_by(run_id, folder).values():
+        path.unlink()
+
+
+def _written_by(run_id: str | None, folder: Path) -> dict[int, Path]:
+    """Those whose header shows that the run wrote them, under the name that they have."""
+    written = {}
+    for update, path in list_checkpoints(folder).items():
+        with contextlib.suppress(DamagedCheckpointError):
+            header = read_header(path)
+            if (header.get("run_id"), header.get("update")) == (run_id, update):
+                written[update] = path
+    return written

@@ -69,7 +69,9 @@ def fingerprint(classes: Sequence[str], train: Contents, validation: Contents) -
 class DataRecord:
     """`is_held_out` tells that the run drew its validation images from its training images.
 
-    `trained_before` and `held_out_before` are digests from the runs that it started from.
+    `trained_before` and `held_out_before` are digests from the runs that it started from. With
+    `has_unknown_origin`, the first of them began with weights whose training images are unknown.
+    `starting_weights` is a digest of those that `init-from` gave this run, or 0.
     """
 
     train: Contents
@@ -77,6 +79,8 @@ class DataRecord:
     is_held_out: bool
     trained_before: np.ndarray
     held_out_before: np.ndarray
+    has_unknown_origin: bool = False
+    starting_weights: int = 0
 
     @property
     def trained(self) -> np.ndarray:
@@ -88,8 +92,22 @@ class DataRecord:
         scored = np.union1d(self.validation.all_digests, self.held_out_before)
         return np.setdiff1d(scored, self.trained)
 
+    @property
+    def checksum(self) -> str:
+        """Of which images are on which side, and in which order."""
+        parts = (self.train.digests, self.validation.digests, self.trained_before)
+        return hashlib.sha256(b"/".join(x.astype("<u8").tobytes() for x in parts)).hexdigest()
+
+    def has_fingerprint(self, wanted: str, classes: Sequence[str]) -> bool:
+        """A fingerprint is taken before any image is held out, except by the rule of format 1."""
+        whole = Contents.joined([self.train, self.validation]), Contents.of([], [], [])
+        return any(
+            fingerprint(classes, *x) == wanted for x in (whole, (self.train, self.validation))
+        )
+
     def to_bytes(self) -> bytes:
         arrays = {name: x for name, x in vars(self).items() if not isinstance(x, Contents)}
+        arrays["starting_weights"] = np.uint64(self.starting_weights)
         for split in ("train", "validation"):
             arrays.update({f"{split}/{k}": x for k, x in getattr(self, split)._asdict().items()})
         buffer = io.BytesIO()
@@ -104,7 +122,8 @@ class DataRecord:
                 for split in ("train", "validation")
             )
             before = stored["trained_before"], stored["held_out_before"]
-            return cls(train, validation, bool(stored["is_held_out"]), *before)
+            origin = bool(stored.get("has_unknown_origin")), int(stored.get("starting_weights", 0))
+            return cls(train, validation, bool(stored["is_held_out"]), *before, *origin)
 
     def write(self, path: Path) -> None:
         with replacing(path) as partial:

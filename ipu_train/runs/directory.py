@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import zipfile
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -34,7 +34,8 @@ class Manifest:
     `architecture` is `Architecture.to_mapping()`. `data_folder` is `dataset-path` made absolute,
     for commands that are run from elsewhere. `model_fingerprint` identifies a user's model.
     `data_paths` has the options `labels` and `validation-path` likewise. `run_id` marks the run's
-    checkpoints. `format_version` is the one that it was read in.
+    checkpoints, and `record_checksum` its `DataRecord`. `format_version` is the one that it was
+    read in.
     """
 
     architecture: dict[str, Any]
@@ -44,6 +45,7 @@ class Manifest:
     data_fingerprint: str | None = None
     data_paths: dict[str, str] | None = None
     run_id: str | None = None
+    record_checksum: str | None = None
     format_version: int = FORMAT_VERSION
 
     @property
@@ -93,6 +95,17 @@ class RunDirectory:
         except (KeyError, TypeError):
             raise _damaged(self.manifest) from None
 
+    def read_record(self) -> DataRecord:
+        manifest, record = self.read_manifest(), DataRecord.read(self.data_record)
+        wanted, classes = manifest.data_fingerprint, manifest.architecture["classes"]
+        has_images = wanted is None or record.has_fingerprint(wanted, classes)
+        if not has_images or manifest.record_checksum not in (None, record.checksum):
+            raise UserError(
+                f"{self.data_record} is another run's, so it is unknown which images this run was "
+                "trained on. Restore its own. The run can still predict and export."
+            )
+        return record
+
     def read_summary(self) -> dict[str, Any] | None:
         """The result, if the run is finished."""
         if not self.summary.is_file():
@@ -138,6 +151,7 @@ class RunDirectory:
         # ours from its first file on.
         if self.holds_run:
             record.write(self.data_record)
+        manifest = replace(manifest, record_checksum=record.checksum)
         write_text(self.manifest, json.dumps(asdict(manifest)))
         if not self.holds_run:
             record.write(self.data_record)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import logging
@@ -9,7 +10,7 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable, Collection
+from typing import Any, Callable, Collection, Union
 
 from ipu_train.config.option import values_of
 from ipu_train.errors import UserError
@@ -18,6 +19,7 @@ from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.origin import weights_digest
 from ipu_train.training.run_data import Change, DataFinder
 from ipu_train.training.settings import OPTIONS, Settings
 from ipu_train.training.stored_options import stored_settings
@@ -39,6 +41,16 @@ class RunState:
     finished_summary: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class _OtherStart:
+    """The run began with other weights than `source`, its `init-from`, holds now."""
+
+    source: str
+
+
+_Misfit = Union[str, Change, _OtherStart, None]
+
+
 def claim_directory(
     settings: Settings, recipe_name: str, finder: DataFinder, from_data: Collection[str]
 ) -> RunDirectory:
@@ -47,12 +59,14 @@ def claim_directory(
     The options `from_data` follow its size, so a change in the data is named ahead of theirs.
     """
     fingerprints: dict[str, Any] = {}
+    digest_of = functools.lru_cache(weights_digest)
 
-    def misfit(directory: RunDirectory) -> str | Change | None:
+    def misfit(directory: RunDirectory) -> _Misfit:
         return (
             _objection(directory, settings, fingerprints, ignored=from_data)
             or _data_change(directory, settings, finder)
             or _objection(directory, settings, fingerprints, ignored=())
+            or _start_change(directory, settings, digest_of)
         )
 
     if settings.run.run_dir:
@@ -60,6 +74,8 @@ def claim_directory(
         found = misfit(directory)
         if isinstance(found, Change):
             raise _other_data(directory, found)
+        if isinstance(found, _OtherStart):
+            raise _other_start(directory, found)
         if found:
             raise UserError(f"{found} Use another --run-dir.")
     else:
@@ -91,6 +107,11 @@ def read_state(directory: RunDirectory, settings: Settings) -> tuple[RunState, C
     for path in checkpoints.of_other_runs(directory.checkpoints, manifest.run_id):
         raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
     resumed = checkpoints.newest_whole(directory.checkpoints)
+    for update, path in checkpoints.list_checkpoints(directory.checkpoints).items():
+        if update > (resumed.update if resumed else 0) and checkpoints.is_renamed(path, update):
+            raise UserError(f"{path} is a copy of another checkpoint. Give it another name.")
+    if resumed and manifest.format_version > 1:
+        directory.read_record()  # Refuses one that is another run's.
     if resumed is None and damaged:
         raise UserError(f"{damaged} is damaged, and no checkpoint is left to rebuild it from.")
     if resumed is None and summary is not None:
@@ -110,30 +131,65 @@ def read_state(directory: RunDirectory, settings: Settings) -> tuple[RunState, C
 
 
 def _default_directory(
-    name: str, misfit: Callable[[RunDirectory], str | Change | None], epochs: int
+    name: str, misfit: Callable[[RunDirectory], _Misfit], epochs: int
 ) -> RunDirectory:
-    others: list[tuple[RunDirectory, Change]] = []
+    others: list[tuple[RunDirectory, Change | _OtherStart]] = []
     for number in itertools.count(1):
         directory = RunDirectory(Path("runs", f"{name}-{number}" if number > 1 else name))
         found = misfit(directory)
         if found is None:
             break
-        if isinstance(found, Change):
+        if isinstance(found, (Change, _OtherStart)):
             others.append((directory, found))
     for other, change in () if directory.holds_run else others:
         extends = epochs > stored_settings(other).run.epochs
         # The user means to resume that run, and should not find a new one begun in silence.
-        if change.is_edit and (extends or not other.summary.is_file()):
+        resumes = extends or not other.summary.is_file()
+        if isinstance(change, _OtherStart):
+            if resumes:
+                raise _other_start(other, change)
+            log.info("%s began with other weights, so this is a new run.", other.path)
+        elif change.is_edit and resumes:
             raise _other_data(other, change)
-        log.info("%s was trained on other images, so this is a new run.", other.path)
+        else:
+            log.info("%s was trained on other images, so this is a new run.", other.path)
     return directory
 
 
+def _has_results(directory: RunDirectory) -> bool:
+    return directory.holds_run and bool(
+        directory.summary.is_file() or checkpoints.list_checkpoints(directory.checkpoints)
+    )
+
+
 def _data_change(directory: RunDirectory, settings: Settings, finder: DataFinder) -> Change | None:
-    if not (settings.run.training and directory.holds_run):
+    is_compared = settings.run.training and _has_results(directory)
+    return finder.change_from(directory) if is_compared else None
+
+
+def _start_change(
+    directory: RunDirectory, settings: Settings, digest_of: Callable[[str], int]
+) -> _OtherStart | None:
+    """A run has no more need of its starting weights, so they may be gone."""
+    source = settings.model.init_from
+    if not (source and settings.run.training and _has_results(directory)):
         return None
-    has_results = directory.summary.is_file() or checkpoints.list_checkpoints(directory.checkpoints)
-    return finder.change_from(directory) if has_results else None
+    if directory.read_manifest().format_version == 1 or not Path(source).expanduser().exists():
+        return None
+    before = directory.read_record().starting_weights
+    if before and not digest_of(source):
+        log.warning(
+            "%s cannot be read, so it is unknown whether its weights are the run's.", source
+        )
+    return _OtherStart(source) if before and digest_of(source) not in (0, before) else None
+
+
+def _other_start(directory: RunDirectory, change: _OtherStart) -> UserError:
+    return UserError(
+        f"{change.source} holds other weights than {directory.path} began with. To start from "
+        f"them, use another --run-dir. To go on with that run, restore {change.source} or move it "
+        "away."
+    )
 
 
 def _other_data(directory: RunDirectory, change: Change) -> UserError:

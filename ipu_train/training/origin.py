@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ipu_train.data.pixel_range import PixelRange
+from ipu_train.errors import UserError
+from ipu_train.model.starting.reading import read_run, read_weights_file
 from ipu_train.runs import checkpoints
+from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import MODEL_FILES, RunDirectory
 
 
@@ -46,6 +49,25 @@ class Origin:
             return cls(str(source))
         is_old = header.get("run_id") is None
         return cls(str(source), None, True, is_old, _range(header["architecture"]))
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether no run tells which images the weights were trained on."""
+        return self.source is not None and self.directory is None
+
+
+def weights_digest(source: str | None) -> int:
+    """Identifies the weights that `init-from` names. It is 0 if there are none to read."""
+    if source is None or source == "imagenet":
+        return 0
+    path = Path(source).expanduser()
+    try:
+        weights = (
+            read_run(RunDirectory(path))[1] if path.is_dir() else read_weights_file(path).weights
+        )
+    except (UserError, OSError):
+        return 0
+    return digest(x for name in sorted(weights) for x in (name.encode(), weights[name].tobytes()))
 
 
 def _range(architecture: dict[str, Any]) -> PixelRange | None:

@@ -19,7 +19,7 @@ from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import Contents, DataRecord
 from ipu_train.runs.directory import Manifest, RunDirectory
-from ipu_train.training.origin import Origin
+from ipu_train.training.origin import Origin, weights_digest
 from ipu_train.training.stored_options import stored_settings
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunData:
-    """`overlap` counts the validation images that the weights are trained on."""
+    """`overlap` counts the validation images that the weights are trained on, if that is known."""
 
     images: ImageData
     record: DataRecord
     fingerprint: str | None
     pixel_range: PixelRange | None
-    overlap: int
+    overlap: int | None
     overview: list[str]
     warnings: list[str]
 
@@ -69,7 +69,7 @@ class DataFinder:
             return Change(description, is_same_folder) if description else None
         if manifest.data_fingerprint == holdout.fingerprint_of(data):
             return None
-        record = DataRecord.read(directory.data_record)
+        record = directory.read_record()
         description, shares_images = _difference(record, manifest.architecture["classes"], data)
         return Change(description, is_same_folder and shares_images)
 
@@ -84,16 +84,16 @@ class DataFinder:
     def for_new_run(self, seed: int, origin: Origin, trains: bool = True) -> RunData:
         found = self._found(None, seed)
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
-        if earlier is None and origin.is_ours and not found.is_split:
-            log.warning(
-                "It is unknown which images %s was trained on, so some may be scored now. Name "
-                "its run directory, if you have it.",
-                origin.source,
-            )
-            if origin.has_format_1 and not trains:  # A run's own recipe has its seed.
-                earlier = holdout.record_of(self._found(seed), None)
+        is_unknown = origin.is_unknown or (earlier is None and _reads_folders(origin.directory))
+        if origin.has_format_1 and not (trains or found.is_split):  # Its own recipe has its seed.
+            earlier = holdout.record_of(self._found(seed), None)
         data = holdout.hold_out(found, self._settings.validation_share, earlier)
         record = holdout.record_of(data, earlier)
+        record = replace(
+            record,
+            has_unknown_origin=record.has_unknown_origin or is_unknown,
+            starting_weights=weights_digest(origin.source) if trains else 0,
+        )
         pixel_range = measured_range(self._settings, data, origin.pixel_range)
         if not trains and origin.is_ours:
             pixel_range = origin.pixel_range
@@ -128,8 +128,10 @@ class DataFinder:
     ) -> RunData:
         make_ready(self._settings, data, pixel_range, self._validates)
         lines = overview(data) if data.train.contents else []
-        count, overlap = overlap_warning(data, trained) if self._validates else (0, None)
-        warnings = [x for x in (overlap, conflict_warning(data)) if x]
+        count, warnings = (
+            overlap_of(data, trained, record, self._settings) if self._validates else (0, [])
+        )
+        warnings += filter(None, [conflict_warning(data)])
         for line in lines:
             log.info("%s", line)
         for warning in warnings:
@@ -155,15 +157,31 @@ class DataFinder:
         return None
 
 
+def overlap_of(
+    data: ImageData, trained: np.ndarray, record: DataRecord, settings: DataSettings
+) -> tuple[int | None, list[str]]:
+    """How many validation images have `trained` digests, unless that is unknown, and warnings."""
+    count, warning = overlap_warning(data, trained)
+    warnings = [warning] if warning else []
+    # Whoever trains on a public data set keeps to its published split.
+    if not (record.has_unknown_origin and settings.source.reads_folders):
+        return count, warnings
+    unknown = (
+        "It is unknown which images the starting weights were trained on. If any of those are "
+        "scored now, the score is too high. Start from their run directory, if you have it."
+    )
+    return count or None, [*warnings, unknown]
+
+
 def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord | None:
     """Format 1 has none, so its split is drawn again: in its folder, or that of `settings`."""
     manifest = directory.read_manifest()
     if manifest.format_version > 1:
-        return DataRecord.read(directory.data_record)
+        return directory.read_record()
     folder = manifest.data_folder
     if not (folder and os.path.isdir(folder)):
         folder = data_folder(settings)
-    if not stored_settings(directory).data.source.reads_folders:
+    if not _reads_folders(directory):
         return None
     data = _format_1_data(directory, folder)
     if data and data.is_held_out:
@@ -177,6 +195,10 @@ def warn_of_format_1(directory: RunDirectory) -> None:
         "and score hold if no image has been renamed or replaced since.",
         directory.path,
     )
+
+
+def _reads_folders(directory: RunDirectory | None) -> bool:
+    return directory is not None and stored_settings(directory).data.source.reads_folders
 
 
 def _format_1_seed(directory: RunDirectory) -> int | None:

@@ -6,8 +6,8 @@ import logging
 from typing import Any
 
 from ipu_train.data import holdout
-from ipu_train.data.loading import data_folder, load_data, make_ready
-from ipu_train.data.overview import overlap_warning, overview
+from ipu_train.data.loading import absolute_paths, data_folder, load_data, make_ready
+from ipu_train.data.overview import overview
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.results.evaluation import evaluate
@@ -17,7 +17,7 @@ from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
-from ipu_train.training.run_data import record_of_run
+from ipu_train.training.run_data import overlap_of, record_of_run
 from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -40,12 +40,16 @@ def score_run(
             f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."
         )
     record = _record(directory, settings, data)
+    if record and record.validation.labels.size:
+        _warn_of_missing_images(directory, settings, data, record, split)
     data = holdout.for_scoring(data, record)
     make_ready(settings.data, data, architecture.pixel_range, validates=True)
     for line in overview(data)[1:] if settings.data.source.reads_folders else ():
         log.info("%s", line)
-    overlap, warning = overlap_warning(data, record.trained) if record else (None, None)
-    if warning:
+    overlap, warnings = (
+        overlap_of(data, record.trained, record, settings.data) if record else (None, [])
+    )
+    for warning in warnings:
         log.warning("%s", warning)
     with explained_failures(runtime.cluster):
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation)
@@ -56,6 +60,22 @@ def score_run(
         log.warning("%s", unpredicted)
     per_class = evaluation.per_class(architecture.classes)
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
+
+
+def _warn_of_missing_images(
+    directory: RunDirectory, settings: Settings, data: ImageData, record: DataRecord, split: str
+) -> None:
+    """Other data, which has none of the run's validation images, is not expected to."""
+    manifest, missing = directory.read_manifest(), holdout.missing_from(data, record)
+    places = data_folder(settings.data), absolute_paths(settings.data)
+    is_own = split != "test" and places == (manifest.data_folder, manifest.data_paths or {})
+    total = len(record.validation.labels)
+    if missing and (is_own or missing < total):
+        log.warning(
+            "%s of the run's %s validation images are missing or changed, so this score cannot be "
+            "compared with the run's.",
+            *(f"{missing:,}", f"{total:,}"),
+        )
 
 
 def _record(directory: RunDirectory, settings: Settings, data: ImageData) -> DataRecord | None:

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ipu_train.compat import keras_api
 from ipu_train.data import holdout
 from ipu_train.data.folders import scanning
-from ipu_train.runs.data_record import DataRecord
+from ipu_train.runs.data_record import DataRecord, digest
 from tests.application.test_runs import signal_at
 from tests.commands import final_state, short_run, summary, write_mnist, write_pictures
 from tests.folders import load, write
@@ -185,3 +186,63 @@ def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):
     )
     outcome = cli(*short_run(**OWN))
     assert (outcome.status, ".png has changed since" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize("name", [keras_api.MODEL_FILE, "checkpoints/update-00000003.npz"])
+def test_overlap_is_unknown_for_weights_without_their_run(cli, name):
+    write_pictures(Path("data/train"))
+    write_pictures(Path("data/val"), seed=1)
+    cli.train(**{**OWN, "dataset_path": "data/val"}, run_dir="first")
+    copy, warning = shutil.copy(Path("first", name), "."), "It is unknown which images"
+    shutil.rmtree("first")
+    logs = [cli.train(**OWN, init_from=copy).err, Path("run/report.html").read_text()]
+    scores, log = evaluate(cli)
+    logs += [log, cli.train(**OWN, init_from="run", run_dir="third").err]
+    assert all(warning in x for x in logs)
+    assert [x["validation_overlap"] for x in (summary(), scores, summary("third"))] == [None] * 3
+
+
+@pytest.mark.parametrize("folder", ["data", "data/val"])
+def test_evaluate_counts_the_validation_images_that_are_gone(cli, folder):
+    write_pictures(Path("other"), seed=2)
+    write_pictures(Path(folder), count=10 if folder == "data" else 2)
+    if folder != "data":
+        write_pictures(Path("data/train"), seed=1)
+    cli.train(**OWN)
+    assert "missing" not in evaluate(cli, "--dataset-path=other")[1]
+    paths = [x for x in Path(folder).rglob("*.png") if digest([x.read_bytes()]) in held_out()]
+    paths[0].unlink()
+    assert "1 of the run's 4 validation images are missing" in evaluate(cli)[1]
+    for path in paths[1:]:
+        Image.open(path).rotate(180).save(path)
+    assert "4 of the run's 4 validation images are missing" in evaluate(cli)[1]
+
+
+@pytest.mark.parametrize("changes", [{"dataset_path": "other"}, {"validation_share": 0.1}])
+def test_another_runs_data_record_is_refused(cli, changes):
+    write_pictures(Path("data"))
+    write_pictures(Path("other"), seed=1)
+    cli.train(**OWN)
+    cli.train(**{**OWN, **changes}, run_dir="second")
+    shutil.copy("second/data-record.npz", "run")
+    said = "run/data-record.npz is another run's"
+    cli("evaluate", "run").refused(said)
+    cli(*short_run(**{**OWN, "num_epochs": 2})).refused(said)
+    cli(*short_run(**OWN, init_from="run", run_dir="third")).refused(said)
+
+
+@pytest.mark.parametrize(
+    "source", ["first", pytest.param(f"first/{keras_api.MODEL_FILE}", marks=pytest.mark.slow)]
+)
+def test_other_starting_weights_under_the_same_name_are_another_run(cli, source):
+    options = {"num_epochs": 1, "init_from": source, "run_dir": None}
+    cli.train(num_epochs=1, run_dir="first")
+    cli.train(**options)
+    assert "finished already" in cli.train(**options).err
+    shutil.rmtree("first")
+    assert "finished already" in cli.train(**options).err
+    cli.train(num_epochs=1, run_dir="first", seed=8)
+    for changes in ({"run_dir": "runs/quickstart"}, {"num_epochs": 2}):
+        cli(*short_run(**{**options, **changes})).refused(f"{source} holds other weights")
+    assert "began with other weights" in cli.train(**options).err
+    assert "runs/quickstart-2 is finished already" in cli.train(**options).err

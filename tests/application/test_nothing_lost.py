@@ -220,7 +220,9 @@ def test_damaged_results_are_named_and_rebuilt(cli):
         assert json.loads(outcome.out)["validation_accuracy"] == expected["validation_accuracy"]
         assert f"{path} is damaged" in cli.train(**WHOLE).err
         assert summary() == expected
-    assert not cli.ok("evaluate", "run", "--device=cpu").err.count("warning")
+    log = cli.ok("evaluate", "run", "--device=cpu").err
+    assert "damaged" not in log
+    assert "newest model" not in log
     shutil.rmtree("run/checkpoints")
     model.write_bytes(data)
     cli("evaluate", "run").refused(f"{model} is damaged")
@@ -248,3 +250,18 @@ def test_an_extended_run_keeps_foreign_lines_and_gives_its_newest_weights(cli, m
     assert [event["update"] for event in ipu_train.load_run("run").metrics] == [3, 6]
     assert '{"note": "mine"}\n[1]\nplain words\n' in Path("run/metrics.jsonl").read_text()
     cli("evaluate", "run", "--init-from", "absent.npz").refused("does not take --init-from")
+
+
+def test_copies_in_the_checkpoints_folder_are_neither_pruned_nor_resumed_from(cli):
+    cli.train(num_epochs=1)
+    folder = Path("run/checkpoints")
+    for name in ("1", "3", "99", "00000001", "00000009"):
+        shutil.copy(folder / "update-00000003.npz", folder / f"update-{name}.npz")
+    cli(*short_run()).refused("update-00000009.npz is a copy")
+    (folder / "update-00000009.npz").unlink()
+    (folder / "update-00000002.npz").write_text("mine")
+    mine = {path: data for path, data in snapshot(folder).items() if "00000003" not in path.name}
+    cli.train(num_epochs=5)
+    assert list(list_checkpoints(folder)) == [1, 2, 9, 12, 15]
+    assert "from update 15" in cli.train(num_epochs=6, clean_dir=True).err
+    assert snapshot(folder) == mine

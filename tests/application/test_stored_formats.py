@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -82,3 +83,11 @@ def test_format_1_does_not_lend_its_score_to_other_images(cli):
     Path("run/images/red/0.png").unlink()
     cli(*RESUME).refused("it had 16 training images")
     cli("evaluate", "run").refused("have changed")
+
+
+def test_a_record_is_checked_by_the_fingerprint_where_the_run_has_no_checksum(cli):
+    shutil.copytree(ROOT / "tests" / "stored" / "format2_keras2", "run")
+    path = Path("run/data-record.npz")
+    record = DataRecord.read(path)
+    replace(record, train=record.train.take(slice(1, None))).write(path)
+    cli("evaluate", "run").refused(f"{path} is another run's")
