@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras
 from ipu_train.normalization import in_place
+from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import Moments, move_statistics
 
 
@@ -62,6 +63,10 @@ def _recalibrate(model: keras.Model, norms: list[Any], batches: Iterable[Any]) -
         stack.callback(tf.config.run_functions_eagerly, was_eager)
         for layer, pool in pools:
             stack.enter_context(in_place.observing(layer, pool.add))
+            if isinstance(layer, BatchNormIPU):
+                # The fused kernel's last bits depend on how many threads the process has.
+                stack.callback(setattr, layer, "fused", layer.fused)
+                layer.fused = False
         for seen, batch in enumerate(batches, 1):  # noqa: B007 (read after the loop)
             # A traced function inside the model would hide its layers from the observers.
             tf.config.run_functions_eagerly(True)

@@ -22,7 +22,15 @@ from ipu_train.training import conclusion, divergence, final_weights, progress
 from ipu_train.training.history import History
 from ipu_train.training.job import Job
 from tests.application.test_runs import signal_at
-from tests.commands import events, final_state, short_run, snapshot, start_process, summary
+from tests.commands import (
+    events,
+    final_state,
+    run_python,
+    short_run,
+    snapshot,
+    start_process,
+    summary,
+)
 from tests.folders import write
 from tests.support import assert_all_close
 
@@ -265,3 +273,18 @@ def test_copies_in_the_checkpoints_folder_are_neither_pruned_nor_resumed_from(cl
     assert list(list_checkpoints(folder)) == [1, 2, 9, 12, 15]
     assert "from update 15" in cli.train(num_epochs=6, clean_dir=True).err
     assert snapshot(folder) == mine
+
+
+@pytest.mark.slow
+def test_recalibration_gives_the_same_bits_on_any_number_of_threads():
+    code = (
+        "import sys, numpy as np, tensorflow as tf, ipu_train\n"
+        "tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))\n"
+        "layer = ipu_train.BatchNormIPU()\n"
+        "model = tf.keras.Sequential([tf.keras.Input((12, 12, 16)), layer])\n"
+        "batch = np.random.default_rng(0).normal(1, 2, (4, 12, 12, 16)).astype('f')\n"
+        "ipu_train.recalibrate(model, [batch])\n"
+        "assert layer.fused is None\n"
+        "print(layer.moving_variance.numpy().tolist())"
+    )
+    assert run_python(code, 1) == run_python(code, 2)
