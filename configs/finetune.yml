@@ -3,6 +3,7 @@ dataset: folder
 model-name: resnet18
 init-from: imagenet
 fit-head: true
+freeze-batch-norm: true
 image-size: 128
 min-crop-area: 0.4
 num-epochs: auto
@@ -12,7 +13,7 @@ fit-batch: true
 class-balance: logits
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
 optimizer: adamw
-learning-rate: 1e-3
+learning-rate: 1e-4
 weight-decay: 0.01
 lr-schedule: cosine
 lr-warmup-params: {warmup_mode: mask, warmup_share: 1/12}

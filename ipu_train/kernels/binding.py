@@ -115,20 +115,26 @@ class NativeKernels:
     def normalize_by_statistics(
         self, layer: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], relu: bool
     ) -> tf.Tensor:
-        """As `normalize_by_batch`, for inference. It has no gradient."""
+        """As `normalize_by_batch`, in inference or frozen. The layer's weights get no gradient."""
         channels = images.shape[-1]
         gamma = layer.gamma if layer.scale else tf.ones(channels)
         beta = layer.beta if layer.center else tf.zeros(channels)
         weights = (layer.moving_mean, layer.moving_variance, gamma, beta)
-        outputs = self._ops.native_normalize(
-            images,
-            *map(tf.convert_to_tensor, weights),
-            shortcuts,
-            epsilon=layer.epsilon,
-            relu=relu,
-            threads=self._threads,
-        )
-        return _shaped(outputs, images.shape)
+        mean, variance, gamma, beta = map(tf.convert_to_tensor, weights)
+        settings = {"epsilon": layer.epsilon, "relu": relu, "threads": self._threads}
+
+        @tf.custom_gradient
+        def run(x: tf.Tensor, *added: tf.Tensor) -> Any:
+            y = self._ops.native_normalize(x, mean, variance, gamma, beta, added, **settings)
+
+            def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+                dy = tf.raw_ops.ReluGrad(gradients=dy, features=y) if relu else dy
+                scale = gamma * tf.math.rsqrt(variance + layer.epsilon)
+                return [tf.cast(tf.cast(dy, tf.float32) * scale, x.dtype), *[dy] * len(added)]
+
+            return _shaped(y, x.shape), backward
+
+        return run(images, *shortcuts)
 
 
 @functools.lru_cache(maxsize=None)

@@ -108,6 +108,12 @@ class ModelSettings:
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."
     )
+    freeze_batch_norm: bool = option(
+        False,
+        boolean,
+        "Keep the statistics, scales and offsets that the batch norms start with. This suits few "
+        "images and a low learning rate.",
+    )
     noise: NoiseSettings = part(NoiseSettings)
 
     @property
@@ -122,6 +128,8 @@ class ModelSettings:
 
     @staticmethod
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if "init-from" in given and not given["init-from"]:
+            values["freeze-batch-norm"] = False
         for declaration in _FAMILIES:
             (name,) = options_of(declaration)
             if "model-name" in given and spec_of(given["model-name"]).parameters is not declaration:
@@ -144,5 +152,8 @@ class ModelSettings:
                 (name,) = options_of(declaration)
                 raise UserError(f"{name} needs model-name {family.name}.")
         # The user's own function may load its weights.
-        if self.freeze_backbone and not self.init_from and not spec.is_users_code:
-            raise UserError("freeze-backbone would keep random weights: give init-from too.")
+        if not self.init_from and not spec.is_users_code:
+            if self.freeze_backbone:
+                raise UserError("freeze-backbone would keep random weights: give init-from too.")
+            if self.freeze_batch_norm:
+                raise UserError("freeze-batch-norm needs trained statistics: give init-from too.")

@@ -100,6 +100,12 @@ def freeze_all_but(model: keras.Model, head: keras.layers.Layer | None) -> None:
             layer.trainable = False
 
 
+def freeze_batch_norms(model: keras.Model) -> None:
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False
+
+
 def read(variables: Mapping[str, Any]) -> Weights:
     return {name: np.array(variable.numpy()) for name, variable in variables.items()}
 

@@ -40,7 +40,7 @@ def accelerated(
 ) -> keras.Model:
     """Changes the model's layers, and returns a model with its norms fused if `fuse`.
 
-    For `training`, it takes deferred batch norms. Otherwise it takes stock ones, and the result has
+    For `training`, it takes deferred batch norms. Otherwise it takes stock ones, whose weights get
     no gradients. Without `kernels`, it only steers clear of a fault in oneDNN.
     """
 
@@ -50,7 +50,6 @@ def accelerated(
             kernels is not None
             and understands(layer, kind, _LOCAL_NORM)
             and layer.built
-            and (layer.trainable or not training)
             and layer.input_spec.ndim == 4
             and normalizes_last_axis(layer)
             and kernels.normalizes(layer.moving_mean.shape[0], layer.compute_dtype)
@@ -60,6 +59,8 @@ def accelerated(
         layer: Any, mode: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], relu: bool
     ) -> tf.Tensor | None:
         assert kernels is not None
+        if not layer.trainable:
+            return kernels.normalize_by_statistics(layer, images, shortcuts, relu)
         if tf.is_tensor(mode) or bool(mode) != training:
             return None
         run = kernels.normalize_by_batch if training else kernels.normalize_by_statistics

@@ -15,8 +15,8 @@ from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
-from ipu_train.model.settings import NoiseSettings
-from ipu_train.model.weights import Weights, freeze_all_but, head_of, named_variables
+from ipu_train.model.settings import ModelSettings, NoiseSettings
+from ipu_train.model.weights import Weights, freeze_all_but, freeze_batch_norms, head_of, named_variables
 from ipu_train.optimizers.loss_scale import DYNAMIC
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,
@@ -78,11 +78,10 @@ class Runtime(abc.ABC):
         seed: int,
         rule: type,
         arguments: Mapping[str, Any],
-        noise: NoiseSettings,
-        freeze_backbone: bool,
+        model: ModelSettings,
     ) -> None:
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
-        numerics, policy = self.settings.numerics, self._policy()
+        numerics, policy, noise = self.settings.numerics, self._policy(), model.noise
         self.seed = seed
         with self.strategy.scope():
             placer = None
@@ -91,7 +90,9 @@ class Runtime(abc.ABC):
             self.model = self._build_model(architecture, seed=seed, noise=placer)
             if placer:
                 placer.check_all_placed()
-            if freeze_backbone:
+            if model.freeze_batch_norm:
+                freeze_batch_norms(self.model)
+            if model.freeze_backbone:
                 freeze_all_but(self.model, head_of(self.model, architecture.spec.head))
             variables = self.model.trainable_variables
             if not variables:

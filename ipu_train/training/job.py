@@ -208,9 +208,7 @@ def _build(job: Job, settings: Settings, start: StartingWeights | None) -> bool:
     if runtime.settings.on_ipu and job.scoring.patience:
         raise UserError("patience needs validation during training, which IPUs have only after it.")
     runtime.class_sizes = class_counts(job.data.images.train, architecture.classes).tolist()
-    runtime.build(
-        architecture, job.stream.seed, rule, arguments, model.noise, model.freeze_backbone
-    )
+    runtime.build(architecture, job.stream.seed, rule, arguments, model)
     if start:
         weights = start.fitted_to(runtime.model, architecture, may_replace_head=True)
         model_weights.load(runtime.model, weights)

@@ -79,6 +79,17 @@ def test_a_fitted_head_knows_rare_classes_before_any_update(cli, model):
     assert summary()["validation_accuracy"] == 1
 
 
+def test_frozen_batch_norms_keep_their_weights_while_the_rest_trains(cli):
+    cli.train(run_dir="source", num_epochs=1)
+    cli.train(init_from="source", freeze_batch_norm=True, num_epochs=1, weight_decay=0.1)
+    before, after = final_state("source"), final_state()
+    names = [name for name in before if name.startswith("weights/")]
+    kept = [name for name in names if np.array_equal(before[name], after[name])]
+    assert kept == [name for name in names if "/bn_" in name] != []
+    cli(*short_run(freeze_batch_norm=True, run_dir="random")).refused("init-from")
+    assert not cli.options("--config=finetune", "--init-from=null")["freeze-batch-norm"]
+
+
 @pytest.mark.parametrize("balance", ["none", "logits", "weights"])
 @pytest.mark.parametrize("soft", [False, True])
 def test_balanced_losses(balance, soft):

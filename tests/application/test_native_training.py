@@ -12,6 +12,7 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.compat.common import KERAS_3
 from ipu_train.kernels import binding, build
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.weights import freeze_batch_norms
 from ipu_train.rewrites.accelerated import uses_kernels
 from ipu_train.rewrites.fusion import FusedNorm, fused
 from ipu_train.rewrites.stages import split_into_stages
@@ -25,6 +26,14 @@ def network(name, size=32, **kwargs):
     return Architecture(name, (size, size, 3), range(10), norm, "unit").build(seed=0, **kwargs)
 
 
+def freeze_norms_at_varied_values(model):
+    rng = np.random.default_rng(1)
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.set_weights([rng.uniform(0.5, 1.5, x.shape) for x in layer.get_weights()])
+    freeze_batch_norms(model)
+
+
 def images_clear_of_kinks(model, rng):
     """A ReLU's input within rounding of zero may fall either way, and its gradient with it."""
     relus = [layer for layer in model.layers if isinstance(layer, keras.layers.Activation)]
@@ -36,15 +45,18 @@ def images_clear_of_kinks(model, rng):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "splits"),
+    ("name", "size", "splits", "frozen"),
     [
-        ("cifar_resnet8", 16, ["conv3_block1_add"]),
-        pytest.param("resnet18", 34, [], marks=needs_keras_3),
+        ("cifar_resnet8", 16, ["conv3_block1_add"], False),
+        ("cifar_resnet8", 16, ["conv3_block1_add"], True),
+        pytest.param("resnet18", 34, [], False, marks=needs_keras_3),
     ],
 )
-def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits):
+def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits, frozen):
     model, oracle = network(name, size), network(name, size, policy="float64")
     oracle.set_weights(model.get_weights())
+    for each in (model, oracle) if frozen else ():
+        freeze_norms_at_varied_values(each)
     rng = np.random.default_rng(0)
     images, upstream = images_clear_of_kinks(oracle, rng), rng.normal(size=(4, 10))
     forward = Forward(model, 0, binding.open_kernels("native", 2), split_into_stages(model, splits))
