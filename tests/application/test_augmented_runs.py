@@ -11,7 +11,7 @@ from ipu_train.data.transforms.mixup import Mixup
 from ipu_train.data.transforms.random_erasing import RandomErasing
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.data.transforms.trivial_augment import TrivialAugment
-from ipu_train.training import conclusion
+from ipu_train.training import final_weights
 from tests.application.test_input_pipeline import IMAGES, stream, take
 from tests.application.test_ipu_runtime import assert_equals_emulation
 from tests.application.test_transforms import OneByOne
@@ -76,7 +76,7 @@ def test_each_transform_has_a_stream_of_its_own():
 
 def test_statistics_are_recalibrated_on_undistorted_images(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr(conclusion, "recalibrate", lambda _, batches: seen.append(list(batches)))
+    monkeypatch.setattr(final_weights, "recalibrate", lambda _, batches: seen.append([*batches]))
     options = {"num_epochs": 1, "recalibrate_batches": 3, "crop_padding": 2, "flip": True}
     cli.train(**options, label_smoothing=0.1, run_dir="plain")
     cli.train(**options, **OPTIONS)

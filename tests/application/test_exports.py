@@ -205,6 +205,39 @@ def test_other_models_give_predicts_probabilities(cli, name, arguments, output):
     assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], shape)
 
 
+@pytest.fixture(scope="module")
+def application():
+    model = untrained("keras:MobileNet", 32, pixel_norm="none")
+    return model, Predictor(model)
+
+
+@pytest.mark.parametrize("output", FILES)
+def test_a_keras_application_gives_predicts_probabilities(cli, application, output):
+    model, predictor = application
+    assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], (32, 32, 3))
+
+
+class Gain(layers.Layer):
+    """Keras 3 does not count this variable among the weights."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.gain = tf.Variable([0.5, 2.0, -1.0], trainable=False)
+
+    def call(self, x):
+        return x * self.gain
+
+
+@pytest.mark.parametrize("output", [*FILES, "served"])
+def test_a_plain_variable_is_exported(cli, output):
+    def build(input_shape, num_classes):
+        parts = [Gain(), layers.Flatten(), layers.Dense(num_classes)]
+        return keras.Sequential([keras.Input(input_shape), *parts])
+
+    model = untrained(build, 4)
+    assert_agrees(exported(model, output), lambda x: Predictor(model).predict(x)[1], (4, 4, 3))
+
+
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
 @pytest.mark.parametrize("size", [(4, 4), (28, 28), (75, 75), (224, 224), (24, 40), (40, 24)])
 def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share):

@@ -8,10 +8,11 @@ from typing import Iterator
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import keras
 from ipu_train.data.preprocessing import Preprocessing, whole_pixels
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
+from ipu_train.results.export.saved_model import module_of
 from ipu_train.rewrites.folded import folded
 
 
@@ -26,10 +27,7 @@ def traced(architecture: Architecture, trained: keras.Model) -> tf.Module:
             logits = model(preprocess(images), training=False)
         return {"probabilities": tf.nn.softmax(tf.cast(logits, tf.float32))}
 
-    serve.get_concrete_function()
-    module = tf.Module()
-    module.weights, module.serve = list(map(keras_api.tf_variable, model.variables)), serve
-    return module
+    return module_of(serve)
 
 
 def not_convertible(format_name: str, reason: str) -> UserError:

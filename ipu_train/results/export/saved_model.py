@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import keras_api
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import logits_of
 from ipu_train.results.export import metadata
@@ -40,9 +40,8 @@ def write(request: Request, path: Path) -> None:
         return classify(tf.map_fn(read, image_bytes, fn_output_signature=tf.TensorSpec(shape)))
 
     _refuse_python_calls(classify.get_concrete_function().graph)
-    module = tf.Module()
-    module.weights, module.serve = list(map(keras_api.tf_variable, model.variables)), serve
-    tf.saved_model.save(module, str(path), {"serving_default": serve, "serving_bytes": serve_bytes})
+    signatures = {"serving_default": serve, "serving_bytes": serve_bytes}
+    tf.saved_model.save(module_of(serve), str(path), signatures)
     metadata.write_assets(architecture, path)
 
     loaded = tf.saved_model.load(str(path))
@@ -56,6 +55,13 @@ def write(request: Request, path: Path) -> None:
 
     check(architecture, trained, from_pixels, from_files)
     metadata.warn_of_pixel_range(architecture)
+
+
+def module_of(serve: Any) -> tf.Module:
+    """Holds the `tf.function` and each variable that it reads, whether Keras tracks that or not."""
+    module = tf.Module()
+    module.weights, module.serve = list(serve.get_concrete_function().variables), serve
+    return module
 
 
 def _refuse_python_calls(graph: tf.Graph) -> None:
