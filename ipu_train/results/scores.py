@@ -78,7 +78,8 @@ class Evaluation:
         shown = ", ".join(names[:_MOST_CLASSES_NAMED]) + f" and {rest:,} more" * (rest > 0)
         return (
             f"{len(names):,} class(es) are never predicted, though they have scored images: "
-            f"{shown}. More images of them, longer training or class-balance may help."
+            f"{shown}. More images of them or longer training may help, and so may class-balance "
+            "if it is off."
         )
 
     def mistakes(self) -> np.ndarray:

@@ -1,7 +1,17 @@
 """The page that a run leaves in `report.html`."""
 
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
+
+from ipu_train.data.splits import ArraySplit
+from ipu_train.model.architecture import Architecture
+from ipu_train.results.evaluation import _score
+from ipu_train.results.report import Subject, write_report
+from ipu_train.results.scores import Evaluation
 from tests.commands import summary, write_pictures
 
 
@@ -18,8 +28,8 @@ def test_every_value_is_escaped_and_none_is_taken_for_a_template(cli, monkeypatc
     write_pictures(Path("data/val"), classes, count=2)
     cli.train(dataset="folder", dataset_path="data", validation=True, wandb_run_name="<i>")
     assert "<i>" not in page()
-    assert "<td>&#34;&gt;&lt;i&gt;</td><td>2</td>" in page()
-    assert "<td>{{ 6 * 7 }}</td><td>2</td>" in page()
+    assert ">&#34;&gt;&lt;i&gt;</td><td>2</td>" in page()
+    assert ">{{ 6 * 7 }}</td><td>2</td>" in page()
     assert f"<b>{summary()['validation_accuracy']:.2%}</b>accuracy on 4 images" in page()
 
 
@@ -29,3 +39,25 @@ def test_a_run_without_validation_has_no_class_sections(cli):
     assert "3 weight updates" in page()
     headings = [part.partition("</h2>")[0] for part in page().split("<h2>")[1:]]
     assert headings == ["Data", "Options"]
+
+
+@pytest.mark.parametrize("count", [3, 21, 201])
+def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count):
+    classes = [f"A long prefix that all classes share, 車 {x}" for x in range(count)]
+    labels, predicted = np.array([0, 0, 0, 1, 2]), np.array([0, 2, 2, 1, 1])
+    table = _score(np.eye(count)[predicted], labels).T
+    evaluation = Evaluation(*table[:3].astype(int), *table[3:])
+    scores = {**evaluation.scores(), "per_class": evaluation.per_class(classes), "device": "cpu"}
+    scores.update(weight_updates=1, skipped_updates=0, images_per_second=1, precision="32.32")
+    architecture = Architecture("toy_model", (4, 4, 1), classes, {}, "unit")
+    images = ArraySplit(np.zeros((5, 4, 4, 1), np.uint8), labels)
+    files = SimpleNamespace(report=tmp_path / "report.html", metrics=tmp_path / "metrics.jsonl")
+    write_report(files, Subject(architecture, "data", images, {}, [], []), scores, [], evaluation)
+    rows = [
+        re.findall("<td.*?>(.*?)</td>", x) for x in files.report.read_text("utf-8").split("<tr>")
+    ]
+    if count == 3:
+        assert ["0", classes[0], "1", "", "2"] in rows
+        assert ["2", classes[2], "", "1", ""] in rows
+    else:
+        assert rows.index([classes[0], classes[2], "2"]) < rows.index([classes[2], classes[1], "1"])

@@ -22,6 +22,7 @@ from ipu_train.runs.journal import Event, read_events
 
 _MISTAKES_SHOWN = 24
 _MISTAKES_NAMED = 10_000
+_MOST_CLASSES_TABULATED = 20
 _MOST_CLASSES_CHARTED = 200
 _CURVES = {
     "loss": "Loss",
@@ -94,14 +95,19 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, 
 def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
     classes = subject.architecture.classes
     pairs = collections.Counter(zip(evaluation.labels.tolist(), evaluation.predicted.tolist()))
-    matrix = None
+    table = chart = None
     if len(classes) <= _MOST_CLASSES_CHARTED:
         counts = np.zeros((len(classes), len(classes)), int)
         np.add.at(counts, (evaluation.labels, evaluation.predicted), 1)
-        matrix = charts.confusion_matrix(counts, classes)
+        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        if len(classes) <= _MOST_CLASSES_TABULATED:  # The browser has a font for any name.
+            table = [(name, list(zip(*row))) for name, *row in zip(classes, counts, shares)]
+        else:
+            chart = charts.confusion_matrix(shares)
     confused = [(classes[x], classes[y], n) for (x, y), n in pairs.most_common() if x != y]
     return {
-        "confusion_matrix": matrix,
+        "confusion_table": table,
+        "confusion_chart": chart,
         "confusions": confused[:_MISTAKES_SHOWN],
         "mistakes": _mistakes(evaluation, subject),
         "mistake_count": len(evaluation.mistakes()),

@@ -14,13 +14,12 @@ from PIL import Image
 from ipu_train.runs.journal import Event
 
 _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
-_LONGEST_LABEL = 18
 
 
 def curves(lines: Mapping[str, tuple[Sequence[Event], str]], log_scale: bool = False) -> str:
     """Each line is named, and given by its events and the key to plot against the epoch."""
     figure = Figure(figsize=(4.4, 2.7))
-    figure.subplots_adjust(0.15, 0.18, 0.97, 0.96)
+    figure.subplots_adjust(0.17, 0.18, 0.97, 0.88)
     axes = figure.subplots()
     for colour, (label, (events, key)) in zip(_COLOURS, lines.items()):
         points = [(event["epoch"], event[key]) for event in events if event.get(key) is not None]
@@ -29,7 +28,8 @@ def curves(lines: Mapping[str, tuple[Sequence[Event], str]], log_scale: bool = F
     if log_scale:
         axes.set_yscale("log", base=2)
     if len(axes.lines) > 1:
-        axes.legend(frameon=False)
+        # Above the axes, it covers no curve.
+        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.97), ncols=3, fontsize=8)
     axes.set_xlabel("epoch")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
@@ -45,21 +45,11 @@ def bars(values: Mapping[str, float]) -> str:
     return _figure_uri(figure)
 
 
-def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> str:
+def confusion_matrix(shares: np.ndarray) -> str:
     figure = Figure(figsize=(6.4, 6), layout="tight")
     axes = figure.subplots()
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
-    if len(classes) <= 30:
-        labels = [name[:_LONGEST_LABEL].encode("utf-8", "replace").decode() for name in classes]
-        # A class name may hold dollar signs, which would start a formula.
-        axes.set_xticks(range(len(labels)), labels, rotation=60, ha="right", parse_math=False)
-        axes.set_yticks(range(len(labels)), labels, parse_math=False)
-    if len(classes) <= 15:
-        for row, column in zip(*np.nonzero(counts)):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, counts[row, column], ha="center", va="center", size=8, c=colour)
-    axes.set(xlabel="predicted", ylabel="true")
+    axes.set(xlabel="predicted class, by its number", ylabel="true class")
     return _figure_uri(figure)
 
 
