@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 from dataclasses import dataclass, replace
@@ -19,8 +20,11 @@ from ipu_train.model.families.users_code import NamedFunction
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_run
 from ipu_train.model.weights import Weights
+from ipu_train.optimizers.rules.base import AVERAGE
 from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
+from ipu_train.runs import checkpoints
+from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import chosen_checkpoint
 from ipu_train.runs.directory import RunDirectory
 
@@ -44,13 +48,21 @@ class TrainedModel:
         """
         if checkpoint is None:
             architecture, weights = read_run(directory)
+            kept = checkpoints.list_checkpoints(directory.checkpoints)
+            if kept and not directory.summary.exists():
+                with contextlib.suppress(UserError):  # `read_run` has named a damaged one.
+                    _warn_if_not_averaged(Checkpoint.read(kept[max(kept)]))
         else:
             chosen = chosen_checkpoint(directory, checkpoint)
             stored = directory.read_manifest().architecture
-            if any(chosen.architecture[x] != stored[x] for x in ("classes", "input_shape")):
+            architecture = Architecture.from_mapping(stored, directory.manifest)
+            own = Architecture.from_mapping(chosen.architecture, checkpoint)
+            if _lasting(own) != _lasting(
+                architecture
+            ):  # Format 1 does not name a checkpoint's run.
                 raise UserError(f"{checkpoint} is not a checkpoint of {directory.path}.")
             log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
-            architecture = Architecture.from_mapping(stored, directory.manifest)
+            _warn_if_not_averaged(chosen)
             weights = chosen.weights
         if not architecture.spec.is_users_code or (
             model_name and not spec_of(model_name).is_users_code
@@ -81,6 +93,23 @@ class TrainedModel:
     def keras_model(self) -> keras.Model:
         """A new model from pixels in 0-255 to logits."""
         return stock_classifier(self.architecture, self.weights)
+
+
+def _lasting(architecture: Architecture) -> Architecture:
+    """Without what a resumed run may change: where the user's code is, and the momentum."""
+    name = "" if architecture.spec.is_users_code else architecture.name
+    return replace(architecture, name=name, norm_layer={**architecture.norm_layer, "momentum": 0})
+
+
+def _warn_if_not_averaged(checkpoint: Checkpoint) -> None:
+    averages = any(name.endswith(f"/{AVERAGE}") for name in checkpoint.arrays_in("slots"))
+    if averages and not checkpoint.arrays_in("averaged"):
+        log.warning(
+            "The run was stopped at update %d before the statistics of its averaged weights were "
+            "measured, so these are the latest weights. For averaged ones, resume the run, or "
+            "choose an earlier checkpoint with --checkpoint.",
+            checkpoint.update,
+        )
 
 
 def _load(directory: RunDirectory, name: str, *_: Any) -> keras.Model:

@@ -36,18 +36,27 @@ def final_weights(job: Job, applied_updates: int) -> Weights:
                 *(applied_updates, job.weight_ema, 100 * remaining),
             )
         return averaged_weights(job, applied_updates)
-    if not norms:
-        return job.weights()
-    notice = stale_statistics_notice(max(norm.momentum for norm in norms), applied_updates)
+    notice = _stale_statistics_notice(job, applied_updates)
     if notice and batches == 0:
         log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
     elif notice and batches is None:
         log.warning("%s Recalibrating them; a lower momentum avoids that.", notice)
-        batches = _automatic_batches(job, job.plan.total_updates)
+    batches = _recalibration_batches(job, applied_updates)
     if not batches:
         return job.weights()
     log.info("Recalibrating the statistics over %d micro-batch(es).", batches)
     return recalibrated(job, job.weights(), batches)
+
+
+def midway_weights(job: Job, applied_updates: int) -> Weights | None:
+    """The weights to use of a checkpoint, if they are not those that training goes on from.
+
+    With patience, any checkpoint may be the last, and stale statistics would hide its gain.
+    """
+    if job.weight_ema:
+        return averaged_weights(job, applied_updates)
+    batches = _recalibration_batches(job, applied_updates) if job.scoring.patience else 0
+    return recalibrated(job, job.weights(), batches) if batches else None
 
 
 def averaged_weights(job: Job, applied_updates: int) -> Weights:
@@ -80,6 +89,18 @@ def recalibrated(job: Job, weights: Weights, batches: int) -> Weights:
 
 def _trained_norms(job: Job) -> list[BatchNormIPU]:
     return [x for x in all_layers(job.runtime.model) if isinstance(x, BatchNormIPU) and x.trainable]
+
+
+def _stale_statistics_notice(job: Job, applied_updates: int) -> str | None:
+    momenta = [norm.momentum for norm in _trained_norms(job)]
+    return stale_statistics_notice(max(momenta), applied_updates) if momenta else None
+
+
+def _recalibration_batches(job: Job, applied_updates: int) -> int:
+    if job.recalibrate_batches is not None:
+        return job.recalibrate_batches if _trained_norms(job) else 0
+    is_stale = _stale_statistics_notice(job, applied_updates)
+    return _automatic_batches(job, job.plan.total_updates) if is_stale else 0
 
 
 def _automatic_batches(job: Job, updates: int) -> int:

@@ -19,7 +19,7 @@ from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
-from ipu_train.training.final_weights import averaged_weights
+from ipu_train.training.final_weights import midway_weights
 from ipu_train.training.history import History, Tally
 from ipu_train.training.job import Job
 from ipu_train.training.progress import ProgressDisplay
@@ -45,6 +45,9 @@ class Trainer:
         self._postponed: list[tuple[dict[str, float], model_weights.Weights]] = []
         self._saved_update = self.update
         self._warm = False
+        self._validates_midway = job.scoring.validation and (
+            job.runtime.validates_while_training or job.scoring.reports_target
+        )
         if resumed:
             self._restore(resumed)
 
@@ -143,13 +146,17 @@ class Trainer:
     def _between_updates(self) -> None:
         """Validates, logs and saves, as far as this update calls for that and has not had it."""
         plan, history = self._job.plan, self.history
-        saves, scored = plan.checkpoints_at(self.update), None
-        if saves and self._job.scoring.validation and not history.validation_at(self.update):
-            scored = self._validate_midway()
+        saves, used = plan.checkpoints_at(self.update), None
+        has_work = self._validates_midway or self._job.weight_ema > 0
+        is_due = saves and has_work and not history.validation_at(self.update)
+        if is_due:
+            with self.abandoning():
+                used = midway_weights(self._job, self.counter("iterations"))
+                self._validate_midway(used or self._job.weights())
         if plan.logs_at(self.update) and history.since_log.updates:
             self._log()
-        if saves and (scored or self._saved_update != self.update):
-            self._save(scored if self._job.weight_ema else None)
+        if saves and (is_due or self._saved_update != self.update):
+            self._save(used)
 
     def _count(self, progress: Progress) -> None:
         seconds, updates = time.perf_counter() - self._clock, progress.update - self.update
@@ -178,19 +185,11 @@ class Trainer:
         epoch = self._job.plan.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
-    def _validate_midway(self) -> model_weights.Weights | None:
-        """Gives the weights that it scored, or has set aside to score after training."""
-        job = self._job
-        if not (job.runtime.validates_while_training or job.scoring.reports_target):
-            return None
-        with self.abandoning():
-            applied = self.counter("iterations")
-            weights = averaged_weights(job, applied) if job.weight_ema else job.weights()
-            if job.runtime.validates_while_training:
-                self._validate(self._now(), weights)
-            else:
-                self._postponed.append((self._now(), weights))
-        return weights
+    def _validate_midway(self, weights: model_weights.Weights) -> None:
+        if self._validates_midway and self._job.runtime.validates_while_training:
+            self._validate(self._now(), weights)
+        elif self._validates_midway:
+            self._postponed.append((self._now(), weights))
 
     def _validate(
         self, moment: dict[str, float], weights: model_weights.Weights
@@ -251,16 +250,17 @@ class Trainer:
         if self._saved_update != self.update:
             self._save(None)
 
-    def _save(self, scored: model_weights.Weights | None) -> None:
-        """Averaged weights are stored beside those that training goes on from."""
+    def _save(self, used: model_weights.Weights | None) -> None:
+        """Where training may go on from other weights than the `used` ones, both are stored."""
         job, cluster, run_id = self._job, self._job.runtime.cluster, self._job.manifest.run_id
         output_dir = job.logs.checkpoint_output_dir
         folders = [self._directory.checkpoints] if cluster.is_chief else []
         if output_dir and (cluster.is_chief or job.logs.ckpt_all_instances):
             folders.append(checkpoints.kept_folder(output_dir, cluster.index))
         if folders:
-            group = "averaged" if job.weight_ema else "weights"
-            replaced = {f"{group}/{name}": values for name, values in (scored or {}).items()}
+            keeps_both = job.weight_ema or self.update < job.plan.total_updates
+            group = "averaged" if keeps_both else "weights"
+            replaced = {f"{group}/{name}": values for name, values in (used or {}).items()}
             Checkpoint(
                 job.architecture.to_mapping(),
                 self.update,

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,11 @@ import pytest
 import ipu_train
 from ipu_train.results.evaluation import _score
 from ipu_train.results.scores import Evaluation, wilson_interval
-from tests.commands import events, short_run, summary, write_pictures
+from ipu_train.results.trained_model import TrainedModel
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.directory import RunDirectory
+from tests.commands import events, final_state, short_run, summary, write_pictures
+from tests.support import ROOT, assert_all_close, needs_keras_2
 
 
 def test_scores_by_hand():
@@ -62,6 +67,7 @@ def test_a_class_that_is_never_predicted_leads_the_report_with_the_mistaken_file
     assert not any(title in page for title in ("Loss scale", "Skipped updates so far"))
 
 
+@pytest.mark.slow
 def test_patience_and_the_best_checkpoint(cli):
     """The validation labels are the wrong way round, so learning brings no gain."""
     write_pictures(Path("data/train"))
@@ -98,6 +104,47 @@ def test_patience_and_the_best_checkpoint(cli):
     assert summary()["stopped_at_epoch"] == best + 6
 
 
+@pytest.mark.slow
+def test_patience_judges_the_model_that_it_would_save_and_leaves_training_alone(cli):
+    write_pictures(Path("data/train"))
+    write_pictures(Path("data/val"), ["red", "blue"], seed=1)
+    options = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 6}
+    options.update(recalibrate_batches=None, lr_warmup_params="null")
+    cli.train(**options, patience=1)
+    assert events()[-1]["epoch"] == summary()["stopped_at_epoch"]
+    assert events()[-1]["validation_loss"] == summary()["validation_loss"]
+    cli.train(**options)
+    cli.train(**options, run_dir="unbroken")
+    assert_all_close(final_state(), final_state("unbroken"), 0)
+    assert events()[-2]["validation_loss"] == events("unbroken")[-2]["validation_loss"]
+
+
+def test_a_checkpoint_gives_the_average_or_says_that_it_cannot(cli, caplog):
+    cli.train(weight_ema=0.5, ckpts_per_epoch=3, num_epochs=1, recalibrate_batches=1)
+    directory, name = RunDirectory(Path("run")), "conv2d_0/kernel"
+    midway = Checkpoint.read(Path("run/checkpoints/update-00000002.npz"))
+    weights = TrainedModel.open(directory, checkpoint="update-00000002.npz").weights
+    np.testing.assert_array_equal(weights[name], midway.state[f"slots/{name}/average"])
+    assert "latest weights" not in caplog.text
+
+    unmeasured = {key: x for key, x in midway.state.items() if not key.startswith("averaged/")}
+    replace(midway, update=4, state=unmeasured).write([directory.checkpoints])
+    directory.summary.unlink()
+    for choice in (None, "last"):
+        caplog.clear()
+        TrainedModel.open(directory, checkpoint=choice)
+        assert "these are the latest weights" in caplog.text
+
+
+def test_an_unmarked_checkpoint_with_other_conventions_is_refused(tmp_path):
+    directory = RunDirectory(ROOT / "tests/stored/format1_keras3")
+    own = Checkpoint.read(max(directory.checkpoints.iterdir()))
+    assert TrainedModel.open(directory, checkpoint="last").weights.keys() == own.weights.keys()
+    replace(own, architecture={**own.architecture, "pixel_norm": "per_image"}).write([tmp_path])
+    with pytest.raises(ipu_train.UserError, match="is not a checkpoint of"):
+        TrainedModel.open(directory, checkpoint=next(tmp_path.iterdir()))
+
+
 def test_a_checkpoint_that_cannot_be_had(cli):
     cli.train(num_epochs=1)
     cli.train(num_epochs=1, run_dir="other")
@@ -110,3 +157,17 @@ def test_a_checkpoint_that_cannot_be_had(cli):
     shutil.rmtree("run/checkpoints")
     cli("evaluate", "run", "--checkpoint=last").refused("kept no checkpoint")
     cli(*short_run(patience=2)).refused("turn validation on")
+
+
+@needs_keras_2
+@pytest.mark.slow
+def test_an_ipus_checkpoints_hold_the_average(cli, device):
+    options = {"weight_ema": 0.5, "recalibrate_batches": 1}
+    cli.train(**options, run_dir="emulated")
+    cli.train(**options, device=device)
+    found, expected = (
+        Checkpoint.read(Path(run, "checkpoints/update-00000003.npz")).arrays_in("averaged")
+        for run in ("run", "emulated")
+    )
+    assert expected
+    assert_all_close(found, expected, 1e-4)
