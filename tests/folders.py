@@ -27,9 +27,15 @@ def write(*paths):
     return written
 
 
-def load(root="data", **options):
+def table(text, path="data/labels.csv"):
+    """` / ` stands for a line end."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text.replace(" / ", "\n") + "\n", "utf-8")
+
+
+def load(root="data", known=None, split="validation", **options):
     settings = settings_of(dataset="folder", dataset_path=root, **options)
-    return load_data(settings.data, 0, keeps_pixels=False)
+    return load_data(settings.data, 0, keeps_pixels=False, known_classes=known, split=split)
 
 
 def labelled(data, root="data"):

@@ -20,7 +20,9 @@ def overview(data: ImageData) -> list[str]:
     rest = len(classes) - _MOST_CLASSES_LOGGED
     shown = ", ".join(classes[:_MOST_CLASSES_LOGGED]) + (f" and {rest:,} more" if rest > 0 else "")
     lines = [f"{len(classes):,} classes: {shown}."]
-    for title, split, source in zip(("Training", "Validation"), _splits(data), data.sources):
+    # A model that is only scored may be given any split, or another folder.
+    titles = "Training", "Validation" if data.train.size else "Scored"
+    for title, split, source in zip(titles, _splits(data), data.sources):
         if source:
             lines.append(
                 f"{title}: {split.size:,} images{_per_class(split, classes)} from {source}."

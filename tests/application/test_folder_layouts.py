@@ -10,7 +10,7 @@ import pytest
 from ipu_train import UserError
 from ipu_train.data.folders import layout, walking
 from tests.commands import run_python, short_run
-from tests.folders import count_files, counts, labelled, load, write
+from tests.folders import count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
 ONE_EACH = "{cat,dog}/1.png"
@@ -50,6 +50,7 @@ READ = {
     "splits inside classes": (["{cat,dog}/train/{1,2,3}.png", "{cat,dog}/test/1.png"], 2),
     "subfolders": (["cat/{2019,2020,2021}/1.png", "dog/images/{1,2,3}.png"], 0),
     "respelled": ([f"train/{PETS}", "val/{Cat,DOG}/1.png"], 2),
+    "unlabelled": ([f"train/{PETS}", f"val/{ONE_EACH}", "{train,val}/Unlabeled/1.png"], 2),
     "only training": ([f"train/{PETS}", "examples/{1,2}.png"], 0),
 }
 
@@ -117,6 +118,11 @@ UNCLEAR = {
         "--dataset-path data/images",
         {"root": "data/images"},
     ),
+    "two levels in a split": (
+        ["{train,val}/{cat,dog}/{a,b,c}/1.png"],
+        "--folder-layout splits",
+        {"folder_layout": "splits"},
+    ),
     "shards": (["images_part_{1,2}/1.png"], "--labels", None),
     "classes beside loose test": ([f"pets/{PETS}", "test/1.png"], "--folder-layout", None),
     "no training": ([f"{{val,test}}/{PETS}"], "--dataset-path", {"root": "data/val"}),
@@ -138,6 +144,12 @@ def test_the_folders_can_be_declared_classes():
     write("data/{benign,malignant}/{40X,100X}/1.png", "other/{train,test}/1.png")
     assert counts(load(folder_layout="classes")) == (["benign", "malignant"], 4, 0)
     assert counts(load("other", folder_layout="classes")) == (["test", "train"], 2, 0)
+
+
+def test_a_tree_of_two_levels_gets_a_hint(caplog):
+    write("data/animals/{cat,dog}/1.png", "data/plants/{oak,rose}/1.png")
+    assert counts(load()) == (["animals", "plants"], 4, 0)
+    assert "data/animals/cat are the classes" in caplog.text
 
 
 def test_links_give_each_image_once_or_a_refusal():
@@ -245,6 +257,9 @@ class RandomDownload:
                 self.truth[side][os.path.relpath(*write(path), "data")] = name
         if has_table:
             self._write_table(top / draw.choice(["labels.csv", "annotations.tsv", "gt.txt"]))
+        self.lists = 0
+        if not splits and draw.random() < 0.5:
+            self._write_lists(top / draw.choice(["", "meta"]))
         for clutter in ("__MACOSX/cat/1.png", ".git/x.png", "docs/figure.png")[
             : draw.randint(0, 3)
         ]:
@@ -259,6 +274,15 @@ class RandomDownload:
         rows = draw.choice([[], [("id", "label")], [("File Name", "kind")]]) + rows
         separator, step = draw.choice(",;\t"), draw.choice([1, 1, -1])
         path.write_text("".join(separator.join(row[::step]) + "\n" for row in rows), "utf-8")
+
+    def _write_lists(self, folder):
+        """They hold out the second image of each class."""
+        paths = list(self.truth[0])[len(self.classes) :]
+        self.truth[1] = {path: self.truth[0].pop(path) for path in paths}
+        names = self._random.choice([("train", "val"), ("TrainImages", "TestImages")])
+        for name, side in zip(names, self.truth if paths else ()):
+            table("\n".join(side), folder / f"{name}.txt")
+            self.lists += 1
 
 
 def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
@@ -280,4 +304,5 @@ def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
             expected += [[{**download.truth[0], **download.truth[1]}, {}], [download.truth[0], {}]]
         assert [train, validation] in expected, seed
         used = len(train) + len(validation) + download.has_table
-        assert used + sum(data.left_aside.values()) == count_files(), seed
+        assert 0 <= count_files() - used - sum(data.left_aside.values()) <= download.lists, seed
+        assert labelled(load(known=data.classes)) == [{} if validation else train, validation], seed

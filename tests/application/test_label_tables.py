@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.folders import table_text
-from tests.folders import counts, labelled, load, write
+from ipu_train.data.folders import table_lines
+from tests.folders import counts, labelled, load, table, write
 
 CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb c.png": "café"}
 
@@ -15,10 +15,6 @@ CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def table(text, path="data/labels.csv"):
-    Path(path).write_text(text.replace(" / ", "\n") + "\n", "utf-8")
 
 
 def saved(separator=",", header=("filename", "label"), spell=str, above="", below="", end="\n"):
@@ -47,6 +43,23 @@ SAVED = {
     "hint and comment": saved(
         ";", above="sep=;\n# by hand; twice\n", below="\nExported\n"
     ).encode(),
+    "commented header": saved(above="# ").encode(),
+    "spaces, comment": saved(
+        " ", None, above="#Image CLASS-ID\n#ID: 1 or 2, as in 8.png\n"
+    ).encode(),
+    "spaces, title": saved(" ", None, above="All my pets of 2024\n").encode(),
+    "spaces, no quotes": saved(" ", spell=lambda x: x)
+    .replace('"dog, small"', "dog, small")
+    .encode(),
+    "row names": b"".join(
+        number + line
+        for number, line in zip((b"", b"7 ", b"8 ", b"9 "), saved(" ").encode().splitlines(True))
+    ),
+    "stray quotes": b"".join(
+        b"%s,%s\n" % (line, note)
+        for note, line in zip((b"note", b'"old', b'"', b'5" wide'), saved().encode().splitlines())
+    ),
+    "two lines in a cell": saved().replace("\n", ',"a,\n8,b"\n').encode(),
     "empty columns": saved().replace("\n", ",,\n").encode(),
     "header again": (saved() + saved()).encode(),
     "more columns": b"".join(
@@ -150,6 +163,11 @@ def test_a_table_and_class_folders():
             "file,label,split / a.png,x,train / b.png,y,train / one/c.png,z,val",
             "line 4: .* no class z",
         ),
+        ('file,label / a.png,x / b.png," / one/c.png,y', "line 3: a quotation mark"),
+        ("file,x,y,z / a.png,1,0,0 / b.png,0,l,0 / one/c.png,0,0,1", "line 3: 'l' in column y"),
+        ("file,y,kind / a.png,1,p / b.png,2,q", "line 2: .* y, kind .* --label-column"),
+        ("Pets with class / a.png 1 2 / b.png 2 2", "line 2: .* --label-column"),
+        ("a.png big dog train / b.png cat val", "line 2: it has 3 cells"),
         ("just,words", "not a label table"),
         ("PK\x03\x04", "Save its sheet as CSV"),
     ],
@@ -159,6 +177,75 @@ def test_a_fault_in_a_table_names_its_line(text, message):
     table(text)
     with pytest.raises(UserError, match=message):
         load(labels="labels.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("file,x,y,kind / a,3,1,p / b,4,2,q", "p q"),
+        ("file,label / a,p / b,q / c, / d, / c, / d,", "p q"),
+        ("file,y / a,1 / b,2", "1 2"),
+        ("file,label,is_blurred / a,1,0 / b,0,1", "1 0"),
+        ("file,target,arrow,bow / a,1,0,0 / b,0,0,1", "target bow"),
+        ("file;label / a;1,000 / b;1,0", "1,000 1"),
+        ("file,p,q / a,1.000,0.000 / b,0.000,1.000", "p q"),
+        ("file,label / a,p / b,q / c,NA / d,?", "p q"),
+        ("file,label / a,+ / b,- / c,? / d,Unlabeled", "+ - ?"),
+        ("file,p,q,Unlabeled / a,1,0,0 / b,0,1,0 / c,0,0,1", "p q"),
+        ('file,note,label / a,"old,p / b,",q / c,",p / d,,q', "p q p q"),
+        ('"p" "q" "r" / "a" 1 0 0 / "b" 0 1 0', None),
+    ],
+)
+def test_which_cells_are_the_classes(text, classes):
+    write("data/{a,b,c,d}.png")
+    table(text)
+    if classes is None:  # Its header could be a title.
+        with pytest.raises(UserError, match="--label-column"):
+            load()
+        assert counts(load(label_column="q"))[0] == ["0", "1"]
+    else:
+        assert labelled(load())[0] == {f"{x}.png": y for x, y in zip("abcd", classes.split())}
+
+
+@pytest.mark.parametrize("header", ["id,filename,label", ",image,label", "n,Datei,Art", ""])
+def test_row_numbers_do_not_stand_in_for_names_that_are_not_found(header):
+    write("data/{0,1,2}.png")
+    suffix = "" if "image" in header else ".jpg"
+    table(f"{header} / 0,p{suffix},x / 1,q{suffix},y / 2,r{suffix},y")
+    with pytest.raises(UserError, match=r"names such as 'p.* not there"):
+        load()
+
+
+def test_the_source_names_the_columns():
+    write("data/{0,1}.png")
+    table(
+        "id,image,label,colour / 0,https://a.example/p.jpg,x,red / 1,https://a.example/q.jpg,y,tan"
+    )
+    assert load().sources[0] == (
+        "data/labels.csv (images in column id, classes in column label; --label-column may pick "
+        "image, colour)"
+    )
+
+
+@pytest.mark.parametrize(("trained", "scored"), [("1", "-1"), ("A", "A-"), ("12", "1-2")])
+def test_a_sign_makes_another_class(trained, scored):
+    write("data/{a,b,c,d}.png")
+    table(f"file,label,split / a,{trained},train / b,z,train / c,z,val / d,{scored},val")
+    with pytest.raises(UserError, match=f"line 5: there is no class {scored} "):
+        load()
+
+
+def test_json_lines_are_read_and_a_workbook_is_named():
+    write("data/{a,b}.png")
+    Path("data/labels.xlsx").touch()
+    with pytest.raises(UserError, match=r"data/labels.xlsx .* save it as CSV"):
+        load()
+    rows = '{"file_name": "a.png", "label": 3} / {"label": 5, "file_name": "b.png"}'
+    table(rows, "data/metadata.jsonl")
+    assert labelled(load()) == [{"a.png": "3", "b.png": "5"}, {}]
+    table(rows + " / {cut", "data/metadata.jsonl")
+    with pytest.raises(UserError, match="line 3"):
+        load()
 
 
 def test_the_column_can_be_named_and_missing_images_skipped():
@@ -174,6 +261,6 @@ def test_the_column_can_be_named_and_missing_images_skipped():
 def test_too_many_rows(monkeypatch):
     write("data/{a,b}.png")
     table("file,label / a.png,x / b.png,y")
-    monkeypatch.setattr(table_text, "MAX_ROWS", 2)
+    monkeypatch.setattr(table_lines, "MAX_ROWS", 2)
     with pytest.raises(UserError, match="over 2 rows"):
         load()

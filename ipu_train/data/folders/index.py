@@ -8,13 +8,21 @@ import re
 import unicodedata
 from typing import Callable, Sequence
 
-from ipu_train.data.folders.names import TEST, TRAIN, UNLABELLED, VALIDATION, plain_split
-from ipu_train.data.folders.structure import are_splits, split_of
+from ipu_train.data.folders.names import (
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VALIDATION,
+    is_derived,
+    loosely,
+    plain_split,
+)
+from ipu_train.data.folders.shapes import are_splits, split_of
 from ipu_train.data.folders.walking import Folder
 from ipu_train.data.image_formats import SUFFIXES
 
-# A spreadsheet turns the id 0012 into 12 or 12.0.
-_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
+# A spreadsheet turns the id 0012 into 12 or 12.0, but 12,000 is another number.
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,](?!000$)0+)?")
 
 
 class ImageIndex:
@@ -26,6 +34,7 @@ class ImageIndex:
         self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
         self._by_stem_and_folder: dict[str, dict[str, list[str]]] = {}
         self._by_ending: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)
+        self._tables = {x for folder in root.and_below() for x in folder.tables}
         self._add(root, None, _parts(os.path.abspath(root.path))[-1:])
         # Then a bare name that is missing from one split must not be found in another.
         self._names_repeat = any(
@@ -37,8 +46,10 @@ class ImageIndex:
     def split_of(self, path: str) -> str | None:
         return self.splits.get(os.path.dirname(path))
 
-    def find(self, cell: str, table: str, split: str | None = None) -> list[str]:
-        """The images that fit equally well. `split` is the one that the row is said to be in."""
+    def find(
+        self, cell: str, table: str, split: str | None = None, label: str | None = None
+    ) -> list[str]:
+        """The images that fit equally well. `split` and `label` are what the row says."""
         *folders, name = _parts(cell) or ("",)
         stems = {_stem(name), _number(name)}
         found = [path for stem in stems for path in self._candidates(stem, tuple(folders))]
@@ -54,10 +65,11 @@ class ImageIndex:
         written = _composed(cell).replace("\\", "/")
         preferences: Sequence[Callable[[str], bool]] = (
             lambda x: name in (_name(x), os.path.splitext(_name(x))[0]),
+            lambda x: lies_in(x, label) or not any(map(is_derived, self._folders_of(x))),
             lambda x: _parts(os.path.relpath(x, beside))[:-1] == tuple(folders),
-            lambda x: _parts(os.path.relpath(x, self._root))[:-1] == tuple(folders),
+            lambda x: self._folders_of(x) == tuple(folders),
             lambda x: self.split_of(x) == wanted,
-            lambda x: _parts(os.path.relpath(x, beside))[:1] != ("..",),
+            lambda x: not self._has_own_table(x, table),
             lambda x: written.endswith(_composed(os.path.relpath(x, self._root))),
             lambda x: (
                 written.rpartition("/")[2]
@@ -66,10 +78,23 @@ class ImageIndex:
                     _composed(os.path.basename(os.path.splitext(x)[0])),
                 )
             ),
+            lambda x: lies_in(x, label),
         )
         for prefers in preferences:
             found = list(filter(prefers, found)) or found
         return sorted(found)
+
+    def _folders_of(self, path: str) -> tuple[str, ...]:
+        return _parts(os.path.relpath(path, self._root))[:-1]
+
+    def _has_own_table(self, path: str, table: str) -> bool:
+        """Whether the nearest table of that name above the image is another one."""
+        while path != os.path.dirname(path):
+            path = os.path.dirname(path)
+            nearest = os.path.join(path, os.path.basename(table))
+            if nearest in self._tables:
+                return nearest != table
+        return False
 
     def _is_train(self, path: str) -> bool:
         return self.split_of(path) == TRAIN
@@ -106,6 +131,10 @@ class ImageIndex:
 
 def has_image_suffix(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def lies_in(path: str, label: str | None) -> bool:
+    return label is not None and loosely(os.path.basename(os.path.dirname(path))) == loosely(label)
 
 
 def _composed(text: str) -> str:

@@ -8,11 +8,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from ipu_train.data.folders.index import ImageIndex
+from ipu_train.data.folders import advice
 from ipu_train.data.folders.names import TRAIN, loosely
 from ipu_train.data.folders.settings import FolderSettings
 from ipu_train.data.folders.structure import Place, Structure, UnclearError
-from ipu_train.data.folders.tables import Table, find_tables, possible_tables, read_table
+from ipu_train.data.folders.table_set import TableSet, check_agreement
+from ipu_train.data.folders.tables import Table
 from ipu_train.data.folders.walking import Folder, Tree, by_name, not_an_image
 from ipu_train.errors import UserError
 
@@ -50,6 +51,7 @@ class Layout:
     """Reads a split only when it is asked for, so a fault in an unused one stops nothing.
 
     `known` are the classes of a model that is to be scored. `excluded` is a folder to pass over.
+    `warnings`, and whether it `uses_table` for classes, are about the parts that were read.
     """
 
     def __init__(
@@ -68,83 +70,154 @@ class Layout:
         self._places: dict[str, Place] = {}
         self._reasons: dict[Folder | str, str] = {}
         self._used: set[str] = set()
+        self._known = set(map(loosely, known or ()))
+        self.warnings: list[str] = []
+        self.uses_table = False
+        self._hint: str | None = None
         self._unclear: UnclearError | None = None
         try:
             structure = Structure(self._tree.root, settings.folder_layout, known)
-            self._places = structure.places
+            self._places, self._hint = structure.places, structure.hint
             self._reasons.update(structure.left_aside.items())
         except UnclearError as error:
             self._unclear = error
-        self._least_classes = 1 if known else 2
 
-    def part(self, split: str) -> Part | None:
+    def part(self, split: str, may_have_one_class: bool = False) -> Part | None:
         """None if nothing labels any image of that split."""
-        place = self._places.get(split)
         has_folders = self._has_class_folders(split)
-        # Unasked, a table does not move images out of their class folders into another split.
-        follows_folders = has_folders or (place is None and self._has_class_folders(TRAIN))
-        part = self._from_tables(split) if self._settings.labels or not follows_folders else None
-        if part:
-            return part
-        if place and has_folders and not self._table_splits(split):
-            part = self._from_folders(place)
-            self._check_tables_agree(part)
-            return part
-        return None
+        if not self._prefers_tables and not has_folders and self._has_class_folders(TRAIN):
+            part = self._picked_from_training_folders(split)
+            if part is None and split in self._places:
+                part = self._from_tables(split, may_have_one_class)
+        elif self._prefers_tables or not has_folders:
+            part = self._from_tables(split, may_have_one_class)
+        else:
+            part = None
+        if part is None and has_folders and not self._is_in_tables(split):
+            is_training = split == TRAIN
+            part = self._picked_from_training_folders(split) if is_training else None
+            part = part or self._from_folders(self._places[split])
+            self.warnings += [self._hint] if self._hint and is_training else []
+        self._used.update(part.labels if part else ())
+        return part
+
+    def unused_splits(self) -> list[str]:
+        """Warnings for data in which no validation part was found."""
+        return [
+            f"{path} may give splits, but they are not used: {doubt}. A column of train, val and "
+            "test beside the images' names is read, and so are lists train.txt and val.txt."
+            for path, doubt in sorted(self._tables.doubts.items())[:3]
+        ]
 
     def no_classes(self) -> UserError:
         """Why there is no training split."""
         place = self._places.get(TRAIN)
-        if self._unclear:
-            return self._unclear
-        if place is None:
-            return UserError(
-                f"{self.root} has no training split, such as train/. Name the folder to train on "
-                "as --dataset-path."
-            )
-        found = f"only the class {next(iter(place.classes))}" if place.classes else "no classes"
-        hint = "" if len(self._places) == 1 else " If the folders in "
-        return UserError(
-            f"{place.path} has {found}, and training needs two or more. Put each class in a "
-            f"folder, as in {os.path.join(place.path, 'cat', '1.jpg')}, or give a table of the "
-            "images and their classes as --labels FILE."
-            + (hint and f"{hint}{self.root} are the classes, give --folder-layout classes.")
+        why = advice.about_other_labels(self._tree) or self._unclear
+        if place and not why:
+            why = advice.about_too_few_classes(place, self.root, len(self._places) > 1)
+        why = why or (
+            f"{self.root} has no training split, such as train/. Name the folder to train on as "
+            "--dataset-path."
         )
+        return UserError(f"{why}{advice.about_unread_tables(self._tree)}")
 
     def left_aside(self) -> collections.Counter[str]:
         """Counts by reason every file that is in none of the parts that were read."""
         counts = collections.Counter(self._tree.left_aside)
         reasons = dict(self._reasons)
+        reasons.update((x, f"named {x}: {why}") for x, why in self._tables.unused.items())
+        unlisted = "not in the label table" if self.uses_table else "in no class folder"
         for split, place in self._places.items():
-            why = f"the {split} split" if place.classes else "where nothing gives them a class"
-            reasons.setdefault(place.path, f"in {place.path}, {why}")
-            if split == TRAIN or any(x in self._used for x in _first_images(place)):
-                reasons[place.path] = "in no class folder"
+            folders = (x for group in place.classes.values() for x in group)
+            if self._has_class_folders(split) and self._used.isdisjoint(_first_images(place)):
+                reasons.update((x, f"in {place.path}, the {split} split") for x in folders)
+            if split != TRAIN and not self._has_class_folders(split):
+                reasons.setdefault(place.path, f"in {place.path}, where nothing gives them a class")
+        for table in self._tables.tables:
+            reasons.setdefault(table.path, "a table that is not needed")
+        for table in self._tables.labelled if self.uses_table else ():
+            for row in (x for x in table.rows if x.is_stated or x.image not in reasons):
+                why = f"in the table's {row.split} split"
+                if row.split == TRAIN and not row.is_stated and self._tables.divides:
+                    why = "in no split that is in use"
+                reasons[row.image] = why if row.label else "without a class in the table"
 
         def count(folder: Folder, reason: str) -> None:
             reason = reasons.get(folder) or reasons.get(folder.path) or reason
-            counts.update(not_an_image(x) for x in folder.tables if x not in self._used)
-            unused = (x for x in folder.images if x not in self._used)
-            counts.update(reasons.get(x) or self._table_reasons.get(x) or reason for x in unused)
+            unused = (x for x in folder.tables if x not in self._used)
+            counts.update(reasons.get(x) or not_an_image(x) for x in unused)
+            counts.update(reasons.get(x) or reason for x in folder.images if x not in self._used)
             for child in folder.children:
                 count(child, reason)
 
-        uses_table = any(x in self._used for x in self._table_paths)
-        if uses_table:
-            reasons = {k: x for k, x in reasons.items() if x != "in no class folder"}
-        count(self._tree.root, "not in the label table" if uses_table else "in no class folder")
+        count(self._tree.root, unlisted)
         return +counts
 
-    def _has_class_folders(self, split: str) -> bool:
-        least = self._least_classes if split == TRAIN else 1
-        return split in self._places and len(self._places[split].classes) >= least
+    def _folder_names(self, split: str) -> set[str]:
+        return set(map(loosely, self._places[split].classes)) if split in self._places else set()
 
-    def _table_splits(self, split: str) -> bool:
-        """Whether the user's table has put this split's folders in another split."""
-        if not self._settings.labels:
+    def _has_class_folders(self, split: str) -> bool:
+        names = self._folder_names(split)
+        if not names:
             return False
-        listed = {x for table in self._tables[0] for row in table.rows for x in row.images}
-        return any(path in listed for path in _first_images(self._places[split]))
+        # A lone folder may merely hold the images of a table, whatever its name.
+        is_lone = len(self._places[split].classes) == 1
+        if is_lone and (split == TRAIN or not self._has_class_folders(TRAIN)):
+            if self._is_listed(split, self._tables.labelled):
+                return False
+            if split == TRAIN:
+                return names <= self._known
+        if split == TRAIN or names & (self._known | self._folder_names(TRAIN)):
+            return True
+        # They have the name of no class. That is a fault, unless tables give the classes.
+        rows = [row for table in self._tables.labelled for row in table.rows if row.label]
+        if not self._prefers_tables and self._has_class_folders(TRAIN):
+            return all(row.split != split for row in rows)
+        return not rows or any(loosely(row.label or "") in names for row in rows)
+
+    @functools.cached_property
+    def _prefers_tables(self) -> bool:
+        """Unasked, it does where the splits' folders all differ, as those of patients do."""
+        if self._settings.labels or self._settings.label_column:
+            return True
+        train = self._folder_names(TRAIN)
+        others = [self._folder_names(x) for x in self._places if x != TRAIN]
+        if not any(len(x) > 1 for x in others) or any(x & train for x in others):
+            return False
+        return self._is_listed(TRAIN, self._tables.tables)
+
+    def _is_in_tables(self, split: str) -> bool:
+        """Whether the tables that give the classes have put its images in another split."""
+        return self._prefers_tables and self._is_listed(split, self._tables.labelled)
+
+    def _is_listed(self, split: str, tables: Sequence[Table]) -> bool:
+        listed = {row.image for table in tables for row in table.rows}
+        return split in self._places and not listed.isdisjoint(_first_images(self._places[split]))
+
+    def _picked_from_training_folders(self, split: str) -> Part | None:
+        """Tables may say which of the images in the class folders are in which split."""
+        if self._settings.folder_layout == "classes" or not self._tables.tables:
+            return None
+        whole = self._from_folders(self._places[TRAIN])
+        division = self._tables.divide(whole.labels)
+        for other in set(division.values()) - {TRAIN}:
+            if self._has_class_folders(other):
+                stating = self._tables.stating(division, other)[0]
+                self.warnings.append(f"{stating} gives other splits than the folders, which count.")
+                return None
+        labels = {path: whole.labels[path] for path, found in division.items() if found == split}
+        if not labels:
+            return None
+        for path in whole.labels:
+            why = f"in the {division[path]} split" if path in division else "in no split's list"
+            self._reasons[path] = why
+        stating_tables = self._tables.stating(labels, split)
+        self._used.update(stating_tables)
+        listed = f"as listed in {' and '.join(stating_tables)}"
+        source = (
+            f"{whole.source}, {listed if stating_tables else 'less those that tables hold out'}"
+        )
+        return Part(source, labels, {name: whole.origins[name] for name in labels.values()})
 
     def _from_folders(self, place: Place) -> Part:
         part = Part(place.path)
@@ -162,26 +235,37 @@ class Layout:
                         f"{first.path} and {folder.path} are one folder, so its images would be in "
                         f"the classes {first_name} and {name}. Remove the link."
                     )
-        self._used.update(part.labels)
+        if not self._settings.labels and self._settings.folder_layout != "classes":
+            for table in self._tables.labelled:
+                difference = check_agreement(table, part.labels, part.source)
+                if difference:
+                    self.warnings.append(f"{table.path}, {difference}. --labels would use it.")
+            self.warnings += [f"A table is not used. {x.fault}" for x in self._tables.faulty[:1]]
         return part
 
-    def _from_tables(self, split: str) -> Part | None:
-        tables, errors = self._tables
-        tables = [x for x in tables if any(row.split == split and row.label for row in x.rows)]
-        if split in errors:
-            raise errors[split]
-        if not tables:
+    def _from_tables(self, split: str, may_have_one_class: bool) -> Part | None:
+        rows = self._tables.rows(split)
+        tables = {table.path: table for table, _ in rows}.values()
+        labels = {row.label for _, row in rows}
+        is_constant = labels == {"-1"} or (len(labels) == 1 and len(rows) > 1)
+        if is_constant and split != TRAIN and not may_have_one_class:
+            self.warnings.append(
+                f"{rows[0][0].path} gives every {split} image the class {labels.pop()}, so it is "
+                "taken for a placeholder. If that is their class, use --validation-path."
+            )
+            return None
+        if not rows:
             return None
         part = Part(" and ".join(table.source for table in tables))
         first_seen: dict[str, tuple[Table, int]] = {}
-        for table, row in ((x, row) for x in tables for row in x.rows if row.split == split):
+        for table, row in rows:
             where = f"{table.path}, line {row.line}"
             if row.label is None:
                 continue
             if len(row.images) > 1:
                 raise UserError(
                     f"{where}: {row.cell} could be {row.images[0]} or {row.images[1]}. Write its "
-                    f"path from {self.root} on."
+                    f"path from {self.root} on, or give one folder as --dataset-path."
                 )
             if not row.images:
                 part.missing[where] = f"there is no image {row.cell!r} in {self.root}"
@@ -195,65 +279,16 @@ class Layout:
                     f"{earlier_table.path}, line {earlier_line}. {remedy}."
                 )
             part.origins.setdefault(row.label, where)
-        self._used.update(part.labels, (table.path for table in tables))
+        self._used.update(table.path for table in tables)
+        self.uses_table = True
         return part
 
-    def _check_tables_agree(self, part: Part) -> None:
-        """Folders such as `day1` and `day2` are no classes if a table says otherwise."""
-        if self._settings.labels or self._settings.folder_layout == "classes":
-            return
-        for table in self._tables[0]:
-            rows = [x for x in table.rows if x.label and len(x.images) == 1]
-            rows = [x for x in rows if x.images[0] in part.labels]
-            by_folder: dict[str, str | None] = {}
-            by_label: dict[str | None, str] = {}
-            for row in rows if len(rows) > len(part.labels) / 2 else ():
-                name = part.labels[row.images[0]]
-                pair = by_folder.setdefault(name, row.label), by_label.setdefault(row.label, name)
-                if pair != (row.label, name):
-                    raise UserError(
-                        f"{table.path}, line {row.line}: the table's classes are not those of the "
-                        f"folders in {part.source}. Give --labels {table.path} for the table's, or "
-                        "--folder-layout classes for the folders'."
-                    )
-
     @functools.cached_property
-    def _table_paths(self) -> list[str]:
-        if self._settings.labels:
-            return [self._settings.table_path(self.root)]
-        labelled = (self._places[x] for x in self._places if self._has_class_folders(x))
-        skipped = {x for place in labelled for group in place.classes.values() for x in group}
+    def _tables(self) -> TableSet:
+        groups = (group for place in self._places.values() for group in place.classes.values())
+        folders = {folder for group in groups for folder in group}
         # A table in each of a few folders, as in `day1/labels.csv`, is worth reading.
-        skipped = skipped if len(skipped) > 20 else set()
-        return list(possible_tables(self._tree.root, skipped))
-
-    @functools.cached_property
-    def _tables(self) -> tuple[list[Table], dict[str, UserError]]:
-        column = self._settings.label_column
-        if not self._table_paths:
-            return [], {}
-        index = ImageIndex(self._tree.root)
-        if not self._settings.labels:
-            return find_tables(self._table_paths, index, column)
-        table = read_table(self._table_paths[0], index, column, given=True)
-        if table is None:
-            raise UserError(
-                f"{self._table_paths[0]} is not a label table for {self.root}. From line 1 on, "
-                "each row needs the name or path of an image in that folder, and its class."
-            )
-        return [table], {}
-
-    @functools.cached_property
-    def _table_reasons(self) -> dict[str, str]:
-        tables = (x for x in self._tables[0] if x.path in self._used)
-        return {
-            path: f"in the table's {row.split} split"
-            if row.label
-            else "without a class in the table"
-            for table in tables
-            for row in table.rows
-            for path in row.images
-        }
+        return TableSet(self._tree.root, self._settings, folders if len(folders) > 20 else ())
 
 
 def _first_images(place: Place) -> list[str]:

@@ -26,6 +26,10 @@ _ACCOMPANYING = frozenset(
     """doc docs documentation sample samples example examples asset assets figure figures preview
     previews papers readme thumbnails thumbs notebooks""".split()
 )
+_DERIVED = frozenset(
+    "masks trimaps annotations segmentation segmentations previews thumbnails thumbs".split()
+)
+_JOINT = re.compile(r"(?<=[^\W_])(?:[\s_]+-[\s_]+|[\s_]+|-)(?=[^\W_])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 
 
@@ -41,9 +45,16 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+@functools.lru_cache(maxsize=4096)
 def loosely(name: str) -> str:
-    """The same for spellings that differ in letter case or in what separates their words."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+    """The same for spellings that differ in letter case, leading zeros or what separates words.
+
+    A sign is kept, as in `-1` and `A-`, and so is the gap between two numbers.
+    """
+    text = unicodedata.normalize("NFC", name).casefold().strip()
+    if text.isdecimal():
+        return text.lstrip("0") or "0"
+    return _JOINT.sub(lambda x: "-" * (text[x.start() - 1] + text[x.end()]).isdecimal(), text)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,6 +83,15 @@ def is_container(name: str) -> bool:
     generic = [word in _CONTAINERS and not word.startswith(("class", "label")) for word in parts]
     is_shard = parts[-1:] in (["part"], ["batch"], ["shard"], ["images"]) and name[-1].isdigit()
     return is_shard or (bool(parts) and all(generic) and parts not in (["mask"], ["raw"]))
+
+
+def is_derived(name: str) -> bool:
+    """Whether it is the usual name of images that are made from others, and named like them."""
+    return not _DERIVED.isdisjoint(words(name))
+
+
+def means_no_class(name: str) -> bool:
+    return name.lower() in ("unlabeled", "unlabelled")
 
 
 def accompanies_data(name: str) -> bool:

@@ -46,7 +46,7 @@ def load_folder(request: Request) -> ImageData:
         # `labels` is the training folder's table. This folder may hold one of its own.
         own = FolderSettings(label_column=settings.label_column)
         layouts.append(Layout(other, own, classes))
-        validation = _held_out_part(layouts[1]) or layouts[1].part(TRAIN)
+        validation = _held_out_part(layouts[1], may_have_one_class=True) or layouts[1].part(TRAIN)
         if validation is None:
             raise layouts[1].no_classes()
     else:
@@ -55,13 +55,21 @@ def load_folder(request: Request) -> ImageData:
         train = layouts[0].part(TRAIN)
         if train is None:
             raise layouts[0].no_classes()
+    if known is None and settings.label_column and not any(x.uses_table for x in layouts):
+        raise UserError(
+            f"label-column is set, but no table in {request.root} gives classes to its images. "
+            "Name the table with --labels, or leave the option out."
+        )
+    warnings = [x for layout in layouts for x in layout.warnings]
+    for warning in dict.fromkeys(warnings + ([] if validation else layouts[0].unused_splits())):
+        log.warning("%s", warning)
     data, unreadable = _checked(request, classes, train or _NOTHING, validation or _NOTHING)
     left_aside = sum((layout.left_aside() for layout in layouts), unreadable)
     return replace(data, is_split=validation is not None, left_aside=left_aside)
 
 
-def _held_out_part(layout: Layout) -> Part | None:
-    return layout.part(VALIDATION) or layout.part(TEST)
+def _held_out_part(layout: Layout, may_have_one_class: bool = False) -> Part | None:
+    return layout.part(VALIDATION, may_have_one_class) or layout.part(TEST, may_have_one_class)
 
 
 def _classes(train: Part) -> list[str]:

@@ -10,6 +10,15 @@ from typing import Collection, Dict, List, Sequence
 
 from ipu_train.data.folders import names
 from ipu_train.data.folders.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.folders.shapes import (
+    are_splits,
+    has_classes,
+    holds_splits,
+    split_of,
+    subfolder_names,
+    train_is_a_class,
+    unwrapped,
+)
 from ipu_train.data.folders.walking import Folder
 from ipu_train.errors import UserError
 
@@ -37,12 +46,14 @@ class Structure:
     """`places` has each split that was found. Data that is not split is all under `TRAIN`.
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
-    `left_aside` gives the reason for some folders that are no part of any place.
+    `left_aside` gives the reason for some folders that are no part of any place. `hint` tells of
+    another way in which the classes may be meant.
     """
 
     def __init__(self, root: Folder, layout: str, known: Collection[str] | None) -> None:
         self.places: dict[str, Place] = {}
         self.left_aside: dict[Folder, str] = {}
+        self.hint: str | None = None
         self._layout = layout
         self._known = {loosely(name) for name in known or ()}
         if layout == "classes":
@@ -50,29 +61,34 @@ class Structure:
             return
         top = self._below_wrappers(root)
         folders = top.subfolders
-        are_known = self._are_known(folders) and not all(map(_holds_splits, folders))
-        if are_known or _train_is_a_class(folders):
+        are_known = self._are_known(folders) and not all(map(holds_splits, folders))
+        if (are_known and not self._wraps_known(top)) or train_is_a_class(folders):
             self._read_classes(top)
         elif are_splits(folders) or self._has_lone_training_folder(top):
             self._read_splits(folders)
-        elif folders and all(_holds_splits(x) and not split_of(x) for x in folders):
+        elif folders and all(holds_splits(x) and not split_of(x) for x in folders):
             self._read_splits_inside_classes(top)
         else:
             self._read_classes(top)
 
     def _below_wrappers(self, folder: Folder, in_split: bool = False) -> Folder:
         """Goes down through an archive's own folders."""
-        while not self._are_known(folder.subfolders):
+        while not self._are_known(folder.subfolders) or self._wraps_known(folder):
             inner = folder.subfolders
             if len(inner) > 1:
                 inner = [x for x in inner if not names.accompanies_data(x.name)]
             if len(inner) != 1 or not inner[0].subfolders or len(folder.images) > inner[0].count:
                 break
             is_split = plain_split(inner[0].name) and not in_split
-            if is_split and not are_splits(_unwrapped(inner[0]).subfolders):
+            if is_split and not are_splits(unwrapped(inner[0]).subfolders):
                 break
             folder = inner[0]
         return folder
+
+    def _wraps_known(self, folder: Folder) -> bool:
+        """A wrapper may have the name of a class."""
+        inner = unwrapped(folder)
+        return inner is not folder and self._are_known(inner.subfolders)
 
     def _are_known(self, folders: Sequence[Folder]) -> bool:
         return bool(folders) and all(loosely(x.name) in self._known for x in folders)
@@ -81,9 +97,7 @@ class Structure:
         """`train` is also a class of vehicles, which may have subfolders as any class may."""
         if len(top.subfolders) == 1:
             return plain_split(top.subfolders[0].name) is not None
-        for train in (
-            x for x in top.subfolders if plain_split(x.name) == TRAIN and _has_classes(x)
-        ):
+        for train in (x for x in top.subfolders if plain_split(x.name) == TRAIN and has_classes(x)):
             others = [x for x in top.subfolders if x is not train]
             rivals = [
                 x
@@ -103,7 +117,7 @@ class Structure:
         chosen = {x: _choose(folders, x) for x in (TRAIN, VALIDATION, TEST)}
         for folder in folders:
             if folder not in chosen.values():
-                unlabelled = split_of(folder) == UNLABELLED or not _has_classes(folder)
+                unlabelled = split_of(folder) == UNLABELLED or not has_classes(folder)
                 reason = "which has no class folders" if unlabelled else "which is no split in use"
                 self.left_aside[folder] = f"in {folder.path}, {reason}"
         train = chosen.pop(TRAIN)
@@ -128,11 +142,11 @@ class Structure:
         classes = inner.subfolders
         if not self._are_known(classes) and all(_may_hold_loose_images(x.name) for x in classes):
             return Place(folder.path)
-        return Place(inner.path, _as_classes(self._without_copies(classes)))
+        return Place(inner.path, _as_classes(self._labelled(self._without_copies(classes), 0)))
 
     def _read_splits_inside_classes(self, top: Folder) -> None:
         for folder in top.subfolders:
-            if any(map(_has_classes, folder.subfolders)) or len(top.subfolders) == 1:
+            if any(map(has_classes, folder.subfolders)) or len(top.subfolders) == 1:
                 raise _several_data_sets(top.subfolders)
             for split in (TRAIN, VALIDATION, TEST):
                 part = _choose(folder.subfolders, split)
@@ -149,7 +163,7 @@ class Structure:
             x
             for x in folders
             if split_of(x) in (VALIDATION, TEST, UNLABELLED)
-            and (beside & _subfolder_names(x) or (plain_split(x.name) and self._layout == "splits"))
+            and (beside & subfolder_names(x) or (plain_split(x.name) and self._layout == "splits"))
         ]
         classes = self._class_folders(top, [x for x in folders if x not in parts])
         self._known |= {loosely(name) for name in classes}
@@ -157,50 +171,53 @@ class Structure:
         self.places[TRAIN] = Place(top.path, classes)
 
     def _class_folders(self, top: Folder, folders: list[Folder] | None = None) -> ClassFolders:
+        """Without `folders`, they are those of the training split `top`."""
+        in_split = folders is None
         folders = self._without_copies(top.subfolders if folders is None else folders)
-        if not self._are_known(folders):
+        folders = self._labelled(folders, 2)
+        if self._are_known(folders) or (in_split and self._layout == "splits"):
+            return _as_classes(folders)
+        try:
             _check_classes(top, folders)
+        except UnclearError as error:
+            # There, `--folder-layout classes` would make the splits the classes.
+            remedy = _AS_CLASSES.replace("layout classes", "layout splits")
+            text = f"{top.path} is the training split. {error}".replace(_AS_CLASSES, remedy)
+            raise (UnclearError(text) if in_split else error) from None
+        nested = [x for x in folders if has_classes(x)]
+        if len(nested) > len(folders) / 2:
+            self.hint = (
+                f"The classes are {_listed(folders)}, with all that their subfolders hold. If "
+                f"folders such as {unwrapped(nested[0]).subfolders[0].path} are the classes, "
+                "give a table as --labels, or one upper folder as --dataset-path."
+            )
         return _as_classes(folders)
+
+    def _labelled(self, folders: list[Folder], least: int) -> list[Folder]:
+        """Less a folder `Unlabeled`, if at `least` that many are left."""
+        kept = [x for x in folders if not names.means_no_class(x.name) or self._are_known([x])]
+        if len(kept) < least:
+            return folders
+        for folder in set(folders).difference(kept):
+            self.left_aside[folder] = f"in {folder.path}, which is no class"
+        return kept
 
     def _without_copies(self, folders: list[Folder]) -> list[Folder]:
         """Some archives hold all their class folders again, in one more folder."""
         beside = {loosely(x.name) for x in folders}
         for folder in folders:
-            inner = _subfolder_names(folder) - {loosely(folder.name)}
+            inner = subfolder_names(folder) - {loosely(folder.name)}
             if len(inner & beside) > max(len(inner) / 2, 1):
                 self.left_aside[folder] = f"in {folder.path}, which repeats the class folders"
         return [x for x in folders if x not in self.left_aside]
 
 
-def split_of(folder: Folder) -> str | None:
-    found = names.split_name(folder.name)
-    return found and found.split
-
-
-def are_splits(folders: Sequence[Folder]) -> bool:
-    """Whether two are splits of one data set. `bullet_train` and `test_tube` are not."""
-    named = [(x, found) for x in folders for found in [names.split_name(x.name)] if found]
-    if len(named) > 50:
-        return False
-    return any(
-        first.affix == second.affix
-        or _subfolder_names(one) & _subfolder_names(other)
-        or (plain_split(one.name) and _has_classes(one) and len(named) == len(folders))
-        or (plain_split(other.name) and _has_classes(one) and first.split == TRAIN)
-        for one, first in named
-        for other, second in named
-        if first.split != second.split
-        # Beside class folders, `val` and `test` are read with those.
-        and (TRAIN in (first.split, second.split) or len(named) == len(folders))
-    )
-
-
 def _choose(folders: Sequence[Folder], split: str) -> Folder | None:
     candidates = [x for x in folders if split_of(x) == split]
-    candidates = [x for x in candidates if _has_classes(x)] or candidates
+    candidates = [x for x in candidates if has_classes(x)] or candidates
     plain = sorted((x for x in candidates if plain_split(x.name)), key=_preference)
     rivals = [x for x in plain if _preference(x) == _preference(plain[0])] or candidates
-    if len(rivals) > 1 and (_has_classes(rivals[0]) or split == TRAIN):
+    if len(rivals) > 1 and (has_classes(rivals[0]) or split == TRAIN):
         raise UnclearError(
             f"{_listed(rivals)} in {os.path.dirname(rivals[0].path)} could each be the {split} "
             "split. Give the training folder as --dataset-path, and the validation folder as "
@@ -218,13 +235,13 @@ def _check_classes(top: Folder, folders: Sequence[Folder]) -> None:
     """Refuses folders that are likely to be something other than classes."""
     if len(folders) < 2:
         return
-    data_sets = [x for x in folders if are_splits(_unwrapped(x).subfolders)]
+    data_sets = [x for x in folders if are_splits(unwrapped(x).subfolders)]
     containers = [x for x in folders if names.is_container(x.name)]
     parts = [x for x in folders if plain_split(x.name) not in (None, TRAIN)]
-    held = collections.Counter(name for x in folders for name in _subfolder_names(x))
+    held = collections.Counter(name for x in folders for name in subfolder_names(x))
     shared = sorted(name for name, count in held.items() if count > len(folders) / 2)
-    if data_sets or any(map(_has_classes, containers)):
-        raise _several_data_sets(data_sets or list(filter(_has_classes, containers)))
+    if data_sets or any(map(has_classes, containers)):
+        raise _several_data_sets(data_sets or list(filter(has_classes, containers)))
     if len(shared) > 1:
         raise UnclearError(
             f"{_listed(folders)} in {top.path} hold folders of the same names, so either level "
@@ -238,7 +255,7 @@ def _check_classes(top: Folder, folders: Sequence[Folder]) -> None:
             f"images and their classes as --labels FILE. {_AS_CLASSES}"
         )
     # Of two flat folders, as `valid` and `invalid`, each has to be a class.
-    if parts and (len(folders) > 2 or any(map(_has_classes, folders))):
+    if parts and (len(folders) > 2 or any(map(has_classes, folders))):
         raise UnclearError(
             f"{parts[0].path} could be a class, or a split. To keep it out of the classes, give "
             f"--folder-layout splits. {_AS_CLASSES}"
@@ -252,41 +269,12 @@ def _several_data_sets(folders: Sequence[Folder]) -> UnclearError:
     )
 
 
-def _train_is_a_class(folders: Sequence[Folder]) -> bool:
-    """As in `bus/`, `train/` and `val/bus/`, `val/train/`."""
-    beside = {loosely(x.name) for x in folders if not _has_classes(x)}
-    trains = {loosely(x.name) for x in folders if split_of(x) == TRAIN}
-    inner = (_subfolder_names(x) & beside for x in folders if split_of(x) in (VALIDATION, TEST))
-    return any(len(found) > 1 and bool(found & trains) for found in inner)
-
-
-def _holds_splits(folder: Folder) -> bool:
-    inner = _unwrapped(folder).subfolders
-    return are_splits(inner) and all(map(split_of, inner)) and inner == folder.subfolders
-
-
 def _is_no_class(name: str) -> bool:
     return names.is_container(name) or names.accompanies_data(name) or bool(plain_split(name))
 
 
 def _may_hold_loose_images(name: str) -> bool:
     return names.is_container(name) or name.lower() in _NO_CLASS or bool(names.split_name(name))
-
-
-def _unwrapped(folder: Folder) -> Folder:
-    while len(folder.subfolders) == 1 and folder.subfolders[0].subfolders:
-        folder = folder.subfolders[0]
-    return folder
-
-
-def _has_classes(folder: Folder) -> bool:
-    """Whether it could hold class folders: most of its images are in two or more subfolders."""
-    inner = _unwrapped(folder)
-    return len(inner.subfolders) > 1 and len(inner.images) < inner.count / 2
-
-
-def _subfolder_names(folder: Folder) -> set[str]:
-    return {loosely(x.name) for x in _unwrapped(folder).subfolders}
 
 
 def _as_classes(folders: Sequence[Folder]) -> ClassFolders:

@@ -1,112 +1,122 @@
-"""Label tables: which image has which class, and in which split."""
+"""One table: which image has which class, and in which split."""
 
 from __future__ import annotations
 
 import collections
 import os
-import re
-from dataclasses import dataclass
-from typing import Collection, Iterator, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Sequence
 
 from ipu_train.data.folders import columns
-from ipu_train.data.folders.index import ImageIndex
-from ipu_train.data.folders.names import TRAIN, loosely, split_name
-from ipu_train.data.folders.table_text import read_grid
-from ipu_train.data.folders.walking import Folder
+from ipu_train.data.folders.index import ImageIndex, lies_in
+from ipu_train.data.folders.names import TRAIN, split_name
+from ipu_train.data.folders.split_columns import read_splits
+from ipu_train.data.folders.table_text import Grid, read_grid
 from ipu_train.errors import UserError
 
-# A folder with more has a text for each image, such as its caption or its boxes.
-_MOST_TABLES_IN_FOLDER = 20
-_NO_LABELS = re.compile("submission|readme|licen[cs]e", re.IGNORECASE)
 _PREDICT_HEADER = ["path", "label", "probability"]
 
 
 class Row(NamedTuple):
-    """`images` are all that fit `cell`, so a sound row has one."""
+    """`images` are all that fit `cell`, so a sound row has one.
+
+    Its split `is_stated` if a column or the table's name gives it.
+    """
 
     line: int
     cell: str
     images: list[str]
     label: str | None
     split: str
+    is_stated: bool
+
+    @property
+    def image(self) -> str:
+        """Empty unless the row is sound."""
+        return self.images[0] if len(self.images) == 1 else ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
-    """`is_sure` is false if nothing but the lack of other columns made one the class."""
+    """It may only list images, or have a `fault` that matters once its classes are needed.
+
+    `split` is the one of its name or folder. `is_sure` is false if nothing but the lack of other
+    columns made one the class. `doubt` tells of a column that may hold splits.
+    """
 
     path: str
-    source: str
-    rows: list[Row]
-    is_sure: bool
+    split: str
+    rows: list[Row] = field(default_factory=list)
+    source: str = ""
+    is_sure: bool = False
+    fault: UserError | None = None
+    doubt: str | None = None
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.source)
 
 
 def read_table(path: str, index: ImageIndex, column: str | None, given: bool) -> Table | None:
-    """None if it is no label table. `given` tells that the user named it."""
-    own_split = _named_split(path)
-    grid = read_grid(path, lambda cell: index.find(cell, path, own_split))
+    """None if it names no images. `given` tells that the user named it."""
+    own_split = named_split(path)
+    table = Table(path, index.split_of(path) or own_split or TRAIN)
+    try:
+        grid = read_grid(path, lambda cell: index.find(cell, path, own_split))
+    except UserError as error:
+        table.fault = error
+        return table
     if grid is None or (grid.header == _PREDICT_HEADER and not given):
         return None
+    splits = labels = None
     try:
-        split_column, splits = columns.read_splits(grid)
-        labels = columns.read_labels(grid, split_column, column)
+        splits = read_splits(grid)
+        labels = columns.read_labels(grid, splits.columns, column)
     except UserError as error:
-        raise type(error)(f"{path}, {error}") from None
-    if labels is None:
-        return None
+        table.fault = type(error)(f"{path}, {error}")
+    if labels:
+        images = columns.title_of(grid, grid.image_column)
+        table.source = f"{path} (images in column {images}, classes in {labels.source})"
+        table.is_sure = labels.is_sure or not (any(grid.header) and grid.is_header_sure)
+    if splits:
+        values = labels.values if labels else [None] * len(grid.lines)
+        table.rows, table.doubt = _rows(path, grid, index, values, splits.values), splits.doubt
+    return table
+
+
+def stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def named_split(path: str) -> str | None:
+    named = split_name(stem(path))
+    return named.split if named and "partition" not in named.affix else None
+
+
+def _rows(
+    path: str,
+    grid: Grid,
+    index: ImageIndex,
+    labels: Sequence[str | None],
+    splits: Sequence[str | None],
+) -> list[Row]:
+    own_split = named_split(path)
     rows, found, labels_in = [], [], collections.defaultdict(set)
-    for line, label, said in zip(grid.lines, labels.values, splits):
-        images = index.find(line.cells[grid.image_column], path, said or own_split)
-        if len(images) > 1 and label:
-            images = [x for x in images if _lies_in(x, label)] or images
-        found.append(images)
-        labels_in[_folder(images)].add(label)
-    for line, label, said, images in zip(grid.lines, labels.values, splits, found):
+    for line, label, said in zip(grid.lines, labels, splits):
+        found.append(index.find(line.cells[grid.image_column], path, said or own_split, label))
+        labels_in[_folder(found[-1])].add(label)
+    for line, label, said, images in zip(grid.lines, labels, splits, found):
         by_folder = index.split_of(images[0] if images else path)
-        if images and label and _lies_in(images[0], label) and len(labels_in[_folder(images)]) == 1:
+        if images and lies_in(images[0], label) and len(labels_in[_folder(images)]) == 1:
             # That folder is a class, even if it has the name of a split.
             by_folder = index.split_of(_folder(images))
         # `val.csv` may pick from `train/`, and `train.csv` may also cover `val/`.
-        split = said or (own_split if own_split != TRAIN else None) or by_folder or TRAIN
-        rows.append(Row(line.number, line.cells[grid.image_column], images, label, split))
-    has_header = any(grid.header)
-    return Table(path, f"{path} ({labels.source})", rows, labels.is_sure or not has_header)
-
-
-def possible_tables(folder: Folder, skipped: Collection[Folder]) -> Iterator[str]:
-    if len(folder.tables) <= _MOST_TABLES_IN_FOLDER:
-        yield from (x for x in folder.tables if not _NO_LABELS.search(os.path.basename(x)))
-    else:
-        yield from (x for x in folder.tables if not x.lower().endswith(".txt"))
-    for child in folder.children:
-        if child not in skipped:
-            yield from possible_tables(child, skipped)
-
-
-def find_tables(
-    paths: Collection[str], index: ImageIndex, column: str | None
-) -> tuple[list[Table], dict[str, UserError]]:
-    """The label tables among `paths`, and for each split a fault in what may be meant as one."""
-    tables, errors = [], []
-    for path in paths:
-        try:
-            tables.append(read_table(path, index, column, given=False))
-        except UserError as error:
-            errors.append((index.split_of(path) or _named_split(path) or TRAIN, error))
-    sure = [table for table in tables if table and table.is_sure]
-    if sure:  # The others then describe images in some other way.
-        errors = [x for x in errors if not isinstance(x[1], columns.UnclearColumnError)]
-    return sure or [table for table in tables if table], dict(reversed(errors))
-
-
-def _named_split(path: str) -> str | None:
-    named = split_name(os.path.splitext(os.path.basename(path))[0])
-    return named.split if named else None
+        by_name = None if own_split == TRAIN and label else own_split
+        split = said or by_name or by_folder or TRAIN
+        cell = line.cells[grid.image_column]
+        rows.append(Row(line.number, cell, images, label, split, split in (said, own_split)))
+    return rows
 
 
 def _folder(images: list[str]) -> str:
     return os.path.dirname(images[0]) if images else ""
-
-
-def _lies_in(path: str, label: str) -> bool:
-    return loosely(os.path.basename(os.path.dirname(path))) == loosely(label)

@@ -13,8 +13,9 @@ from ipu_train.errors import UserError
 
 MAX_FILES = 20_000_000
 MAX_DEPTH = 64
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 
+_UNREAD_TABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".mat")
 # Links that lead to one folder by ever more ways would multiply the work.
 _MOST_VISITS = 8
 _CLUTTER = {
@@ -51,10 +52,14 @@ class Folder:
 
 
 class Tree:
-    """`left_aside` counts, by reason, the files that are neither images nor possible tables."""
+    """`left_aside` counts, by reason, the files that are neither images nor possible tables.
+
+    Of those, `unread_tables` could hold labels.
+    """
 
     def __init__(self, root: str, excluded: str | None = None) -> None:
         self.left_aside: collections.Counter[str] = collections.Counter()
+        self.unread_tables: list[str] = []
         self._excluded = excluded and os.path.realpath(excluded)
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._files = 0
@@ -86,6 +91,7 @@ class Tree:
                 folder.tables.append(entry.path)
             else:
                 self.left_aside[not_an_image(entry.name)] += 1
+                self.unread_tables += [entry.path] * (suffix in _UNREAD_TABLE_SUFFIXES)
         folder.count = len(folder.images) + sum(child.count for child in folder.children)
         return folder
 

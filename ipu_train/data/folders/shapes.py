@@ -1,0 +1,61 @@
+"""What a folder looks like, by its name and its subfolders."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from ipu_train.data.folders import names
+from ipu_train.data.folders.names import TEST, TRAIN, VALIDATION, loosely, plain_split
+from ipu_train.data.folders.walking import Folder
+
+
+def split_of(folder: Folder) -> str | None:
+    found = names.split_name(folder.name)
+    return found and found.split
+
+
+def are_splits(folders: Sequence[Folder]) -> bool:
+    """Whether two are splits of one data set. `bullet_train` and `test_tube` are not."""
+    named = [(x, found) for x in folders for found in [names.split_name(x.name)] if found]
+    if len(named) > 50:
+        return False
+    return any(
+        first.affix == second.affix
+        or subfolder_names(one) & subfolder_names(other)
+        or (plain_split(one.name) and has_classes(one) and len(named) == len(folders))
+        or (plain_split(other.name) and has_classes(one) and first.split == TRAIN)
+        for one, first in named
+        for other, second in named
+        if first.split != second.split
+        # Beside class folders, `val` and `test` are read with those.
+        and (TRAIN in (first.split, second.split) or len(named) == len(folders))
+    )
+
+
+def train_is_a_class(folders: Sequence[Folder]) -> bool:
+    """As in `bus/`, `train/` and `val/bus/`, `val/train/`."""
+    beside = {loosely(x.name) for x in folders if not has_classes(x)}
+    trains = {loosely(x.name) for x in folders if split_of(x) == TRAIN}
+    inner = (subfolder_names(x) & beside for x in folders if split_of(x) in (VALIDATION, TEST))
+    return any(len(found) > 1 and bool(found & trains) for found in inner)
+
+
+def holds_splits(folder: Folder) -> bool:
+    inner = unwrapped(folder).subfolders
+    return are_splits(inner) and all(map(split_of, inner)) and inner == folder.subfolders
+
+
+def unwrapped(folder: Folder) -> Folder:
+    while len(folder.subfolders) == 1 and folder.subfolders[0].subfolders:
+        folder = folder.subfolders[0]
+    return folder
+
+
+def has_classes(folder: Folder) -> bool:
+    """Whether it could hold class folders: most of its images are in two or more subfolders."""
+    inner = unwrapped(folder)
+    return len(inner.subfolders) > 1 and len(inner.images) < inner.count / 2
+
+
+def subfolder_names(folder: Folder) -> set[str]:
+    return {loosely(x.name) for x in unwrapped(folder).subfolders}
