@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
@@ -53,6 +54,10 @@ def midway_weights(job: Job, applied_updates: int) -> Weights | None:
 
     With patience, any checkpoint may be the last, and stale statistics would hide its gain.
     """
+    if job.weight_ema and job.runtime.settings.on_ipu:
+        # Training is inside the IPU's scope, which takes over data sets. A new thread is outside.
+        with ThreadPoolExecutor(1) as host:
+            return host.submit(averaged_weights, job, applied_updates).result()
     if job.weight_ema:
         return averaged_weights(job, applied_updates)
     batches = _recalibration_batches(job, applied_updates) if job.scoring.patience else 0

@@ -67,14 +67,13 @@ def untrained(name, size=16, channels=3, norm="batch_norm", pixel_norm="unit", *
     """With the statistics of some pictures, and no block switched off by a scale of zero."""
     name = NamedFunction.of(name) if callable(name) else name
     shape, fields = (size, size, channels), {"centre_share": 7 / 8, **fields}
-    architecture = Architecture(name, shape, tuple("abcde"), {"name": norm}, pixel_norm, **fields)
+    norm = {"name": norm, **({"num_groups": 4} if norm == "group_norm" else {})}
+    architecture = Architecture(name, shape, tuple("abcde"), norm, pixel_norm, **fields)
     model = stock(flat_classifier(architecture, seed=0))
     for layer in all_layers(model):
-        if hasattr(layer, "moving_mean"):
-            layer.momentum = 0.0
         if getattr(layer, "gamma", None) is not None and not layer.gamma.numpy().round(3).any():
             layer.gamma.assign(np.full(layer.gamma.shape, 0.5, np.float32))
-    model(np.float32(pictures(16, shape, seed=0)), training=True)
+    ipu_train.recalibrate(model, [np.float32(pictures(16, shape, seed=0))])
     return TrainedModel(architecture, read(named_variables(model)))
 
 
