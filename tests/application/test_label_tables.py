@@ -168,6 +168,7 @@ def test_a_table_and_class_folders():
         ("file,y,kind / a.png,1,p / b.png,2,q", "line 2: .* y, kind .* --label-column"),
         ("Pets with class / a.png 1 2 / b.png 2 2", "line 2: .* --label-column"),
         ("a.png big dog train / b.png cat val", "line 2: it has 3 cells"),
+        ("file,label,colour / a.png,,red / b.png,,blue", "not a label table"),
         ("just,words", "not a label table"),
         ("PK\x03\x04", "Save its sheet as CSV"),
     ],

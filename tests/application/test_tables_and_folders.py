@@ -117,6 +117,17 @@ def test_lists_split_a_table_of_all_images():
     assert data.left_aside["in no split that is in use"] == 1
 
 
+def test_a_table_for_training_and_validation_together():
+    write("data/{a,b,c,d}.png")
+    tables({"train.txt": "a x / b y", "val.txt": "c y", "test.txt": "d x"})
+    table("a x / b y / c y", "data/trainval.txt")
+    assert [sorted(x) for x in labelled(load())] == [["a.png", "b.png"], ["c.png"]]
+    assert labelled(load(labels="trainval.txt")) == [
+        {"a.png": "x", "b.png": "y", "c.png": "y"},
+        {"d.png": "x"},
+    ]
+
+
 def test_folds_are_not_merged():
     write("data/{a,b,c,d}.png")
     one, other = "a x / b y", "c x / d y"

@@ -72,6 +72,8 @@ def read_labels(grid: Grid, split_columns: Collection[int], chosen: str | None) 
         and any(cells_of(grid, column))
     ]
     named = [column for column in free if names_classes(titles[column])]
+    if not named and any(names_classes(x) for n, x in enumerate(titles) if n != grid.image_column):
+        return None  # The column of classes is empty, and no other stands in for it.
     marks = [x for x in free if titles[x] and are_marks(cells_of(grid, x))]
     # Among many one-hot columns, `target` may be the name of a class.
     if len(marks) > 1 and (not named or (marks == free and _are_one_hot(grid, marks))):

@@ -129,10 +129,11 @@ class TableSet:
         if any(row.split != TRAIN for row in given.rows):
             return
         # `train.csv` brings its `val.csv`, and `train/labels.csv` its `val/labels.csv`.
+        wanted = (TEST,) if _TRAIN_AND_VALIDATION.search(stem(path)) else (VALIDATION, TEST)
         folder = os.path.dirname(path)
         beside = (os.path.join(folder, name) for name in os.listdir(folder or "."))
         for other in sorted({*found, *beside}):
-            is_held_out = (named_split(other) or index.split_of(other)) in (VALIDATION, TEST)
+            is_held_out = (named_split(other) or index.split_of(other)) in wanted
             if is_held_out and other != path and _less_split(other) == _less_split(path):
                 self._read(other, index)
 
