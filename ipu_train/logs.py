@@ -19,6 +19,11 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(prefix + record.getMessage(), sys.stderr)
 
 
+def _is_not_about_retracing(record: logging.LogRecord) -> bool:
+    """TensorFlow takes the functions of several runs in a process for one that is traced anew."""
+    return "triggered tf.function retracing" not in str(record.msg)
+
+
 @contextlib.contextmanager
 def logging_to_stderr() -> Iterator[None]:
     """A handler or level that the program has given our logger stands."""
@@ -32,6 +37,9 @@ def logging_to_stderr() -> Iterator[None]:
         if log.level == logging.NOTSET:
             log.setLevel(logging.INFO)
             stack.callback(log.setLevel, logging.NOTSET)
+        tensorflow = logging.getLogger("tensorflow")
+        tensorflow.addFilter(_is_not_about_retracing)
+        stack.callback(tensorflow.removeFilter, _is_not_about_retracing)
         yield
 
 

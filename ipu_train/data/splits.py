@@ -6,7 +6,7 @@ import abc
 from dataclasses import dataclass, field, replace
 from typing import Mapping, Sequence
 
-from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.pixel_range import Levels, PixelRange
 from ipu_train.lazy import np, tf
 from ipu_train.runs.data_record import Contents, digest
 
@@ -33,7 +33,7 @@ class Split(abc.ABC):
     @property
     def levels(self) -> np.ndarray:
         """A row of `pixel_range.levels_of` for each image, or none if all have 8 bits."""
-        return np.zeros((0, 4))
+        return np.zeros((0, len(Levels._fields)))
 
     @property
     def sizes(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`ipu_train.train`, `load_run` and `Run`."""
 
+import contextlib
 import functools
 import json
 import os
@@ -11,6 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 import ipu_train
+from ipu_train.logs import logging_to_stderr
 from tests import own_models
 from tests.commands import SHORT_RUN, events, final_state, summary, write_pictures
 from tests.support import assert_all_close
@@ -59,6 +61,20 @@ def test_functions_that_build_other_models_get_other_directories(cli):
     assert sorted(os.listdir("runs")) == ["quickstart", "quickstart-2"]
     assert run.path == Path("runs/quickstart")
     assert ipu_train.load_run(run.path).predict(np.zeros((9, 9), np.uint8)).shape == (1, 10)
+
+
+def test_tensorflow_does_not_warn_that_each_run_traces_its_own_functions(monkeypatch):
+    records = []
+    monkeypatch.setattr(tf.get_logger(), "callHandlers", records.append)
+    cases = (
+        (logging_to_stderr, lambda: lambda: 1, 0),
+        (contextlib.nullcontext, lambda: lambda: 2, 1),
+    )
+    for context, make_function, warnings in cases:
+        with context():
+            for _ in range(5):
+                tf.function(make_function(), autograph=False)()
+        assert len(records) == warnings
 
 
 @pytest.mark.parametrize(
