@@ -189,7 +189,8 @@ def case(name, *marks, **arguments):
         case("resnet18", slow, size=224, pixel_norm="imagenet", symmetric_padding=True),
         case("resnet50", slow, size=64, norm="group_norm", strided_groups=True),
         case("wide_resnet16_4", slow, channels=1),
-        case("spiking_resnet", slow, channels=1),
+        # Among many more neurons, rounding would flip a spike.
+        case("spiking_resnet", slow, channels=1, parameters={"widths": (8, 8), "blocks": 1}),
         case("keras:MobileNetV2", slow, size=96, pixel_norm="none"),
         case("keras:EfficientNetB0", slow, size=64, channels=1, pixel_norm="none"),
         case("keras:ConvNeXtTiny", slow, size=32, pixel_norm="none"),

@@ -160,6 +160,7 @@ def test_a_checkpoint_that_cannot_be_had(cli):
 
 
 @needs_keras_2
+@pytest.mark.slow
 def test_an_ipus_checkpoints_hold_the_average(cli, device):
     options = {"weight_ema": 0.5, "recalibrate_batches": 1, "validation": True, "sweep": True}
     cli.train(**options, run_dir="emulated")
