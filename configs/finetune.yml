@@ -13,7 +13,7 @@ fit-batch: true
 class-balance: logits
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
 optimizer: adamw
-learning-rate: 1e-4
+learning-rate: 2e-4
 weight-decay: 0.01
 lr-schedule: cosine
 lr-warmup-params: {warmup_mode: mask, warmup_share: 1/12}

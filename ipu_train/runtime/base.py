@@ -16,7 +16,13 @@ from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.model.settings import ModelSettings, NoiseSettings
-from ipu_train.model.weights import Weights, freeze_all_but, freeze_batch_norms, head_of, named_variables
+from ipu_train.model.weights import (
+    Weights,
+    freeze_all_but,
+    freeze_batch_norms,
+    head_of,
+    named_variables,
+)
 from ipu_train.optimizers.loss_scale import DYNAMIC
 from ipu_train.optimizers.wrappers import (
     add_bn_moving_vars_updates_to_optimizer,

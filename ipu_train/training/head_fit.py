@@ -28,7 +28,7 @@ _MOST_PRODUCTS = 10**10
 _BATCH = 16
 _STEPS = 200
 # The L2 penalty on the summed loss, for features of unit spread.
-_PENALTY = 30.0
+_PENALTY = 100.0
 
 
 def fitted_head(

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
 
 from ipu_train.compat import keras_api
 from ipu_train.errors import UserError
@@ -17,16 +21,14 @@ _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
 def check_forward_pass(architecture: Architecture) -> None:
-    model = deferred_classifier(architecture)
-    traced = training_graph(model, architecture.name)
-    graph, known = traced.as_graph_def(), set(map(keras_api.variable_key, model.variables))
-    for variable in traced.trainable_variables:
-        if keras_api.variable_key(variable) not in known:
-            raise UserError(
-                f"{architecture.name} uses the variable {variable.name}, which is no weight of the "
-                "model, and so would be neither trained nor saved. Make it with add_weight."
-            )
-    for node in (*graph.node, *(x for f in graph.library.function for x in f.node_def)):
+    (nodes, constants), (_, other_constants) = (_traced(architecture, seed) for seed in (0, 1))
+    if constants != other_constants:
+        raise UserError(
+            f"{architecture.name} holds random values that are no weights of the model. They "
+            "would not be saved, and the trained model would get others. Make them with "
+            "add_weight(trainable=False), or draw them from a generator with a fixed seed."
+        )
+    for node in nodes:
         layer = node.name.partition("/")[2].rpartition("/")[0] or node.name
         if node.op.startswith(_WRITES):
             raise UserError(
@@ -41,3 +43,24 @@ def check_forward_pass(architecture: Architecture) -> None:
                 layer,
                 node.op,
             )
+
+
+def _traced(architecture: Architecture, seed: int) -> tuple[list[Any], list[bytes]]:
+    """The ops of a training pass, and the values other than weights that it computes with."""
+    model = deferred_classifier(architecture, seed=seed)
+    traced = training_graph(model, architecture.name)
+    known = set(map(keras_api.variable_key, model.variables))
+    unlisted = [x for x in traced.variables if keras_api.variable_key(x) not in known]
+    for variable in (x for x in unlisted if x.trainable):
+        raise UserError(
+            f"{architecture.name} uses the variable {variable.name}, which is no weight of the "
+            "model, and so would be neither trained nor saved. Make it with add_weight."
+        )
+    graph = traced.as_graph_def()
+    nodes = [*graph.node, *(x for f in graph.library.function for x in f.node_def)]
+    tensors = [*unlisted, *(x for x in traced.external_captures if x.dtype != tf.resource)]
+    values = [np.asarray(x.numpy()) for x in tensors]
+    values += [tf.make_ndarray(x.attr["value"].tensor) for x in nodes if x.op == "Const"]
+    # One or two integers may be a random layer's seed.
+    kept = (x for x in values if x.dtype.kind == "f" or (x.dtype.kind in "biu" and x.size > 2))
+    return nodes, sorted(x.tobytes() for x in kept)

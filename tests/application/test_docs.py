@@ -184,7 +184,8 @@ def test_the_options_page_is_up_to_date():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\(([^)#]+)", prose)
     assert not [target for target in targets if not (page.parent / target).exists()]
 
 

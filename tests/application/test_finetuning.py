@@ -121,6 +121,7 @@ def test_with_label_smoothing_a_very_rare_class_does_not_win_on_every_image(bala
 AVERAGING = {"weight_ema": 0.7, "lr_schedule": "const", "recalibrate_batches": 3}
 
 
+@pytest.mark.slow
 def test_the_saved_model_is_the_moving_average_with_statistics_of_its_own(cli):
     cli.train(learning_rate=0, num_epochs=1, run_dir="initial")
     cli.train(**AVERAGING, ckpts_per_epoch=3, checkpoint_output_dir="kept")
@@ -139,6 +140,7 @@ def test_the_saved_model_is_the_moving_average_with_statistics_of_its_own(cli):
         assert np.abs(mean - final_state()[key]).max() > 0.01
 
 
+@pytest.mark.slow
 def test_averaging_resumes_exactly_in_any_layout_and_leaves_training_alone(cli):
     options = {**AVERAGING, "validation": True}
     cli.train(**options, run_dir="unbroken")

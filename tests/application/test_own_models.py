@@ -280,6 +280,28 @@ def test_a_variable_that_keras_does_not_track_is_refused(cli):
     cli(*short_run(**write_model(code))).refused("add_weight")
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        "np.random.rand(12, 12, 1).astype('f')",
+        "tf.random.normal((12, 12, 1))",
+        "tf.random.normal(())",
+        pytest.param("tf.Variable(tf.random.normal(()), trainable=False)", marks=needs_keras_3),
+    ],
+)
+def test_random_values_that_would_not_be_saved_are_refused(cli, values):
+    code = f"""
+        import numpy as np
+        class Gain(layers.Layer):
+            def __init__(self):
+                super().__init__()
+                self.gain = {values}
+            def call(self, x): return x * self.gain
+        build = lambda _, classes: keras.Sequential([Gain(), {HEAD}])
+    """
+    cli(*short_run(**write_model(code), image_size=12)).refused("random values")
+
+
 def test_other_ways_to_name_the_code(cli):
     cli(*short_run(model_name="absent.py:build")).refused("cannot read absent.py")
     cli(*short_run(model_name="mine.py")).refused("mine.py:build")
