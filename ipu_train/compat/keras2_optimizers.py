@@ -51,6 +51,16 @@ def base_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return optimizer.base_state() if hasattr(optimizer, "_base") else list(optimizer.weights)
 
 
+def trained_keys(optimizer: keras.optimizers.Optimizer) -> list[str]:
+    """Those of the variables that it has slots for, in order."""
+    return list(optimizer._slots)
+
+
+def averages(optimizer: keras.optimizers.Optimizer) -> list[tuple[Any, Any]]:
+    """This generation keeps no moving averages of the weights."""
+    return []
+
+
 def is_several(optimizer: Any) -> bool:
     """Whether it hands each variable to one of several optimizers."""
     return False

@@ -56,8 +56,10 @@ def set_constraint(variable: Any, constraint: keras.constraints.Constraint) -> N
 
 def loss_divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:
     """What a compiled loss divides by, where that is not in proportion to the examples."""
-    if any(map(tf.nest.is_nested, (loss, y, y_pred, sample_weight))):
+    leaves = [tf.nest.flatten(x) for x in (loss, y, y_pred, sample_weight)]
+    if any(len(x) != 1 for x in leaves):
         return None
+    (loss,), (y,), (y_pred,), (sample_weight,) = leaves
     mask, counted = get_keras_mask(y_pred), None
     if mask is not None:
         counted = tf.cast(mask, tf.float32)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.utils.naming import auto_name, to_snake_case
 
 from ipu_train.compat.common import TWO_LOSS_SCALES, keras
-from ipu_train.compat.keras3 import tf_variable
+from ipu_train.compat.keras3 import tf_variable, variable_key
 
 _BOOKKEEPING = {
     *("built", "_lock", "_tracked", "_variables", "_learning_rate", "_var_to_optimizer_idx"),
@@ -52,6 +52,17 @@ def base_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     """Its state, less what our wrappers add."""
     added = set(map(id, optimizer.weight_update.state)) if hasattr(optimizer, "_base") else ()
     return [x for x in optimizer.variables if id(x.value) not in added]
+
+
+def trained_keys(optimizer: keras.optimizers.Optimizer) -> list[str]:
+    """Those of the variables that it was built for, in order."""
+    return [variable_key(x) for x in optimizer._trainable_variables]
+
+
+def averages(optimizer: keras.optimizers.Optimizer) -> list[tuple[Any, Any]]:
+    """Each moving average that `use_ema` keeps, with its weight."""
+    kept = getattr(optimizer, "_model_variables_moving_average", ())
+    return [pair for pair in zip(kept, optimizer._trainable_variables) if pair[0] is not None]
 
 
 def is_several(optimizer: Any) -> bool:
@@ -150,7 +161,9 @@ class WrapperHooks(keras.optimizers.Optimizer):
         return grads_and_vars  # Reduced already, ahead of clipping.
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        super().finalize_variable_values(self.weight_update.trained(var_list))
+        # Until the first update, the averages that would replace the weights are zeros.
+        if self.iterations.numpy() > 0:
+            super().finalize_variable_values(self.weight_update.trained(var_list))
         self.weight_update.on_fit_end()
 
 

@@ -24,7 +24,8 @@ class Recorder:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self.pools = True
+        #: Set for good by any model that holds the layer and has several micro-batches an update.
+        self.pools = False
         #: In place of the layer's own, while it does not pool.
         self.momentum: float | None = None
         self._sums: tf.Variable | None = None

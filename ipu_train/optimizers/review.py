@@ -1,13 +1,13 @@
-"""What is said at the end of `fit`, since a compiled step cannot say it."""
+"""What is said before and after `fit`, since a compiled step cannot say it."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
 from ipu_train.normalization import pooling
 from ipu_train.normalization.recording import Recorder
-from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
+from ipu_train.optimizers.loss_scale import DYNAMIC, MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 
 # From here, through `fit` and its override, to the program that called it.
 _CALLER_OF_FIT = 4
@@ -18,6 +18,16 @@ class Progress(NamedTuple):
     skipped: int
     #: Micro-batches that are accumulated towards the next update.
     waiting: int
+
+
+def review_optimizer(optimizer: Any, superseded: Collection[Any]) -> None:
+    """Catches a call of `prepare` whose result was thrown away."""
+    if getattr(optimizer, "inner_optimizer", optimizer) in superseded:
+        warnings.warn(
+            "fit uses the optimizer that was passed to ipu_train.prepare, so the BatchConfig has "
+            "no effect. Compile with the optimizer that prepare returns.",
+            stacklevel=_CALLER_OF_FIT,
+        )
 
 
 def review_fit(update: Any, before: Progress, batch_sizes: Sequence[int]) -> None:
@@ -56,6 +66,12 @@ def _notices(update: Any, before: Progress, batch_sizes: Sequence[int]) -> Itera
             f"fit applied no weight update: all {skipped} were skipped, because their gradients or "
             "batch statistics were not finite. Check the data for NaN and infinity. In float16, a "
             "dynamic loss scale skips a few updates until it is low enough."
+        )
+    elif skipped and update.options.loss_scale != DYNAMIC:
+        yield (
+            f"fit skipped {skipped} of its {applied + skipped} weight updates, because their "
+            "gradients or batch statistics were not finite. Check the data for NaN and infinity, "
+            "and lower the learning rate or a static loss scale."
         )
     if now.waiting:
         opening = "fit ended" if applied or skipped else "fit applied no weight update. It ended"

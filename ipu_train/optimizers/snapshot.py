@@ -35,6 +35,8 @@ class Snapshot:
     base_state: list[_Value]
     wrapper_state: list[_Value]
     wrapper_options: Any
+    #: The keys of the variables that it has state for.
+    trained: Sequence[str] = ()
     #: How many of the base optimizer's variables come before `base_state`.
     first: int = 0
 
@@ -46,10 +48,11 @@ class Snapshot:
         settings = {name: _plain(value) for name, value in attributes.items() if _is_setting(value)}
         base_state = _values(optimizer_api.base_variables(optimizer))
         update = getattr(optimizer, "weight_update", None)
+        trained = optimizer_api.trained_keys(optimizer)
         if update is None:
-            return cls(config, settings, base_state, [], None)
+            return cls(config, settings, base_state, [], None, trained)
         if update.inherited is None:
-            return cls(config, settings, base_state, _values(update.state), update.options)
+            return cls(config, settings, base_state, _values(update.state), update.options, trained)
         # It is not built yet, and so still has to get the rest of its own forerunner's state.
         base_state += update.inherited.base_state
         return replace(
@@ -80,11 +83,15 @@ class Snapshot:
             optimizer.weight_update,
             optimizer_api.base_variables(optimizer)[self.first :],
         )
-        is_same = _assign(slots, self.base_state)
-        scope = f"{self.config.get('name')}/"
-        lost = [] if is_same else _assign_by_name(slots, self.base_state, scope)
         with tf.init_scope():
             has_stepped = optimizer.iterations.numpy() > 0
+        # Keras starts an average at the first step only, which newly unfrozen weights have missed.
+        for average, weight in optimizer_api.averages(optimizer) if has_stepped else ():
+            with tf.init_scope():
+                _assign([average], _values([weight]))
+        is_same = not self._has_other_variables(optimizer) and _assign(slots, self.base_state)
+        scope = f"{self.config.get('name')}/"
+        lost = [] if is_same else _assign_by_name(slots, self.base_state, scope)
         if lost and has_stepped:
             warnings.warn(
                 f"The optimizer had state, such as {lost[0]!r}, for variables other than those "
@@ -99,6 +106,13 @@ class Snapshot:
                 "variables have changed, those micro-batches are dropped.",
                 stacklevel=2,
             )
+
+    def _has_other_variables(self, optimizer: Any) -> bool:
+        """Whether it now trains other weights of the same model, maybe of the same shapes."""
+        model = optimizer.trained_model()
+        weights = () if model is None else map(keras_api.variable_key, model.weights)
+        is_same_model = not set(self.trained).isdisjoint(weights)
+        return is_same_model and self.trained != optimizer_api.trained_keys(optimizer)
 
     def _scales_as(self, update: Any) -> bool:
         return bool(self.wrapper_state) and (

@@ -25,6 +25,8 @@ from ipu_train.optimizers import review
 from ipu_train.optimizers.originals import check_originals
 
 _ATTRIBUTE = "_training_watch"
+# The gradients of a sum, or of an unreduced loss, are already in proportion to the examples.
+_SUMMED = ("sum", "none", None)
 
 
 class Watch:
@@ -37,7 +39,11 @@ class Watch:
         self._pools = False
         self._momentum: float | None = None
         self.is_fitting = False
+        #: The optimizers that `prepare` was given, and has made others from.
+        self.superseded: weakref.WeakSet[Any] = weakref.WeakSet()
         self._seen: set[int] = set()
+        # The graphs whose current step has made a training call. Eager mode counts as one.
+        self._training_in: weakref.WeakSet[Any] = weakref.WeakSet()
         # What the latest loss is a mean over. It is negative until that is known.
         self._divisor = replica_variable("loss_divisor", (), tf.float32, -1)
         self._largest_step = replica_variable("largest_step", (), tf.float32)
@@ -63,7 +69,15 @@ class Watch:
             self._records_moments = True
             for layer in all_layers(self.model):
                 forget_traces(layer)
+        self.take_charge()
+
+    @tf.autograph.experimental.do_not_convert
+    def take_charge(self) -> None:
+        """Gives the layers this model's momentum, as a part of it may have been prepared too."""
         self.find_batch_norms()
+        for recorder in map(recorder_of, all_layers(self.model) if self._records_moments else ()):
+            if recorder:
+                recorder.momentum = self._momentum
 
     @tf.autograph.experimental.do_not_convert
     def find_batch_norms(self) -> list[Recorder]:
@@ -75,8 +89,9 @@ class Watch:
             if in_place.can_defer(layer):
                 if recorder_of(layer) is None:
                     found.append(in_place.start_recording(layer))
+                    found[-1].momentum = self._momentum
                 recorder = in_place.start_recording(layer)
-                recorder.pools, recorder.momentum = self._pools, self._momentum
+                recorder.pools |= self._pools
                 if layer.built and not keras_api.calls_leave_no_trace():
                     recorder.build()
             elif is_new and in_place.is_batch_norm(layer):
@@ -91,9 +106,9 @@ class Watch:
 
     def weight(self, micro_batch_size: int) -> tf.Tensor:
         """How much this replica's latest gradients count. A whole micro-batch counts 1."""
+        self._training_in.discard(tf.compat.v1.get_default_graph())
         losses = tf.nest.flatten(getattr(self.model, "loss", None))
-        # A sum is already in proportion to its examples.
-        if any(getattr(loss, "reduction", None) == "sum" for loss in losses):
+        if any(getattr(loss, "reduction", "mean") in _SUMMED for loss in losses):
             return tf.ones(())
         divisor = tf.identity(self._divisor)
         return tf.where(divisor < 0, 1.0, divisor / micro_batch_size)
@@ -112,8 +127,12 @@ class Watch:
     @tf.autograph.experimental.do_not_convert
     def _note_call(self, args: Any, kwargs: Any) -> None:
         self.find_batch_norms()
-        if self._may_count(kwargs.get("training")):
+        training, graph = kwargs.get("training"), tf.compat.v1.get_default_graph()
+        # After a training call, another in the same step is for a log or a target.
+        if self._may_count(training) and (training is True or graph not in self._training_in):
             self._note_examples((args, *kwargs.values()), self._largest_call)
+            if training is True:
+                self._training_in.add(graph)
 
     @tf.autograph.experimental.do_not_convert
     def _note_examples(self, data: Any, largest: tf.Variable) -> None:
@@ -143,6 +162,7 @@ class Watch:
         for variable in (self._largest_step, self._largest_call):
             sizes.append(int(max(x.numpy() for x in copies_of(variable))))
             variable.assign(0)
+        self._divisor.assign(-1)
         return [size for size in sizes if size]
 
 
@@ -153,7 +173,7 @@ def _call(model: Any, call: Any, args: Any, kwargs: Any) -> Any:
 
 def _train_step(model: Any, train_step: Any, args: Any, kwargs: Any) -> Any:
     watch = Watch.of(model)
-    watch.find_batch_norms()
+    watch.take_charge()
     watch._note_examples((args, kwargs), watch._largest_step)
     return train_step(*args, **kwargs)
 
@@ -166,6 +186,7 @@ def _compute_loss(model: Any, compute_loss: Any, args: Any, kwargs: Any) -> Any:
 def _fit(model: Any, fit: Any, args: Any, kwargs: Any) -> Any:
     check_originals(model)
     watch = Watch.of(model)
+    review.review_optimizer(getattr(model, "optimizer", None), watch.superseded)
     before = {update: update.progress() for update in watch._updates}
     norms = [layer for layer in all_layers(model) if recorder_of(layer) and layer.trainable]
     for update in before if norms else ():

@@ -138,7 +138,10 @@ def wrapped_class(optimizer_class: Any, model_is_float16: bool = False, **change
         base, options = optimizer_class._base, optimizer_class._options
         model_is_float16 |= optimizer_class._model_is_float16
     elif issubclass(optimizer_class, keras.mixed_precision.LossScaleOptimizer):
-        raise ValueError(TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer"))
+        raise ValueError(
+            TWO_LOSS_SCALES.format(other="Keras's LossScaleOptimizer")
+            + " If compile has added it for mixed_float16, pass its inner_optimizer."
+        )
     else:
         bases = (WrappedOptimizer, optimizer_class, _InertLossScaleOptimizer)
         base, options = optimizer_class, UpdateOptions()

@@ -18,6 +18,7 @@ from ipu_train.normalization.recording import recorder_of
 from ipu_train.optimizers.loss_scale import checked_loss_scale
 from ipu_train.optimizers.originals import check_originals
 from ipu_train.optimizers.snapshot import Snapshot
+from ipu_train.optimizers.watch import Watch
 from ipu_train.optimizers.weight_update import UpdateOptions
 from ipu_train.optimizers.wrapped import WrappedOptimizer, wrapped_class
 
@@ -185,7 +186,9 @@ def prepare(
         needs_model=any(map(is_batch_norm, all_layers(model))),
         **scaling,
     )
-    return Snapshot.of(optimizer).restore(kind)
+    prepared = Snapshot.of(optimizer).restore(kind)
+    Watch.of(model).superseded.add(optimizer)
+    return prepared
 
 
 def _for_model(

@@ -297,10 +297,18 @@ def test_a_short_micro_batch_counts_by_its_examples(route):
         (np.ones((28, 1)), 8, 4, "no weight update.*7 of the 8"),
         (np.ones((12, 1)), 2, 4, "fit ended with 1 of the 2"),
         (np.full((16, 1), np.nan), 2, 4, "all 2 were skipped"),
+        (np.float32([[np.inf]] + [[1]] * 15), 2, 4, "skipped 1 of its 2"),
         (np.ones((64, 1)), 2, 32, "batch size of 32.*micro_batch_size=4"),
         (np.ones((14, 1)), 2, 4, None),
     ],
-    ids=["too short", "left over", "skipped", "batch size", "a short last micro-batch"],
+    ids=[
+        "too short",
+        "left over",
+        "skipped",
+        "some skipped",
+        "batch size",
+        "a short last micro-batch",
+    ],
 )
 def test_what_fit_says_at_its_end(route, examples, count, batch_size, notice):
     model, optimizer = route(normalizer(), "sgd", BatchConfig(4, 1, count))

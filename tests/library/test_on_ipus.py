@@ -124,7 +124,7 @@ def test_prepare_needs_our_layer_and_then_equals_a_cpu(device):
     data, batch = batches(*examples(32)), BatchConfig(4, 1, 4)
     expected = trained(data, keras.optimizers.SGD(0.1, 0.9))
     with ipu_scope():
-        with pytest.raises(ValueError, match="'norm' has to be an ipu_train.BatchNormIPU"):
+        with pytest.raises(ValueError, match=r"'norm' has to be an ipu_train\.BatchNormIPU"):
             ipu_train.prepare(small_network(keras.layers.BatchNormalization), "sgd", batch)
         model = small_network(momentum=0.5)
         optimizer = ipu_train.prepare(model, keras.optimizers.SGD(0.1, 0.9), batch)

@@ -396,6 +396,7 @@ Entropy = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_log
     ("loss", "sample_weight"),
     [
         (Entropy, None),
+        slow(lambda: [Entropy()], None),
         slow(Entropy, SHARES[:, None] * np.ones(3)),
         pytest.param(
             lambda: Entropy(ignore_class=1), None, marks=[needs_keras_3, pytest.mark.slow]
@@ -406,7 +407,7 @@ Entropy = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_log
             marks=[needs_keras_3, pytest.mark.slow],
         ),
     ],
-    ids=["masked", "sample weights", "ignore_class", "mean_with_sample_weight"],
+    ids=["masked", "in a list", "sample weights", "ignore_class", "mean_with_sample_weight"],
 )
 def test_uneven_micro_batches_step_as_their_whole_batch(loss, sample_weight):
     results = []
@@ -419,9 +420,26 @@ def test_uneven_micro_batches_step_as_their_whole_batch(loss, sample_weight):
     assert_all_close(*results)
 
 
-def test_summed_losses_are_not_weighted_a_second_time():
+@pytest.mark.parametrize("training", [True, False])
+def test_a_micro_batchs_size_is_that_of_the_call_that_trains(training):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    optimizer = prepare(model, SGD(0.5), BatchConfig(8, 1, 2))
+
+    def loss(targets):
+        error = mean_squared_error(targets, model(0 * targets, training=training))
+        if training:
+            model(tf.zeros((50, 1)), training=False)
+        return error
+
+    for targets in (tf.zeros((8, 1)), tf.fill((2, 1), 10.0)):
+        step(model, optimizer, functools.partial(loss, targets))
+    assert model.get_weights()[1] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_summed_losses_are_not_weighted_a_second_time(reduction):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="zeros")])
-    loss = keras.losses.MeanSquaredError(reduction="sum")
+    loss = keras.losses.MeanSquaredError(reduction=reduction)
     model.compile(prepare(model, SGD(0.5), BatchConfig(8, 1, 2)), loss)
     fit(model, np.zeros((10, 1)), np.float32([1] * 8 + [10] * 2), batch_size=8)
     assert model.get_weights()[1] == pytest.approx((8 + 20) / 2)

@@ -140,6 +140,13 @@ def test_a_constraint_can_be_given_to_a_variable_that_exists():
     assert layer.bias.constraint is constraint
 
 
+def test_an_optimizer_tells_which_variables_it_has_state_for():
+    optimizer, weights = keras.optimizers.SGD(0.1, 0.9), [variable(np.ones(2)) for _ in range(2)]
+    assert optimizer_api.trained_keys(optimizer) == []
+    optimizer.apply_gradients([(tf.ones(2), x) for x in weights])
+    assert optimizer_api.trained_keys(optimizer) == [keras_api.variable_key(x) for x in weights]
+
+
 def test_an_optimizers_bookkeeping_is_not_taken_for_settings():
     optimizer, weight = keras.optimizers.SGD(0.1, 0.9), variable(np.ones(2))
     before = optimizer_api.settings_outside_config(optimizer)
