@@ -33,10 +33,8 @@ def fit(model, inputs, targets):
     model.fit(inputs, targets, batch_size=4, shuffle=False, verbose=0)
 
 
-@pytest.mark.parametrize(
-    ("wrap", "norm"),
-    [(wrap_optimizer, BatchNormIPU), pytest.param(prepare, Norm, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("wrap", "norm"), [(wrap_optimizer, BatchNormIPU), (prepare, Norm)])
 def test_a_new_process_goes_on_from_partway_through_an_accumulation(tmp_path, wrap, norm):
     inputs, targets = examples(48)
     inputs[0, 0] = np.inf
