@@ -105,7 +105,9 @@ def application(name, ready):
     for layer in model.layers:
         if isinstance(layer, layers.Dropout):
             layer.rate = 0.0
-    reseeded(model, 0.1).compile(ready(model, SGD(0.01, 0.9)), "sparse_categorical_crossentropy")
+    optimizer = ready(reseeded(model, 0.1), SGD(0.01, 0.9))
+    # Two graphs may round differently, and here the inputs' last bit moves a weight by over 1.
+    model.compile(optimizer, "sparse_categorical_crossentropy", run_eagerly=True)
     fit(model, varied((16, 32, 32, 3)), np.arange(16) % 3)
     return model.get_weights()
 
