@@ -17,11 +17,11 @@ def pytest_addoption(parser):
         default="double",
         help="What the IPU tests run on: the SDK's double, or the real SDK.",
     )
-    parser.addoption("--slow", action="store_true", help="Also run the tests that take minutes.")
+    parser.addoption("--slow", action="store_true", help="Also run the slower tests.")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: takes minutes, so runs only with --slow")
+    config.addinivalue_line("markers", "slow: runs only with --slow")
     device = config.getoption("--device")
     if device == "ipu-model":
         os.environ["TF_POPLAR_FLAGS"] = "--use_ipu_model"

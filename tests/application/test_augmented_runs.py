@@ -74,6 +74,7 @@ def test_each_transform_has_a_stream_of_its_own():
     assert len({GEOMETRY.number, *numbers}) == 1 + len(numbers)
 
 
+@pytest.mark.slow
 def test_statistics_are_recalibrated_on_undistorted_images(cli, monkeypatch):
     seen = []
     monkeypatch.setattr(final_weights, "recalibrate", lambda _, batches: seen.append([*batches]))

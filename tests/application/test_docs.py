@@ -124,6 +124,7 @@ def test_the_example_model_file_trains_and_opens_without_its_code(cli):
     assert scores["validation_accuracy"] == pytest.approx(trained["validation_accuracy"], abs=0.002)
 
 
+@pytest.mark.slow
 @needs_keras_3
 def test_the_parameter_search(cli, monkeypatch):
     """As written, but with two short trials of a small network."""

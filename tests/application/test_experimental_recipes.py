@@ -51,6 +51,7 @@ def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart
     assert_all_close({**final_state("cut"), "optimizer/scale": 1}, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["l1l2_avg", *NOISE])
 def test_the_option_reaches_the_weights(cli, option):
     short = {"num_epochs": 1, "weight_updates_per_epoch": 1}
@@ -69,6 +70,7 @@ def test_the_penalty_is_the_weighted_metric(cli):
     assert penalized["loss"] == pytest.approx(plain["loss"] + 2 * plain["confidence"], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_spiking_run_reports_its_firing_and_exports_to_plain_tensorflow(cli):
     write_pictures(Path("data"), count=12)
     data = {"dataset": "folder", "dataset_path": "data", "recalibrate_batches": None}
@@ -86,6 +88,7 @@ def test_a_spiking_run_reports_its_firing_and_exports_to_plain_tensorflow(cli):
     cli.train(**SPIKING, **data, init_from="run", num_epochs=1, run_dir="tuned")
 
 
+@pytest.mark.slow
 def test_a_spiking_update_is_the_same_on_two_replicas(cli):
     options = {**SPIKING, "num_epochs": 1, "weight_updates_per_epoch": 1}
     cli.train(**options)

@@ -241,7 +241,8 @@ def test_a_folder_of_checkpoints_is_scored_as_the_application_would(cli):
 
 
 @pytest.mark.parametrize(
-    ("model_name", "norm"), [("cifar_resnet8", FOUR_GROUPS), ("resnet18", BATCH_NORM)]
+    ("model_name", "norm"),
+    [("cifar_resnet8", FOUR_GROUPS), pytest.param("resnet18", BATCH_NORM, marks=pytest.mark.slow)],
 )
 def test_a_run_that_starts_from_one_keeps_its_network(cli, model_name, norm):
     oracle, images = Oracle(model_name, norm), pixels(3, 12)

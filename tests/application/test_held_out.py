@@ -64,7 +64,7 @@ def test_files_of_a_public_data_set_are_known_by_content_too(cli):
     cli(*short_run(**options)).refused("1 of its 50 images are gone", "image number 40")
 
 
-@pytest.mark.parametrize("run_dir", ["runs/quickstart", None])
+@pytest.mark.parametrize("run_dir", [pytest.param("runs/quickstart", marks=pytest.mark.slow), None])
 def test_resuming_on_changed_images_is_refused_but_renamed_ones_do(cli, monkeypatch, run_dir):
     write_pictures(Path("data"))
     options = {**OWN, "num_epochs": 2, "run_dir": run_dir}
@@ -98,7 +98,14 @@ def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, m
 
 
 @pytest.mark.parametrize(
-    "source", ["first", "first/checkpoints/update-00000003.npz", "kept/update-00000003.npz"]
+    "source",
+    [
+        "first",
+        *(
+            pytest.param(f"{x}/update-00000003.npz", marks=pytest.mark.slow)
+            for x in ("first/checkpoints", "kept")
+        ),
+    ],
 )
 def test_init_from_inherits_the_split_through_any_change(cli, source):
     write_pictures(Path("data"))

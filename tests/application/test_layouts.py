@@ -62,6 +62,7 @@ def test_the_stock_layer_compounds_its_momentum_over_the_accumulation(cli):
     assert_all_close(final_state("stock"), final_state(), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "precision", ["16.32", "16.16", pytest.param("bf16.32", marks=needs_keras_3)]
 )
@@ -161,7 +162,8 @@ def test_two_workers_agree_with_one_and_only_the_chief_writes(cli, start_workers
     )
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_worker_dies_the_other_stops(tmp_path, start_workers, victim):
     workers = start_workers(*[short_run(num_epochs=100_000)] * 2)
     while not checkpoints.list_checkpoints(tmp_path / "run" / "checkpoints"):

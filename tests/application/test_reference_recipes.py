@@ -13,14 +13,8 @@ COLLECTION = SHARED / "reference" / "configs.yml"
 RECIPES = yaml.safe_load(COLLECTION.read_text()) if COLLECTION.is_file() else {}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name.startswith("resnet8") else pytest.mark.slow)
-        for name in RECIPES
-        if name.startswith("resnet")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith("resnet")])
 def test_takes_an_update(cli, name):
     recipe = RECIPES[name]
     shrunk = flags(

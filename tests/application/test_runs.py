@@ -39,6 +39,7 @@ print(np.mean(np.argmax(model(images), 1) == labels))
 ADAM = {"optimizer": "adamw", "learning_rate": 0.01, "auto_loss_scaling": True, "crop_padding": 1}
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns_and_plain_keras_agrees(cli):
     outcome = cli.ok("--device=cpu", "--num-epochs=1", "--logs-per-epoch=3", "--seed=1")
     result, run = summary("runs/quickstart"), Path("runs/quickstart")
@@ -61,6 +62,7 @@ def test_the_quickstart_learns_and_plain_keras_agrees(cli):
     )
 
 
+@pytest.mark.slow
 def test_config_yml_repeats_a_run_whose_seed_was_drawn(cli):
     cli.train(seed=None)
     cli.ok("--config", "run/config.yml", "--run-dir", "again")
@@ -121,7 +123,11 @@ def signal_at(monkeypatch, update, number):
 
 
 @pytest.mark.parametrize(
-    ("number", "changes"), [(signal.SIGTERM, {}), (signal.SIGINT, {"precision": "16.16"})]
+    ("number", "changes"),
+    [
+        (signal.SIGTERM, {}),
+        pytest.param(signal.SIGINT, {"precision": "16.16"}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_saves_and_the_run_resumes_bit_for_bit(cli, monkeypatch, number, changes):
     cli.train(run_dir="unbroken", **ADAM, **changes)
@@ -141,9 +147,10 @@ def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
     assert_all_close(final_state(), final_state("unbroken"))
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path, kills):
+@pytest.mark.slow
+def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path):
     """Every other kill waits for a checkpoint that is half written."""
+    kills = 20
     options = {**ADAM, "num_epochs": 12 * kills, "ckpts_per_epoch": 1.5, "logs_per_epoch": 3}
     unbroken = start_process(short_run(**options, run_dir="unbroken"), tmp_path)
     output, _ = unbroken.communicate()

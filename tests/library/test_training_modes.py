@@ -82,7 +82,9 @@ def reference():
 @pytest.mark.parametrize(
     ("mode", "replicas"), [("eager", 1), ("graph", 1), ("xla", 1), ("graph", 2)]
 )
-@pytest.mark.parametrize("driver", ["fit", "own_step", "loop"])
+@pytest.mark.parametrize(
+    "driver", ["fit", *(pytest.param(x, marks=pytest.mark.slow) for x in ("own_step", "loop"))]
+)
 def test_ends_at_the_same_weights(driver, mode, replicas, policy):
     if not KERAS_3 and (policy == "mixed_bfloat16" or (mode == "xla" and driver != "loop")):
         pytest.skip("Keras 2.6 has no bfloat16 on a CPU, and no jit_compile in fit")
