@@ -48,8 +48,13 @@ def test_our_recipes_hold_no_conditional(cli, machine, name):
     assert_fit_for_a_chip(machine, summary()["precision"])
 
 
-def test_float16_training_and_validation_widen_no_activation(cli, machine):
-    cli.train(device="ipu", precision="16.16", loss_scaling=128, validation=True, num_epochs=1)
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_float16_training_and_validation_widen_no_activation(cli, machine, frozen):
+    options = {"precision": "16.16", "loss_scaling": 128, "validation": True, "num_epochs": 1}
+    if frozen:
+        cli.train(num_epochs=1, run_dir="first")
+        options.update(init_from="first", freeze_batch_norm=True)
+    cli.train(device="ipu", **options)
     assert_fit_for_a_chip(machine, "16.16")
     widening = [
         node.name
