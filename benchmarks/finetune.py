@@ -75,8 +75,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seed", default="1")
     arguments = parser.parse_args()
-    print("| Set | Training images | Regression | At its best penalty | `finetune` | Minutes |")
-    print("|---" * 6 + "|")
+    print("| Set | Training images | Regression | At its best penalty | `finetune` |")
+    print("|---" * 5 + "|")
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as scratch:
             data, run = Path(scratch, "data"), Path(scratch, "run")
@@ -85,11 +85,11 @@ def main() -> None:
             regression = json.loads(run_python(["-c", code]).output)
             flags = [f"--dataset-path={data}", f"--run-dir={run}", f"--seed={arguments.seed}"]
             # The test images are scored once, at the end.
-            measured = run_python(["train.py", "--config=finetune", "--ckpts-per-epoch=0", *flags])
+            run_python(["train.py", "--config=finetune", "--ckpts-per-epoch=0", *flags])
             accuracy = json.loads((run / "summary.json").read_text())["validation_accuracy"]
         scores = " | ".join(f"{x:.1%}" for x in (regression[-1], max(regression), accuracy))
         sizes = ", ".join(map(str, SETS[name].values()))
-        print(f"| {name} | {sizes} | {scores} | {measured.seconds / 60:.1f} |", flush=True)
+        print(f"| {name} | {sizes} | {scores} |", flush=True)
 
 
 if __name__ == "__main__":
