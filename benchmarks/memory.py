@@ -1,4 +1,4 @@
-"""Peak memory: against accumulation, a run's length and a folder's size, and with recomputation."""
+"""Peak memory: against accumulation and a run's length, and with recomputation."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.measuring import train
 
@@ -75,34 +74,8 @@ def recomputation(scratch: Path) -> None:
     )
 
 
-def folder(scratch: Path) -> None:
-    generator, results = np.random.default_rng(0), []
-    for start, end in ((0, 5_000), (5_000, 50_000)):
-        for number in range(start, end):
-            path = scratch / "pictures" / str(number % 10) / f"{number}.jpg"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(generator.integers(0, 256, (8, 8, 3), np.uint8)).resize((96, 96)).save(
-                path
-            )
-        measured, summary = train(
-            scratch / str(end),
-            dataset="folder",
-            dataset_path=scratch / "pictures",
-            image_size=64,
-            micro_batch_size=50,
-            global_batch_size=100,
-        )
-        seconds, peak = measured.seconds - summary["training_seconds"], measured.peak_mib
-        results.append((seconds, peak))
-        print(f"{end:,} files: {seconds:.1f} s outside training, peak {peak:.0f} MiB.")
-    time_ratio, memory_ratio = np.divide(results[1], results[0])
-    print(
-        f"Ten times the files: {time_ratio:.1f}x the start-up time, {memory_ratio:.2f}x the memory."
-    )
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (accumulation, length, recomputation, folder)}
+    parts = {part.__name__: part for part in (accumulation, length, recomputation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
