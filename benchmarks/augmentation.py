@@ -15,10 +15,11 @@ _ALL = {"auto_augment": "trivial", "random_erasing": 0.25, "mixup": 0.2, "cutmix
 
 
 def run(**options: Any) -> tuple[str, float]:
-    """What the run prints, and its images a second."""
+    """The run's profile, if it makes one, and its images a second."""
     with tempfile.TemporaryDirectory() as folder:
-        measured, summary = train(Path(folder, "run"), config="cifar10_resnet20", **options)
-    return measured.output, summary["images_per_second"]
+        _, summary = train(Path(folder, "run"), config="cifar10_resnet20", **options)
+        profile = Path(folder, "run", "profile.txt").read_text() if "profile" in options else ""
+    return profile, summary["images_per_second"]
 
 
 def spread(values: Sequence[float], style: str) -> str:

@@ -14,6 +14,13 @@ from PIL import Image
 
 from benchmarks.measuring import Measured, run_python, train
 
+# A title, the images and classes of the two sets, and whether a table gives the classes.
+GROWTH = {
+    "images": ("Images: 5,000 to 50,000", [(5_000, 10), (50_000, 10)], False),
+    "table": ("Images, with a label table", [(5_000, 10), (50_000, 10)], True),
+    "classes": ("Classes: 1,000 to 10,000, of 3 images", [(3_000, 1_000), (30_000, 10_000)], False),
+}
+
 
 def write_data(folder: Path, images: int, classes: int, size: tuple[int, int], table: bool) -> None:
     """Smooth random JPEGs, in class folders or loose with a table."""
@@ -74,14 +81,9 @@ def fingerprint_cost(scratch: Path, rounds: int) -> None:
         print(f"| {count:,} of {size[0]}x{size[1]} | {_spread(costs)} | {_spread(savings)} |")
 
 
-def growth(scratch: Path) -> None:
+def growth(scratch: Path, names: list[str]) -> None:
     print("| Ten times the | Command | Seconds | Ratio | Peak MiB | Ratio |\n" + "|---" * 6 + "|")
-    cases = {
-        "Images: 5,000 to 50,000": ([(5_000, 10), (50_000, 10)], False),
-        "Images, with a label table": ([(5_000, 10), (50_000, 10)], True),
-        "Classes: 1,000 to 10,000, of 3 images": ([(3_000, 1_000), (30_000, 10_000)], False),
-    }
-    for number, (title, (sizes, table)) in enumerate(cases.items()):
+    for number, (title, sizes, table) in enumerate(GROWTH[name] for name in names):
         results: dict[str, list[Measured]] = {"`inspect`": [], "A run": []}
         for images, classes in sizes:
             folder = scratch / f"growth-{number}-{images}"
@@ -106,13 +108,13 @@ def _spread(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("growth", "fingerprints"))
+    parser.add_argument("--only", choices=(*GROWTH, "fingerprints"))
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.only != "fingerprints":
-            growth(Path(scratch))
-        if arguments.only != "growth":
+            growth(Path(scratch), [arguments.only] if arguments.only else list(GROWTH))
+        if arguments.only not in GROWTH:
             fingerprint_cost(Path(scratch), arguments.repeats)
 
 
