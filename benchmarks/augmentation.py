@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import tempfile
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
-from benchmarks.measuring import train
+from benchmarks.measuring import spread, train
 
 _ALL = {"auto_augment": "trivial", "random_erasing": 0.25, "mixup": 0.2, "cutmix": 1}
 
@@ -20,10 +19,6 @@ def run(**options: Any) -> tuple[str, float]:
         _, summary = train(Path(folder, "run"), config="cifar10_resnet20", **options)
         profile = Path(folder, "run", "profile.txt").read_text() if "profile" in options else ""
     return profile, summary["images_per_second"]
-
-
-def spread(values: Sequence[float], style: str) -> str:
-    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
 def main() -> None:
@@ -40,7 +35,7 @@ def main() -> None:
     ratios = [second / first for first, second in rounds]
     print("| Augmentation | Images/s | Ratio |\n|---|---|---|")
     print(f"| Crop and flip | {spread(plain, ',.0f')} | 1.00 |")
-    print(f"| All | {spread(augmented, ',.0f')} | {spread(ratios, '.2f')} |\n")
+    print(f"| All | {spread(augmented, ',.0f')} | {spread(ratios)} |\n")
     profile, _ = run(**data, **_ALL, weight_updates_per_epoch=1, profile=True)
     print(profile[profile.index("The input pipeline") :].splitlines()[0])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.measuring import Measured, run_python, train
+from benchmarks.measuring import Measured, run_python, spread, train
 
 # A title, the images and classes of the two sets, and whether a table gives the classes.
 GROWTH = {
@@ -78,7 +77,7 @@ def fingerprint_cost(scratch: Path, rounds: int) -> None:
             )
             costs.append(first / plain)
             savings.append(second / first)
-        print(f"| {count:,} of {size[0]}x{size[1]} | {_spread(costs)} | {_spread(savings)} |")
+        print(f"| {count:,} of {size[0]}x{size[1]} | {spread(costs)} | {spread(savings)} |")
 
 
 def growth(scratch: Path, names: list[str]) -> None:
@@ -100,10 +99,6 @@ def growth(scratch: Path, names: list[str]) -> None:
             peaks = f"{small.peak_mib:.0f}, {large.peak_mib:.0f}"
             ratio = large.peak_mib / small.peak_mib
             print(f"| {title} | {name} | {seconds} | {peaks} | {ratio:.2f} |")
-
-
-def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def main() -> None:

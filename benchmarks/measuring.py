@@ -10,6 +10,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any, Sequence
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,3 +56,8 @@ def train(run_dir: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:
     ]
     measured = run_python(["train.py", *flags])
     return measured, json.loads((run_dir / "summary.json").read_text())
+
+
+def spread(values: Sequence[float], form: str = ".2f") -> str:
+    """The median and the range, for a table's cell."""
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import ipu_train
+from benchmarks.measuring import spread
 from ipu_train.compat import keras
 
 _MICRO_BATCH, _IMAGE, _CLASSES = 32, (32, 32, 3), 10
@@ -77,8 +78,7 @@ def main() -> None:
         speeds = [[images_per_second(model, steps) for model in models] for _ in range(rounds)]
         stock, ours = (median(each) for each in zip(*speeds))
         ratios = [b / a for a, b in speeds]
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {title} | {stock:,.0f} | {ours:,.0f} | {spread} |", flush=True)
+        print(f"| {title} | {stock:,.0f} | {ours:,.0f} | {spread(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

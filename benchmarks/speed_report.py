@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 from statistics import median
-from typing import Dict, List, Mapping, Sequence
+from typing import Dict, List, Mapping
 
 import matplotlib
 from matplotlib.figure import Figure
+
+from benchmarks.measuring import spread
 
 # Each contender's images a second, round by round.
 Rounds = Dict[str, List[float]]
@@ -30,10 +32,10 @@ def table(title: str, rounds: Rounds) -> str:
         "|---|---|---|---|---|",
     ]
     for name, speeds in rounds.items():
-        cells = [LABELS[name], _spread(speeds, ",.0f" if min(speeds) >= 100 else ".1f")]
+        cells = [LABELS[name], spread(speeds, ",.0f" if min(speeds) >= 100 else ".1f")]
         for peer in peers:
             ratios = [speed / other for speed, other in zip(speeds, peer)]
-            cells.append(_spread(ratios, ".2f") if name == "ours" else f"{median(ratios):.2f}")
+            cells.append(spread(ratios, ".2f") if name == "ours" else f"{median(ratios):.2f}")
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -65,7 +67,3 @@ def draw(results: Mapping[str, Rounds], hardware: str, path: Path) -> None:
 
 def _best_pytorch(rounds: Rounds) -> list[float]:
     return max(rounds["threads"], rounds["processes"], key=median)
-
-
-def _spread(values: Sequence[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

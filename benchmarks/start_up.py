@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
-from benchmarks.measuring import ROOT, run_python
+from benchmarks.measuring import ROOT, run_python, spread
 
 _RECIPE = ["train.py", "--config=cifar10_resnet20"]
 
@@ -57,8 +56,7 @@ def main() -> None:
             )
     print("| From the command to | Seconds |\n|---|---|")
     for name in rounds[0]:
-        times = [each[name] for each in rounds]
-        print(f"| {name} | {statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f}) |")
+        print(f"| {name} | {spread([each[name] for each in rounds])} |")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from typing import Any
 
 from ipu_train.lazy import tf
 
+#: Pillow's weights (ITU-R 601) of red, green and blue in a grey level, in 65,536ths.
+LUMA = (19595, 38470, 7471)
+
 
 @dataclass(frozen=True)
 class Preprocessing:

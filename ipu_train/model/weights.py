@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 from typing import Any, Dict, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import all_layers, keras, keras_api, sublayers
+from ipu_train.compat import all_layers, keras, keras_api, override, sublayers
 from ipu_train.model.layers.noise import Noise
 
 Weights = Dict[str, np.ndarray]
@@ -63,25 +63,16 @@ def _last_called(model: keras.Model, layers: list[Any]) -> keras.layers.Layer:
         return layers[-1]
     called = [layers[-1]]
 
-    def noting(layer: Any, call: Any) -> Any:
-        @functools.wraps(call)
-        def note_and_call(*args: Any, **kwargs: Any) -> Any:
-            called.append(layer)
-            return call(*args, **kwargs)
+    def note_and_call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
+        called.append(layer)
+        return call(*args, **kwargs)
 
-        return note_and_call
-
-    own_calls = [vars(layer).get("call") for layer in layers]
-    try:
+    with contextlib.ExitStack() as stack:
         for layer in layers:
-            vars(layer)["call"] = noting(layer, layer.call)
+            stack.callback(override(layer, "call", note_and_call))
         images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
         forward = tf.function(lambda x: model(x, training=False), autograph=False)
         forward.get_concrete_function(images)
-    finally:
-        for layer, call in zip(layers, own_calls):
-            del vars(layer)["call"]
-            vars(layer).update({"call": call} if call else {})
     return called[-1]
 
 

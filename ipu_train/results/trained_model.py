@@ -57,9 +57,8 @@ class TrainedModel:
             stored = directory.read_manifest().architecture
             architecture = Architecture.from_mapping(stored, directory.manifest)
             own = Architecture.from_mapping(chosen.architecture, checkpoint)
-            if _lasting(own) != _lasting(
-                architecture
-            ):  # Format 1 does not name a checkpoint's run.
+            # Format 1 does not name a checkpoint's run.
+            if _lasting(own) != _lasting(architecture):
                 raise UserError(f"{checkpoint} is not a checkpoint of {directory.path}.")
             log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
             _warn_if_not_averaged(chosen)

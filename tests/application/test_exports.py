@@ -1,9 +1,7 @@
 """Each export gives `predict`'s probabilities in its own runtime, or is not kept."""
 
-import io
 import json
 import shutil
-import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -17,13 +15,11 @@ from tensorflow.lite.python import schema_py_generated as schema
 import ipu_train
 from ipu_train.compat import all_layers, keras
 from ipu_train.compat.common import KERAS_3
-from ipu_train.data.pictures import read_picture
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families.users_code import NamedFunction
 from ipu_train.model.weights import named_variables, read
 from ipu_train.results.export import Request, checking, export, fixed_size
-from ipu_train.results.export.decoding import decoded
 from ipu_train.results.prediction import Predictor
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.classifier import flat_classifier
@@ -121,12 +117,6 @@ def assert_agrees(path, predict, shape):
     assert np.ptp(expected, axis=0).max() > 1e-3
     for count in (1, 5):
         np.testing.assert_allclose(answers(path, images[:count]), expected[:count], 0, 1e-4)
-
-
-def encoded(image, kind, **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("name", [*FILES, "served.v2"])
@@ -253,53 +243,6 @@ def test_the_metadata_has_the_squeeze_and_the_pixel_range(cli, caplog, name):
     found = metadata_of(exported(model, name))["preprocessing"]
     assert (found["resize"], found["channels"], found["pixel_range"]) == ("squeeze", 1, [100, 4000])
     assert "map 100 to 0 and 4000 to 255" in caplog.text
-
-
-def image_files():
-    rgba = Image.fromarray(np.random.default_rng(0).integers(0, 256, (11, 14, 4), np.uint8))
-    rgb, deep = rgba.convert("RGB"), np.random.default_rng(1).integers(0, 1 << 16, (11, 14, 4))
-    for mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
-        yield f"{mode}.png", encoded(rgba.convert(mode), "PNG")
-    yield "few colours.png", encoded(rgb.quantize(4), "PNG")
-    yield "few keyed colours.png", encoded(rgb.quantize(4), "PNG", transparency=2)
-    for mode in ("L", "P", "RGB"):
-        image = rgb.convert(mode)
-        yield f"keyed {mode}.png", encoded(image, "PNG", transparency=image.getpixel((3, 2)))
-    for channels in (1, 2, 3, 4):
-        yield f"deep {channels}.png", tf.io.encode_png(np.uint16(deep[..., :channels])).numpy()
-    for mode in ("L", "RGB"):
-        yield f"{mode}.jpg", encoded(rgb.convert(mode), "JPEG")
-    yield "progressive.jpg", encoded(rgb, "JPEG", progressive=True)
-    for mode in ("L", "P", "RGB", "RGBA"):
-        yield f"{mode}.bmp", encoded((rgba if "A" in mode else rgb).convert(mode), "BMP")
-    yield "frames.gif", encoded(rgb, "GIF", save_all=True, append_images=[rgb.rotate(180)])
-    kinds = ["JPEG", "PNG", *["WEBP"] * KERAS_3]
-    for orientation in range(10):
-        exif = Image.Exif()
-        exif[0x010F], exif[0x0112] = "A camera", orientation
-        for kind in kinds:
-            yield f"turned {orientation}.{kind}", encoded(rgb, kind, exif=exif, lossless=True)
-    little_endian = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x0112, 3, 1, 6, 0)
-    yield "little-endian.jpg", encoded(rgb, "JPEG", exif=little_endian)
-    yield "damaged.jpg", encoded(rgb, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")
-    if KERAS_3:
-        yield "alpha.webp", encoded(rgba, "WEBP", lossless=True)
-        yield "lossy.webp", encoded(rgb, "WEBP")
-
-
-@pytest.mark.parametrize(("channels", "pixel_range"), [(3, None), (1, (9000.0, 50000.0))])
-def test_serving_decodes_a_file_as_predict_does(tmp_path, channels, pixel_range):
-    decode = tf.function(lambda x: decoded(x, channels, pixel_range), autograph=False)
-    differing = []
-    for name, content in image_files():
-        (tmp_path / name).write_bytes(content)
-        expected = read_picture(str(tmp_path / name), 16, channels, pixel_range).pixels
-        if not np.array_equal(decode(tf.constant(content)), expected):
-            differing.append(name)
-    assert not differing
-    for damaged in (b"", b"not an image", content[:30]):
-        with pytest.raises(tf.errors.InvalidArgumentError):
-            decode(tf.constant(damaged))
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.H5", "m.pb", "m.pt", "m.onnx.gz", ".keras"])

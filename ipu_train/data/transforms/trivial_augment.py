@@ -12,12 +12,11 @@ from typing import Callable
 
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice
+from ipu_train.data.preprocessing import LUMA
 from ipu_train.data.transforms.base import BatchTransform, Stream, pick
 from ipu_train.lazy import np, tf
 
 _TOP_LEVEL = 30
-# ITU-R 601's weights of red, green and blue, in 65,536ths.
-_LUMA = (19595.0, 38470.0, 7471.0)
 
 
 @dataclass(frozen=True)
@@ -170,7 +169,7 @@ def _enhanced(pixels: tf.Tensor, plain: tf.Tensor | float, levels: tf.Tensor) ->
 def _grey(pixels: tf.Tensor) -> tf.Tensor:
     if pixels.shape[-1] == 1:
         return pixels
-    return tf.floor(tf.reduce_sum(pixels * _LUMA, -1, keepdims=True) / 2**16 + 0.5)
+    return tf.floor(tf.reduce_sum(pixels * LUMA, -1, keepdims=True) / 2**16 + 0.5)
 
 
 def _brightest(counts: tf.Tensor) -> tf.Tensor:

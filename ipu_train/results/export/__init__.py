@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors
-from ipu_train.results.export import ipu_serving, litert, onnx, saved_model
+from ipu_train.results.export import ipu_serving, litert, metadata, onnx, saved_model
 from ipu_train.results.export.request import Request
 
 FORMATS = {x.SUFFIX: x for x in (saved_model, onnx, litert)}
@@ -46,6 +46,7 @@ def export(request: Request) -> None:
                 written.replace(target)
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write {output}: {error.message}") from None
+    metadata.warn_of_pixel_range(request.model.architecture)
 
 
 def _format_of(request: Request) -> ModuleType:

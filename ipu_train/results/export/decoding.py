@@ -5,9 +5,8 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.preprocessing import LUMA
 
-# Pillow's weights for turning colour into grey, in 65,536ths.
-_LUMA = (19595, 38470, 7471)
 _PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY = 24, 25, 0
 _BMP_HEADER, _BMP_DEPTH, _BMP_COMPRESSION, _BMP_ALPHA_MASK = 14, 28, 30, 69
 _ORIENTATION_TAG, _EXIF_ENTRY, _LONGEST_EXIF = 0x0112, 12, 1 << 16
@@ -25,7 +24,7 @@ def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> t
     )
     pixels = tf.ensure_shape(pixels, [None, None, 3])
     if channels == 1:
-        luma = tf.reduce_sum(tf.cast(pixels, tf.int32) * _LUMA, axis=-1, keepdims=True)
+        luma = tf.reduce_sum(tf.cast(pixels, tf.int32) * LUMA, axis=-1, keepdims=True)
         pixels = (luma + (1 << 15)) // (1 << 16)
     return tf.cast(pixels, tf.float32)
 

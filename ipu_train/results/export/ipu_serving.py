@@ -56,7 +56,6 @@ def write(request: Request, folder: Path) -> None:
             postprocessing_step_signature=[logits],
         )
     metadata.write_assets(architecture, folder)
-    metadata.warn_of_pixel_range(architecture)
     precision = settings.precision
     if precision != "32.32" and all(x.compute_dtype != "float16" for x in all_layers(model)):
         log.warning(

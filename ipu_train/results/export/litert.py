@@ -35,7 +35,6 @@ def write(request: Request, path: Path) -> None:
         for name, text in entries.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.json"), text)
     check(architecture, model, lambda images: _run(path.read_bytes(), images))
-    metadata.warn_of_pixel_range(architecture)
 
 
 def _reason(error: Exception) -> str:

@@ -40,7 +40,6 @@ def write(request: Request, path: Path) -> None:
         raise fixed_size.not_convertible("ONNX", fixed_size.first_line(error)) from None
     check(architecture, model, lambda images: session.run(["probabilities"], {"images": images})[0])
     path.write_bytes(content)
-    metadata.warn_of_pixel_range(architecture)
 
 
 def _converted(function: Any) -> Any:

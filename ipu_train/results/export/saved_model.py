@@ -54,7 +54,6 @@ def write(request: Request, path: Path) -> None:
         return loaded.signatures["serving_bytes"](image_bytes=files)["probabilities"]
 
     check(architecture, trained, from_pixels, from_files)
-    metadata.warn_of_pixel_range(architecture)
 
 
 def module_of(serve: Any) -> tf.Module:
