@@ -230,7 +230,10 @@ def classify(
             trained = run._open({}, checkpoint)
             from ipu_train.results.prediction import Predictor
 
-            run._predictor = version, Predictor(trained)
+            run._predictor = (
+                version,
+                Predictor(trained, stored_options.prediction_kernels(directory)),
+            )
         return run._predictor[1].predict(pictures, skip_unreadable)
 
 

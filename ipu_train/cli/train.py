@@ -104,5 +104,7 @@ def _outcome(run: api.Run) -> str:
             f"Balanced accuracy {balanced:.2%}. The accuracy's 95% interval is {low:.1%} to "
             f"{high:.1%}."
         )
+    if "validation_tta_accuracy" in summary:
+        lines.append(f"With test-time augmentation: {summary['validation_tta_accuracy']:.2%}.")
     result = f"Validation accuracy {accuracy:.2%} on {examples} images{caveat}."
     return "\n".join([*lines, f"{result} Results: {run.path}"])

@@ -26,6 +26,7 @@ TRAINS_IN_BFLOAT16 = False
 BATCH_NORM_BASE = keras.layers.BatchNormalization.__base__
 STOCK_BATCH_NORM_READS_MASKS = False
 STOCK_GROUP_NORM = None
+DEPTHWISE_KERNEL = "depthwise_kernel"
 KEEP_FLOAT32 = {"experimental_autocast": False}
 FUSED_DTYPES = ("float32", "float16")
 

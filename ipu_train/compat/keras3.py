@@ -28,6 +28,7 @@ TRAINS_IN_BFLOAT16 = True
 BATCH_NORM_BASE = keras.layers.BatchNormalization
 STOCK_BATCH_NORM_READS_MASKS = True
 STOCK_GROUP_NORM = keras.layers.GroupNormalization
+DEPTHWISE_KERNEL = "kernel"
 KEEP_FLOAT32 = {"autocast": False}
 FUSED_DTYPES = ("float32", "float16", "bfloat16")
 

@@ -69,6 +69,10 @@ class TrainingStream:
                 indices = tf.gather(tf.argsort(keys, stable=True), indices)
 
             def draws(stream: Stream) -> tf.Tensor:
+                if stream.alternates:
+                    seed = self._seed(tf.constant(1, tf.int64), stream.number)
+                    own = tf.random.stateless_uniform([self.split.size, stream.width], seed)
+                    return (tf.gather(own, indices) + tf.cast(epoch % 2, tf.float32) / 2) % 1
                 seed = self._seed(2 * epoch + 1, stream.number)
                 shape = [length + lacks_partner, stream.width]
                 return tf.gather(tf.random.stateless_uniform(shape, seed), positions)

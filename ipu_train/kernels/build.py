@@ -22,13 +22,21 @@ from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp")
+_FLAGS_OF_A_LIBRARY = ("-fPIC", "-fvisibility=hidden")
+_FLAGS_BY_DTYPE = {"float32": (), "bfloat16": ("-DBFLOAT16",)}
+# The ops register themselves, so the library exports nothing that could clash with another's.
+_NO_EXPORTS = "{ local: *; };"
 _C_API = "tensorflow/c/kernels.h"
 _FRAMEWORK = "libtensorflow_framework.so.2"
 
 
 class BuildError(Exception):
     """Says why there are no native kernels here."""
+
+
+class NotApplicableError(BuildError):
+    """There is nothing that the user could mend."""
 
 
 def wanted(choice: str) -> bool:
@@ -38,18 +46,20 @@ def wanted(choice: str) -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def in_background() -> Future[Path]:
+def in_background(dtype: str) -> Future[Path]:
     """Starts `library` once, so that it can compile while TensorFlow loads."""
-    return ThreadPoolExecutor(1).submit(library)
+    return ThreadPoolExecutor(1).submit(library, dtype)
 
 
-def library(extra_flags: Sequence[str] = ()) -> Path:
-    """The compiled kernels, from the cache if they are there."""
+def library(dtype: str = "float32", extra_flags: Sequence[str] = ()) -> Path:
+    """The compiled kernels for activations of this type, from the cache if they are there."""
     compiler, headers = _compiler(), _tensorflow_headers()
     wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_flags() else []
-    flags = [*_FLAGS, *wide, f"-I{headers}", *extra_flags]
+    flags = [*_FLAGS, *_FLAGS_OF_A_LIBRARY, *wide, *_FLAGS_BY_DTYPE[dtype], *extra_flags]
+    flags.append(f"-I{headers}")
     # Machines of several kinds may share one home.
-    digest = hashlib.sha256(repr((compiler, flags, sorted(cpu_flags()))).encode())
+    version = _run([*compiler, "--version"])
+    digest = hashlib.sha256(repr((compiler, version, flags, sorted(cpu_flags()))).encode())
     for source in (headers / _C_API, _SOURCES / "ops.cc", *sorted(_SOURCES.glob("*.h"))):
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.so"
@@ -65,7 +75,7 @@ def library(extra_flags: Sequence[str] = ()) -> Path:
 
 def _compiler() -> list[str]:
     if sys.platform != "linux":
-        raise BuildError("they are written for Linux")
+        raise NotApplicableError("they are written for Linux")
     try:
         compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     except ValueError as error:
@@ -90,9 +100,13 @@ def _compiled(compiler: Sequence[str], flags: Sequence[str], path: Path) -> Path
             # The linker takes longer to read TensorFlow's library than the compiler takes in all.
             # An empty one of the same name records the dependency just as well.
             stand_in = str(Path(scratch, _FRAMEWORK))
-            _run([*compiler, "-shared", "-xc", os.devnull, f"-Wl,-soname,{_FRAMEWORK}"], stand_in)
+            empty = ["-xc", os.devnull, f"-Wl,-soname,{_FRAMEWORK}"]
+            _run([*compiler, "-shared", *empty, "-o", stand_in])
+            exports = Path(scratch, "exports")
+            exports.write_text(_NO_EXPORTS)
+            linking = ["-Xlinker", f"--version-script={exports}", "-Wl,--no-as-needed", stand_in]
             source = str(_SOURCES / "ops.cc")
-            _run([*compiler, *flags, "-shared", source, "-Wl,--no-as-needed", stand_in], partial)
+            _run([*compiler, *flags, "-shared", source, *linking, "-o", str(partial)])
             code = partial.read_bytes()
             partial.write_bytes(code + hashlib.sha256(code).digest())
     return path
@@ -107,14 +121,13 @@ def _is_whole(path: Path) -> bool:
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
-def _run(command: Sequence[str], output: str | Path) -> None:
+def _run(command: Sequence[str]) -> str:
     try:
-        result = subprocess.run(
-            [*command, "-o", str(output)], capture_output=True, text=True, errors="replace"
-        )
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"{command[0]} does not start ({error.strerror})") from None
     if result.returncode:
         lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise BuildError(f"{command[0]} failed with {reason}")
+    return result.stdout

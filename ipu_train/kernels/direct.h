@@ -1,129 +1,217 @@
 // Any convolution, as a product of its patches and its filter, a block of pixels at a time.
+// The patches of a 1x1 convolution are the pixels themselves, so those are not copied.
+//
+// x, dx: [images, height, width, inputs]   y, dy: [images, out height, out width, outputs]
+// dfilter: [taps, inputs, outputs]   bias: [outputs], or null
 #pragma once
 
-#include <type_traits>
+#include "filter.h"
+#include "window.h"
 
-#include "matrix.h"
-#include "resources.h"
+struct Convolution : Window {
+  Index outputs;
 
-// Images are channels-last, and the filter is [size, size, inputs, outputs].
-struct Convolution {
-  Index images, height, width, inputs;
-  Index out_height, out_width, outputs;
-  Index size, stride, top, left;
-
-  Index patch() const { return size * size * inputs; }
-  Index out_pixels() const { return out_height * out_width; }
-  Index image_floats() const { return height * width * inputs; }
+  Index patch() const { return taps() * channels; }
+  bool is_pointwise() const {
+    const auto is_plain = [](const Axis& axis) {
+      return axis.size == 1 && axis.stride == 1 && axis.outputs == axis.length;
+    };
+    return is_plain(down) && is_plain(across);
+  }
+  Filter::Shape filter_shape() const {
+    return {down.size, across.size, channels, outputs, down.stride * across.stride > 1};
+  }
 };
 
 namespace direct {
 
-// A small filter stays in the cache, and then the block should too. A large one is fetched again
-// for each block.
-inline Index block_pixels(const Convolution& conv) {
-  return conv.patch() * conv.outputs <= 32768 ? 96 : 216;
-}
+// Products are split at this depth, so that a panel of the filter stays in the cache.
+constexpr Index kDepth = kLanes == 16 ? 512 : 256;
+// A filter of up to this many floats is still there from the block before.
+constexpr Index kCachedFilter = 32768;
+// A larger one is fetched again for each block of this many pixels.
+constexpr Index kBlockPixels = 216;
 
-// Calls `visit(row of patches, offset in the images, count)` for each run of a patch that lies
-// inside its image, after `padded(patch, count)` if some of the patch does not.
+// Calls `visit(place in the patches, offset in the images, count)` for each run of a patch that
+// lies inside its image, after `padded(patch)` if some of the patch does not.
 template <class Visit, class Padded>
 INLINE void for_each_run(const Convolution& conv, Matrix patches, Index first, Index count,
                          Visit visit, Padded padded) {
-  const auto [_, height, width, inputs, out_height, out_width, outputs, size, stride, top, left] =
-      conv;
-  Index image = first / (out_height * out_width), y = first / out_width % out_height;
-  Index x = first % out_width;
-  for (Index pixel = 0; pixel < count; ++pixel) {
-    const Index row = y * stride - top, column = x * stride - left;
-    const Index first_row = std::max<Index>(-row, 0), end_row = std::min(size, height - row);
-    const Index begin = std::max<Index>(-column, 0), end = std::min(size, width - column);
-    if (end_row - first_row < size || end - begin < size) padded(patches.at(pixel), conv.patch());
-    float* run = patches.at(pixel, (first_row * size + begin) * inputs);
-    Index offset = ((image * height + row + first_row) * width + column + begin) * inputs;
-    for (Index i = first_row; i < end_row; ++i, run += size * inputs, offset += width * inputs)
-      visit(run, offset, (end - begin) * inputs);
-    if (++x == out_width) x = 0, ++y;
-    if (y == out_height) y = 0, ++image;
+  const Axis down = conv.down, across = conv.across;
+  const Index inputs = conv.channels, step = across.stride * inputs;
+  const Index last_inside = (across.length + across.before - across.size) / across.stride;
+  Index image = first / conv.out_pixels(), y = first / across.outputs % down.outputs;
+  Index x = first % across.outputs;
+  for (Index pixel = 0; pixel < count;) {
+    const Index top = down.first_tap(y), bottom = down.end_tap(y);
+    const Index left = across.first_tap(x), width = across.end_tap(x) - left;
+    // The patches between the left and the right border are all alike.
+    const Index end = width < across.size ? x + 1 : std::min(last_inside + 1, across.outputs);
+    const Index alike = std::min(end - x, count - pixel);
+    if (bottom - top < down.size || width < across.size)
+      for (Index n = 0; n < alike; ++n) padded(patches.at(pixel + n));
+    const Index corner = (image * down.length + down.start(y)) * across.length + across.start(x);
+    for (Index i = top; width > 0 && i < bottom; ++i) {
+      const Index place = (i * across.size + left) * inputs;
+      const Index offset = (corner + i * across.length + left) * inputs;
+      for (Index n = 0; n < alike; ++n)
+        visit(patches.at(pixel + n) + place, offset + n * step, width * inputs);
+    }
+    pixel += alike;
+    if ((x += alike) == across.outputs) x = 0, ++y;
+    if (y == down.outputs) y = 0, ++image;
   }
 }
 
-template <class T>
-OUTLINE void gather(const Convolution& conv, Matrix patches, const T* x, Index first, Index count) {
-  const auto copy = [x](float* run, Index offset, Index length) { read(run, x + offset, length); };
-  for_each_run(conv, patches, first, count, copy, clear);
+// Rows of activations as floats: in place, or else converted into `spare`.
+inline Operand as_floats(const float* rows, Index, Index width, Matrix) { return {rows, width}; }
+inline Operand as_floats(const Bfloat16* rows, Index count, Index width, Matrix spare) {
+  for (Index i = 0; i < count; ++i) copy(spare.at(i), rows + i * width, width);
+  return spare;
 }
 
-inline void scatter(const Convolution& conv, Matrix patches, float* dx, Index first, Index count) {
-  const auto sum = [dx](float* run, Index offset, Index length) { add(dx + offset, run, length); };
-  for_each_run(conv, patches, first, count, sum, [](float*, Index) {});
+// Has `fill(matrix)` write rows of activations: in place, or else by way of `spare`.
+template <class Fill>
+void fill_rows(float* rows, Index, Index width, Matrix, Fill fill) {
+  fill(Matrix{rows, width});
+}
+template <class Fill>
+void fill_rows(Bfloat16* rows, Index count, Index width, Matrix spare, Fill fill) {
+  fill(spare);
+  for (Index i = 0; i < count; ++i) copy(rows + i * width, spare.at(i), width);
 }
 
-// For each thread, a block of patches and one of outputs.
+inline Operand patches_of(const Convolution& conv, const Element* x, Index first, Index count,
+                          Matrix spare) {
+  const Index patch = conv.patch();
+  if (conv.is_pointwise()) return as_floats(x + first * patch, count, patch, spare);
+  for_each_run(
+      conv, spare, first, count,
+      [x](float* run, Index offset, Index length) INLINED { copy(run, x + offset, length); },
+      [patch](float* row) { clear(row, patch); });
+  return spare;
+}
+
+// c [count, columns] = start + a [count, depth] times `depth` rows of `b` from `first_row`.
+inline void multiply_by_filter(Matrix c, Operand start, Operand a, Index count,
+                               const Packed<float>& b, Index first_row, Index depth,
+                               Upcoming& later) {
+  const Index step = even_block(depth, kDepth, 1);
+  for (Index j = 0; j < b.columns; j += kPanel)
+    for (Index k = 0; k < depth; k += step) {
+      const Matrix panel = b.panel(first_row + k, j), own = c.from(0, j);
+      Upcoming upcoming(&later);
+      const Index next_k = k + step < depth ? k + step : 0, next_j = next_k ? j : j + kPanel;
+      if (next_j < b.columns && b.floats() > kCachedFilter) {
+        const Matrix next = b.panel(first_row + next_k, next_j);
+        upcoming.add(next.data, std::min(step, depth - next_k) * next.row_stride);
+      }
+      multiply_panel({own, k ? own : start.from(0, j), a.from(0, k), panel, count,
+                      std::min(kPanel, b.columns - j), std::min(step, depth - k)}, upcoming);
+    }
+}
+
+// For each part, a block of patches and one of outputs.
 struct Blocks {
   Index pixels, patch_stride, output_stride;
-  float* memory;
+  Scratch memory;
 
-  Blocks(const Convolution& conv, Index parts, const Resources& resources)
-      : pixels(block_pixels(conv)),
-        patch_stride(spread(conv.patch())),
-        output_stride(spread(conv.outputs)),
-        memory(resources.scratch(parts * pixels * (patch_stride + output_stride))) {}
+  Blocks(const Convolution& conv, Index all_pixels, Index parts, const Resources& resources)
+      : pixels(even_block(ceil_div(all_pixels, parts), kBlockPixels, 24)),
+        patch_stride(kIsFloat && conv.is_pointwise() ? 0 : spread(conv.patch())),
+        output_stride(kIsFloat ? 0 : spread(conv.outputs)),
+        memory(pixels * (patch_stride + output_stride + kPanel), parts, resources) {}
 
-  Matrix patches(Index part) const {
-    return {memory + part * pixels * (patch_stride + output_stride), patch_stride};
-  }
+  Matrix patches(Index part) const { return {memory.of(part), patch_stride}; }
   Matrix outputs(Index part) const { return {patches(part).at(pixels), output_stride}; }
+  Matrix panel(Index part) const { return {outputs(part).at(pixels), kPanel}; }
 };
 
-template <class T>
-void forward(const Convolution& conv, const T* x, float* filter, T* y, const Resources& resources) {
+inline void forward(const Convolution& conv, const Element* x, const Filter& filter,
+                    const float* bias, Element* y, const Resources& resources) {
   const Index pixels = conv.images * conv.out_pixels(), outputs = conv.outputs;
-  const Blocks blocks(conv, resources.parts(pixels), resources);
+  const Blocks blocks(conv, pixels, resources.parts(pixels), resources);
   resources.share_out(pixels, [&](Index part, Index begin, Index end) {
-    const Matrix patches = blocks.patches(part), results = blocks.outputs(part);
     for (Index first = begin; first < end; first += blocks.pixels) {
       const Index count = std::min(blocks.pixels, end - first);
-      gather(conv, patches, x, first, count);
-      multiply(results, patches, {filter, outputs}, count, outputs, conv.patch());
-      for (Index i = 0; i < count; ++i) write(y + (first + i) * outputs, results.at(i), outputs);
+      const Operand patches = patches_of(conv, x, first, count, blocks.patches(part));
+      Upcoming later;
+      const Index next = first + count, next_count = std::min(count, end - next);
+      if (conv.is_pointwise()) later.add(x + next * conv.channels, next_count * conv.channels);
+      fill_rows(y + first * outputs, count, outputs, blocks.outputs(part), [&](Matrix results) {
+        multiply_by_filter(results, {bias, 0}, patches, count, filter.taps, 0, conv.patch(), later);
+      });
     }
   });
 }
 
-// `dx` may be null. Threads take whole images, since the patches of one image overlap.
-template <class T>
-void backward(const Convolution& conv, const T* x, const float* filter, const T* dy, T* dx,
-              float* dfilter, const Resources& resources) {
-  const Index patch = conv.patch(), outputs = conv.outputs, image = conv.image_floats();
-  const Index parts = resources.parts(conv.images), weights = patch * outputs;
-  const Blocks blocks(conv, parts, resources);
-  float* other_dfilters = resources.scratch((parts - 1) * weights);
-  const Matrix transposed{resources.scratch(dx ? outputs * spread(patch) : 0), spread(patch)};
-  if (dx) transpose(transposed, filter, patch, outputs);
-  float* dx_sums;
-  if constexpr (std::is_same_v<T, float>) dx_sums = dx;
-  else dx_sums = resources.scratch(dx ? conv.images * image : 0);
+// sums [patch, outputs] = start + patches' [patch, count] upstream [count, outputs].
+inline void add_filter_gradient(const Convolution& conv, Matrix sums, Operand start,
+                                Operand patches, Operand upstream, Index count, Matrix panel,
+                                Upcoming& later) {
+  // A panel is gathered if its rows are not whole vectors, or so far apart that they would evict
+  // each other from the cache.
+  const Index apart = upstream.row_stride;
+  const bool copies = conv.outputs % kLanes || apart > 12 * kLine || apart == 8 * kLine;
+  for (Index j = 0; j < conv.outputs; j += kPanel) {
+    const Index columns = std::min(kPanel, conv.outputs - j);
+    for (Index i = 0; copies && i < count; ++i)
+      for_each_vector(columns, [=](Index c, auto span) INLINED {
+        store(panel.at(i, c), load(upstream.data + (i * apart + j + c), span));
+      });
+    multiply_panel({sums.from(0, j), start.from(0, j), patches.transposed(),
+                    copies ? panel : upstream.from(0, j), conv.patch(), columns, count}, later);
+  }
+}
+
+// `dx` or `dfilter` may be null. Parts are whole images, since the patches of one image overlap.
+inline void backward(const Convolution& conv, const Element* x, const Filter& filter,
+                     const Element* dy, Element* dx, float* dfilter, const Resources& resources) {
+  const Index inputs = conv.channels, outputs = conv.outputs, image = conv.pixels() * inputs;
+  const Index parts = resources.parts(conv.images);
+  const Blocks blocks(conv, conv.images * conv.out_pixels(), parts, resources);
+  const SharedSum total(dfilter, dfilter ? conv.patch() * outputs : 0, parts, resources);
+  const bool scatters = dx && !conv.is_pointwise();
+  float* const dx_sums =
+      kIsFloat ? reinterpret_cast<float*>(dx) : resources.scratch(scatters * conv.images * image);
 
   resources.share_out(conv.images, [&](Index part, Index first_image, Index end_image) {
-    const Matrix patches = blocks.patches(part), upstream = blocks.outputs(part);
-    const Matrix sums{part ? other_dfilters + (part - 1) * weights : dfilter, outputs};
     const Index begin = first_image * conv.out_pixels(), end = end_image * conv.out_pixels();
-    const Index offset = first_image * image, floats = (end_image - first_image) * image;
-    if (dx) clear(dx_sums + offset, floats);
+    const Matrix spare = blocks.patches(part);
+    Index cleared = first_image;
     for (Index first = begin; first < end; first += blocks.pixels) {
       const Index count = std::min(blocks.pixels, end - first);
-      gather(conv, patches, x, first, count);
-      for (Index i = 0; i < count; ++i) read(upstream.at(i), dy + (first + i) * outputs, outputs);
-      multiply(sums, patches.transposed(), upstream, patch, outputs, count, first > begin);
-      if (!dx) continue;
-      multiply(patches, upstream, transposed, count, patch, outputs);
-      scatter(conv, patches, dx_sums, first, count);
+      const Operand upstream =
+          as_floats(dy + first * outputs, count, outputs, blocks.outputs(part));
+      Upcoming later;
+      if (conv.is_pointwise() && dfilter) later.add(x + first * inputs, count * inputs);
+      later.add(dy + (first + count) * outputs, std::min(count, end - first - count) * outputs);
+      if (scatters) {
+        for (Index tap = 0; tap < conv.taps(); ++tap)
+          multiply_by_filter(spare.from(0, tap * inputs), {}, upstream, count, filter.taps,
+                             (conv.taps() - 1 - tap) * outputs, outputs, later);
+        for (; cleared * conv.out_pixels() < first + count; ++cleared)
+          clear(dx_sums + cleared * image, image);
+        for_each_run(
+            conv, spare, first, count,
+            [=](float* run, Index at, Index length) INLINED { add(dx_sums + at, run, length); },
+            [](float*) {});
+      } else if (dx) {
+        fill_rows(dx + first * inputs, count, inputs, spare, [&](Matrix results) {
+          multiply_by_filter(results, {}, upstream, count, filter.taps, 0, outputs, later);
+        });
+      }
+      if (!dfilter) continue;
+      const Matrix sums{total.of(part), outputs};
+      add_filter_gradient(conv, sums, first > begin ? sums : Matrix{},
+                          patches_of(conv, x, first, count, spare), upstream, count,
+                          blocks.panel(part), later);
     }
-    if (dx && !std::is_same_v<T, float>) write(dx + offset, dx_sums + offset, floats);
+    const Index offset = first_image * image;
+    if (scatters && !kIsFloat)
+      copy(dx + offset, dx_sums + offset, (end_image - first_image) * image);
   });
-  for (Index part = 1; part < parts; ++part)
-    add(dfilter, other_dfilters + (part - 1) * weights, weights);
+  if (dfilter) total.finish();
 }
 
 }  // namespace direct

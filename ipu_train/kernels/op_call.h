@@ -16,18 +16,28 @@ inline Status new_status() { return {TF_NewStatus(), TF_DeleteStatus}; }
 
 // Each op has some of these.
 struct Attributes {
-  std::int64_t threads = 1, stride = 1;
+  std::int64_t threads = 1, activation = 0;
+  // Down and across; and top, bottom, left and right.
+  std::int64_t size[2] = {}, extent[2] = {}, strides[2] = {1, 1}, paddings[4] = {};
   float epsilon = 0;
-  TF_Bool same_padding = false, relu = false, input_gradient = false;
+  TF_Bool backward = false, input_gradient = false, filter_gradient = false;
+  TF_Bool pads_with_zeros = false, frozen = false;
 
   explicit Attributes(TF_OpKernelConstruction* node) {
-    const Status absent = new_status();
-    TF_OpKernelConstruction_GetAttrInt64(node, "threads", &threads, absent.get());
-    TF_OpKernelConstruction_GetAttrInt64(node, "stride", &stride, absent.get());
-    TF_OpKernelConstruction_GetAttrFloat(node, "epsilon", &epsilon, absent.get());
-    TF_OpKernelConstruction_GetAttrBool(node, "same_padding", &same_padding, absent.get());
-    TF_OpKernelConstruction_GetAttrBool(node, "relu", &relu, absent.get());
-    TF_OpKernelConstruction_GetAttrBool(node, "input_gradient", &input_gradient, absent.get());
+    const Status status = new_status();
+    TF_Status* const absent = status.get();
+    TF_OpKernelConstruction_GetAttrInt64(node, "threads", &threads, absent);
+    TF_OpKernelConstruction_GetAttrInt64(node, "activation", &activation, absent);
+    TF_OpKernelConstruction_GetAttrInt64List(node, "size", size, 2, absent);
+    TF_OpKernelConstruction_GetAttrInt64List(node, "extent", extent, 2, absent);
+    TF_OpKernelConstruction_GetAttrInt64List(node, "strides", strides, 2, absent);
+    TF_OpKernelConstruction_GetAttrInt64List(node, "paddings", paddings, 4, absent);
+    TF_OpKernelConstruction_GetAttrFloat(node, "epsilon", &epsilon, absent);
+    TF_OpKernelConstruction_GetAttrBool(node, "backward", &backward, absent);
+    TF_OpKernelConstruction_GetAttrBool(node, "input_gradient", &input_gradient, absent);
+    TF_OpKernelConstruction_GetAttrBool(node, "filter_gradient", &filter_gradient, absent);
+    TF_OpKernelConstruction_GetAttrBool(node, "pads_with_zeros", &pads_with_zeros, absent);
+    TF_OpKernelConstruction_GetAttrBool(node, "frozen", &frozen, absent);
   }
 };
 
@@ -62,12 +72,14 @@ class OpCall {
   }
 
   int input_count() const { return TF_NumInputs(context_); }
-  int output_count() const { return TF_NumOutputs(context_); }
 
+  // Holds no reference, which would keep `output_over` from reusing the input.
   Dimensions dimensions(int index) {
     const TF_Tensor* tensor = input_tensor(index);
     Dimensions result(TF_NumDims(tensor));
     for (std::size_t axis = 0; axis < result.size(); ++axis) result[axis] = TF_Dim(tensor, axis);
+    TF_DeleteTensor(held_.back());
+    held_.pop_back();
     return result;
   }
 
@@ -75,6 +87,13 @@ class OpCall {
   T* input(int index, const Dimensions& expected) {
     require(dimensions(index) == expected, "The shapes of the inputs do not agree.");
     return static_cast<T*>(TF_TensorData(input_tensor(index)));
+  }
+
+  // The last input, if the op has that many.
+  template <class T>
+  T* optional_input(int index, const Dimensions& expected) {
+    require(input_count() <= index + 1, "There are too many inputs.");
+    return input_count() > index ? input<T>(index, expected) : nullptr;
   }
 
   template <class T>
@@ -85,6 +104,23 @@ class OpCall {
     TF_Tensor* tensor =
         TF_AllocateOutput(context_, index, type, shape.data(), shape.size(), bytes, status_.get());
     return static_cast<T*>(TF_TensorData(hold(tensor)));
+  }
+
+  // Null, and an empty output, unless it is wanted.
+  template <class T>
+  T* output_if(bool wanted, int index, Dimensions shape) {
+    T* data = output<T>(index, wanted ? shape : Dimensions{0});
+    return wanted ? data : nullptr;
+  }
+
+  // An input and an output of one shape, which are one array if nothing else needs the input.
+  std::pair<const Element*, Element*> output_over(int source, int index, Dimensions shape) {
+    require(dimensions(source) == shape, "The shapes of the inputs do not agree.");
+    int reused = -1;
+    TF_Tensor* tensor = TF_ForwardInputOrAllocateOutput(context_, &source, 1, index, shape.data(),
+                                                        shape.size(), &reused, status_.get());
+    Element* data = static_cast<Element*>(TF_TensorData(hold(tensor)));
+    return {reused == source ? data : input<Element>(source, shape), data};
   }
 
  private:

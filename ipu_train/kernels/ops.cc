@@ -1,151 +1,263 @@
-// The kernels as TensorFlow ops. `binding.py` gives them their shapes and gradients.
+// The kernels as TensorFlow ops. `window_ops.py` and `norm_ops.py` give them their gradients.
 #include <initializer_list>
+#include <string>
 
 #include "batch_norm.h"
+#include "convolution.h"
+#include "depthwise.h"
 #include "op_call.h"
+#include "pooling.h"
 #include "tensorflow/c/ops.h"
-#include "winograd.h"
 
 namespace {
 
-Convolution convolution_of(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
-  require(x.size() == 4 && filter.size() == 4, "The images and the filter need four axes.");
-  require(filter[0] == filter[1] && filter[2] == x[3], "The filter does not fit the images.");
-  require(filter[3] % kLine == 0, "The output channels must be a multiple of 16.");
-  const Index size = filter[0], stride = node.stride;
-  const auto outputs = [&](Index length) {
-    return ceil_div(node.same_padding ? length : length - size + 1, stride);
-  };
-  const auto padding = [&](Index length) {
-    return std::max<Index>((outputs(length) - 1) * stride + size - length, 0) / 2;
-  };
-  require(std::min({x[0], outputs(x[1]), outputs(x[2]), size, x[3], filter[3]}) > 0,
-          "The convolution is empty.");
-  return {x[0],      x[1], x[2],   x[3],          outputs(x[1]), outputs(x[2]),
-          filter[3], size, stride, padding(x[1]), padding(x[2])};
-}
-
-Dimensions result_of(const Convolution& conv) {
-  return {conv.images, conv.out_height, conv.out_width, conv.outputs};
-}
-
-batch_norm::Shape matrix_of(const Dimensions& x) {
-  require(x.size() == 4 && x[3] % kLine == 0, "The images' channels must be a multiple of 16.");
+Dimensions images_at(OpCall& call, int index) {
+  const Dimensions x = call.dimensions(index);
+  require(x.size() == 4, "The images need four axes.");
   require(*std::min_element(x.begin(), x.end()) > 0, "The batch is empty.");
-  return {x[0] * x[1] * x[2], x[3]};
+  return x;
 }
 
-batch_norm::Statistics statistics_of(OpCall& call, Index channels) {
-  return {call.input<float>(1, {channels}), call.input<float>(2, {channels}),
-          call.input<float>(3, {channels}), call.attributes.epsilon};
+Dimensions filter_at(OpCall& call, int index) {
+  const Dimensions filter = call.dimensions(index);
+  require(filter.size() == 4, "The filter needs four axes.");
+  require(*std::min_element(filter.begin(), filter.end()) > 0, "The filter is empty.");
+  return filter;
 }
 
-template <class T>
+Window window_of(const Dimensions& x, const Index* size, const Attributes& node) {
+  const auto axis = [&](int i) {
+    const Index before = node.paddings[2 * i], after = node.paddings[2 * i + 1];
+    const Index room = before + x[1 + i] + after - size[i], stride = node.strides[i];
+    require(std::min(before, after) >= 0 && std::min(stride, size[i]) > 0,
+            "The window's size, strides or paddings are out of range.");
+    require(room >= 0, "The output is empty.");
+    return Axis{x[1 + i], room / stride + 1, size[i], stride, before};
+  };
+  return {x[0], x[3], axis(0), axis(1)};
+}
+
+Dimensions result_of(const Window& window, Index channels) {
+  return {window.images, window.down.outputs, window.across.outputs, channels};
+}
+
+// Convolutions.
+
+Convolution convolution_of(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
+  require(filter[2] == x[3], "The filter does not fit the images.");
+  return {window_of(x, filter.data(), node), filter[3]};
+}
+
+Filter prepared_at(OpCall& call, int index, Filter::Shape shape, Filter::Direction direction) {
+  const Index floats = Filter(shape, direction, nullptr).floats();
+  return {shape, direction, call.input<float>(index, {floats})};
+}
+
+void prepare_filter(OpCall& call) {
+  const Attributes& node = call.attributes;
+  const Dimensions f = filter_at(call, 0);
+  const Filter::Shape shape{f[0], f[1], f[2], f[3], node.strides[0] * node.strides[1] > 1};
+  const auto direction = node.backward ? Filter::kBackward : Filter::kForward;
+  float* data = call.output<float>(0, {Filter(shape, direction, nullptr).floats()});
+  Filter(shape, direction, data).fill(call.input<float>(0, f));
+}
+
 void convolve(OpCall& call) {
-  const Dimensions images = call.dimensions(0), weights = call.dimensions(1);
-  const Convolution conv = convolution_of(images, weights, call.attributes);
-  const T* x = call.input<T>(0, images);
-  float* filter = call.input<float>(1, weights);
-  T* y = call.output<T>(0, result_of(conv));
-  if (winograd::is_faster(conv)) winograd::forward(conv, x, filter, y, call.resources);
-  else direct::forward(conv, x, filter, y, call.resources);
+  const Dimensions images = images_at(call, 0);
+  const Convolution conv = convolution_of(images, filter_at(call, 1), call.attributes);
+  convolution::forward(conv, call.input<Element>(0, images),
+                       prepared_at(call, 2, conv.filter_shape(), Filter::kForward),
+                       call.optional_input<float>(3, {conv.outputs}),
+                       call.output<Element>(0, result_of(conv, conv.outputs)), call.resources);
 }
 
-template <class T>
 void convolve_backward(OpCall& call) {
-  const Dimensions images = call.dimensions(0), weights = call.dimensions(1);
-  const Convolution conv = convolution_of(images, weights, call.attributes);
-  const bool wants_dx = call.attributes.input_gradient;
-  require(!wants_dx || conv.inputs % kLine == 0, "The input channels must be a multiple of 16.");
-  const T *x = call.input<T>(0, images), *dy = call.input<T>(2, result_of(conv));
-  const float* filter = call.input<float>(1, weights);
-  T* dx = call.output<T>(0, wants_dx ? images : Dimensions{0});
-  float* dfilter = call.output<float>(1, weights);
-  if (!wants_dx) dx = nullptr;
-  if (dx && winograd::is_faster(conv))
-    winograd::backward(conv, x, filter, dy, dx, dfilter, call.resources);
-  else
-    direct::backward(conv, x, filter, dy, dx, dfilter, call.resources);
+  const Attributes& node = call.attributes;
+  const Dimensions images = images_at(call, 0), weights = filter_at(call, 1);
+  const Convolution conv = convolution_of(images, weights, node);
+  convolution::backward(conv, call.input<Element>(0, images),
+                        prepared_at(call, 2, conv.filter_shape(), Filter::kBackward),
+                        call.input<Element>(3, result_of(conv, conv.outputs)),
+                        call.output_if<Element>(node.input_gradient, 0, images),
+                        call.output_if<float>(node.filter_gradient, 1, weights), call.resources);
 }
 
-template <class T>
+Window depthwise_window(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
+  require(filter[2] == x[3] && filter[3] == 1, "The filter does not fit the images.");
+  return window_of(x, filter.data(), node);
+}
+
+void convolve_depthwise(OpCall& call) {
+  const Dimensions images = images_at(call, 0), weights = filter_at(call, 1);
+  const Window window = depthwise_window(images, weights, call.attributes);
+  depthwise::forward(window, call.input<Element>(0, images), call.input<float>(1, weights),
+                     call.optional_input<float>(2, {window.channels}),
+                     call.output<Element>(0, result_of(window, window.channels)), call.resources);
+}
+
+void convolve_depthwise_backward(OpCall& call) {
+  const Dimensions images = images_at(call, 0), weights = filter_at(call, 1);
+  const Window window = depthwise_window(images, weights, call.attributes);
+  const auto [x, dx] = call.output_over(0, 0, images);
+  depthwise::backward(window, x, call.input<float>(1, weights),
+                      call.input<Element>(2, result_of(window, window.channels)), dx,
+                      call.output<float>(1, weights), call.resources);
+}
+
+// Pooling.
+
+// A backward pass needs only the images' shape, which the attribute `extent` completes.
+Window pooled_window(OpCall& call, Dimensions& images) {
+  const Attributes& node = call.attributes;
+  const Dimensions dy = images_at(call, 0);
+  require(std::min(node.extent[0], node.extent[1]) > 0, "The images are empty.");
+  images = {dy[0], node.extent[0], node.extent[1], dy[3]};
+  return window_of(images, node.size, node);
+}
+
+void max_pool(OpCall& call) {
+  const Dimensions images = images_at(call, 0);
+  const Window window = window_of(images, call.attributes.size, call.attributes);
+  require(window.taps() <= pooling::kPadding, "The window is too large.");
+  const Dimensions winners = result_of(window, pooling::winners_per_pixel(window));
+  pooling::maximum(window, call.attributes.pads_with_zeros, call.input<Element>(0, images),
+                   call.output<Element>(0, result_of(window, window.channels)),
+                   call.output<pooling::Winner>(1, winners), call.resources);
+}
+
+void max_pool_backward(OpCall& call) {
+  Dimensions images;
+  const Window window = pooled_window(call, images);
+  const Dimensions winners = result_of(window, pooling::winners_per_pixel(window));
+  pooling::maximum_backward(window, call.input<pooling::Winner>(1, winners),
+                            call.input<Element>(0, result_of(window, window.channels)),
+                            call.output<Element>(0, images), call.resources);
+}
+
+void average_pool(OpCall& call) {
+  const Dimensions images = images_at(call, 0);
+  const Window window = window_of(images, call.attributes.size, call.attributes);
+  const Index* paddings = call.attributes.paddings;
+  require(std::max(paddings[0], paddings[1]) < window.down.size &&
+              std::max(paddings[2], paddings[3]) < window.across.size,
+          "A window would hold nothing but padding.");
+  pooling::average(window, call.input<Element>(0, images),
+                   call.output<Element>(0, result_of(window, window.channels)), call.resources);
+}
+
+void average_pool_backward(OpCall& call) {
+  Dimensions images;
+  const Window window = pooled_window(call, images);
+  pooling::average_backward(window, call.input<Element>(0, result_of(window, window.channels)),
+                            call.output<Element>(0, images), call.resources);
+}
+
+// Batch norm.
+
+batch_norm::Shape matrix_of(const Dimensions& x) { return {x[0] * x[1] * x[2], x[3]}; }
+
+batch_norm::Norm norm_of(OpCall& call, Index channels) {
+  const auto vector = [&](int index) { return call.input<float>(index, {channels}); };
+  const Attributes& node = call.attributes;
+  return {vector(1), vector(2), vector(3), vector(4), node.epsilon, node.activation};
+}
+
+void sum_pixels(OpCall& call) {
+  const Dimensions images = images_at(call, 0);
+  batch_norm::sum_rows(matrix_of(images), call.input<Element>(0, images),
+                       call.output<float>(0, {images[3]}), call.resources);
+}
+
 void moments(OpCall& call) {
-  const Dimensions images = call.dimensions(0);
-  const batch_norm::Shape shape = matrix_of(images);
-  batch_norm::moments(shape, call.input<T>(0, images), call.output<float>(0, {shape.channels}),
-                      call.output<float>(1, {shape.channels}), call.resources);
+  const Dimensions images = images_at(call, 0);
+  batch_norm::moments(matrix_of(images), call.input<Element>(0, images),
+                      call.output<float>(0, {images[3]}), call.output<float>(1, {images[3]}),
+                      call.resources);
 }
 
-template <class T>
 void normalize(OpCall& call) {
-  const Dimensions images = call.dimensions(0);
-  const batch_norm::Shape shape = matrix_of(images);
-  require(call.input_count() <= 6, "There can be only one shortcut.");
-  const T* shortcut = call.input_count() == 6 ? call.input<T>(5, images) : nullptr;
-  batch_norm::forward(shape, call.input<T>(0, images), statistics_of(call, shape.channels),
-                      call.input<float>(4, {shape.channels}), shortcut, call.attributes.relu,
-                      call.output<T>(0, images), call.resources);
+  const Dimensions images = images_at(call, 0);
+  const auto [x, y] = call.output_over(0, 0, images);
+  batch_norm::forward(matrix_of(images), x, norm_of(call, images[3]),
+                      call.optional_input<Element>(5, images), y, call.resources);
 }
 
-template <class T>
 void normalize_backward(OpCall& call) {
-  const Dimensions images = call.dimensions(0);
-  const batch_norm::Shape shape = matrix_of(images);
-  require(call.output_count() <= 4, "There can be only one shortcut.");
-  T* dshortcut = call.output_count() == 4 ? call.output<T>(3, images) : nullptr;
-  batch_norm::backward(shape, call.input<T>(0, images), statistics_of(call, shape.channels),
-                       call.input<T>(4, images), call.input<T>(5, images), call.attributes.relu,
-                       call.output<T>(0, images), call.output<float>(1, {shape.channels}),
-                       call.output<float>(2, {shape.channels}), dshortcut, call.resources);
+  const Dimensions images = images_at(call, 0);
+  const bool frozen = call.attributes.frozen;
+  const batch_norm::Norm norm = norm_of(call, images[3]);
+  const Element* kept = call.optional_input<Element>(6, images);
+  const auto [dy, reused] = call.output_over(5, kept ? 3 : 0, images);
+  const batch_norm::Gradients arrays{call.input<Element>(0, images), kept, dy,
+                                     kept ? call.output<Element>(0, images) : reused,
+                                     kept ? reused : nullptr};
+  float* dgamma = call.output_if<float>(!frozen, 1, {images[3]});
+  float* dbeta = call.output_if<float>(!frozen, 2, {images[3]});
+  if (frozen) batch_norm::frozen_backward(matrix_of(images), norm, arrays, call.resources);
+  else batch_norm::backward(matrix_of(images), norm, arrays, dgamma, dbeta, call.resources);
 }
+
+// Registration.
 
 using Specs = std::initializer_list<const char*>;
 
 template <void (*kKernel)(OpCall&)>
-void register_kernel(const char* name, TF_DataType type) {
-  TF_KernelBuilder* builder = TF_NewKernelBuilder(
-      name, "CPU", [](TF_OpKernelConstruction* node) -> void* { return new Attributes(node); },
+void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes) {
+  const std::string name = std::string(kIsFloat ? "Native" : "NativeBfloat16") + stem;
+  TF_OpDefinitionBuilder* op = TF_NewOpDefinitionBuilder(name.c_str());
+  for (const char* spec : inputs) TF_OpDefinitionBuilderAddInput(op, spec);
+  for (const char* spec : outputs) TF_OpDefinitionBuilderAddOutput(op, spec);
+  for (const char* spec : attributes) TF_OpDefinitionBuilderAddAttr(op, spec);
+  const char* type = kIsFloat ? "T: {float} = DT_FLOAT" : "T: {bfloat16} = DT_BFLOAT16";
+  TF_OpDefinitionBuilderAddAttr(op, type);
+  TF_OpDefinitionBuilderAddAttr(op, "threads: int >= 1 = 1");
+  TF_OpDefinitionBuilderSetShapeInferenceFunction(op, TF_ShapeInferenceContextSetUnknownShape);
+  TF_RegisterOpDefinition(op, new_status().get());
+  TF_KernelBuilder* kernel = TF_NewKernelBuilder(
+      name.c_str(), "CPU",
+      [](TF_OpKernelConstruction* node) -> void* { return new Attributes(node); },
       [](void* node, TF_OpKernelContext* context) {
         OpCall(context, *static_cast<Attributes*>(node)).run(kKernel);
       },
       [](void* node) { delete static_cast<Attributes*>(node); });
-  const Status status = new_status();
-  TF_KernelBuilder_TypeConstraint(builder, "T", type, status.get());
-  TF_RegisterKernelBuilder(name, builder, status.get());
-}
-
-template <void (*kFloat32)(OpCall&), void (*kBfloat16)(OpCall&)>
-void register_op(const char* name, Specs inputs, Specs outputs, Specs attributes) {
-  TF_OpDefinitionBuilder* builder = TF_NewOpDefinitionBuilder(name);
-  for (const char* spec : inputs) TF_OpDefinitionBuilderAddInput(builder, spec);
-  for (const char* spec : outputs) TF_OpDefinitionBuilderAddOutput(builder, spec);
-  for (const char* spec : attributes) TF_OpDefinitionBuilderAddAttr(builder, spec);
-  TF_OpDefinitionBuilderAddAttr(builder, "T: {float, bfloat16}");
-  TF_OpDefinitionBuilderAddAttr(builder, "threads: int >= 1");
-  TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, TF_ShapeInferenceContextSetUnknownShape);
-  TF_RegisterOpDefinition(builder, new_status().get());
-  register_kernel<kFloat32>(name, TF_FLOAT);
-  register_kernel<kBfloat16>(name, TF_BFLOAT16);
+  TF_RegisterKernelBuilder(name.c_str(), kernel, new_status().get());
 }
 
 [[maybe_unused]] const bool registered = [] {
-  register_op<convolve<float>, convolve<Bfloat16>>(
-      "NativeConvolve", {"x: T", "filter: float"}, {"y: T"},
-      {"stride: int >= 1", "same_padding: bool"});
-  register_op<convolve_backward<float>, convolve_backward<Bfloat16>>(
-      "NativeConvolveBackward", {"x: T", "filter: float", "dy: T"}, {"dx: T", "dfilter: float"},
-      {"stride: int >= 1", "same_padding: bool", "input_gradient: bool"});
-  register_op<moments<float>, moments<Bfloat16>>(
-      "NativeMoments", {"x: T"}, {"mean: float", "variance: float"}, {});
-  register_op<normalize<float>, normalize<Bfloat16>>(
-      "NativeNormalize",
+  const char *strides = "strides: list(int)", *paddings = "paddings: list(int)";
+  const char *size = "size: list(int)", *extent = "extent: list(int)", *count = "N: int >= 0";
+  register_op<prepare_filter>("PrepareFilter", {"filter: float"}, {"prepared: float"},
+                              {strides, "backward: bool"});
+  register_op<convolve>("Convolve",
+                        {"x: T", "filter: float", "prepared: float", "biases: N * float"},
+                        {"y: T"}, {strides, paddings, count});
+  register_op<convolve_backward>(
+      "ConvolveBackward", {"x: T", "filter: float", "prepared: float", "dy: T"},
+      {"dx: T", "dfilter: float"},
+      {strides, paddings, "input_gradient: bool", "filter_gradient: bool"});
+  register_op<convolve_depthwise>("Depthwise", {"x: T", "filter: float", "biases: N * float"},
+                                  {"y: T"}, {strides, paddings, count});
+  register_op<convolve_depthwise_backward>("DepthwiseBackward", {"x: T", "filter: float", "dy: T"},
+                                           {"dx: T", "dfilter: float"}, {strides, paddings});
+  register_op<max_pool>("MaxPool", {"x: T"}, {"y: T", "winners: uint8"},
+                        {size, strides, paddings, "pads_with_zeros: bool"});
+  register_op<max_pool_backward>("MaxPoolBackward", {"dy: T", "winners: uint8"}, {"dx: T"},
+                                 {size, strides, paddings, extent});
+  register_op<average_pool>("AveragePool", {"x: T"}, {"y: T"}, {size, strides, paddings});
+  register_op<average_pool_backward>("AveragePoolBackward", {"dy: T"}, {"dx: T"},
+                                     {size, strides, paddings, extent});
+  register_op<sum_pixels>("SumPixels", {"x: T"}, {"total: float"}, {});
+  register_op<moments>("Moments", {"x: T"}, {"mean: float", "variance: float"}, {});
+  register_op<normalize>(
+      "Normalize",
       {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float", "shortcuts: N * T"},
-      {"y: T"}, {"epsilon: float", "relu: bool", "N: int >= 0"});
-  register_op<normalize_backward<float>, normalize_backward<Bfloat16>>(
-      "NativeNormalizeBackward",
-      {"x: T", "mean: float", "variance: float", "gamma: float", "y: T", "dy: T"},
+      {"y: T"}, {"epsilon: float", "activation: int", count});
+  register_op<normalize_backward>(
+      "NormalizeBackward",
+      {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float", "dy: T",
+       "kept: N * T"},
       {"dx: T", "dgamma: float", "dbeta: float", "dshortcuts: N * T"},
-      {"epsilon: float", "relu: bool", "N: int >= 0"});
+      {"epsilon: float", "activation: int", "frozen: bool", count});
   return true;
 }();
 

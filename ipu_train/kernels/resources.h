@@ -1,7 +1,6 @@
 // What a kernel may use while it runs: threads and scratch memory.
 #pragma once
 
-#include <algorithm>
 #include <functional>
 
 #include "simd.h"
@@ -15,8 +14,7 @@ struct Resources {
 
   // Runs `work(part, begin, end)` on even parts of 0..count. The parts are fixed, and callers sum
   // them in order, so a result never depends on timing.
-  template <class Work>
-  void share_out(Index count, Work work) const {
+  void share_out(Index count, const std::function<void(Index, Index, Index)>& work) const {
     const Index total = parts(count);
     if (total == 1) return work(0, 0, count);
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
@@ -24,3 +22,39 @@ struct Resources {
       work(part, count * part / total, count * (part + 1) / total);
   }
 };
+
+// `floats` of scratch memory for each part of the work.
+class Scratch {
+ public:
+  Scratch(Index floats, Index parts, const Resources& resources)
+      : stride_(round_up(floats, kLine)), data_(resources.scratch(parts * stride_)) {}
+
+  float* of(Index part) const { return data_ + part * stride_; }
+
+ private:
+  Index stride_;
+  float* data_;
+};
+
+// An array to which every part contributes. The first writes to the array itself.
+class SharedSum {
+ public:
+  SharedSum(float* total, Index floats, Index parts, const Resources& resources)
+      : total_(total), floats_(floats), parts_(parts), others_(floats, parts - 1, resources) {}
+
+  float* of(Index part) const { return part ? others_.of(part - 1) : total_; }
+
+  void finish() const {
+    for (Index part = 1; part < parts_; ++part) add(total_, of(part), floats_);
+  }
+
+ private:
+  float* total_;
+  Index floats_, parts_;
+  Scratch others_;
+};
+
+// The size of even blocks that cover `count`, at most about `most`, and a multiple of `multiple`.
+inline Index even_block(Index count, Index most, Index multiple) {
+  return std::min(round_up(ceil_div(count, ceil_div(count, most)), multiple), count);
+}

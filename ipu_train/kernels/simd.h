@@ -1,10 +1,14 @@
-// Vectors as wide as the CPU's registers, and loading them from either element type.
+// Vectors as wide as the CPU's registers, and moving them to and from memory.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
@@ -19,6 +23,11 @@
 #endif
 #endif
 
+#if LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
+#define HAS_MASKS
+#include <immintrin.h>
+#endif
+
 using Index = std::int64_t;
 using Vector = float __attribute__((vector_size(4 * LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * LANES)));
@@ -26,87 +35,163 @@ using HalfBits = std::uint16_t __attribute__((vector_size(2 * LANES)));
 
 constexpr Index kLanes = LANES;
 // Floats in a cache line. Every width of vector divides it.
-constexpr Index kLine = 16;
+constexpr Index kLine = 16, kLineBytes = 4 * kLine;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// An odd number of cache lines, so that rows this far apart do not compete for one cache set.
+constexpr Index spread(Index floats) { return (ceil_div(floats, kLine) | 1) * kLine; }
 
 // A type for storage alone: all arithmetic is in float32.
 struct Bfloat16 {
   std::uint16_t bits;
 };
 
-INLINE Vector load(const float* source) {
-  Vector value;
+// The type of the activations and their gradients. Each type has a library of its own.
+#ifdef BFLOAT16
+using Element = Bfloat16;
+#else
+using Element = float;
+#endif
+constexpr bool kIsFloat = std::is_same_v<Element, float>;
+
+// How much of a vector lies inside its row: all of it, or its first lanes. The others load as 0.
+struct Whole {};
+struct Part {
+  Index lanes;
+};
+
+template <class V, class T>
+INLINE V load_bits(const T* source, Whole) {
+  V value;
   std::memcpy(&value, source, sizeof value);
   return value;
 }
 
-INLINE Vector load(const Bfloat16* source) {
+template <class V, class T>
+INLINE void store_bits(T* target, V value, Whole) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+#ifdef HAS_MASKS
+template <class V, class T>
+INLINE V load_bits(const T* source, Part part) {
+  if constexpr (sizeof(T) == 4) return (V)_mm512_maskz_loadu_ps((1 << part.lanes) - 1, source);
+  else return (V)_mm256_maskz_loadu_epi16((1 << part.lanes) - 1, source);
+}
+
+template <class V, class T>
+INLINE void store_bits(T* target, V value, Part part) {
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(target, (1 << part.lanes) - 1, (__m512)value);
+  else _mm256_mask_storeu_epi16(target, (1 << part.lanes) - 1, (__m256i)value);
+}
+#else
+template <class V, class T>
+OUTLINE V load_bits(const T* source, Part part) {
+  V value{};
+  std::memcpy(&value, source, part.lanes * sizeof(T));
+  return value;
+}
+
+template <class V, class T>
+OUTLINE void store_bits(T* target, V value, Part part) {
+  std::memcpy(target, &value, part.lanes * sizeof(T));
+}
+#endif
+
+template <class Span = Whole>
+INLINE Vector load(const float* source, Span span = {}) {
+  return load_bits<Vector>(source, span);
+}
+
+template <class Span = Whole>
+INLINE Vector load(const Bfloat16* source, Span span = {}) {
+  const HalfBits half = load_bits<HalfBits>(source, span);
   Bits bits;  // GCC makes one instruction of this loop, and four of `__builtin_convertvector`.
-  UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = source[i].bits;
+  UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = half[i];
   return (Vector)(bits << 16);
 }
 
-INLINE void store(float* target, Vector value) { std::memcpy(target, &value, sizeof value); }
+template <class Span = Whole>
+INLINE void store(float* target, Vector value, Span span = {}) {
+  store_bits(target, value, span);
+}
 
 // Rounds to nearest, ties to even. A NaN skips the rounding, which could carry out of it.
-INLINE void store(Bfloat16* target, Vector value) {
+template <class Span = Whole>
+INLINE void store(Bfloat16* target, Vector value, Span span = {}) {
   const Bits bits = (Bits)value;
   const Bits rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-  const HalfBits half = __builtin_convertvector(rounded >> 16, HalfBits);
-  std::memcpy(target, &half, sizeof half);
+  store_bits(target, __builtin_convertvector(rounded >> 16, HalfBits), span);
 }
 
-INLINE float widened(float value) { return value; }
+INLINE Vector splat(float value) { return value - Vector{}; }
 
-INLINE float widened(Bfloat16 value) {
-  const std::uint32_t bits = std::uint32_t{value.bits} << 16;
-  float result;
-  std::memcpy(&result, &bits, sizeof result);
-  return result;
+// Calls `visit(offset, span)` for each vector of a row of `count` values.
+template <class Visit>
+INLINE void for_each_vector(Index count, Visit visit) {
+  Index at = 0;
+  for (; at + kLanes <= count; at += kLanes) visit(at, Whole{});
+  if (at < count) visit(at, Part{count - at});
+}
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// The same, up to four vectors at a time: `visit(offset, their number as a Constant, span)`.
+template <class Visit>
+INLINE void for_each_group(Index count, Visit visit) {
+  Index at = 0;
+  for (; at + 4 * kLanes <= count; at += 4 * kLanes) visit(at, Constant<4>{}, Whole{});
+  if (at + 2 * kLanes <= count) visit(at, Constant<2>{}, Whole{}), at += 2 * kLanes;
+  if (at + kLanes <= count) visit(at, Constant<1>{}, Whole{}), at += kLanes;
+  if (at < count) visit(at, Constant<1>{}, Part{count - at});
+}
+
+// Fetches the value some way after `at`, in an array of `size` that is walked in order.
+template <class T>
+INLINE void fetch_ahead(const T* data, Index at, Index size) {
+  __builtin_prefetch(data + std::min(at + 64 * kLine, size - 1));
+}
+
+template <class Target, class Source>
+INLINE void copy(Target* target, const Source* source, Index count) {
+  for_each_vector(count, [=](Index at, auto span) INLINED {
+    store(target + at, load(source + at, span), span);
+  });
+}
+
+template <class Source>
+INLINE void add(float* target, const Source* source, Index count) {
+  for_each_vector(count, [=](Index at, auto span) INLINED {
+    store(target + at, load(target + at, span) + load(source + at, span), span);
+  });
 }
 
 template <class T>
-INLINE void read(float* target, const T* source, Index count) {
-  if (count < kLanes) {
-    for (Index i = 0; i < count; ++i) target[i] = widened(source[i]);
-    return;
+INLINE void clear(T* target, Index count) {
+  std::memset(target, 0, count * sizeof(T));
+}
+
+// The lanes of one half of `a` and of `b`, in turns.
+template <int kFrom, int... kLane>
+INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+INLINE void transpose(Vector (&square)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vector mixed[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], kAll);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], kAll);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
-  // The last vector may overlap the one before.
-  const Index last = count - kLanes;
-  for (Index i = 0; i < last; i += kLanes) store(target + i, load(source + i));
-  store(target + last, load(source + last));
 }
-
-// `count` is whole vectors, here and in `add`.
-template <class T>
-INLINE void write(T* target, const float* source, Index count) {
-  for (Index i = 0; i < count; i += kLanes) store(target + i, load(source + i));
-}
-
-INLINE void add(float* target, const float* source, Index count) {
-  for (Index i = 0; i < count; i += kLanes) store(target + i, load(target + i) + load(source + i));
-}
-
-INLINE void clear(float* target, Index count) { std::memset(target, 0, count * sizeof(float)); }
-
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
-// Fetches memory in slices, between which the caller has arithmetic to do.
-class Prefetch {
- public:
-  Prefetch(const void* begin, const void* end, Index slices)
-      : next_(static_cast<const char*>(begin)),
-        end_(static_cast<const char*>(end)),
-        lines_(ceil_div(end_ - next_, slices * 4 * kLine)) {}
-
-  INLINE void next_slice() {
-    for (Index i = 0; i < lines_ && next_ < end_; ++i, next_ += 4 * kLine)
-      __builtin_prefetch(next_, 0, 2);
-  }
-
- private:
-  const char *next_, *end_;
-  Index lines_;
-};
-
-// An odd number of cache lines, so that rows this far apart do not compete for one cache set.
-constexpr Index spread(Index floats) { return (ceil_div(floats, kLine) | 1) * kLine; }

@@ -1,4 +1,4 @@
-// 3x3 convolutions with a quarter of the multiplications: F(4x4, 3x3) of Lavin and Gray (2016).
+// 3x3 convolutions with a quarter of the multiplications. The shapes are those of `direct.h`.
 //
 // A 4x4 tile of the output needs 6x6 inputs. Once those and the filter are transformed, each of the
 // 36 positions is one product of matrices, [tiles, inputs] by [inputs, outputs].
@@ -8,300 +8,295 @@
 
 namespace winograd {
 
-constexpr Index kPositions = 36;
+// The results come this many channels at a time, so that they are still in the cache when they are
+// transformed back.
+constexpr Index kGroup = kLanes == 16 ? 64 : 32;
+// A wide filter is transformed this many rows of a panel at a time.
+constexpr Index kRowsAtOnce = 32;
 
-// The polynomials are evaluated at 0, +-a, +-b and infinity. These points round far less than the
-// usual 1 and 2 (Vincent et al., 2017), and their powers are exact in float32.
-constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
-constexpr float kAtZero = 1 / (aa * bb);
-constexpr float kAtA = 1 / (2 * aa * (aa - bb)), kAtB = 1 / (2 * bb * (bb - aa));
-
-// The transforms along one axis. A gradient's is the transpose of the one it belongs to.
-
-struct Input {
-  static constexpr int kFrom = 6, kTo = 6;
-  static INLINE void apply(const Vector* d, Vector* out) {
-    const Vector even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
-    const Vector even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
-    out[0] = even_a - aa * (d[2] - bb * d[0]);
-    out[1] = even_a + a * odd_a;
-    out[2] = even_a - a * odd_a;
-    out[3] = even_b + b * odd_b;
-    out[4] = even_b - b * odd_b;
-    out[5] = d[5] - bb * d[3] - aa * odd_a;
-  }
-};
-
-struct Output {
-  static constexpr int kFrom = 6, kTo = 4;
-  static INLINE void apply(const Vector* m, Vector* out) {
-    const Vector even_a = m[1] + m[2], odd_a = m[1] - m[2];
-    const Vector even_b = m[3] + m[4], odd_b = m[3] - m[4];
-    out[0] = m[0] + even_a + even_b;
-    out[1] = a * odd_a + b * odd_b;
-    out[2] = aa * even_a + bb * even_b;
-    out[3] = m[5] + aa * a * odd_a + bb * b * odd_b;
-  }
-};
-
-struct OutputGradient {
-  static constexpr int kFrom = 4, kTo = 6;
-  static INLINE void apply(const Vector* g, Vector* out) {
-    const Vector even_a = g[0] + aa * g[2], odd_a = g[1] + aa * g[3];
-    const Vector even_b = g[0] + bb * g[2], odd_b = g[1] + bb * g[3];
-    out[0] = g[0];
-    out[1] = even_a + a * odd_a;
-    out[2] = even_a - a * odd_a;
-    out[3] = even_b + b * odd_b;
-    out[4] = even_b - b * odd_b;
-    out[5] = g[3];
-  }
-};
-
-struct Filter {
-  static constexpr int kFrom = 3, kTo = 6;
-  static INLINE void apply(const Vector* w, Vector* out) {
-    const Vector even_a = kAtA * (w[0] + aa * w[2]), even_b = kAtB * (w[0] + bb * w[2]);
-    out[0] = kAtZero * w[0];
-    out[1] = even_a + kAtA * a * w[1];
-    out[2] = even_a - kAtA * a * w[1];
-    out[3] = even_b + kAtB * b * w[1];
-    out[4] = even_b - kAtB * b * w[1];
-    out[5] = w[2];
-  }
-};
-
-struct FilterGradient {
-  static constexpr int kFrom = 6, kTo = 3;
-  static INLINE void apply(const Vector* g, Vector* out) {
-    const Vector even_a = kAtA * (g[1] + g[2]), even_b = kAtB * (g[3] + g[4]);
-    out[0] = kAtZero * g[0] + even_a + even_b;
-    out[1] = kAtA * a * (g[1] - g[2]) + kAtB * b * (g[3] - g[4]);
-    out[2] = g[5] + aa * even_a + bb * even_b;
-  }
-};
-
-// A square of vectors in memory.
-template <class T>
-struct Grid {
-  T* data;
-  Index row_stride, column_stride;
-
-  INLINE Vector get(int row, int column, Index channel) const {
-    return load(data + (row * row_stride + column * column_stride + channel));
-  }
-  INLINE void set(int row, int column, Index channel, Vector value) const {
-    store(data + (row * row_stride + column * column_stride + channel), value);
-  }
-  Grid operator+(Index offset) const { return {data + offset, row_stride, column_stride}; }
-};
-
-// One that crosses its image's border, beyond which it reads zeros and writes nothing.
-template <class T>
-struct Clipped {
-  Grid<T> grid;
-  Index top, bottom, left, right;
-
-  INLINE bool holds(int row, int column) const {
-    return row >= top && row < bottom && column >= left && column < right;
-  }
-  INLINE Vector get(int row, int column, Index channel) const {
-    return holds(row, column) ? grid.get(row, column, channel) : Vector{};
-  }
-  INLINE void set(int row, int column, Index channel, Vector value) const {
-    if (holds(row, column)) grid.set(row, column, channel, value);
-  }
-};
-
-// Along both axes, for each vector of `channels`.
-template <class Transform, class Target, class Source>
-INLINE void transform(const Target target, const Source source, Index channels) {
-  for (Index c = 0; c < channels; c += kLanes) {
-    Vector in[Transform::kFrom], out[Transform::kTo], half[Transform::kFrom][Transform::kTo];
-    ROLLED for (int i = 0; i < Transform::kFrom; ++i) {
-      UNROLL for (int j = 0; j < Transform::kFrom; ++j) in[j] = source.get(i, j, c);
-      Transform::apply(in, half[i]);
-    }
-    ROLLED for (int j = 0; j < Transform::kTo; ++j) {
-      UNROLL for (int i = 0; i < Transform::kFrom; ++i) in[i] = half[i][j];
-      Transform::apply(in, out);
-      UNROLL for (int i = 0; i < Transform::kTo; ++i) target.set(i, j, c, out[i]);
-    }
-  }
-}
-
-// One matrix for each position, and one such stack for each thread.
+// One matrix [rows, columns] for each position.
 struct Stack {
   Index row_stride, position_stride;
-  float* data;
+  float* data = nullptr;
 
-  Stack(Index rows, Index columns, Index parts, const Resources& resources)
-      : row_stride(columns > 4 * kLine ? spread(columns) : columns),
-        position_stride(spread(rows * row_stride)),
-        data(resources.scratch(parts * floats())) {}
+  Stack(Index rows, Index columns)
+      : row_stride(columns > kGroup ? spread(columns) : round_up(columns, kLanes)),
+        position_stride(spread(rows * row_stride)) {}
 
   Index floats() const { return kPositions * position_stride; }
-  Stack of(Index part) const {
-    Stack stack = *this;
-    stack.data += part * floats();
-    return stack;
-  }
   Matrix matrix(Index position) const { return {data + position * position_stride, row_stride}; }
   Grid<float> grid(Index row) const {
     return {data + row * row_stride, 6 * position_stride, position_stride};
   }
 };
 
-// A batch of images as numbered tiles.
+// A square of an image's pixels. Those beyond its border point to a spare row.
+template <class T, int kSide>
+struct Tile {
+  T* pixels[kSide][kSide];
+  const float* bias;
+  // The 4x4 pixels below, which are fetched meanwhile.
+  Strided<T> below;
+
+  template <class Span>
+  INLINE Vector get(int row, int column, Index channel, Span span) const {
+    if (row < 4 && column < 4) __builtin_prefetch(below.at(row, column) + channel);
+    return load(pixels[row][column] + channel, span);
+  }
+  template <class Span>
+  INLINE void set(int row, int column, Index channel, Vector value, Span span) const {
+    __builtin_prefetch(below.at(row, column) + channel, 1);
+    store(pixels[row][column] + channel, value + load(bias + channel, span), span);
+  }
+};
+
+// A block of the tiles that cover a batch of results, each `height` by `width`.
+struct Block {
+  Index height, width, first, count;
+  bool is_first, is_last;  // In its part of the work.
+};
+
+// Images whose corner lies `top` and `left` pixels inside the first tile.
 template <class T>
-struct Tiles {
-  const Convolution& conv;
+struct Images {
   T* data;
-  Index channels;
+  Index images, height, width, channels, top = 0, left = 0;
 
-  template <class Transform>
-  void gather(Stack stack, Index first, Index count) const {
-    visit<Transform::kFrom>(first, count, [=, channels = channels](Index i, auto tile) {
-      transform<Transform>(stack.grid(i), tile, channels);
-    });
-  }
-
-  void scatter(Stack stack, Index first, Index count) const {
-    visit<4>(first, count, [=, channels = channels](Index i, auto tile) {
-      transform<Output>(tile, stack.grid(i), channels);
-    });
-  }
-
-  // The rows of pixels that hold these tiles, to be fetched in one slice for each position.
-  Prefetch rows(Index first, Index count) const {
-    const Index across = ceil_div(conv.width, 4), down = ceil_div(conv.height, 4);
-    const auto start = [&](Index band) {
-      band = std::min(band, conv.images * down);
-      return data + (band / down * conv.height + band % down * 4) * conv.width * channels;
-    };
-    return {start(first / across), start(ceil_div(first + count, across)), kPositions};
-  }
-
- private:
+  // Calls `visit(number in the block, tile)`. The tiles start at `channel`.
   template <int kSide, class Visit>
-  __attribute__((noinline, flatten)) void visit(Index first, Index count, Visit visit_tile) const {
-    constexpr Index kMargin = (kSide - 4) / 2;
-    const Index height = conv.height, width = conv.width;
-    const Index across = ceil_div(width, 4), down = ceil_div(height, 4);
-    Index image = first / (across * down), y = first / across % down * 4, x = first % across * 4;
-    for (Index i = 0; i < count; ++i) {
-      const Index top = y - kMargin, left = x - kMargin;
-      const Grid<T> grid{data + ((image * height + top) * width + left) * channels,
-                         width * channels, channels};
-      if (top >= 0 && left >= 0 && top + kSide <= height && left + kSide <= width)
-        visit_tile(i, grid);
-      else
-        visit_tile(i, Clipped<T>{grid, -top, height - top, -left, width - left});
-      if ((x += 4) >= width) x = 0, y += 4;
-      if (y >= height) y = 0, ++image;
+  INLINE void for_each_tile(Block block, Index channel, T* spare, Visit visit) const {
+    const Index across = ceil_div(block.width, 4), down = ceil_div(block.height, 4);
+    Index image = block.first / (across * down), y = block.first / across % down;
+    Index x = block.first % across;
+    const Index last_square = (images * height - 3) * width - 4;
+    Tile<T, kSide> tile;
+    tile.below = {spare, 0, 0};
+    for (Index number = 0; number < block.count; ++number) {
+      for (int i = 0; i < kSide; ++i) {
+        const Index row = 4 * y + i - top, column = 4 * x - left;
+        const Index start = ((image * height + row) * width + column) * channels + channel;
+        const std::uint64_t inside = row >= 0 && row < height ? width : 0;
+        UNROLL for (int j = 0; j < kSide; ++j)
+          tile.pixels[i][j] =
+              std::uint64_t(column + j) < inside ? data + (start + j * channels) : spare;
+      }
+      const Index below = (image * height + 4 * y + 4) * width + 4 * x;
+      if (last_square >= 0)
+        tile.below = {data + (std::min(below, last_square) * channels + channel), width * channels,
+                      channels};
+      visit(number, tile);
+      if (++x == across) x = 0, ++y;
+      if (y == down) y = 0, ++image;
     }
   }
 };
 
-inline Index tile_count(const Convolution& conv) {
-  return conv.images * ceil_div(conv.height, 4) * ceil_div(conv.width, 4);
-}
+// A filter's gradient [3, 3, inputs, outputs], turned half way round, from one of its entries on.
+struct TurnedGradient {
+  float* data;
+  Index tap_stride;
+  bool adds;
 
-// As many as keep a block in the second-level cache, until the filter alone overflows it.
-inline Index block_tiles(const Convolution& conv) {
-  const Index tap = conv.inputs * conv.outputs;
-  return std::min<Index>(tap <= 32 * 32 ? 24 : tap <= 64 * 64 ? 48 : 102, tile_count(conv));
-}
+  template <class Span>
+  INLINE void set(int row, int column, Index channel, Vector value, Span span) const {
+    float* target = data + ((8 - 3 * row - column) * tap_stride + channel);
+    store(target, adds ? value + load(target, span) : value, span);
+  }
+};
 
-// Transforming a filter costs about as much as multiplying it by this many tiles.
-constexpr Index kFilterCost = 24;
+inline Index tile_count(Index images, Index height, Index width) {
+  return images * ceil_div(height, 4) * ceil_div(width, 4);
+}
 
 inline bool is_faster(const Convolution& conv) {
-  return conv.size == 3 && conv.stride == 1 && conv.top == 1 && conv.left == 1 &&
-         conv.inputs % kLine == 0 &&
-         kPositions * (tile_count(conv) + kFilterCost) < 9 * conv.images * conv.out_pixels();
+  // Transforming a filter costs about as much as multiplying it by this many tiles.
+  constexpr Index kFilterCost = 6;
+  const Index tiles = tile_count(conv.images, conv.down.outputs, conv.across.outputs);
+  return conv.filter_shape().suits_winograd() &&
+         kPositions * (tiles + kFilterCost) < 9 * conv.images * conv.out_pixels();
 }
 
-inline Stack transformed(Grid<const float> filter, Index rows, Index columns,
-                         const Resources& resources) {
-  const Stack stack(rows, columns, 1, resources);
-  resources.share_out(rows, [&](Index, Index begin, Index end) {
-    for (Index row = begin; row < end; ++row)
-      transform<Filter>(stack.grid(row), filter + row * columns, columns);
-  });
-  return stack;
-}
+// The memory and the steps of one part of the work.
+class Worker {
+ public:
+  // Blocks stay in the second-level cache, until the filter alone overflows it.
+  static Index block_tiles(const Filter& filter, Index tiles) {
+    const Index tap = filter.depth * filter.columns;
+    if (tap <= 32 * 32) return even_block(tiles, 24, 24);
+    return even_block(tiles, tap <= 64 * 64 ? 48 : 126, kBlockRows);
+  }
 
-template <class T>
-void forward(const Convolution& conv, const T* x, const float* filter, T* y,
-             const Resources& resources) {
-  const Index inputs = conv.inputs, outputs = conv.outputs, tap = inputs * outputs;
-  const Index block = block_tiles(conv), parts = resources.parts(tile_count(conv));
-  const Stack filters = transformed({filter, 3 * tap, tap}, inputs, outputs, resources);
-  const Stack all_inputs(block, inputs, parts, resources);
-  const Stack all_outputs(block, outputs, parts, resources);
-  const Tiles<const T> xs{conv, x, inputs};
-  const Tiles<T> ys{conv, y, outputs};
+  Worker(const Filter& filter, Index tiles, bool needs_sums, const Resources& resources)
+      : filter_(filter),
+        inputs_(tiles, filter.depth),
+        results_(tiles, std::min(kGroup, filter.columns)),
+        sums_(std::min(kGroup, filter.columns), std::min(kGroup, filter.depth)) {
+    const Index row = round_up(std::max(filter.depth, filter.columns), kLine);
+    const Index panels = filter.positions.rows ? 0 : kPositions * spread(kRowsAtOnce * kPanel);
+    const Index spare = std::max(needs_sums ? sums_.floats() : 0, panels);
+    inputs_.data = resources.scratch(inputs_.floats() + results_.floats() + spare + 2 * row);
+    results_.data = inputs_.data + inputs_.floats();
+    sums_.data = results_.data + results_.floats();
+    zeros_ = sums_.data + spare;
+    discarded_ = zeros_ + row;
+    clear(zeros_, row);
+  }
 
-  resources.share_out(tile_count(conv), [&](Index part, Index begin, Index end) {
-    const Stack in = all_inputs.of(part), out = all_outputs.of(part);
-    for (Index first = begin; first < end; first += block) {
-      const Index count = std::min(block, end - first);
-      xs.template gather<Input>(in, first, count);
-      Prefetch needed[] = {ys.rows(first, count), xs.rows(first + count, count)};
+  void read(const Images<const Element>& images, Block block) {
+    gather<Input>(inputs_, images, block, 0, images.channels);
+  }
+
+  // Convolves what was read, for the group of channels from `channel`.
+  OUTLINE void write(const Images<Element>& images, Block block, Index channel, const float* bias) {
+    const Index count = std::min(kGroup, images.channels - channel);
+    for (Index j = 0; j < count; j += kPanel) {
+      if (filter_.positions.rows) multiply_transformed(block.count, channel + j, j);
+      else transform_and_multiply(block.count, channel + j, j);
+    }
+    const Stack results = results_;
+    const float* const own_bias = bias ? bias + channel : zeros_;
+    images.for_each_tile<4>(block, channel, reinterpret_cast<Element*>(discarded_),
+                            [=](Index number, auto& tile) INLINED {
+                              tile.bias = own_bias;
+                              transform<Output>(tile, results.grid(number), count);
+                            });
+  }
+
+  // The gradient of the filter for a group of channels of `x`, when `dy` was read.
+  OUTLINE void add_filter_gradient(const Images<const Element>& x, Block block, Index channel,
+                                   float* dfilter) {
+    const Index rows = std::min(kGroup, x.channels - channel), outputs = filter_.depth;
+    // If one group is the whole filter, its sums can wait for the last block.
+    const bool waits = std::max(x.channels, outputs) <= kGroup;
+    gather<OutputGradient>(results_, x, block, channel, rows);
+    for (Index j = 0; j < outputs; j += kGroup) {
+      const Index columns = std::min(kGroup, outputs - j);
       for (Index p = 0; p < kPositions; ++p) {
-        for (Prefetch& memory : needed) memory.next_slice();
-        multiply(out.matrix(p), in.matrix(p), filters.matrix(p), count, outputs, inputs);
+        const Matrix sums = sums_.matrix(p);
+        Upcoming upcoming;
+        if (p + 1 < kPositions)
+          upcoming.add(results_.matrix(p + 1).data, block.count * results_.row_stride);
+        multiply({sums, waits && !block.is_first ? sums : Matrix{}, results_.matrix(p).transposed(),
+                  inputs_.matrix(p).from(0, j), rows, round_up(columns, kLanes), block.count},
+                 upcoming);
       }
-      ys.scatter(out, first, count);
+      for (Index row = 0; (block.is_last || !waits) && row < rows; ++row) {
+        const TurnedGradient target{dfilter + (channel + row) * outputs + j, x.channels * outputs,
+                                    !waits && !block.is_first};
+        transform<WeightGradient>(target, sums_.grid(row), columns);
+      }
+    }
+  }
+
+ private:
+  template <class Transform>
+  OUTLINE void gather(Stack stack, const Images<const Element>& images, Block block, Index channel,
+                      Index count) const {
+    images.for_each_tile<Transform::kFrom>(block, channel, reinterpret_cast<Element*>(zeros_),
+                                           [=](Index number, const auto& tile) INLINED {
+                                             transform<Transform>(stack.grid(number), tile, count);
+                                           });
+  }
+
+  // The panel of the filter at `column` gives the results from `place` on.
+  void multiply_transformed(Index tiles, Index column, Index place) {
+    const Index depth = filter_.depth;
+    for (Index p = 0; p < kPositions; ++p) {
+      const Matrix panel = filter_.positions.panel(p * depth, column);
+      Upcoming upcoming;
+      if (p + 1 < kPositions) {
+        upcoming.add(panel.at(depth), depth * panel.row_stride);
+        upcoming.add(inputs_.matrix(p + 1).data, tiles * inputs_.row_stride);
+      }
+      multiply_panel({results_.matrix(p).from(0, place), {}, inputs_.matrix(p), panel, tiles,
+                      panel.row_stride, depth}, upcoming);
+    }
+  }
+
+  void transform_and_multiply(Index tiles, Index column, Index place) {
+    const Index depth = filter_.depth, width = filter_.taps.panel(0, column).row_stride;
+    const Index stride = spread(kRowsAtOnce * kPanel);
+    float* const panels = sums_.data;
+    for (Index k = 0; k < depth; k += kRowsAtOnce) {
+      const Index rows = std::min(kRowsAtOnce, depth - k);
+      filter_.transform_rows(panels, stride, column, k, rows);
+      const bool stays = k + rows < depth;
+      const Index next_row = stays ? k + rows : 0;
+      const bool moves_on = !stays && column + kPanel < filter_.columns;
+      const Index next_column = moves_on ? column + kPanel : column;
+      for (Index p = 0; p < kPositions; ++p) {
+        // Each of the nine taps is fetched in four slices.
+        const Matrix next = filter_.taps.panel(p / 4 * depth + next_row, next_column);
+        const Index slice = std::min(kRowsAtOnce, depth - next_row) * next.row_stride / 4;
+        Upcoming upcoming;
+        upcoming.add(next.data + p % 4 * slice, slice);
+        const Matrix results = results_.matrix(p).from(0, place);
+        multiply_panel({results, k ? results : Matrix{}, inputs_.matrix(p).from(0, k),
+                        {panels + p * stride, width}, tiles, width, rows}, upcoming);
+      }
+    }
+  }
+
+  const Filter& filter_;
+  // What was read, [tiles, depth]; a group of results, [tiles, group]; and a square of the filter's
+  // gradient, [group, group], whose memory also serves a wide filter as it is transformed.
+  Stack inputs_, results_, sums_;
+  float *zeros_, *discarded_;
+};
+
+// Calls `work(worker, part, block)` for the blocks of each part in turn.
+template <class Work>
+void for_each_block(const Filter& filter, const Images<Element>& results, bool needs_sums,
+                    const Resources& resources, Work work) {
+  const Index height = results.height, width = results.width;
+  const Index tiles = tile_count(results.images, height, width), parts = resources.parts(tiles);
+  const Index size = Worker::block_tiles(filter, ceil_div(tiles, parts));
+  std::vector<Worker> workers;
+  for (Index part = 0; part < parts; ++part)
+    workers.emplace_back(filter, size, needs_sums, resources);
+  resources.share_out(tiles, [&](Index part, Index begin, Index end) {
+    for (Index first = begin; first < end; first += size) {
+      const Index count = std::min(size, end - first);
+      work(workers[part], part, {height, width, first, count, first == begin, first + size >= end});
     }
   });
 }
 
-// `dx` is `dy` convolved with the filter turned half way round and transposed. The gradient of that
-// filter, with `x` as the upstream, is `dfilter` turned likewise. So one transform of `dy` serves
-// both.
-template <class T>
-void backward(const Convolution& conv, const T* x, const float* filter, const T* dy, T* dx,
-              float* dfilter, const Resources& resources) {
-  const Index inputs = conv.inputs, outputs = conv.outputs, tap = inputs * outputs;
-  const Index block = block_tiles(conv), parts = resources.parts(tile_count(conv));
-  // `dfilter` lends its memory until it is computed.
-  for (Index i = 0; i < 9; ++i)
-    transpose({dfilter + (8 - i) * tap, inputs}, filter + i * tap, inputs, outputs);
-  const Stack filters = transformed({dfilter, 3 * tap, tap}, outputs, inputs, resources);
-  const Stack all_inputs(block, inputs, parts, resources);
-  const Stack all_outputs(block, outputs, parts, resources);
-  const Stack all_sums(inputs, outputs, parts, resources);
-  const Tiles<const T> xs{conv, x, inputs}, dys{conv, dy, outputs};
-  const Tiles<T> dxs{conv, dx, inputs};
+inline void forward(const Convolution& conv, const Element* x, const Filter& filter,
+                    const float* bias, Element* y, const Resources& resources) {
+  const Axis down = conv.down, across = conv.across;
+  const Images<const Element> xs{
+      x, conv.images, down.length, across.length, conv.channels, down.before, across.before};
+  const Images<Element> ys{y, conv.images, down.outputs, across.outputs, conv.outputs};
+  const auto work = [&](Worker& worker, Index, Block block) {
+    worker.read(xs, block);
+    for (Index j = 0; j < conv.outputs; j += kGroup) worker.write(ys, block, j, bias);
+  };
+  for_each_block(filter, ys, false, resources, work);
+}
 
-  resources.share_out(tile_count(conv), [&](Index part, Index begin, Index end) {
-    const Stack in = all_inputs.of(part), out = all_outputs.of(part), sums = all_sums.of(part);
-    for (Index first = begin; first < end; first += block) {
-      const Index count = std::min(block, end - first);
-      dys.template gather<Input>(out, first, count);
-      xs.template gather<OutputGradient>(in, first, count);
-      Prefetch needed[] = {dxs.rows(first, count), dys.rows(first + count, count),
-                           xs.rows(first + count, count)};
-      for (Index p = 0; p < kPositions; ++p) {
-        for (Prefetch& memory : needed) memory.next_slice();
-        multiply(sums.matrix(p), in.matrix(p).transposed(), out.matrix(p), inputs, outputs, count,
-                 first > begin);
-        multiply(in.matrix(p), out.matrix(p), filters.matrix(p), count, inputs, outputs);
-      }
-      dxs.scatter(in, first, count);
+// `dx` is `dy` convolved with the backward filter. The gradient of that filter, with `x` as the
+// upstream, is `dfilter` turned half way round. So one transform of `dy` serves both. Either may
+// be null.
+inline void backward(const Convolution& conv, const Element* x, const Filter& filter,
+                     const Element* dy, Element* dx, float* dfilter, const Resources& resources) {
+  const Axis down = conv.down, across = conv.across;
+  const Index top = 2 - down.before, left = 2 - across.before;
+  const Images<const Element> dys{
+      dy, conv.images, down.outputs, across.outputs, conv.outputs, top, left};
+  const Images<const Element> xs{x, conv.images, down.length, across.length, conv.channels};
+  const Images<Element> dxs{dx, conv.images, down.length, across.length, conv.channels};
+  const Index parts = resources.parts(tile_count(conv.images, xs.height, xs.width));
+  const SharedSum total(dfilter, dfilter ? conv.patch() * conv.outputs : 0, parts, resources);
+  const auto work = [&](Worker& worker, Index part, Block block) {
+    worker.read(dys, block);
+    for (Index j = 0; j < conv.channels; j += kGroup) {
+      if (dfilter) worker.add_filter_gradient(xs, block, j, total.of(part));
+      if (dx) worker.write(dxs, block, j, nullptr);
     }
-  });
-  const Grid<float> turned{dfilter + 8 * tap, -3 * tap, -tap};
-  resources.share_out(inputs, [&](Index, Index begin, Index end) {
-    for (Index row = begin; row < end; ++row) {
-      for (Index part = 1; part < parts; ++part)
-        for (Index p = 0; p < kPositions; ++p)
-          add(all_sums.matrix(p).at(row), all_sums.of(part).matrix(p).at(row), outputs);
-      transform<FilterGradient>(turned + row * outputs, all_sums.grid(row), outputs);
-    }
-  });
+  };
+  for_each_block(filter, dxs, dfilter, resources, work);
+  if (dfilter) total.finish();
 }
 
 }  // namespace winograd

@@ -142,6 +142,11 @@ class Architecture:
             images, outputs, name="classifier" if spec.brings_own_layers else self.name
         )
 
+    def normalizer(self) -> keras.Model:
+        """From pixels in 0-255 to what the family's network takes."""
+        images = keras.Input(tuple(self.input_shape))
+        return keras.Model(images, (self.spec.preprocess or self._normalized)(images))
+
     def _layer_conventions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("symmetric_padding", *_RARE_CONVENTIONS)}
 

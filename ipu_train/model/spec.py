@@ -42,6 +42,8 @@ class ModelSpec:
         parameters: A dataclass with the one option that holds the family's parameters.
         preprocess: `preprocess(images)` for pixels from 0 to 255, in place of `pixel-norm`.
         pretrained: Fetches its ImageNet weights.
+        first_weights: `first_weights(weights, images)` gives the weights that a new run changes,
+            from the random ones by name and from a sample of normalized training images.
         check_norm: Raises a `UserError` for a `norm-layer` that it cannot have.
         statistic: What to measure in the trained model.
         brings_own_layers: Whether it is any Keras model, not made by the factory.
@@ -55,6 +57,7 @@ class ModelSpec:
     parameters: type | None = None
     preprocess: Callable[[Tensor], Tensor] | None = None
     pretrained: Callable[[Architecture], StartingWeights] | None = None
+    first_weights: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None = None
     check_norm: Callable[[Mapping[str, Any]], None] = lambda _: None
     statistic: LayerStatistic | None = None
     brings_own_layers: bool = False

@@ -82,6 +82,21 @@ def head_names(model: keras.Model, name: str | None) -> list[str]:
     return [name for name, variable in named_variables(model).items() if id(variable) in variables]
 
 
+def hidden_kernels(model: keras.Model, head_name: str | None) -> list[Any]:
+    """The kernels that mix channels, less the head's. Each has its outputs on its last axis."""
+    head, layers = head_of(model, head_name), keras.layers
+    kinds = (layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.SeparableConv2D, layers.Dense)
+    # Keras 2.6 derives these from the others, but their outputs are on another axis.
+    transposed = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+    return [
+        weight
+        for layer in all_layers(model)
+        if isinstance(layer, kinds) and not isinstance(layer, transposed) and layer is not head
+        for weight in own_weights(layer)
+        if short_name(weight.name) in ("kernel", "pointwise_kernel")
+    ]
+
+
 def freeze_all_but(model: keras.Model, head: keras.layers.Layer | None) -> None:
     for layer in sublayers(model):
         if layer is not head and any(inner is head for inner in all_layers(layer)):

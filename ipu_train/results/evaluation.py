@@ -12,6 +12,7 @@ from ipu_train.data.splits import Split
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.results.scores import Evaluation
+from ipu_train.results.views import Views
 from ipu_train.runtime.base import Runtime
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,11 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def evaluate(
-    runtime: Runtime, architecture: Architecture, weights: Weights, split: Split
+    runtime: Runtime,
+    architecture: Architecture,
+    weights: Weights,
+    split: Split,
+    views: Views | None = None,
 ) -> Evaluation | None:
     """None if the runtime's results do not reach the host."""
     cluster, preprocessing = runtime.cluster, architecture.preprocessing
@@ -35,16 +40,25 @@ def evaluate(
 
     def batches(size: int, multiple: int) -> Any:
         size = size if runtime.settings.on_ipu else min(size, share)
-        return plain_batches(split, preprocessing, indices, size, multiple)
+        plain = plain_batches(split, preprocessing, indices, size, multiple)
+        return views.of(plain) if views else plain
 
     results = runtime.infer(architecture, weights, batches)
-    table = np.zeros((share * cluster.size, 5), np.float32)
-    table[start : start + share] = np.concatenate([_score(*batch) for batch in results])[:share]
+    if views:
+        rows = [
+            np.c_[_score(plain, labels), _ranks(mean, labels)]
+            for plain, mean, labels in views.gathered(results)
+        ]
+    else:
+        rows = [_score(*batch) for batch in results]
+    table = np.zeros((share * cluster.size, rows[0].shape[1]), np.float32)
+    table[start : start + share] = np.concatenate(rows)[:share]
     if not runtime.returns_results:
         return None
-    columns = cluster.add(table.ravel()).reshape(-1, 5)[: split.size].T
+    columns = cluster.add(table.ravel()).reshape(table.shape)[: split.size].T
     labels, predicted, rank = columns[:3].astype(int)
-    evaluation = Evaluation(labels, predicted, rank, confidence=columns[3], loss=columns[4])
+    tta_rank = columns[5].astype(int) if views else None
+    evaluation = Evaluation(labels, predicted, rank, columns[3], columns[4], tta_rank)
     if evaluation.not_finite:
         log.warning(
             "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
@@ -55,10 +69,14 @@ def evaluate(
 def _score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     probabilities, rows = softmax(logits), np.arange(len(labels))
     is_finite = np.isfinite(probabilities).all(axis=1)
-    own, predicted = logits[rows, labels][:, None], logits.argmax(axis=1)
-    # Of equal logits, the first wins, as in argmax.
-    ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
-    rank = np.where(is_finite, ahead.sum(axis=1), logits.shape[1] - 1)
+    predicted = logits.argmax(axis=1)
     loss = np.where(is_finite, -np.log(np.maximum(probabilities[rows, labels], 1e-300)), np.nan)
     confidence = np.nan_to_num(probabilities[rows, predicted])
-    return np.stack([labels, predicted, rank, confidence, loss], axis=1)
+    return np.stack([labels, predicted, _ranks(logits, labels), confidence, loss], axis=1)
+
+
+def _ranks(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    own = logits[np.arange(len(labels)), labels][:, None]
+    # Of equal logits, the first wins, as in argmax.
+    ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
+    return np.where(np.isfinite(logits.max(axis=1)), ahead.sum(axis=1), logits.shape[1] - 1)

@@ -10,14 +10,16 @@ from typing import Any, Iterator, Sequence, TextIO
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.cpu import usable_cores
 from ipu_train.data.folders.walking import Tree
 from ipu_train.data.image_formats import UnreadableError
 from ipu_train.data.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
 from ipu_train.errors import UserError
-from ipu_train.model.architecture import logits_of
+from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.evaluation import softmax
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.runtime.portable.inference import Inference
 
 _BATCH = 32
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -27,9 +29,11 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Predictor:
-    def __init__(self, trained: TrainedModel) -> None:
+    def __init__(self, trained: TrainedModel, cpu_kernels: str) -> None:
         self._architecture = trained.architecture
-        self._model = trained.keras_model()
+        on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        kernels = None if on_gpu else open_kernels(cpu_kernels, usable_cores())
+        self._inference = Inference(trained.keras_model(), kernels)
 
     def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
         """The paths and arrays that were classified, and a row of probabilities for each."""
@@ -53,7 +57,7 @@ class Predictor:
                 )
                 classified.append(item)
             if images and (skip_unreadable or not problems):
-                rows.append(softmax(logits_of(self._model, tf.stack(images)).numpy()))
+                rows.append(softmax(self._inference(tf.stack(images)).numpy()))
         report_unreadable(problems, skip_unreadable)
         warn_of_lost_levels(np.array(levels), bounds)
         return classified, np.concatenate(rows)

@@ -18,7 +18,8 @@ _MOST_CLASSES_NAMED = 10
 class Evaluation:
     """One entry per image. `rank` is the true class's place among the logits, from 0.
 
-    An image whose logits are not finite has the last rank, and NaN for its loss.
+    An image whose logits are not finite has the last rank, and NaN for its loss. `tta_rank` is the
+    rank with test-time augmentation, if there was any.
     """
 
     labels: np.ndarray
@@ -26,10 +27,15 @@ class Evaluation:
     rank: np.ndarray
     confidence: np.ndarray
     loss: np.ndarray
+    tta_rank: np.ndarray | None = None
 
     @property
     def accuracy(self) -> float:
         return float(np.mean(self.rank == 0))
+
+    @property
+    def tta_accuracy(self) -> float | None:
+        return None if self.tta_rank is None else float(np.mean(self.tta_rank == 0))
 
     @property
     def balanced_accuracy(self) -> float:
@@ -48,6 +54,7 @@ class Evaluation:
     def scores(self) -> dict[str, Any]:
         return {
             "validation_accuracy": self.accuracy,
+            **({} if self.tta_rank is None else {"validation_tta_accuracy": self.tta_accuracy}),
             "validation_accuracy_interval": wilson_interval(self.accuracy, len(self.labels)),
             "validation_balanced_accuracy": self.balanced_accuracy,
             "validation_top5_accuracy": float(np.mean((self.rank < 5) & ~np.isnan(self.loss))),

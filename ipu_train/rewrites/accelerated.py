@@ -1,36 +1,26 @@
-"""Running a model's convolutions and batch norms on our CPU kernels, wherever they apply."""
+"""Running a model's layers on our CPU kernels, wherever they apply."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras
-from ipu_train.kernels.binding import NativeKernels
+from ipu_train.kernels import norm_ops, window_ops
+from ipu_train.kernels.binding import Filters, NativeKernels
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.fusion import fused
+from ipu_train.rewrites.native_layers import NativeCall, is_plain_convolution, native_call
 from ipu_train.rewrites.swapping import (
     BATCH_NORM,
-    anything,
-    equals,
     is_off,
     normalizes_last_axis,
     override_call,
     understands,
-    weight_entries,
 )
 
-_CONVOLUTION = {
-    **dict.fromkeys(("filters", "kernel_size", "strides", "use_bias", "activation"), anything),
-    **weight_entries("kernel", "bias"),
-    "padding": equals("same", "valid"),
-    "data_format": equals("channels_last"),
-    "dilation_rate": equals((1, 1)),
-    "groups": equals(1),
-    "quantization_config": is_off,
-}
 _LOCAL_NORM = {**BATCH_NORM, "synchronized": is_off}
 _AVX2_CHANNELS = 8
 
@@ -38,83 +28,93 @@ _AVX2_CHANNELS = 8
 def accelerated(
     model: keras.Model, kernels: NativeKernels | None, training: bool, fuse: bool = True
 ) -> keras.Model:
-    """Changes the model's layers, and returns a model with its norms fused if `fuse`.
+    """Changes the model's layers, and returns a model with some of them fused if `fuse`.
 
     For `training`, it takes deferred batch norms. Otherwise it takes stock ones, whose weights get
     no gradients. Without `kernels`, it only steers clear of a fault in oneDNN.
     """
-
-    def takes_norm(layer: Any) -> bool:
-        kind = BatchNormIPU if training else keras.layers.BatchNormalization
-        return (
-            kernels is not None
-            and understands(layer, kind, _LOCAL_NORM)
-            and layer.built
-            and layer.input_spec.ndim == 4
-            and normalizes_last_axis(layer)
-            and kernels.normalizes(layer.moving_mean.shape[0], layer.compute_dtype)
-        )
+    takes_norm = partial(_takes_norm, kernels, training)
 
     def normalize(
-        layer: Any, mode: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], relu: bool
+        layer: Any, mode: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], activation: str
     ) -> tf.Tensor | None:
         assert kernels is not None
-        if not layer.trainable:
-            return kernels.normalize_by_statistics(layer, images, shortcuts, relu)
-        if tf.is_tensor(mode) or bool(mode) != training:
+        if layer.trainable and (tf.is_tensor(mode) or bool(mode) != training):
             return None
-        run = kernels.normalize_by_batch if training else kernels.normalize_by_statistics
-        return run(layer, images, shortcuts, relu)
+        by_batch = training and layer.trainable
+        run = norm_ops.normalize_by_batch if by_batch else norm_ops.normalize_by_statistics
+        return run(kernels, layer, images, shortcuts, activation)
 
-    result = fused(model, takes_norm, normalize) if fuse and kernels else model
+    result = model
+    if fuse and kernels:
+        result = fused(model, takes_norm, normalize, partial(native_call, kernels=kernels))
     for layer in all_layers(model):
+        native = kernels and native_call(layer, kernels)
         if takes_norm(layer):
             override_call(layer, partial(_normalize_alone, partial(normalize, layer)))
-        elif understands(layer, keras.layers.Conv2D, _CONVOLUTION) and layer.built:
-            convolution = _convolution_for(layer, kernels)
-            if convolution:
-                override_call(layer, partial(_convolve, layer, convolution))
+        elif native:
+            override_call(layer, partial(_run_natively, layer.compute_dtype, native))
+        elif is_plain_convolution(layer) and _is_narrow_projection(layer):
+            override_call(layer, partial(_project_without_stride, layer))
     return result
 
 
 def uses_kernels(model: keras.Model, kernels: NativeKernels) -> bool:
-    return any(
-        understands(layer, keras.layers.Conv2D, _CONVOLUTION) and _fits(layer, kernels)
+    return any(native_call(x, kernels) or _takes_norm(kernels, True, x) for x in all_layers(model))
+
+
+def prepared_filters(model: keras.Model, kernels: NativeKernels | None, backward: bool) -> Filters:
+    """Those of the model's weights as they are now: forwards, and if `backward` backwards too."""
+    return {
+        window_ops.filter_key(layer.kernel, layer.strides, direction): window_ops.prepare_filter(
+            kernels, layer.kernel, layer.strides, direction
+        )
         for layer in all_layers(model)
+        if kernels and is_plain_convolution(layer) and native_call(layer, kernels)
+        for direction in (False, True)[: 1 + backward]
+    }
+
+
+def _takes_norm(kernels: NativeKernels | None, training: bool, layer: Any) -> bool:
+    kind = BatchNormIPU if training else keras.layers.BatchNormalization
+    return (
+        kernels is not None
+        and understands(layer, kind, _LOCAL_NORM)
+        and layer.built
+        and layer.input_spec.ndim == 4
+        and normalizes_last_axis(layer)
+        and kernels.takes(layer.compute_dtype)
     )
 
 
-def _fits(layer: Any, kernels: NativeKernels) -> bool:
-    is_square = len(set(layer.kernel_size)) == len(set(layer.strides)) == 1
-    return is_square and kernels.convolves(layer.filters, layer.compute_dtype)
-
-
-def _convolution_for(layer: Any, kernels: NativeKernels | None) -> Callable[..., Any] | None:
-    rows, columns = layer.strides
-    if kernels and _fits(layer, kernels):
-        return partial(kernels.convolve, stride=rows, padding=layer.padding.upper())
-    height, width, channels, _ = layer.kernel.shape
-    if height == width == 1 and max(rows, columns) > 1 and channels < _AVX2_CHANNELS:
-        # With the stride, oneDNN's AVX2 kernel gets this filter's gradient wrong.
-        return lambda x, kernel: tf.nn.conv2d(
-            x[:, ::rows, ::columns], tf.cast(kernel, x.dtype), 1, "VALID"
-        )
-    return None
-
-
-def _convolve(layer: Any, convolution: Any, call: Any, inputs: tf.Tensor) -> tf.Tensor:
-    if inputs.shape.rank != 4 or not inputs.shape[1:].is_fully_defined():
-        return call(inputs)
-    outputs = convolution(inputs, layer.kernel)
-    if layer.use_bias:
-        outputs += tf.cast(layer.bias, outputs.dtype)
-    return layer.activation(outputs)
+def _run_natively(dtype: str, native: NativeCall, call: Any, inputs: Any) -> tf.Tensor:
+    is_images = tf.is_tensor(inputs) and inputs.dtype == dtype and inputs.shape.rank == 4
+    if is_images and inputs.shape[1:].is_fully_defined():
+        return native(inputs, None)
+    return call(inputs)
 
 
 def _normalize_alone(
     normalize: Any, call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
 ) -> tf.Tensor:
-    outputs = normalize(training, inputs, (), False) if mask is None else None
+    outputs = normalize(training, inputs, (), "linear") if mask is None else None
     if outputs is not None:
         return outputs
     return call(inputs, training=training, **({} if mask is None else {"mask": mask}))
+
+
+def _is_narrow_projection(layer: Any) -> bool:
+    height, width, channels, _ = layer.kernel.shape
+    return height == width == 1 and max(layer.strides) > 1 and channels < _AVX2_CHANNELS
+
+
+def _project_without_stride(layer: Any, call: Any, inputs: tf.Tensor) -> tf.Tensor:
+    """With the stride, oneDNN's AVX2 kernel gets this filter's gradient wrong."""
+    if inputs.shape.rank != 4:
+        return call(inputs)
+    rows, columns = layer.strides
+    kernel = tf.cast(layer.kernel, inputs.dtype)
+    outputs = tf.nn.conv2d(inputs[:, ::rows, ::columns], kernel, 1, "VALID")
+    if layer.use_bias:
+        outputs += tf.cast(layer.bias, outputs.dtype)
+    return layer.activation(outputs)

@@ -1,52 +1,74 @@
-"""Running a batch norm as one kernel with the sum and the ReLU that follow it."""
+"""Running neighbouring layers as one kernel: a batch norm with the sum and the activation that
+follow it, and a convolution or a max pool with the padding before it."""
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api
 from ipu_train.rewrites.graph import Readers, is_plain_call, rebuilt
-from ipu_train.rewrites.swapping import equals, is_off, understands
+from ipu_train.rewrites.native_layers import NativeCall, absorbs_padding, activation_of
+from ipu_train.rewrites.swapping import anything, equals, understands
 
-_RELUS = {
-    keras.layers.Activation: {"activation": equals("relu")},
-    keras.layers.ReLU: {"max_value": equals(None), "negative_slope": is_off, "threshold": is_off},
-}
+_PADDING = {"padding": anything, "data_format": equals("channels_last")}
 
 
 class FusedNorm(keras.layers.Layer):
-    """Takes the norm's input, and then any shortcut.
+    """Takes the norm's input, and then any shortcut. `last` is the activation's layer, or None.
 
-    `normalize(norm, training, images, shortcuts, relu)` gives None in a mode that it cannot run.
+    `normalize(norm, training, images, shortcuts, activation)` gives None in a mode that it cannot
+    run.
     """
 
-    def __init__(self, norm: Any, relu: bool, normalize: Callable[..., Any]) -> None:
+    def __init__(self, norm: Any, last: Any, normalize: Callable[..., Any]) -> None:
         super().__init__(name=norm.name, dtype=norm.dtype_policy)
         self.norm = norm
-        self.relu = relu
+        self.last = last
+        self.activation = "linear" if last is None else activation_of(last)
         self.normalize = normalize
         self.built = True
 
     def call(self, inputs: Sequence[tf.Tensor], training: Any = None) -> tf.Tensor:
         images, *shortcuts = inputs
-        outputs = self.normalize(self.norm, training, images, shortcuts, self.relu)
+        outputs = self.normalize(self.norm, training, images, shortcuts, self.activation)
         if outputs is not None:
             return outputs
         outputs = tf.add_n([self.norm(images, training=training), *shortcuts])
-        return tf.nn.relu(outputs) if self.relu else outputs
+        return outputs if self.last is None else self.last(outputs)
 
     def compute_output_shape(self, input_shape: Sequence[Any]) -> Any:
         return input_shape[0]
 
 
+class FusedPadding(keras.layers.Layer):
+    """Takes the input of `padding`, and gives the output of the `node` that reads it."""
+
+    def __init__(self, padding: Any, node: Node, native: NativeCall) -> None:
+        super().__init__(name=node.operation.name, dtype=node.operation.dtype_policy)
+        self.layer = node.operation
+        self._run = lambda images: native(images, tf.nest.flatten(padding.padding))
+        self._image_shape = tuple(node.outputs[0].shape[1:])
+        self.built = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._run(inputs)
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Any:
+        return (input_shape[0], *self._image_shape)
+
+
 def fused(
-    model: keras.Model, takes_norm: Callable[[Any], bool], normalize: Callable[..., Any]
+    model: keras.Model,
+    takes_norm: Callable[[Any], bool],
+    normalize: Callable[..., Any],
+    native_call: Callable[[Any], NativeCall | None],
 ) -> keras.Model:
     """A new model that shares the layers of `model`."""
     nodes = keras_api.graph_nodes(model)
-    readers = Readers(model, nodes)
+    readers, calls = Readers(model, nodes), collections.Counter(id(x.operation) for x in nodes)
     # A chain takes its last node's turn, by when its shortcut is computed.
     replaced: dict[int, Node | None] = {}
 
@@ -57,21 +79,29 @@ def fused(
         policy = getattr(reader.operation, "compute_dtype", None)
         return reader if policy == node.operation.compute_dtype else None
 
-    for node in nodes:
-        is_called_once = sum(x.operation is node.operation for x in nodes) == 1
-        if not (is_called_once and is_plain_call(node) and takes_norm(node.operation)):
-            continue
-        chain, inputs, following = [node], list(node.inputs), follower(node)
-        if following and _adds_a_shortcut(following):
-            inputs += [x for x in following.inputs if x is not node.outputs[0]]
-            chain, following = [node, following], follower(following)
-        relu = following is not None and _is_relu(following.operation)
-        if following and relu:
-            chain.append(following)
-        if len(chain) > 1:
-            replaced.update(dict.fromkeys(map(id, chain)))
-            layer = FusedNorm(node.operation, relu, normalize)
-            replaced[id(chain[-1])] = Node(layer, [inputs], {}, inputs, chain[-1].outputs)
+    def replace(chain: Sequence[Node], layer: Any, inputs: Any) -> None:
+        replaced.update(dict.fromkeys(map(id, chain)))
+        flat = tf.nest.flatten(inputs)
+        replaced[id(chain[-1])] = Node(layer, [inputs], {}, flat, chain[-1].outputs)
+
+    for node in filter(is_plain_call, nodes):
+        if calls[id(node.operation)] == 1 and takes_norm(node.operation):
+            chain, inputs, following = [node], list(node.inputs), follower(node)
+            if following and _adds_a_shortcut(following):
+                inputs += [x for x in following.inputs if x is not node.outputs[0]]
+                chain, following = [node, following], follower(following)
+            last = None
+            if following and activation_of(following.operation):
+                chain, last = [*chain, following], following.operation
+            if len(chain) > 1:
+                replace(chain, FusedNorm(node.operation, last, normalize), inputs)
+        elif understands(node.operation, keras.layers.ZeroPadding2D, _PADDING):
+            following = follower(node)
+            if following and calls[id(following.operation)] == 1 and _has_fixed_size(node):
+                native = absorbs_padding(following.operation) and native_call(following.operation)
+                if native:
+                    layer = FusedPadding(node.operation, following, native)
+                    replace([node, following], layer, node.inputs[0])
     if not replaced:
         return model
     kept = (replaced.get(id(node), node) for node in nodes)
@@ -80,11 +110,9 @@ def fused(
 
 def _adds_a_shortcut(node: Node) -> bool:
     shapes = {tuple(x.shape[1:]) for x in node.inputs}
-    return understands(node.operation, keras.layers.Add, {}) and (
-        len(node.inputs),
-        len(shapes),
-    ) == (2, 1)
+    is_sum = understands(node.operation, keras.layers.Add, {})
+    return is_sum and len(node.inputs) == 2 and len(shapes) == 1
 
 
-def _is_relu(layer: Any) -> bool:
-    return any(understands(layer, kind, entries) for kind, entries in _RELUS.items())
+def _has_fixed_size(node: Node) -> bool:
+    return None not in tuple(node.inputs[0].shape[1:])

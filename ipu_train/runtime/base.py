@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +22,7 @@ from ipu_train.model.weights import (
     freeze_all_but,
     freeze_batch_norms,
     head_of,
+    hidden_kernels,
     named_variables,
 )
 from ipu_train.optimizers.loss_scale import DYNAMIC
@@ -112,6 +114,8 @@ class Runtime(abc.ABC):
                 rounding=rounding, saturate=numerics.overflow_saturates, seed=seed, **arguments
             )
             self.optimizer.build(variables)
+        if self.optimizer.needs_roles:
+            self.optimizer.set_hidden_kernels(hidden_kernels(self.model, architecture.spec.head))
         self.stages = plan_stages(self.model, self.settings, len(self.optimizer.all_slot_names))
 
     def state(self) -> dict[str, tf.Variable]:
@@ -126,6 +130,10 @@ class Runtime(abc.ABC):
             **self.optimizer.weight_update.create_scalars().variables(),
         }
         return {**state, **{f"optimizer/{name}": value for name, value in counters.items()}}
+
+    def for_recalibration(self, model: keras.Model) -> ContextManager[keras.Model]:
+        """A model with the same layers, as fast as the host can run it on fixed weights."""
+        return contextlib.nullcontext(model)
 
     @abc.abstractmethod
     def train(

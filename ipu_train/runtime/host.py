@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 
+from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import build
 from ipu_train.logs import silenced_stderr
 from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
@@ -27,7 +28,9 @@ def start_tensorflow(
     if settings is not None:
         _add_poplar_flags(settings, synthetic_data)
         if settings.device in ("auto", "cpu") and build.wanted(settings.cpu_kernels):
-            build.in_background()
+            build.in_background("float32")
+            if settings.precision == "bf16.32" or (settings.precision == "auto" and has_bfloat16()):
+                build.in_background("bfloat16")
         if settings.deterministic:
             os.environ["TF_DETERMINISTIC_OPS"] = "1"
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or "tensorflow" in sys.modules:

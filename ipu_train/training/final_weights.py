@@ -82,9 +82,10 @@ def recalibrated(job: Job, weights: Weights, batches: int) -> Weights:
     model_weights.load(model, weights)
     slots = range(job.stream.global_batch_size // size)
     dataset = job.stream.undistorted().micro_batches(size, slots).take(batches)
-    with keras_api.building_afresh(job.stream.seed):  # The seed fixes any dropout.
+    # The seed fixes any dropout.
+    with job.runtime.for_recalibration(model) as fast, keras_api.building_afresh(job.stream.seed):
         try:
-            recalibrate(model, (tf.cast(images, tf.float32) for images, _ in dataset))
+            recalibrate(fast, (tf.cast(images, tf.float32) for images, _ in dataset))
         except ValueError as error:
             if "not finite" not in str(error):
                 raise

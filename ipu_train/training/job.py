@@ -5,16 +5,17 @@ from __future__ import annotations
 import io
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from ipu_train.config.option import values_of
 from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
 from ipu_train.data.overview import class_counts
-from ipu_train.data.pipeline import TrainingStream
+from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.pixel_range import PixelRange
 from ipu_train.data.settings import DataSettings
+from ipu_train.data.transforms.flip import Flip
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
@@ -25,6 +26,7 @@ from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.optimizers.schedules import RecipeSchedule
 from ipu_train.results.evaluation import evaluate
 from ipu_train.results.scores import Evaluation
+from ipu_train.results.views import Views
 from ipu_train.rewrites.fingerprint import fingerprint
 from ipu_train.runs.data_record import DataRecord, digest
 from ipu_train.runs.directory import Manifest
@@ -40,6 +42,7 @@ from ipu_train.training.settings import LogSettings, Settings, ValidationSetting
 log = logging.getLogger(__name__)
 
 _STOCK_MOMENTUM = 0.99
+_MOST_SAMPLED_PIXELS = 2**21
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,14 @@ class Job:
     weight_ema: float
     manifest: Manifest
     options: Mapping[str, Any]
+    views: Views | None
 
     def weights(self) -> model_weights.Weights:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
     def evaluate(self, weights: model_weights.Weights) -> Evaluation | None:
-        return evaluate(self.runtime, self.architecture, weights, self.data.images.validation)
+        split = self.data.images.validation
+        return evaluate(self.runtime, self.architecture, weights, split, self.views)
 
 
 class Resumed(NamedTuple):
@@ -94,7 +99,9 @@ def assemble(
             "The workers have different training images. Give each a copy of the same data."
         )
     if on_every_worker(cluster, lambda: _build(job, settings, start)) and settings.model.fit_head:
-        _fit_head(job)
+        _load_the_chiefs(job, _fitted_head)
+    if job.architecture.spec.first_weights and not (start or resumed):
+        _load_the_chiefs(job, _first_weights)
     return job
 
 
@@ -117,6 +124,12 @@ def architecture_for(
         parameters=model.parameters,
         pixel_range=pixel_range,
     )
+
+
+def views_for(settings: Settings) -> Views | None:
+    """A model that never trains on mirror images, as of digits, is not scored on them."""
+    flips = any(isinstance(x, Flip) for x in chosen_transforms(settings.data))
+    return Views(flips) if settings.scoring.tta else None
 
 
 def _read_inputs(
@@ -170,6 +183,7 @@ def _read_inputs(
         settings.optimizer.weight_ema,
         manifest_of(architecture, data, settings.data, run_id),
         values_of(settings),
+        views_for(settings),
     )
     if architecture.spec.is_users_code:
         check_forward_pass(architecture)
@@ -219,13 +233,27 @@ def _build(job: Job, settings: Settings, start: StartingWeights | None) -> bool:
     return False
 
 
-def _fit_head(job: Job) -> None:
-    """The chief's fit goes to every worker, since their copies of the model must be equal."""
+def _fitted_head(job: Job) -> Mapping[str, Any]:
+    is_balanced = job.runtime.settings.loss.class_balance != "none"
+    return fitted_head(job.architecture, job.weights(), job.data.images.train, is_balanced)
+
+
+def _first_weights(job: Job) -> Mapping[str, Any]:
+    architecture, split = job.architecture, job.data.images.train
+    height, width, _ = architecture.input_shape
+    count = min(split.size, max(_MOST_SAMPLED_PIXELS // (height * width), 1))
+    indices = np.linspace(0, split.size - 1, count)
+    ((images, _),) = plain_batches(split, architecture.preprocessing, indices, count)
+    normalized = architecture.normalizer()(np.float32(images)).numpy()
+    assert architecture.spec.first_weights is not None
+    return architecture.spec.first_weights(job.weights(), normalized)
+
+
+def _load_the_chiefs(job: Job, compute: Callable[[Job], Mapping[str, Any]]) -> None:
+    """The chief's weights go to every worker, since their copies of the model must be equal."""
     cluster, buffer = job.runtime.cluster, io.BytesIO()
     if cluster.is_chief:
-        is_balanced = job.runtime.settings.loss.class_balance != "none"
-        head: Any = fitted_head(job.architecture, job.weights(), job.data.images.train, is_balanced)
-        np.savez(buffer, **head)
+        np.savez(buffer, **compute(job))
     model_weights.load(job.runtime.model, np.load(io.BytesIO(cluster.broadcast(buffer.getvalue()))))
 
 

@@ -17,6 +17,7 @@ from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
+from ipu_train.training.job import views_for
 from ipu_train.training.run_data import overlap_of, record_of_run
 from ipu_train.training.settings import Settings
 
@@ -52,7 +53,8 @@ def score_run(
     for warning in warnings:
         log.warning("%s", warning)
     with explained_failures(runtime.cluster):
-        evaluation = evaluate(runtime, architecture, trained.weights, data.validation)
+        views = views_for(settings)
+        evaluation = evaluate(runtime, architecture, trained.weights, data.validation, views)
     if evaluation is None:
         return dict(NO_SCORES)
     unpredicted = evaluation.never_predicted_warning(architecture.classes)

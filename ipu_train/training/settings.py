@@ -73,6 +73,13 @@ class ValidationSettings:
     validation: bool = option(
         True, boolean, "Score the model on the validation images.", may_change=True
     )
+    tta: bool = option(
+        False,
+        boolean,
+        "Also score each validation image by its mean logits over three shifts, and with flip over "
+        "their mirror images too. This score stands beside the plain one.",
+        may_change=True,
+    )
     patience: int | None = option(
         None,
         integer(),

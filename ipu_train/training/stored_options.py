@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from typing import Any, Collection
@@ -27,7 +28,7 @@ HEEDED = {
         *"""model-name dataset dataset-path synthetic-data validation-share seed skip-unreadable
         pipeline-num-parallel device cpu-kernels deterministic validation-micro-batch-size
         num-replicas validation-num-replicas pipeline-validation-model on-demand
-        executable-cache-path""".split(),
+        executable-cache-path tta""".split(),
         *_FOLDERS,
         *_ON_IPUS,
     ],
@@ -80,6 +81,14 @@ def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
     if "validation-share" in given:
         log.warning("validation-share has no effect: the images that the run held out are scored.")
     return _resolve(directory, own, given)
+
+
+def prediction_kernels(directory: RunDirectory) -> str:
+    """The `cpu-kernels` to predict with: ours where they can be had, unless the run did without."""
+    with contextlib.suppress(UserError):  # A prediction needs nothing else from that file.
+        if stored_settings(directory).runtime.cpu_kernels == "tensorflow":
+            return "tensorflow"
+    return "auto"
 
 
 def export_settings(directory: RunDirectory, given: Overrides) -> Settings:

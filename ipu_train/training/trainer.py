@@ -215,6 +215,7 @@ class Trainer:
         is_balanced = self._job.runtime.settings.loss.class_balance != "none"
         return {
             "accuracy": evaluation.accuracy,
+            **({"tta_accuracy": evaluation.tta_accuracy} if self._job.views else {}),
             "balanced_accuracy": evaluation.balanced_accuracy,
             "loss": evaluation.mean_loss,
             "score": evaluation.balanced_accuracy if is_balanced else evaluation.accuracy,
@@ -237,11 +238,13 @@ class Trainer:
         line += ", {images_per_second:,.0f} images/s"
         scores = self.history.validation_at(self.update)
         if scores:
-            names = ("accuracy", "balanced_accuracy", "loss")
+            names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
             event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
             line += ", validation {validation_accuracy:.2%}"
             if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
                 line += " (balanced {validation_balanced_accuracy:.2%})"
+            if "tta_accuracy" in scores:
+                line += ", with TTA {validation_tta_accuracy:.2%}"
         if self.journal:
             self.journal.write(event)
         log.info("%s", line.format(**event))

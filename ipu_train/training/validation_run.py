@@ -19,7 +19,7 @@ from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.training.conclusion import time_to_target
-from ipu_train.training.job import architecture_for, manifest_of
+from ipu_train.training.job import architecture_for, manifest_of, views_for
 from ipu_train.training.origin import Origin
 from ipu_train.training.run_data import DataFinder
 from ipu_train.training.settings import Settings
@@ -44,7 +44,7 @@ def validate_only(
     )
     wanted = architecture_for(settings, data.images.classes, data.pixel_range)
     built, model = wanted, flat_classifier(wanted, seed=seed)
-    scored = []
+    scored, views = [], views_for(settings)
     for path in paths:
         if path:
             start = read_weights_file(path)
@@ -58,9 +58,11 @@ def validate_only(
         if architecture != built:  # A convention can add layers.
             built, model = architecture, flat_classifier(architecture)
         weights = start.fitted_to(model, architecture, may_replace_head=False)
-        evaluation = evaluate(runtime, architecture, weights, data.images.validation)
+        evaluation = evaluate(runtime, architecture, weights, data.images.validation, views)
         if evaluation:
             log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
+        if evaluation and evaluation.tta_accuracy is not None:
+            log.info("%s: with TTA %.2f%%.", start.source, 100 * evaluation.tta_accuracy)
         scores = evaluation.scores() if evaluation else NO_SCORES
         scored.append({"checkpoint": start.source, "epoch": start.epoch, **scores})
     summary = {

@@ -38,9 +38,8 @@ def assert_equals_emulation(cli, device, **changes):
     assert_all_close(final_state(), final_state("emulated"), 1e-4)
     result, emulated = summary(), summary("emulated")
     assert (result["device"], result["validation_examples"]) == (device, 1000)
-    assert result["validation_accuracy"] == pytest.approx(
-        emulated["validation_accuracy"], abs=0.002
-    )
+    for name in ("validation_accuracy", "validation_tta_accuracy")[: 1 + ("tta" in changes)]:
+        assert result[name] == pytest.approx(emulated[name], abs=0.002)
     for name in ("loss", "accuracy", "confidence"):
         assert events()[0][name] == pytest.approx(events("emulated")[0][name], 1e-4)
 
@@ -59,8 +58,9 @@ def assert_equals_emulation(cli, device, **changes):
             "accelerator_side_reduction": True,
         },
         {"norm_layer": {"name": "group_norm", "num_groups": 4}},
+        {"optimizer": "muon", "learning_rate": 0.01, "tta": True, "flip": True},
     ],
-    ids=["plain", "accumulated", "replicated", "pipelined", "replicated pipeline", "group norm"],
+    ids=["plain", "accumulated", "replicated", "pipelined", "both", "group norm", "Muon and TTA"],
 )
 def test_ends_where_emulation_does(cli, device, changes):
     if device == "ipu-model" and "num_replicas" in changes:

@@ -46,8 +46,8 @@ def test_the_wheel_installs_one_name_with_its_recipes_and_sample(tmp_path, monke
     assert installed == {"ipu_train", f"ipu_train-{ipu_train.__version__}.dist-info"}
     assert sum(name.endswith("-ubyte.gz") for name in names) == 4
     assert any(name.endswith("/report/report.html.jinja") for name in names)
-    kernels = (ROOT / "ipu_train/runtime/native").glob("*.[hc]*")
-    assert {str(path.relative_to(ROOT)) for path in kernels} < set(names)
+    kernels = {str(x.relative_to(ROOT)) for x in (ROOT / "ipu_train/kernels").glob("*.[hc]*")}
+    assert "ipu_train/kernels/ops.cc" in kernels and kernels < set(names)
     monkeypatch.chdir(tmp_path)
     listing = run_python(
         "from ipu_train.cli import run; run()", "--list-configs", PYTHONPATH=str(tmp_path / "site")

@@ -15,7 +15,7 @@ from ipu_train.compat.common import KERAS_3
 from ipu_train.model.layers.noise import Noise
 from ipu_train.model.layers.spiking import RepeatOverTime, TimeFoldedConv2D
 from ipu_train.normalization.group_norm import GroupNormalization
-from ipu_train.optimizers.rules import adamw, lars, rmsprop, sgd
+from ipu_train.optimizers.rules import adamw, lars, muon, rmsprop, sgd
 from tests.support import assert_all_close, examples, small_network, take_step, varied
 
 SGD, BATCH = keras.optimizers.SGD, BatchConfig(4, 1, 2)
@@ -43,6 +43,7 @@ OPTIMIZERS = {
     ipu_train.wrap_optimizer: lambda wrap, model: wrap(model, SGD(0.1), BATCH, 64, 0.5),
     ipu_train.prepare: lambda prepare, model: prepare(model, SGD(0.1), BATCH, 64, 0.5),
     sgd.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
+    muon.Muon: lambda kind, model: kind(0.05, momentum=0.5, sgd_momentum=0.7, sgd_rate_ratio=2),
     lars.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
     adamw.AdamW: lambda kind, model: kind(0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01),
     rmsprop.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),

@@ -16,12 +16,12 @@ from ipu_train.rewrites.deferred import deferred
 from ipu_train.rewrites.flattened import flattened
 from ipu_train.rewrites.float16 import Float16Rounding, in_float16
 from ipu_train.rewrites.folded import folded
-from ipu_train.rewrites.fusion import FusedNorm
+from ipu_train.rewrites.fusion import FusedNorm, FusedPadding
 from ipu_train.rewrites.stages import split_into_stages
 from ipu_train.rewrites.stock import stock
 from ipu_train.runtime.portable.forward import Forward
 from tests.random_models import ARGUMENTS, CASES, INPUT_SHAPE, RandomModel
-from tests.support import varied
+from tests.support import needs_keras_3, varied
 
 layers = keras.layers
 SEEDS = 40
@@ -158,6 +158,9 @@ def block(conv=None, norm=None, relu=None):
     return keras.Model(inputs, (relu or layers.ReLU())(layers.Add()([x, inputs])))
 
 
+BLOCK_OPS = ["NativePrepareFilter", "NativeConvolve", "NativeMoments", "NativeNormalize"]
+
+
 def native_ops(model):
     spec = tf.TensorSpec((2, 6, 6, 16))
     graph = tf.function(lambda x: model(x, training=True)).get_concrete_function(spec).graph
@@ -167,8 +170,53 @@ def native_ops(model):
 def test_the_usual_block_runs_on_our_kernels_and_folds(kernels):
     model = accelerated(deferred(block()), kernels, training=True)
     assert [type(x) for x in model.layers[1:]] == [layers.Conv2D, FusedNorm]
-    assert native_ops(model) == ["NativeConvolve", "NativeMoments", "NativeNormalize"]
+    assert native_ops(model) == BLOCK_OPS
     assert not [x for x in folded(block()).layers if isinstance(x, layers.BatchNormalization)]
+
+
+def named_gelu():
+    def gelu(x):
+        return x * x
+
+    return layers.Activation(gelu)
+
+
+@pytest.mark.parametrize(
+    ("make", "fused_as"),
+    [
+        (lambda: layers.ReLU(6), "relu6"),
+        (lambda: layers.Activation("swish"), "silu"),
+        (lambda: layers.Activation("gelu"), "gelu"),
+        pytest.param(lambda: layers.Activation("hard_swish"), "hard_swish", marks=needs_keras_3),
+        (lambda: layers.ReLU(5), "linear"),
+        (named_gelu, "linear"),
+    ],
+)
+@pytest.mark.parametrize("pooled", [False, True])
+def test_padding_and_activations_fuse_and_give_stock_results(kernels, make, fused_as, pooled):
+    def network():
+        inputs = keras.Input((7, 6, 3))
+        x = layers.ZeroPadding2D(((0, 1), (2, 1)))(layers.Conv2D(10, 1, name="conv")(inputs))
+        x = layers.MaxPooling2D(3, 2)(x) if pooled else layers.DepthwiseConv2D(3, 2, name="dw")(x)
+        x = make()(layers.Add()([layers.BatchNormalization(name="norm")(x), x]))
+        model = keras.Model(inputs, layers.GlobalAveragePooling2D()(x))
+        model.set_weights(
+            [
+                np.abs(varied(w.shape, 3)) if len(w.shape) == 1 else varied(w.shape) / 5
+                for w in model.weights
+            ]
+        )
+        return model
+
+    images = varied((4, 7, 6, 3), 2) / 3
+    with floats("float64"):
+        oracle = network()
+        expected = results(run(oracle, True), trained_variables(oracle), np.float64(images))
+    model = deferred(network())
+    fast = accelerated(model, kernels, training=True)
+    assert [type(x) for x in fast.layers[2:4]] == [FusedPadding, FusedNorm]
+    assert fast.layers[3].activation == fused_as
+    assert_same(results(run(fast, True), trained_variables(model), images), expected)
 
 
 def test_the_kernels_reach_into_a_subclassed_model(kernels):
@@ -182,7 +230,7 @@ def test_the_kernels_reach_into_a_subclassed_model(kernels):
 
     inputs = keras.Input((6, 6, 16))
     model = accelerated(deferred(keras.Model(inputs, Own()(inputs))), kernels, training=True)
-    assert native_ops(model) == ["NativeConvolve", "NativeMoments", "NativeNormalize"]
+    assert native_ops(model) == BLOCK_OPS
 
 
 def test_what_is_not_understood_is_left_as_it_is(kernels, monkeypatch):

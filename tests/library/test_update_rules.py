@@ -7,6 +7,7 @@ import tensorflow as tf
 from ipu_train.optimizers import float16
 from ipu_train.optimizers.rules.adamw import AdamW
 from ipu_train.optimizers.rules.lars import LARS
+from ipu_train.optimizers.rules.muon import Muon
 from ipu_train.optimizers.rules.rmsprop import RMSprop
 from ipu_train.optimizers.rules.sgd import SGD
 from ipu_train.optimizers.schedules import RecipeSchedule
@@ -64,6 +65,39 @@ def test_rule_with_l2_and_decoupled_decay(oracle, shape):
             oracle(expected, gradient + L2 * expected, state, step) - RATE * DECAY * expected
         )
     assert_all_close([weight.numpy()], [expected])
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 4, 8), (5, 12)])
+@pytest.mark.parametrize(("nesterov", "renormalize"), [(True, True), (False, False)])
+def test_muon_orthogonalizes_hidden_kernels_and_no_other_weight(shape, nesterov, renormalize):
+    own = {"momentum": 0.6, "steps": 3, "sgd_momentum": 0.8, "sgd_rate_ratio": 0.5}
+    optimizer = Muon(RATE, l2=L2, nesterov=nesterov, renormalize=renormalize, **own)
+    weights = [variable(varied(shape)) for _ in range(2)]
+    optimizer.set_hidden_kernels(weights[:1])
+    expected, velocities = [np.float64(varied(shape))] * 2, [0, 0]
+    for step in range(1, 5):
+        optimizer.apply_gradients([(tf.constant(varied(shape, step)), x) for x in weights])
+        directions = []
+        for index, momentum in enumerate((0.6, 0.8)):
+            gradient = varied(shape, step) + L2 * expected[index]
+            velocities[index] = velocity = momentum * velocities[index] + gradient
+            directions.append(gradient + momentum * velocity if nesterov else velocity)
+        u, s, v = np.linalg.svd(directions[0].reshape(-1, shape[-1]), full_matrices=False)
+        s /= np.linalg.norm(s)
+        for _ in range(3):
+            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+        scale = np.sqrt(shape[-1]) / np.linalg.norm(expected[0]) if renormalize else 1
+        length = RATE * np.sqrt(max(1, shape[-1] / len(u)))
+        expected[0] = scale * expected[0] - length * (u * s @ v).reshape(shape)
+        expected[1] = expected[1] - RATE * 0.5 * directions[1]
+    assert_all_close([x.numpy() for x in weights], expected, 1e-4)
+
+
+def test_muon_leaves_a_zero_kernel_without_a_gradient_at_zero():
+    weight, optimizer = variable(np.zeros((2, 2), np.float32)), Muon(0.5, renormalize=True)
+    optimizer.set_hidden_kernels([weight])
+    optimizer.apply_gradients([(tf.zeros((2, 2)), weight)])
+    assert (weight.numpy() == 0).all()
 
 
 def test_lars_trusts_a_zero_weight_fully():

@@ -13,11 +13,13 @@ from ipu_train.lazy import tf
 class Stream(NamedTuple):
     """`width` uniform numbers for each example, fixed by the seed and its place in the run.
 
-    A new transform takes a new `number`, so that the others keep their draws.
+    A new transform takes a new `number`, so that the others keep their draws. In a stream that
+    `alternates`, the numbers belong to the image, and move by a half from one epoch to the next.
     """
 
     number: int
     width: int
+    alternates: bool = False
 
 
 # The crops and the flip share this stream, by these columns.

@@ -6,20 +6,28 @@ from dataclasses import dataclass
 
 from ipu_train.config.option import option
 from ipu_train.config.values import boolean
-from ipu_train.data.transforms.base import FLIP, GEOMETRY, BatchTransform
+from ipu_train.data.transforms.base import FLIP, GEOMETRY, BatchTransform, Stream
 from ipu_train.lazy import tf
 
 
 @dataclass(frozen=True)
 class Flip(BatchTransform):
-    stream = GEOMETRY
-
     flip: bool | None = option(
         None,
         boolean,
         "Mirror half of the training images from left to right. By default this is on, except for "
         "MNIST and Fashion-MNIST.",
     )
+    alternate_flips: bool = option(
+        False,
+        boolean,
+        "With flip, mirror each image in every second epoch, and not at random. A short run then "
+        "sees both sides of every image.",
+    )
+
+    @property
+    def stream(self) -> Stream:  # type: ignore[override]
+        return Stream(5, FLIP + 1, alternates=True) if self.alternate_flips else GEOMETRY
 
     def is_on(self) -> bool:
         return bool(self.flip)

@@ -1,11 +1,11 @@
-"""Padding each image with black, and cropping it back to its size at a random place."""
+"""Padding each image, and cropping it back to its size at a random place."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ipu_train.config.option import option
-from ipu_train.config.values import integer
+from ipu_train.config.values import Choice, integer
 from ipu_train.data.transforms.base import GEOMETRY, LEFT, TOP, BatchTransform, pick
 from ipu_train.lazy import tf
 
@@ -17,8 +17,13 @@ class Shift(BatchTransform):
     crop_padding: int | None = option(
         None,
         integer(0, 1024),
-        "Shift each training image at random by up to this many pixels, padding with black. The "
-        "default is 4 for CIFAR and 0 for other data.",
+        "Shift each training image at random by up to this many pixels. The default is 4 for "
+        "CIFAR and 0 for other data.",
+    )
+    crop_fill: str = option(
+        "black",
+        Choice("black", "reflect"),
+        "What crop-padding shifts in: black, or the image reflected at its border.",
     )
 
     def is_on(self) -> bool:
@@ -31,6 +36,14 @@ class Shift(BatchTransform):
         offsets = pick(draws, 2 * pad + 1)
         rows = offsets[:, TOP, None] + tf.range(images.shape[1])
         columns = offsets[:, LEFT, None] + tf.range(images.shape[2])
-        padded = tf.pad(images, [[0, 0], [pad, pad], [pad, pad], [0, 0]])
-        shifted = tf.gather(padded, rows, axis=1, batch_dims=1)
+        if self.crop_fill == "black":
+            images = tf.pad(images, [[0, 0], [pad, pad], [pad, pad], [0, 0]])
+        else:
+            rows, columns = map(_reflected, (rows - pad, columns - pad), images.shape[1:3])
+        shifted = tf.gather(images, rows, axis=1, batch_dims=1)
         return tf.gather(shifted, columns, axis=2, batch_dims=1), targets
+
+
+def _reflected(places: tf.Tensor, length: int) -> tf.Tensor:
+    last = length - 1
+    return last - tf.abs(places % (2 * last) - last)

@@ -10,6 +10,7 @@ from ipu_train.model.families import (
     cifar_resnet,
     keras_applications,
     resnet,
+    speedrun,
     spiking_resnet,
     toy,
     users_code,
@@ -19,7 +20,7 @@ from ipu_train.model.spec import ModelSpec
 
 BUILT_IN = {
     spec.name: spec
-    for family in (toy, cifar_resnet, resnet, spiking_resnet, wide_resnet)
+    for family in (toy, cifar_resnet, resnet, speedrun, spiking_resnet, wide_resnet)
     for spec in family.SPECS
 }
 

@@ -75,10 +75,11 @@ class LayerFactory:
         initializer = self._initializer()
         return self.layer(kind, name, width, size, **arguments, kernel_initializer=initializer)(x)
 
-    def norm(self, x: Tensor, name: str, gamma: str = "ones") -> Tensor:
-        initializers = {"gamma_initializer": gamma, "beta_initializer": "zeros"}
+    def norm(self, x: Tensor, name: str, gamma: str | None = "ones") -> Tensor:
+        """`gamma` initializes the scale. With None, a batch norm has no scale."""
+        initializers = {"gamma_initializer": gamma or "ones", "beta_initializer": "zeros"}
         if self.norm_layer["name"] != "group_norm":
-            return self.batch_norm(BatchNormIPU, name, **initializers)(x)
+            return self.batch_norm(BatchNormIPU, name, scale=bool(gamma), **initializers)(x)
         groups = self._groups(name, x.shape[-1])
         kind = self._group_norm_class
         return self.layer(kind, name, groups=groups, epsilon=EPSILON, **initializers)(x)
@@ -96,9 +97,10 @@ class LayerFactory:
     def add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
         return self.layer(keras.layers.Add, name)([x, y])
 
-    def dense(self, x: Tensor, name: str, width: int) -> Tensor:
+    def dense(self, x: Tensor, name: str, width: int, use_bias: bool = True) -> Tensor:
         """The head."""
-        head = self.layer(keras.layers.Dense, name, width, kernel_initializer=self._initializer())
+        arguments = {"use_bias": use_bias, "kernel_initializer": self._initializer()}
+        head = self.layer(keras.layers.Dense, name, width, **arguments)
         return head(self._noise.after(x, BEFORE_HEAD))
 
     @contextlib.contextmanager

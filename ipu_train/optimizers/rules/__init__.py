@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ipu_train.config.values import Parser, boolean, number, positive
+from ipu_train.config.values import Parser, boolean, integer, number, positive
 
 
 class Rule:
@@ -34,6 +34,14 @@ RULES = {
         base_decay_exponent=number(-126, 0),
     ),
     "lars": Rule("lars.LARS", **_MOMENTUM, weight_decay=number(), eeta=number(), epsilon=number()),
+    "muon": Rule(
+        "muon.Muon",
+        **_MOMENTUM,
+        steps=integer(1, 100),
+        renormalize=boolean,
+        sgd_momentum=_DECAY,
+        sgd_rate_ratio=number(),
+    ),
     "addsign": Rule("sign.AddSignClip", **_SIGN),
     "powersign": Rule("sign.PowerSignClip", **_SIGN),
 }

@@ -20,12 +20,16 @@ AVERAGE = "average"
 
 
 class Parameter(NamedTuple):
-    """One weight, its gradient with the penalties' terms, and its slots, all in float32."""
+    """One weight, its gradient with the penalties' terms, and its slots, all in float32.
+
+    `is_hidden_kernel` is known only to a rule that `needs_roles`.
+    """
 
     name: str
     weight: tf.Tensor
     gradient: tf.Tensor
     slots: Slots
+    is_hidden_kernel: bool = False
 
 
 class _State(NamedTuple):
@@ -41,6 +45,7 @@ class _Untracked:
 
     def __init__(self) -> None:
         self.states: dict[str, _State] = {}
+        self.hidden_kernels: set[str] = set()
 
 
 class UpdateRule(optimizer_api.RuleHooks):
@@ -55,6 +60,7 @@ class UpdateRule(optimizer_api.RuleHooks):
 
     defaults: ClassVar[dict[str, Any]]
     slot_names: tuple[str, ...]
+    needs_roles: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -97,6 +103,10 @@ class UpdateRule(optimizer_api.RuleHooks):
 
     def before_update(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         """Sees all reduced and clipped gradients, with their variables, before the first `step`."""
+
+    def set_hidden_kernels(self, variables: Sequence[Any]) -> None:
+        """The weights that mix the channels of a layer other than the head."""
+        self._untracked.hidden_kernels = set(map(keras_api.variable_key, variables))
 
     def create_slots(self, variables: Sequence[Any]) -> None:
         states = self._untracked.states
@@ -145,7 +155,8 @@ class UpdateRule(optimizer_api.RuleHooks):
         if self._settings["kernel_penalty"] and weight.shape.rank > 1:
             gradient += L1L2Avg(**self._settings["kernel_penalty"]).gradient(weight)
         slots = [tf.identity(x) for x in state.slots[: len(self.slot_names)]]
-        return Parameter(state.name, weight, gradient, slots)
+        is_hidden = keras_api.variable_key(variable) in self._untracked.hidden_kernels
+        return Parameter(state.name, weight, gradient, slots, is_hidden)
 
     def _rounded(self, weight: tf.Tensor, index: int) -> tf.Tensor:
         rounding, saturate = self._settings["rounding"], self._settings["saturate"]

@@ -36,7 +36,7 @@ class LARS(SGD):
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         if self._adapts(parameter):
-            _, weight, gradient, _ = parameter
+            weight, gradient = parameter.weight, parameter.gradient
             decay, eeta = self._decay(parameter), self._settings["eeta"]
             weight_norm, gradient_norm = tf.norm(weight), tf.norm(gradient)
             # An IPU may trap a division by zero, even one whose result is dropped.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import contextlib
+from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import keras
 from ipu_train.kernels.binding import NativeKernels
 from ipu_train.model.randomness import KeyedDraws
-from ipu_train.rewrites.accelerated import accelerated
+from ipu_train.rewrites.accelerated import accelerated, prepared_filters
 from ipu_train.rewrites.float16 import Float16Rounding, in_float16
 from ipu_train.rewrites.stages import Stage, without_shared_layers
 from ipu_train.runtime import objective
@@ -34,6 +35,12 @@ class Forward:
         if rounding:
             in_float16(model, rounding)
         self._seed = seed
+        self._model, self._kernels = model, kernels
+
+    def with_fixed_weights(self) -> ContextManager[None]:
+        """The calls inside share the work that depends only on the weights."""
+        filters = prepared_filters(self._model, self._kernels, backward=True)
+        return self._kernels.sharing(filters) if self._kernels else contextlib.nullcontext()
 
     def __call__(self, images: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The logits and the model's own losses. `key` numbers the micro-batch within the run."""

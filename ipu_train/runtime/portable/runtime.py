@@ -19,14 +19,15 @@ from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.kernels.binding import NativeKernels, open_kernels
 from ipu_train.model import weights as model_weights
-from ipu_train.model.architecture import Architecture, logits_of
-from ipu_train.rewrites.accelerated import accelerated, uses_kernels
+from ipu_train.model.architecture import Architecture
+from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_kernels
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.runtime import objective
 from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.portable.forward import Forward
+from ipu_train.runtime.portable.inference import Inference
 from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
 from ipu_train.runtime.portable.layout import Layout, plan_layout
 from ipu_train.runtime.settings import BatchSettings, RuntimeSettings
@@ -59,7 +60,7 @@ class PortableRuntime(Runtime):
             reduction = None if self._on_gpu else tf.distribute.ReductionToOneDevice()
             strategy = tf.distribute.MirroredStrategy(devices, reduction)
         super().__init__(settings, strategy, cluster)
-        self._classifier: tuple[Architecture, keras.Model, Callable[..., Any]] | None = None
+        self._classifier: tuple[Architecture, Inference] | None = None
 
     def resize_micro_batch(self, batch: BatchSettings) -> None:
         super().resize_micro_batch(batch)
@@ -81,13 +82,11 @@ class PortableRuntime(Runtime):
         if self._classifier is None or self._classifier[0] != architecture:
             model = stock_classifier(architecture, weights)
             kernels = self._kernels and self._kernels.with_threads(1)
-            forward = accelerated(model, kernels, training=False)
-            classify = tf.function(lambda images: logits_of(forward, images), autograph=False)
-            self._classifier = architecture, model, classify
-        _, model, classify = self._classifier
-        model_weights.load(model, weights)
+            self._classifier = architecture, Inference(model, kernels)
+        inference = self._classifier[1]
+        inference.load(weights)
         dataset = batches(self.settings.batch.validation_size, 1)
-        classify = classify.get_concrete_function(dataset.element_spec[0])  # type: ignore[attr-defined]
+        classify = inference.traced(dataset.element_spec[0])
         running: collections.deque[Future[Any]] = collections.deque()
         with ThreadPoolExecutor(self._cores) as pool:
             for batch in dataset:
@@ -96,10 +95,19 @@ class PortableRuntime(Runtime):
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
+    @contextlib.contextmanager
+    def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
+        kernels = self._kernels and self._kernels.with_threads(self._cores)
+        if kernels is None:
+            yield model
+            return
+        with kernels.sharing(prepared_filters(model, kernels, backward=False)):
+            yield accelerated(model, kernels, training=True)
+
     @functools.cached_property
     def _kernels(self) -> NativeKernels | None:
         choice = "tensorflow" if self._on_gpu else self.settings.cpu_kernels
-        return open_kernels(choice, self._threads_per_lane)
+        return open_kernels(choice, self._threads_per_lane, self.settings.precision == "bf16.32")
 
     @functools.cached_property
     def _forward(self) -> Forward:
@@ -121,6 +129,8 @@ class PortableRuntime(Runtime):
         model = deferred_classifier(architecture, policy=self._policy(), **kwargs)
         if self._kernels and uses_kernels(model, self._kernels):
             log.info("Using the native CPU kernels.")
+        elif self._kernels:
+            log.info("Using TensorFlow's CPU kernels, since ours take no layer of this model.")
         return model
 
     def _batch(self) -> BatchConfig:
@@ -148,7 +158,8 @@ class PortableRuntime(Runtime):
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
             step = self._compile_micro_step(forward, variables, packing)
-            lanes = [run_lane(step, *lane) for lane in lanes_by_replica[replica % local_replicas]]
+            with forward.with_fixed_weights():
+                lanes = [run_lane(step, *x) for x in lanes_by_replica[replica % local_replicas]]
             share = 1 / batch.gradient_accumulation_count
             means = [tf.add_n(list(totals)) * share for totals in zip(*lanes)]
             metrics, *gradients = packing.unpack(means)

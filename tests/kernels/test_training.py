@@ -1,23 +1,24 @@
-"""Training on the native kernels, and doing without them."""
+"""Whole networks and runs on the native kernels."""
 
+import collections
 import functools
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import ipu_train
 from ipu_train.compat import keras, keras_api
-from ipu_train.compat.common import KERAS_3
-from ipu_train.kernels import binding, build
+from ipu_train.kernels import binding
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import freeze_batch_norms
-from ipu_train.rewrites.accelerated import uses_kernels
+from ipu_train.rewrites import native_layers
+from ipu_train.rewrites.accelerated import accelerated
+from ipu_train.rewrites.deferred import deferred
 from ipu_train.rewrites.fusion import FusedNorm, fused
 from ipu_train.rewrites.stages import split_into_stages
 from ipu_train.runtime.portable.forward import Forward
-from tests.commands import final_state, short_run, summary
+from tests.commands import final_state, summary
 from tests.support import assert_all_close, needs_keras_3
 
 
@@ -77,7 +78,7 @@ def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
     options = {"model_name": "cifar_resnet8", "micro_batch_size": 8, "validation": True}
     assert "native CPU kernels" in cli.train(**options, num_epochs=1, cpu_kernels="native").err
     stock = cli.train(**options, num_epochs=1, cpu_kernels="tensorflow", run_dir="stock")
-    assert "native" not in stock.err
+    assert "kernels" not in stock.err
     assert_all_close(final_state(), final_state("stock"), 1e-4)
     assert summary()["validation_accuracy"] == summary("stock")["validation_accuracy"]
 
@@ -93,10 +94,10 @@ def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
 def test_a_sum_fuses_with_one_of_its_arms_and_within_a_stage(splits, expected):
     stage = split_into_stages(network("resnet18"), splits)[0]
     arms = ("conv3_block1_2_bn", "conv3_block1_0_bn")
-    model = fused(stage.as_model("stage"), lambda layer: layer.name in arms, lambda *_: None)
+    model = fused(stage.as_model("stage"), lambda layer: layer.name in arms, *[lambda *_: None] * 2)
     nodes, found = keras_api.graph_nodes(model), []
     for node in (x for x in nodes if x.operation.name in arms):
-        relu = isinstance(node.operation, FusedNorm) and node.operation.relu
+        relu = isinstance(node.operation, FusedNorm) and node.operation.activation == "relu"
         name = node.operation.name[len("conv3_block1_") :]
         found.append([name, *["add"] * (len(node.inputs) - 1), *["out"] * relu])
     assert sorted(found) == sorted(expected)
@@ -104,69 +105,67 @@ def test_a_sum_fuses_with_one_of_its_arms_and_within_a_stage(splits, expected):
 
 
 @needs_keras_3
-@pytest.mark.parametrize("instructions", [False, True])
-def test_wide_convolutions_are_left_to_bfloat16_instructions(monkeypatch, instructions):
-    monkeypatch.setattr(binding, "has_bfloat16", lambda: instructions)
-    model, native = network("resnet18", policy="mixed_bfloat16"), binding.open_kernels("native", 1)
-    assert uses_kernels(model.get_layer("conv2_block1_1_conv"), native)
-    assert uses_kernels(model.get_layer("conv3_block1_1_conv"), native) is not instructions
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [((), [1, 1, 1]), (["avx512_bf16"], [1, 1, 0]), (["avx512_bf16", "amx_bf16"], [1, 0, 0])],
+)
+def test_wide_convolutions_are_left_to_bfloat16_instructions(monkeypatch, flags, expected):
+    monkeypatch.setattr(native_layers, "has_bfloat16", lambda: bool(flags))
+    monkeypatch.setattr(native_layers, "cpu_flags", lambda: flags)
+    model, kernels = (
+        network("resnet18", policy="mixed_bfloat16"),
+        binding.open_kernels("native", 1, True),
+    )
+    layers = [model.get_layer(f"conv{x}_conv") for x in ("2_block1_1", "3_block2_1", "4_block1_1")]
+    assert [bool(native_layers.native_call(x, kernels)) for x in layers] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["MobileNetV2", "EfficientNetB0", pytest.param("MobileNetV3Small", marks=needs_keras_3)]
+)
+def test_an_application_leaves_no_convolution_norm_or_padding_to_tensorflow(name):
+    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3))
+    model = accelerated(deferred(model), binding.open_kernels("native", 1), training=True)
+    function = tf.function(lambda x: model(x, training=True))
+    graph = function.get_concrete_function(tf.TensorSpec((2, 32, 32, 3))).graph
+    kinds = {op.type for op in graph.get_operations()}
+    assert {"NativeConvolve", "NativeDepthwise", "NativeNormalize", "NativeAveragePool"} < kinds
+    assert not kinds & {"Conv2D", "DepthwiseConv2dNative", "FusedBatchNormV3", "Pad", "Mean"}
 
 
 @pytest.fixture
-def compiler(tmp_path, monkeypatch):
-    """Names a shell script in CXX, with an empty cache."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        build, "in_background", functools.lru_cache(build.in_background.__wrapped__)
-    )
+def native_calls(monkeypatch):
+    """Counts the ops that are run or traced, by name."""
+    calls, run = collections.Counter(), binding.NativeKernels.run
 
-    def install(script):
-        path = tmp_path / "my compiler"
-        path.write_text(f"#!/bin/sh\n{script}\n")
-        path.chmod(0o755)
-        monkeypatch.setenv("CXX", f"'{path}'")
-        return path
+    def counted(kernels, op, *args, **kwargs):
+        calls[op] += 1
+        return run(kernels, op, *args, **kwargs)
 
-    return install
+    monkeypatch.setattr(binding.NativeKernels, "run", counted)
+    return calls
 
 
-WRITES_ITS_OUTPUT = 'for last; do :; done; echo built > "$last"; echo >> "$0.calls"'
+def test_filters_are_prepared_once_an_update(cli, monkeypatch):
+    options = {"model_name": "cifar_resnet8", "num_epochs": 1, "cpu_kernels": "native"}
+    monkeypatch.setattr("ipu_train.training.profile._LISTED_OPS", 1000)
+    lines = cli.train(**options, profile=True).err.splitlines()
+    calls = {x.split()[0]: x.split()[-1] for x in lines if x.startswith("Native")}
+    # Seven convolutions, in two directions, and in four micro-batches.
+    assert (calls["NativePrepareFilter"], calls["NativeConvolve"]) == ("14", "28")
 
 
 @needs_keras_3
-def test_without_a_compiler_auto_falls_back_and_native_refuses(cli, compiler):
-    compiler("").unlink()
-    assert "warning: Using TensorFlow's slower kernels" in cli.train(num_epochs=1).err
-    cli(*short_run(cpu_kernels="native", run_dir="other")).refused("install g++")
-    assert not Path("other").exists()
-
-
-def test_auto_leaves_the_sdks_tensorflow_its_own_kernels():
-    assert build.wanted("auto") is KERAS_3
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ("echo 'x.h:1: error: no OpenMP' >&2; echo note >&2; exit 1", "error: no OpenMP"),
-        (WRITES_ITS_OUTPUT, "file too short"),
-    ],
-)
-def test_a_failed_build_names_its_cause(cli, compiler, script, message):
-    compiler(script)
-    cli(*short_run(cpu_kernels="native")).refused(message)
-    assert not list(Path("cache/ipu-train").glob(".partial*"))
-
-
-def test_kernels_are_compiled_once_for_each_kind_of_cpu(compiler, monkeypatch):
-    calls = Path(f"{compiler(WRITES_ITS_OUTPUT)}.calls")
-    first, count = build.library(), len(calls.read_text())
-    assert (build.library(), len(calls.read_text())) == (first, count)
-    monkeypatch.setattr(build, "cpu_flags", lambda: {"another"})
-    assert build.library() != first
-
-
-def test_an_unwritable_cache_is_done_without(compiler):
-    compiler(WRITES_ITS_OUTPUT)
-    Path(os.environ["XDG_CACHE_HOME"]).write_text("a file")
-    assert build.library().read_bytes().startswith(b"built\n")
+def test_recalibration_and_predict_run_on_the_kernels_and_agree_with_tensorflows(cli, native_calls):
+    options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recalibrate_batches": 3}
+    images = np.random.default_rng(0).integers(0, 256, (40, 12, 12), np.uint8)
+    cli.train(**options, cpu_kernels="tensorflow", run_dir="stock")
+    expected = ipu_train.load_run("stock").predict(images)
+    assert not native_calls
+    cli.train(**options)
+    assert native_calls["Moments"] >= 7 * (1 + 3)
+    assert_all_close(final_state(), final_state("stock"), 1e-4)
+    native_calls.clear()
+    assert_all_close([ipu_train.load_run("run").predict(images)], [expected], 1e-4)
+    assert (native_calls["PrepareFilter"], native_calls["Convolve"]) == (7, 2 * 7)

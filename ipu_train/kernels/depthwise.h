@@ -1,0 +1,85 @@
+// Depthwise convolutions, with one filter for each channel.
+//
+// x, dx: [images, height, width, channels]   filter, dfilter: [taps, channels]
+// y, dy: [images, out height, out width, channels]   bias: [channels], or null
+#pragma once
+
+#include "window.h"
+
+namespace depthwise {
+
+inline void forward(const Window& window, const Element* x, const float* filter, const float* bias,
+                    Element* y, const Resources& resources) {
+  const Walk walk(window, Walk::kOutputs);
+  const Index channels = window.channels;
+  const Index size = window.images * window.out_pixels() * channels;
+  resources.share_out(walk.rows(), [&](Index, Index begin, Index end) {
+    walk.over(begin, end, x, [=](Index pixel, Links links) INLINED {
+      for_each_group(channels, [=](Index c, auto group, auto span) INLINED {
+        constexpr int kVectors = decltype(group)::value;
+        Vector sums[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v)
+          sums[v] = bias ? load(bias + c + v * kLanes, span) : Vector{};
+        for (const Link& link : links) {
+          const Element* values = x + (links.origin * channels + c) + link.offset;
+          const float* weights = filter + c + link.weights;
+          UNROLL for (int v = 0; v < kVectors; ++v)
+            sums[v] += load(values + v * kLanes, span) * load(weights + v * kLanes, span);
+        }
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          fetch_ahead(y, pixel * channels + c + v * kLanes, size);
+          store(y + pixel * channels + c + v * kLanes, sums[v], span);
+        }
+      });
+    });
+  });
+}
+
+// One pass gives both gradients. `dx` may be `x` itself.
+inline void backward(const Window& window, const Element* x, const float* filter,
+                     const Element* dy, Element* dx, float* dfilter, const Resources& resources) {
+  // The filter's gradient is summed in runs of about this many pixels, to limit its rounding.
+  constexpr Index kRun = 512;
+  const Walk walk(window, Walk::kInputs);
+  const Index channels = window.channels, weights = window.taps() * channels;
+  const Index parts = resources.parts(walk.rows()), rows = ceil_div(kRun, window.across.length);
+  const Index stride = round_up(channels, kLanes);
+  const Index size = window.images * window.pixels() * channels;
+  const SharedSum total(dfilter, weights, parts, resources);
+  const Scratch runs(window.taps() * stride, parts, resources);
+  resources.share_out(walk.rows(), [&](Index part, Index begin, Index end) {
+    float* const run = runs.of(part);
+    clear(total.of(part), weights);
+    for (Index first = begin; first < end; first += rows) {
+      clear(run, window.taps() * stride);
+      walk.over(first, std::min(first + rows, end), dy, [=](Index pixel, Links links) INLINED {
+        for_each_group(channels, [=](Index c, auto group, auto span) INLINED {
+        constexpr int kVectors = decltype(group)::value;
+          const Index at = pixel * channels + c;
+          Vector values[kVectors], sums[kVectors];
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            fetch_ahead(x, at + v * kLanes, size);
+            fetch_ahead(dx, at + v * kLanes, size);
+            values[v] = load(x + at + v * kLanes, span), sums[v] = Vector{};
+          }
+          for (const Link link : links) {
+            const float* own = filter + c + link.weights;
+            const Element* upstreams = dy + (links.origin * channels + c) + link.offset;
+            float* gradients = run + link.tap * stride + c;
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              const Vector upstream = load(upstreams + v * kLanes, span);
+              sums[v] += upstream * load(own + v * kLanes, span);
+              store(gradients + v * kLanes, load(gradients + v * kLanes) + upstream * values[v]);
+            }
+          }
+          UNROLL for (int v = 0; v < kVectors; ++v) store(dx + at + v * kLanes, sums[v], span);
+        });
+      });
+      for (Index tap = 0; tap < window.taps(); ++tap)
+        add(total.of(part) + tap * channels, run + tap * stride, channels);
+    }
+  });
+  total.finish();
+}
+
+}  // namespace depthwise

@@ -1,0 +1,92 @@
+"""Batch norm and activations on our kernels, with their gradients.
+
+Each computes `activation(norm(images) + shortcut)` for images [batch, height, width, channels].
+`shortcuts` holds that one shortcut, or none.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+
+from ipu_train.kernels.binding import NativeKernels, shaped
+from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.kernels import values_per_channel
+from ipu_train.normalization.pooling import Moments
+
+# In the order of `Kind` in `activation.h`.
+ACTIVATIONS = ("linear", "relu", "relu6", "hard_swish", "silu", "gelu")
+# The derivatives of these follow from their outputs.
+_FROM_OUTPUT = ACTIVATIONS[:3]
+
+
+def normalize_by_batch(
+    kernels: NativeKernels,
+    layer: BatchNormIPU,
+    images: tf.Tensor,
+    shortcuts: Sequence[tf.Tensor] = (),
+    activation: str = "linear",
+) -> tf.Tensor:
+    """The layer in training mode."""
+    found = kernels.run("Moments", images.dtype, x=tf.stop_gradient(images))
+    mean, variance = (shaped(moment, images.shape[-1:]) for moment in found)
+    vectors = (mean, variance, *layer.scale_and_offset())
+    outputs = _normalize(kernels, images, vectors, layer.epsilon, shortcuts, activation, False)
+    count = values_per_channel(images, (0, 1, 2), tf.float32)
+    return layer.defer_moments(outputs, Moments(mean, variance, count))
+
+
+def normalize_by_statistics(
+    kernels: NativeKernels,
+    layer: Any,
+    images: tf.Tensor,
+    shortcuts: Sequence[tf.Tensor] = (),
+    activation: str = "linear",
+) -> tf.Tensor:
+    """The layer in inference or frozen. Its weights get no gradient."""
+    gamma = layer.gamma if layer.scale else tf.ones(images.shape[-1])
+    beta = layer.beta if layer.center else tf.zeros(images.shape[-1])
+    weights = (layer.moving_mean, layer.moving_variance, gamma, beta)
+    vectors = [tf.convert_to_tensor(weight) for weight in weights]
+    return _normalize(kernels, images, vectors, layer.epsilon, shortcuts, activation, True)
+
+
+def activate(kernels: NativeKernels, images: tf.Tensor, activation: str) -> tf.Tensor:
+    """The activation alone, behind a norm that changes nothing."""
+    zeros, ones = tf.zeros(images.shape[-1]), tf.ones(images.shape[-1])
+    return _normalize(kernels, images, (zeros, ones, ones, zeros), 0.0, (), activation, True)
+
+
+def _normalize(
+    kernels: NativeKernels,
+    images: tf.Tensor,
+    vectors: Sequence[tf.Tensor],
+    epsilon: float,
+    shortcuts: Sequence[tf.Tensor],
+    activation: str,
+    frozen: bool,
+) -> tf.Tensor:
+    """`vectors` are the mean, the variance, gamma and beta."""
+    names, trained = ("mean", "variance", "gamma", "beta"), () if frozen else vectors[2:]
+    settings = {"epsilon": epsilon, "activation": ACTIVATIONS.index(activation)}
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor, *others: tf.Tensor) -> Any:
+        own, added = others[: len(trained)], others[len(trained) :]
+        arguments = {**dict(zip(names, vectors)), **dict(zip(names[2:], own)), **settings}
+        y = shaped(kernels.run("Normalize", x.dtype, x=x, shortcuts=added, **arguments), x.shape)
+        # What the backward pass does not need, a later op may overwrite.
+        source = y if frozen and activation in _FROM_OUTPUT else x
+        kept = [y if activation in _FROM_OUTPUT else z for z in added if activation != "linear"]
+
+        def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            dx, dgamma, dbeta, passed = kernels.run(
+                "NormalizeBackward", x.dtype, x=source, dy=dy, kept=kept, frozen=frozen, **arguments
+            )
+            found = [dx, *[dgamma, dbeta][: len(own)], *(passed or [dy] * len(added))]
+            return [shaped(d, value.shape) for d, value in zip(found, (x, *others))]
+
+        return y, backward
+
+    return run(images, *trained, *shortcuts)

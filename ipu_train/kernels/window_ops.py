@@ -1,0 +1,168 @@
+"""Convolutions and pooling on our kernels, with their gradients.
+
+Images are [batch, height, width, channels], and all but the batch must be known.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat import keras_api
+from ipu_train.kernels.binding import NativeKernels, shaped
+
+# The number of the tap that wins a max pool is kept in a byte.
+MOST_POOLED_TAPS = 255
+# A convolution of so few channels is probably a model's first, whose images need no gradient.
+_IMAGE_CHANNELS = 4
+
+
+class Window(NamedTuple):
+    """`size` and `strides` are down and across. `paddings` are top, bottom, left and right."""
+
+    size: Sequence[int]
+    strides: Sequence[int]
+    paddings: Sequence[int] = (0, 0, 0, 0)
+
+    def padded_the_same(self, images: tf.Tensor) -> Window:
+        """As TensorFlow's padding `SAME` does."""
+        paddings: list[int] = []
+        for length, size, stride in zip(images.shape[1:3], self.size, self.strides):
+            missing = max(size - 1 - (length - 1) % stride, 0)
+            paddings += [missing // 2, missing - missing // 2]
+        return self._replace(paddings=paddings)
+
+    def result(self, images: tf.Tensor, channels: int) -> list[int | None]:
+        added = (sum(self.paddings[:2]), sum(self.paddings[2:]))
+        axes = zip(images.shape[1:3], added, self.size, self.strides)
+        extent = [(length + more - size) // stride + 1 for length, more, size, stride in axes]
+        return [images.shape[0], *extent, channels]
+
+    @property
+    def attributes(self) -> dict[str, list[int]]:
+        return {"strides": list(self.strides), "paddings": list(self.paddings)}
+
+
+def filter_key(kernel: Any, strides: Sequence[int], backward: bool) -> tuple[int, bool, bool]:
+    return id(kernel), max(strides) > 1, backward
+
+
+def prepare_filter(
+    kernels: NativeKernels, kernel: Any, strides: Sequence[int], backward: bool
+) -> tf.Tensor:
+    """The kernel in the layout that `filter.h` describes, for one direction."""
+    values = tf.stop_gradient(_stored(kernel))
+    arguments = {"filter": values, "strides": list(strides), "backward": backward}
+    return shaped(kernels.run("PrepareFilter", tf.float32, **arguments), [None])
+
+
+def convolve(
+    kernels: NativeKernels,
+    images: tf.Tensor,
+    kernel: Any,
+    bias: Any,
+    window: Window,
+    trainable: bool = True,
+) -> tf.Tensor:
+    """As `tf.nn.conv2d` and the sum with `bias`, which may be None."""
+    shared = kernels.filters
+
+    def prepared(w: tf.Tensor, backward: bool) -> tf.Tensor:
+        found = shared.get(filter_key(kernel, window.strides, backward))
+        return prepare_filter(kernels, w, window.strides, backward) if found is None else found
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> Any:
+        arguments = {"x": x, "filter": w, **window.attributes}
+
+        def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            given = {**arguments, "prepared": prepared(w, backward=True), "dy": dy}
+
+            def gradients(of_input: bool, of_filter: bool) -> Any:
+                wanted = {"input_gradient": of_input, "filter_gradient": of_filter}
+                return kernels.run("ConvolveBackward", x.dtype, **given, **wanted)
+
+            if trainable and w.shape[2] > _IMAGE_CHANNELS:
+                dx, dw = gradients(True, True)
+            else:  # A graph drops the op whose result goes unused.
+                dx, dw = gradients(True, False)[0], gradients(False, True)[1]
+            return [shaped(dx, x.shape), shaped(dw, w.shape), *_dbiases(kernels, biases, dy)]
+
+        y = kernels.run(
+            "Convolve", x.dtype, **arguments, prepared=prepared(w, backward=False), biases=biases
+        )
+        return shaped(y, window.result(x, w.shape[3])), backward
+
+    return run(images, *_weights(kernel, bias))
+
+
+def convolve_depthwise(
+    kernels: NativeKernels, images: tf.Tensor, kernel: Any, bias: Any, window: Window
+) -> tf.Tensor:
+    """As `tf.nn.depthwise_conv2d` with one filter a channel, and the sum with `bias`."""
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> Any:
+        arguments = {"x": x, "filter": w, **window.attributes}
+
+        def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            dx, dw = kernels.run("DepthwiseBackward", x.dtype, **arguments, dy=dy)
+            return [shaped(dx, x.shape), shaped(dw, w.shape), *_dbiases(kernels, biases, dy)]
+
+        y = kernels.run("Depthwise", x.dtype, **arguments, biases=biases)
+        return shaped(y, window.result(x, x.shape[3])), backward
+
+    return run(images, *_weights(kernel, bias))
+
+
+def max_pool(
+    kernels: NativeKernels, images: tf.Tensor, window: Window, pads_with_zeros: bool = False
+) -> tf.Tensor:
+    """The padding is left out, unless it is made of zeros."""
+    dtype, shape = images.dtype, images.shape
+    attributes = {"size": list(window.size), **window.attributes}
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor) -> Any:
+        y, winners = kernels.run(
+            "MaxPool", dtype, x=x, pads_with_zeros=pads_with_zeros, **attributes
+        )
+
+        def backward(dy: tf.Tensor) -> tf.Tensor:
+            arguments = {"dy": dy, "winners": winners, "extent": list(shape[1:3]), **attributes}
+            return shaped(kernels.run("MaxPoolBackward", dtype, **arguments), shape)
+
+        return shaped(y, window.result(x, shape[3])), backward
+
+    return run(images)
+
+
+def average_pool(kernels: NativeKernels, images: tf.Tensor, window: Window) -> tf.Tensor:
+    """The padding is left out."""
+    dtype, shape = images.dtype, images.shape
+    attributes = {"size": list(window.size), **window.attributes}
+
+    def backward(dy: tf.Tensor) -> tf.Tensor:
+        arguments = {"dy": dy, "extent": list(shape[1:3]), **attributes}
+        return shaped(kernels.run("AveragePoolBackward", dtype, **arguments), shape)
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor) -> Any:
+        y = kernels.run("AveragePool", dtype, x=x, **attributes)
+        return shaped(y, window.result(x, shape[3])), backward
+
+    return run(images)
+
+
+def _stored(weight: Any) -> tf.Tensor:
+    # Inside a layer's call, Keras would hand over a copy in the compute dtype.
+    return tf.convert_to_tensor(keras_api.stored_value(weight))
+
+
+def _weights(kernel: Any, bias: Any) -> list[tf.Tensor]:
+    return [_stored(weight) for weight in (kernel, bias) if weight is not None]
+
+
+def _dbiases(kernels: NativeKernels, biases: Sequence[tf.Tensor], dy: tf.Tensor) -> list[tf.Tensor]:
+    return [shaped(kernels.run("SumPixels", dy.dtype, x=dy), bias.shape) for bias in biases]

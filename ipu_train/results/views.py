@@ -1,0 +1,55 @@
+"""Test-time augmentation: scoring each image by its logits over several flips and shifts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+# Pixels down and to the right, and the weight of that view. The image as it is comes first.
+_SHIFTS = ((0, 0.5), (1, 0.25), (-1, 0.25))
+
+
+@dataclass(frozen=True)
+class Views:
+    """The image and two diagonal shifts, as Jordan (2024) has them, and their mirror images."""
+
+    mirrors: bool
+
+    @property
+    def weights(self) -> np.ndarray:
+        copies = 1 + self.mirrors
+        return np.tile([weight / copies for _, weight in _SHIFTS], copies)
+
+    def of(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """Batches of the same size, in which each image's views follow one another."""
+        count = len(self.weights)
+
+        def expand(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            size, height, width, _ = images.shape
+            padded = tf.pad(images, [[0, 0], [1, 1], [1, 1], [0, 0]], "REFLECT")
+            views = [padded[:, 1 - x : 1 - x + height, 1 - x : 1 - x + width] for x, _ in _SHIFTS]
+            views += [tf.reverse(view, [2]) for view in views if self.mirrors]
+            stacked = tf.reshape(tf.stack(views, 1), [count, *images.shape])
+            return stacked, tf.reshape(tf.repeat(labels, count), [count, size])
+
+        total = tf.data.experimental.assert_cardinality(count * len(batches))
+        return batches.map(expand).unbatch().apply(total)
+
+    def gathered(
+        self, results: Iterable[tuple[np.ndarray, np.ndarray]]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """From the views' (logits, labels) to each image's plain logits, mean logits and label."""
+        count, waiting = len(self.weights), None
+        for batch in results:
+            logits, labels = map(np.concatenate, zip(waiting, batch)) if waiting else batch
+            whole = len(labels) // count * count
+            waiting = logits[whole:], labels[whole:]
+            by_image = logits[:whole].reshape(-1, count, logits.shape[1])
+            yield (
+                by_image[:, 0],
+                np.einsum("ivc,v->ic", by_image, self.weights),
+                labels[:whole:count],
+            )

@@ -1,0 +1,142 @@
+"""Which of Keras's convolutions, pools and activations our kernels can compute, and how."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Optional, Sequence
+
+import tensorflow as tf
+
+from ipu_train.compat import keras, keras_api
+from ipu_train.cpu import cpu_flags, has_bfloat16
+from ipu_train.kernels import norm_ops, window_ops
+from ipu_train.kernels.binding import NativeKernels
+from ipu_train.kernels.window_ops import Window
+from ipu_train.rewrites.swapping import anything, equals, is_off, understands, weight_entries
+
+layers = keras.layers
+
+# Takes a layer's images, and the zeros to put above, below, left and right of them, if any.
+NativeCall = Callable[[tf.Tensor, Optional[Sequence[int]]], tf.Tensor]
+
+_CHANNELS_LAST = {"data_format": equals("channels_last")}
+_WINDOW = {**_CHANNELS_LAST, "strides": anything, "padding": equals("same", "valid")}
+_POOL = {**_WINDOW, "pool_size": anything}
+_CONVOLUTION = {
+    **_WINDOW,
+    **dict.fromkeys(("filters", "kernel_size", "use_bias", "activation"), anything),
+    **weight_entries("kernel", "bias"),
+    "dilation_rate": equals((1, 1)),
+    "groups": equals(1),
+    "quantization_config": is_off,
+}
+_DEPTHWISE = {**_CONVOLUTION, **weight_entries("depthwise"), "depth_multiplier": equals(1)}
+_RELU = {"max_value": equals(None, 6), "negative_slope": is_off, "threshold": is_off}
+_FUNCTIONS = {
+    "relu": ("relu",),
+    "relu6": ("relu6",),
+    "hard_swish": ("hard_silu",),
+    "silu": ("silu", "swish"),
+    "gelu": ("gelu",),
+}
+# TensorFlow runs these in one pass too.
+_AS_FAST_ALONE = ("relu", "relu6")
+# We multiply in float32. In wider layers, bfloat16 instructions have more to offer.
+_WIDEST_AGAINST_BFLOAT16 = 64
+
+
+def activation_of(layer: Any) -> str | None:
+    """Its name in `norm_ops.ACTIVATIONS`, if the layer is one of those."""
+    if understands(layer, layers.ReLU, _RELU):
+        return "relu" if layer.max_value is None else "relu6"
+    if understands(layer, layers.Activation, {"activation": anything}):
+        return _name_of(layer.activation)
+    return None
+
+
+def is_plain_convolution(layer: Any) -> bool:
+    return understands(layer, layers.Conv2D, _CONVOLUTION) and layer.built
+
+
+def native_call(layer: Any, kernels: NativeKernels) -> NativeCall | None:
+    if not kernels.takes(layer.compute_dtype) or layer.dtype != "float32":
+        return None
+    if is_plain_convolution(layer) and not _is_better_in_bfloat16(layer):
+        convolve = partial(window_ops.convolve, trainable=layer.trainable)
+        return partial(_convolve, kernels, layer, convolve, lambda: layer.kernel)
+    if understands(layer, layers.DepthwiseConv2D, _DEPTHWISE) and layer.built:
+        kernel = partial(getattr, layer, keras_api.DEPTHWISE_KERNEL)
+        return partial(_convolve, kernels, layer, window_ops.convolve_depthwise, kernel)
+    if understands(layer, layers.MaxPooling2D, _POOL):
+        is_small = layer.pool_size[0] * layer.pool_size[1] <= window_ops.MOST_POOLED_TAPS
+        return partial(_max_pool, kernels, layer) if is_small else None
+    if understands(layer, layers.AveragePooling2D, _POOL):
+        return lambda x, _: window_ops.average_pool(kernels, x, _window(layer, layer.pool_size, x))
+    if understands(layer, layers.GlobalAveragePooling2D, {**_CHANNELS_LAST, "keepdims": anything}):
+        return lambda x, _: _global_average(kernels, x, layer.keepdims)
+    activation = activation_of(layer)
+    if activation is not None and activation not in _AS_FAST_ALONE:
+        return lambda x, _: norm_ops.activate(kernels, x, activation)
+    return None
+
+
+def absorbs_padding(layer: Any) -> bool:
+    """Whether its `native_call`, if it has one, can do the work of a `ZeroPadding2D` before it."""
+    kinds = (layers.Conv2D, layers.DepthwiseConv2D, layers.MaxPooling2D)
+    return type(layer) in kinds and layer.padding == "valid"
+
+
+def _name_of(function: Any) -> str | None:
+    """By identity, since anybody's function may have one of these names."""
+    for name, aliases in _FUNCTIONS.items():
+        if any(
+            function is getattr(x, y, None) for x in (keras.activations, tf.nn) for y in aliases
+        ):
+            return name
+    return None
+
+
+def _is_better_in_bfloat16(layer: Any) -> bool:
+    if layer.compute_dtype != "bfloat16" or not has_bfloat16():
+        return False
+    # Winograd's method saves more than AVX-512's bfloat16 does, but not more than AMX.
+    is_winograd = (tuple(layer.kernel_size), tuple(layer.strides)) == ((3, 3), (1, 1))
+    if is_winograd and "amx_bf16" not in cpu_flags():
+        return False
+    return min(layer.kernel.shape[2:]) > _WIDEST_AGAINST_BFLOAT16
+
+
+def _window(
+    layer: Any, size: Sequence[int], images: tf.Tensor, zeros: Sequence[int] | None = None
+) -> Window:
+    window = Window(size, layer.strides, zeros or (0, 0, 0, 0))
+    return window.padded_the_same(images) if layer.padding == "same" else window
+
+
+def _convolve(
+    kernels: NativeKernels,
+    layer: Any,
+    convolve: Callable[..., tf.Tensor],
+    kernel: Callable[[], Any],
+    images: tf.Tensor,
+    zeros: Sequence[int] | None,
+) -> tf.Tensor:
+    # The weights are looked up only now, since float16 emulation swaps them during a call.
+    window = _window(layer, layer.kernel_size, images, zeros)
+    outputs = convolve(kernels, images, kernel(), layer.bias if layer.use_bias else None, window)
+    activation = _name_of(layer.activation)
+    if activation is not None and activation not in _AS_FAST_ALONE:
+        return norm_ops.activate(kernels, outputs, activation)
+    return outputs if layer.activation is None else layer.activation(outputs)
+
+
+def _max_pool(
+    kernels: NativeKernels, layer: Any, images: tf.Tensor, zeros: Sequence[int] | None
+) -> tf.Tensor:
+    window = _window(layer, layer.pool_size, images, zeros)
+    return window_ops.max_pool(kernels, images, window, pads_with_zeros=zeros is not None)
+
+
+def _global_average(kernels: NativeKernels, images: tf.Tensor, keepdims: bool) -> tf.Tensor:
+    means = window_ops.average_pool(kernels, images, Window(images.shape[1:3], (1, 1)))
+    return means if keepdims else tf.squeeze(means, [1, 2])
