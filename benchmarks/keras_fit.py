@@ -1,4 +1,4 @@
-"""Prints the images a second of Keras's `fit` on `cifar10_resnet20` with other options.
+"""Prints the images a second of stock Keras's `fit` on `cifar10_resnet20` with other options.
 
 `speed` runs this. The model, update rule and input pipeline are the recipe's, and the threads
 are TensorFlow's choice.
@@ -11,13 +11,12 @@ import time
 
 import tensorflow as tf
 
-import ipu_train
 from ipu_train.compat import keras
 from ipu_train.config.recipes import Given, read_recipe
 from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import chosen_transforms, load_data
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.rewrites.stock import stock as with_stock_norms
+from ipu_train.rewrites.stock import stock
 from ipu_train.training.job import architecture_for
 from ipu_train.training.settings import Settings
 
@@ -26,7 +25,6 @@ _WARM_UP_UPDATES = 2
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=("stock", "wrapped"))
     parser.add_argument("options", nargs="*", metavar="NAME=VALUE")
     arguments = parser.parse_args()
     pairs = (option.split("=", 1) for option in arguments.options)
@@ -50,14 +48,10 @@ def main() -> None:
     dataset = stream.micro_batches(batch.micro_batch_size, range(count))
     dataset = dataset.map(lambda images, labels: (tf.cast(images, tf.float32), labels))
 
-    stock = arguments.kind == "stock"
-    policy = "mixed_bfloat16" if settings.runtime.precision == "bf16.32" else "float32"
-    model = with_stock_norms(architecture.build(policy)) if stock else architecture.build(policy)
+    model = stock(architecture.build("float32"))
     optimizer = keras.optimizers.SGD(
-        0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if stock else None
+        0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if count > 1 else None
     )
-    if not stock:
-        optimizer = ipu_train.wrap_optimizer(model, optimizer, batch)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=False)
     model.fit(dataset, steps_per_epoch=_WARM_UP_UPDATES * count, verbose=0, shuffle=False)

@@ -1,7 +1,7 @@
-"""Prints PyTorch's images a second, or those that a large convolution's rate would allow.
+"""Prints PyTorch's images a second.
 
-`speed` runs this. It errs in PyTorch's favour: the batch is ready in memory, and the processes
-exchange no gradients.
+`speed` runs this. It errs in PyTorch's favour: the batch is ready in memory, the update rule is
+always SGD, and the processes exchange no gradients.
 """
 
 from __future__ import annotations
@@ -10,34 +10,28 @@ import argparse
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, Callable
+from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import pytorch_networks
 from ipu_train.cpu import usable_cores
 
-_NETWORKS = {
-    "cifar_resnet20": (pytorch_networks.cifar_resnet20, 32),
-    "resnet50": (pytorch_networks.resnet50, 224),
-}
 _WARM_UPS = 2
-_CONVOLUTIONS = 20
 _start_together: Any = None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=("threads", "processes", "ceiling"))
-    parser.add_argument("--model-name", choices=_NETWORKS, required=True)
+    parser.add_argument("kind", choices=("threads", "processes"))
+    parser.add_argument("--network", required=True, help="A function in pytorch_networks.py.")
     parser.add_argument("--precision", choices=("32.32", "bf16.32"), required=True)
-    for name in ("micro-batch-size", "global-batch-size", "updates"):
+    for name in ("image-size", "micro-batch-size", "global-batch-size", "updates"):
         parser.add_argument(f"--{name}", type=int, required=True)
     case, cores = parser.parse_args(), usable_cores()
     micro_batches = case.global_batch_size // case.micro_batch_size
-    most = {"threads": 1, "processes": min(cores, micro_batches), "ceiling": cores}[case.kind]
-    workers = max(n for n in range(1, most + 1) if micro_batches % n == 0 or case.kind == "ceiling")
+    most = 1 if case.kind == "threads" else cores
+    workers = max(n for n in range(1, most + 1) if micro_batches % n == 0)
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, context, _join, (context.Barrier(workers),)) as pool:
         shares = [
@@ -55,56 +49,28 @@ def _join(barrier: Any) -> None:
 
 def _measure(case: argparse.Namespace, threads: int, micro_batches: int) -> float:
     torch.set_num_threads(threads)
-    build, side = _NETWORKS[case.model_name]
-    model, images = build(), _images(case.micro_batch_size, 3, side)
-    bfloat16 = case.precision == "bf16.32"
-    if case.kind == "ceiling":
-        operations = _operations(lambda: model(images).sum().backward()) / len(images)
-        return _convolution_rate(torch.bfloat16 if bfloat16 else torch.float32) / operations
+    model = getattr(pytorch_networks, case.network)()
+    images = torch.randn(case.micro_batch_size, 3, case.image_size, case.image_size)
+    images = images.to(memory_format=torch.channels_last)
     labels = torch.randint(10, (len(images),))
-    optimizer = torch.optim.SGD(
-        model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=True
-    )
+    trained = [x for x in model.parameters() if x.requires_grad]
+    optimizer = torch.optim.SGD(trained, 0.01, 0.9, weight_decay=5e-4, nesterov=True, fused=True)
 
-    def update() -> None:
-        for _ in range(micro_batches):
-            with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+    def update(count: int) -> None:
+        for _ in range(count):
+            with torch.autocast("cpu", torch.bfloat16, enabled=case.precision == "bf16.32"):
                 loss = torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1)
-            (loss / micro_batches).backward()
+            (loss / count).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return micro_batches * len(images) * _calls_per_second(update, case.updates)
-
-
-def _convolution_rate(dtype: torch.dtype) -> float:
-    """Floating-point operations a second."""
-    images, kernel = _images(8, 256, 28).to(dtype), _images(256, 256, 3).to(dtype)
-
-    def convolve() -> None:
-        torch.conv2d(images, kernel, padding=1)
-
-    return _operations(convolve) * _calls_per_second(convolve, _CONVOLUTIONS)
-
-
-def _images(count: int, channels: int, side: int) -> torch.Tensor:
-    return torch.randn(count, channels, side, side).to(memory_format=torch.channels_last)
-
-
-def _operations(work: Callable[[], None]) -> int:
-    with FlopCounterMode(display=False) as counter:
-        work()
-    return counter.get_total_flops()
-
-
-def _calls_per_second(work: Callable[[], None], calls: int) -> float:
     for _ in range(_WARM_UPS):
-        work()
+        update(min(micro_batches, 2))
     _start_together.wait(timeout=600)
     start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    return calls / (time.perf_counter() - start)
+    for _ in range(case.updates):
+        update(micro_batches)
+    return case.updates * micro_batches * len(images) / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":

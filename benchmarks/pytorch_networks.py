@@ -1,18 +1,21 @@
-"""`cifar_resnet20` and `resnet50` in PyTorch, layer for layer."""
+"""The networks of the speed benchmark in PyTorch, layer for layer."""
 
 from __future__ import annotations
+
+from typing import Sequence
 
 import torch
 from torch import nn
 
 
 class Residual(nn.Module):
-    def __init__(self, branch: nn.Module, shortcut: nn.Module) -> None:
+    def __init__(self, branch: nn.Module, shortcut: nn.Module, relu: bool = True) -> None:
         super().__init__()
-        self.branch, self.shortcut = branch, shortcut
+        self.branch, self.shortcut, self.relu = branch, shortcut, relu
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.branch(x).add_(self.shortcut(x)).relu_()
+        total = self.branch(x).add_(self.shortcut(x))
+        return total.relu_() if self.relu else total
 
 
 class HalvedAndPadded(nn.Module):
@@ -29,28 +32,66 @@ def cifar_resnet20() -> nn.Module:
     return _classifier(layers, channels, 10)
 
 
+def resnet18() -> nn.Module:
+    return _resnet((2, 2, 2, 2), bottleneck=False)
+
+
 def resnet50() -> nn.Module:
+    return _resnet((3, 4, 6, 3), bottleneck=True)
+
+
+def mobilenet_v2() -> nn.Module:
+    layers, channels = [*_convolution(3, 32, 3, 2), nn.ReLU6(inplace=True)], 32
+    widths, counts = (16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1)
+    for width, count, stride in zip(widths, counts, (1, 2, 2, 2, 1, 2, 1)):
+        for block in range(count):
+            wide = channels if width == widths[0] else 6 * channels
+            expand = [(channels, wide, 1, 1)] if wide > channels else []
+            depthwise = (wide, wide, 3, 1 if block else stride, wide)
+            branch = _branch(*expand, depthwise, (wide, width, 1, 1), activation=nn.ReLU6)
+            layers.append(Residual(branch, nn.Identity(), relu=False) if block else branch)
+            channels = width
+    layers += [*_convolution(channels, 1280, 1), nn.ReLU6(inplace=True)]
+    return _classifier(layers, 1280, 1000)
+
+
+def speedrun() -> nn.Module:
+    """The record's, whose maps are a pixel smaller than ours, with the whitening's bias frozen."""
+    layers, channels = [nn.Conv2d(3, 24, 2).requires_grad_(False), nn.GELU()], 24
+    for width in (64, 256, 256):
+        for pools in ([nn.MaxPool2d(2)], []):
+            convolution, norm = _convolution(channels, width, 3)
+            norm.weight.requires_grad_(False)
+            layers += [convolution, *pools, norm, nn.GELU()]
+            channels = width
+    head = [nn.MaxPool2d(3), nn.Flatten(), nn.Linear(channels, 10, bias=False)]
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
+
+
+def _resnet(counts: Sequence[int], bottleneck: bool) -> nn.Module:
     layers = [*_convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     channels = 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            stride, wide = 2 if block == 0 and width > 64 else 1, 4 * width
-            branch = _branch(
-                (channels, width, 1, 1), (width, width, 3, stride), (width, wide, 1, 1)
-            )
-            shortcut = nn.Identity() if block else _branch((channels, wide, 1, stride))
-            layers.append(Residual(branch, shortcut))
+    for width, count in zip((64, 128, 256, 512), counts):
+        for block in range(count):
+            stride, wide = 2 if block == 0 and width > 64 else 1, 4 * width if bottleneck else width
+            shapes = [(channels, width, 3, stride), (width, width, 3, 1)]
+            if bottleneck:
+                shapes = [(channels, width, 1, 1), (width, width, 3, stride), (width, wide, 1, 1)]
+            shortcut = nn.Identity() if channels == wide else _branch((channels, wide, 1, stride))
+            layers.append(Residual(_branch(*shapes), shortcut))
             channels = wide
     return _classifier(layers, channels, 1000)
 
 
-def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+def _convolution(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return [convolution, nn.BatchNorm2d(outputs)]
 
 
-def _branch(*convolutions: tuple[int, int, int, int]) -> nn.Module:
-    layers = [x for each in convolutions for x in (*_convolution(*each), nn.ReLU(inplace=True))]
+def _branch(*convolutions: Sequence[int], activation: type = nn.ReLU) -> nn.Module:
+    layers = [x for each in convolutions for x in (*_convolution(*each), activation(inplace=True))]
     return nn.Sequential(*layers[:-1])
 
 

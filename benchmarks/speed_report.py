@@ -1,69 +1,71 @@
-"""The speed benchmark's results, as tables and as a chart."""
+"""The speed benchmark's results, as a table and as a chart."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Dict, List, Mapping
+from typing import Sequence
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.measuring import spread
 
-# Each contender's images a second, round by round.
-Rounds = Dict[str, List[float]]
-
-LABELS = {
-    "stock": "Stock Keras `fit`",
-    "wrapped": "`fit` with `wrap_optimizer`",
-    "threads": "PyTorch, one process",
-    "processes": "PyTorch, a process per core",
-    "ours": "`train.py`",
-    "ceiling": "Ceiling",
-}
+HEADER = (
+    "| Case | ipu-train | PyTorch, one process | PyTorch, a process per core | Ratio | Peak MiB |\n"
+    "|---|---|---|---|---|---|"
+)
 
 
-def table(title: str, rounds: Rounds) -> str:
-    """A ratio is the median of those within each round, in which the machine changes least."""
-    peers = (rounds["stock"], _best_pytorch(rounds), rounds["ceiling"])
-    lines = [
-        f"| {title} | Images/s | Over Keras | Over PyTorch's best | Of the ceiling |",
-        "|---|---|---|---|---|",
-    ]
-    for name, speeds in rounds.items():
-        cells = [LABELS[name], spread(speeds, ",.0f" if min(speeds) >= 100 else ".1f")]
-        for peer in peers:
-            ratios = [speed / other for speed, other in zip(speeds, peer)]
-            cells.append(spread(ratios, ".2f") if name == "ours" else f"{median(ratios):.2f}")
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+@dataclass
+class Result:
+    """Each contender's images a second, round by round."""
+
+    title: str
+    ours: list[float] = field(default_factory=list)
+    threads: list[float] = field(default_factory=list)
+    processes: list[float] = field(default_factory=list)
+    keras: list[float] = field(default_factory=list)
+    peak_mib: float = 0
+
+    @property
+    def pytorch(self) -> list[float]:
+        return max(self.threads, self.processes, key=median)
+
+    def ratios(self, peer: Sequence[float]) -> list[float]:
+        """Within each round, in which the machine changes least."""
+        return [speed / other for speed, other in zip(self.ours, peer)]
+
+    def row(self) -> str:
+        speeds = (_speed(median(x)) for x in (self.ours, self.threads, self.processes))
+        cells = [self.title, *speeds, spread(self.ratios(self.pytorch)), f"{self.peak_mib:,.0f}"]
+        return f"| {' | '.join(cells)} |"
+
+    def against_keras(self) -> str:
+        speed, ratio = _speed(median(self.keras)), spread(self.ratios(self.keras))
+        return f"{self.title}: stock Keras takes {speed} images/s, a ratio of {ratio}."
 
 
-def draw(results: Mapping[str, Rounds], hardware: str, path: Path) -> None:
-    figure = Figure(figsize=(8, 0.5 + 1.25 * len(results)), layout="constrained")
-    panels = figure.subplots(len(results), squeeze=False)[:, 0]
-    for axes, (title, rounds) in zip(panels, results.items()):
-        bars = {
-            "ipu-train": rounds["ours"],
-            "PyTorch's best": _best_pytorch(rounds),
-            "Stock Keras": rounds["stock"],
-        }
-        medians = [median(speeds) for speeds in bars.values()]
-        axes.barh(list(bars), medians, color=["#1f6fb2", "#9aa5b1", "#9aa5b1"])
-        for row, (speeds, middle) in enumerate(zip(bars.values(), medians)):
-            axes.plot([min(speeds), max(speeds)], [row, row], color="black", linewidth=1)
-            label = f"  {middle:,.0f}" if middle >= 100 else f"  {middle:.1f}"
-            axes.text(max(speeds), row, label, va="center")
-        axes.set_title(title, loc="left", size=10, weight="bold")
-        axes.set(xticks=[], xlim=(0, 1.1 * max(map(max, bars.values()))))
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(f"Images a second in training: median and range. {hardware}.", size=9)
+def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
+    figure = Figure(figsize=(8, 0.9 + 0.4 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    ratios = [result.ratios(result.pytorch) for result in results]
+    titles = [result.title.replace("`", "") for result in results]
+    axes.barh(titles, list(map(median, ratios)), height=0.6, color="#6fa8dc")
+    for row, own in enumerate(ratios):
+        axes.plot([min(own), max(own)], [row, row], color="black", linewidth=1)
+        axes.text(max(own), row, f"  {median(own):.2f}", va="center")
+    axes.axvline(1, color="#566273", linestyle="--", linewidth=1)
+    axes.set_xticks([1], ["PyTorch"])
+    axes.set_xlim(0, 1.15 * max(1, *map(max, ratios)))
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel(f"Training speed over PyTorch's: median and range. {hardware}.", size=9)
     # Text stays text and names stay the same, which keeps the file small and its diffs short.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def _best_pytorch(rounds: Rounds) -> list[float]:
-    return max(rounds["threads"], rounds["processes"], key=median)
+def _speed(images_per_second: float) -> str:
+    return format(images_per_second, ",.0f" if images_per_second >= 100 else ".1f")
