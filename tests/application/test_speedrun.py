@@ -164,7 +164,7 @@ def test_the_views_are_averaged_whatever_the_batches_that_come_back(mirrors):
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
-    *_, images, labels = write_mnist(Path("data"), test=333)
+    *_, images, labels = write_mnist(Path("data"), test=777)
     options = {"dataset": "mnist", "dataset_path": "data", "image_size": 28, "flip": flip}
     outcome = cli.train(**options, validation=True, tta=True, recalibrate_batches=4)
     run, images = ipu_train.load_run("run"), images[..., None]

@@ -19,7 +19,7 @@ class AdamW(UpdateRule):
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         beta_1, beta_2, epsilon = (self._settings[x] for x in ("beta_1", "beta_2", "epsilon"))
-        _, _, gradient, slots = parameter
+        gradient, slots = parameter.gradient, parameter.slots
         count = tf.cast(self.step_count() + 1, tf.float32)
         mean = beta_1 * slots[0] + (1 - beta_1) * gradient
         mean_square = beta_2 * slots[1] + (1 - beta_2) * tf.square(gradient)

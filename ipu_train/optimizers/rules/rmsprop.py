@@ -26,7 +26,7 @@ class RMSprop(UpdateRule):
 
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
         rho, momentum, epsilon = (self._settings[x] for x in ("rho", "momentum", "epsilon"))
-        _, _, gradient, slots = parameter
+        gradient, slots = parameter.gradient, parameter.slots
         mean_square = rho * slots[1] + (1 - rho) * tf.square(gradient)
         descent = -learning_rate * tf.math.divide_no_nan(gradient, tf.sqrt(mean_square + epsilon))
         velocity = momentum * slots[0] + descent
