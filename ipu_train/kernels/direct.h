@@ -31,6 +31,8 @@ constexpr Index kDepth = kLanes == 16 ? 512 : 256;
 constexpr Index kCachedFilter = 32768;
 // A larger one is fetched again for each block of this many pixels.
 constexpr Index kBlockPixels = 216;
+// A filter's gradient is computed this many rows at a time, whose patches stay in the cache.
+constexpr Index kSlice = 240;
 
 // Calls `visit(place in the patches, offset in the images, count)` for each run of a patch that
 // lies inside its image, after `padded(patch)` if some of the patch does not.
@@ -111,7 +113,7 @@ inline void multiply_by_filter(Matrix c, Operand start, Operand a, Index count,
     }
 }
 
-// For each part, a block of patches and one of outputs.
+// For each part, a block of patches and one of outputs, and room to gather a part of each.
 struct Blocks {
   Index pixels, patch_stride, output_stride;
   Scratch memory;
@@ -120,11 +122,12 @@ struct Blocks {
       : pixels(even_block(ceil_div(all_pixels, parts), kBlockPixels, 24)),
         patch_stride(kIsFloat && conv.is_pointwise() ? 0 : spread(conv.patch())),
         output_stride(kIsFloat ? 0 : spread(conv.outputs)),
-        memory(pixels * (patch_stride + output_stride + kPanel), parts, resources) {}
+        memory(pixels * (patch_stride + output_stride + kPanel + kSlice), parts, resources) {}
 
   Matrix patches(Index part) const { return {memory.of(part), patch_stride}; }
   Matrix outputs(Index part) const { return {patches(part).at(pixels), output_stride}; }
   Matrix panel(Index part) const { return {outputs(part).at(pixels), kPanel}; }
+  Matrix slice(Index part) const { return {panel(part).at(pixels), kSlice}; }
 };
 
 inline void forward(const Convolution& conv, const Element* x, const Filter& filter,
@@ -148,19 +151,26 @@ inline void forward(const Convolution& conv, const Element* x, const Filter& fil
 // sums [patch, outputs] = start + patches' [patch, count] upstream [count, outputs].
 inline void add_filter_gradient(const Convolution& conv, Matrix sums, Operand start,
                                 Operand patches, Operand upstream, Index count, Matrix panel,
-                                Upcoming& later) {
-  // A panel is gathered if its rows are not whole vectors, or so far apart that they would evict
-  // each other from the cache.
+                                Matrix slice, Upcoming& later) {
+  // Rows are gathered if they are so far apart that they would evict each other from the cache,
+  // and a panel's also if they are not whole vectors.
   const Index apart = upstream.row_stride;
-  const bool copies = conv.outputs % kLanes || apart > 12 * kLine || apart == 8 * kLine;
-  for (Index j = 0; j < conv.outputs; j += kPanel) {
-    const Index columns = std::min(kPanel, conv.outputs - j);
-    for (Index i = 0; copies && i < count; ++i)
-      for_each_vector(columns, [=](Index c, auto span) INLINED {
-        store(panel.at(i, c), load(upstream.data + (i * apart + j + c), span));
-      });
-    multiply_panel({sums.from(0, j), start.from(0, j), patches.transposed(),
-                    copies ? panel : upstream.from(0, j), conv.patch(), columns, count}, later);
+  const bool gathers_panel = conv.outputs % kLanes || apart > 12 * kLine || apart == 8 * kLine;
+  const bool gathers_slice = patches.row_stride % (32 * kLine) == 0 && conv.outputs > kPanel;
+  const Index step = even_block(conv.patch(), kSlice, 48);
+  for (Index top = 0; top < conv.patch(); top += step) {
+    const Index rows = std::min(step, conv.patch() - top);
+    for (Index i = 0; gathers_slice && i < count; ++i) copy(slice.at(i), patches.at(i, top), rows);
+    const Operand left = gathers_slice ? slice : patches.from(0, top);
+    for (Index j = 0; j < conv.outputs; j += kPanel) {
+      const Index columns = std::min(kPanel, conv.outputs - j);
+      for (Index i = 0; gathers_panel && i < count; ++i)
+        for_each_vector(columns, [=](Index c, auto span) INLINED {
+          store(panel.at(i, c), load(upstream.data + (i * apart + j + c), span));
+        });
+      multiply_panel({sums.from(top, j), start.from(top, j), left.transposed(),
+                      gathers_panel ? panel : upstream.from(0, j), rows, columns, count}, later);
+    }
   }
 }
 
@@ -205,7 +215,7 @@ inline void backward(const Convolution& conv, const Element* x, const Filter& fi
       const Matrix sums{total.of(part), outputs};
       add_filter_gradient(conv, sums, first > begin ? sums : Matrix{},
                           patches_of(conv, x, first, count, spare), upstream, count,
-                          blocks.panel(part), later);
+                          blocks.panel(part), blocks.slice(part), later);
     }
     const Index offset = first_image * image;
     if (scatters && !kIsFloat)

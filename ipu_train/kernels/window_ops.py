@@ -63,9 +63,12 @@ def convolve(
     kernel: Any,
     bias: Any,
     window: Window,
-    trainable: bool = True,
+    needs_both: bool = True,
 ) -> tf.Tensor:
-    """As `tf.nn.conv2d` and the sum with `bias`, which may be None."""
+    """As `tf.nn.conv2d` and the sum with `bias`, which may be None.
+
+    `needs_both` is a hint that the gradients of the images and of the kernel will both be used.
+    """
     shared = kernels.filters
 
     def prepared(w: tf.Tensor, backward: bool) -> tf.Tensor:
@@ -83,7 +86,7 @@ def convolve(
                 wanted = {"input_gradient": of_input, "filter_gradient": of_filter}
                 return kernels.run("ConvolveBackward", x.dtype, **given, **wanted)
 
-            if trainable and w.shape[2] > _IMAGE_CHANNELS:
+            if needs_both and w.shape[2] > _IMAGE_CHANNELS:
                 dx, dw = gradients(True, True)
             else:  # A graph drops the op whose result goes unused.
                 dx, dw = gradients(True, False)[0], gradients(False, True)[1]

@@ -119,11 +119,11 @@ inline bool is_faster(const Convolution& conv) {
 // The memory and the steps of one part of the work.
 class Worker {
  public:
-  // Blocks stay in the second-level cache, until the filter alone overflows it.
+  // Small blocks stay in the second-level cache. Large ones fetch a wide filter less often.
   static Index block_tiles(const Filter& filter, Index tiles) {
-    const Index tap = filter.depth * filter.columns;
-    if (tap <= 32 * 32) return even_block(tiles, 24, 24);
-    return even_block(tiles, tap <= 64 * 64 ? 48 : 126, kBlockRows);
+    const Index narrower = std::min(filter.depth, filter.columns);
+    if (narrower <= 32) return even_block(tiles, 24, 24);
+    return even_block(tiles, narrower <= 64 ? 48 : 84, kBlockRows);
   }
 
   Worker(const Filter& filter, Index tiles, bool needs_sums, const Resources& resources)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import all_layers, keras
+from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import Filters, NativeKernels
 from ipu_train.normalization.batch_norm import BatchNormIPU
@@ -45,11 +45,11 @@ def accelerated(
         run = norm_ops.normalize_by_batch if by_batch else norm_ops.normalize_by_statistics
         return run(kernels, layer, images, shortcuts, activation)
 
-    result = model
+    result, call_of = model, partial(native_call, kernels=kernels, first=_first_trained(model))
     if fuse and kernels:
-        result = fused(model, takes_norm, normalize, partial(native_call, kernels=kernels))
+        result = fused(model, takes_norm, normalize, call_of)
     for layer in all_layers(model):
-        native = kernels and native_call(layer, kernels)
+        native = kernels and call_of(layer)
         if takes_norm(layer):
             override_call(layer, partial(_normalize_alone, partial(normalize, layer)))
         elif native:
@@ -73,6 +73,19 @@ def prepared_filters(model: keras.Model, kernels: NativeKernels | None, backward
         if kernels and is_plain_convolution(layer) and native_call(layer, kernels)
         for direction in (False, True)[: 1 + backward]
     }
+
+
+def _first_trained(model: keras.Model) -> set[int]:
+    """The ids of the trained layers whose inputs need no gradient."""
+    layers: set[int] = set()
+    downstream: set[int] = set()
+    for node in keras_api.graph_nodes(model):
+        if downstream.isdisjoint(map(id, node.inputs)):
+            if not getattr(node.operation, "trainable_weights", None):
+                continue
+            layers.add(id(node.operation))
+        downstream.update(map(id, node.outputs))
+    return layers
 
 
 def _takes_norm(kernels: NativeKernels | None, training: bool, layer: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, Container, Optional, Sequence
 
 import tensorflow as tf
 
@@ -58,11 +58,16 @@ def is_plain_convolution(layer: Any) -> bool:
     return understands(layer, layers.Conv2D, _CONVOLUTION) and layer.built
 
 
-def native_call(layer: Any, kernels: NativeKernels) -> NativeCall | None:
+def native_call(
+    layer: Any, kernels: NativeKernels, first: Container[int] = ()
+) -> NativeCall | None:
+    """`first` has the ids of layers before which nothing is trained."""
     if not kernels.takes(layer.compute_dtype) or layer.dtype != "float32":
         return None
     if is_plain_convolution(layer) and not _is_better_in_bfloat16(layer):
-        convolve = partial(window_ops.convolve, trainable=layer.trainable)
+        convolve = partial(
+            window_ops.convolve, needs_both=layer.trainable and id(layer) not in first
+        )
         return partial(_convolve, kernels, layer, convolve, lambda: layer.kernel)
     if understands(layer, layers.DepthwiseConv2D, _DEPTHWISE) and layer.built:
         kernel = partial(getattr, layer, keras_api.DEPTHWISE_KERNEL)

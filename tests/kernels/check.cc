@@ -210,8 +210,9 @@ int main(int, char** arguments) {
     check_pooling({images, own, pooled(one_of({1, 2, 3, 7})), pooled(one_of({1, 2, 3, 7}))});
     check_batch_norm({pick(1, 600), own}, number % 6, pick(0, 1), pick(0, 1));
   }
-  // A filter too wide to be kept transformed, and a product too deep for one step.
+  // A filter too wide to be kept transformed, a product too deep for one step, gathered patches.
   check_convolution({{4, 263, {7, 7, 3, 1, 1}, {8, 8, 3, 1, 1}}, 277}, false);
   check_convolution({{2, 531, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 519}, false);
+  check_convolution({{2, 512, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 70}, false);
   std::printf("%d cases agree in vectors of %d.\n", number, LANES);
 }

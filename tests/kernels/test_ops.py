@@ -104,6 +104,7 @@ def check_convolution(rng, shape, outputs, size, stride, padding, dtype="float32
         pytest.param((2, 38, 37, 3), 64, 7, 2, (3, 3, 3, 3), id="stem"),
         pytest.param((2, 9, 9, 20), 7, (1, 7), (2, 1), "SAME", id="oblong"),
         pytest.param((2, 14, 14, 600), 208, 1, 1, "SAME", id="pointwise"),
+        pytest.param((2, 12, 11, 512), 70, 1, 1, "SAME", id="rows that share a cache set"),
         pytest.param((2, 8, 7, 64), 128, 1, 2, "SAME", id="projection"),
         pytest.param((2, 40, 30, 144), None, 3, 1, "SAME", id="depthwise"),
         pytest.param((3, 8, 9, 37), None, 5, 2, (1, 2, 2, 2), id="depthwise with a stride"),

@@ -156,6 +156,23 @@ def test_filters_are_prepared_once_an_update(cli, monkeypatch):
     assert (calls["NativePrepareFilter"], calls["NativeConvolve"]) == ("14", "28")
 
 
+def test_no_gradient_is_computed_for_what_frozen_layers_give():
+    x = images = keras.Input((8, 8, 8))
+    for trainable in (False, True, True):
+        x = keras.layers.Conv2D(8, 3, use_bias=False, trainable=trainable)(x)
+    model = accelerated(keras.Model(images, x), binding.open_kernels("native", 1), training=True)
+
+    @tf.function
+    def gradients():
+        return tf.gradients(model(tf.ones((2, 8, 8, 8))), variables)
+
+    variables = [keras_api.tf_variable(x) for x in model.trainable_weights]
+    ops = [x.op for x in gradients.get_concrete_function().outputs]
+    while ops[0].type != "NativeConvolveBackward":
+        ops = [op.inputs[0].op for op in ops]
+    assert [op.get_attr("input_gradient") for op in ops] == [False, True]
+
+
 @needs_keras_3
 def test_recalibration_and_predict_run_on_the_kernels_and_agree_with_tensorflows(cli, native_calls):
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recalibrate_batches": 3}
