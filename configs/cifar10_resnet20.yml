@@ -1,5 +1,4 @@
 # ResNet-20 on CIFAR-10, with crop and flip.
-# Measured on two Zen 3 cores: 91.83% in 52 min.
 dataset: cifar10
 model-name: cifar_resnet20
 # Standardizing each image would count the crop's black border, which test images lack.

@@ -1,5 +1,4 @@
 # ResNet-20 on Fashion-MNIST.
-# Measured on two Zen 3 cores, with TensorFlow's kernels: 93.02% in 10 min.
 extends: cifar10_resnet20
 dataset: fashion_mnist
 pixel-norm: null

@@ -1,5 +1,4 @@
 # A small spiking ResNet on Fashion-MNIST.
-# Measured on two Zen 3 cores: 91.87% in 14 min.
 extends: fashion_mnist
 model-name: spiking_resnet
 spiking-params: {widths: [24, 48, 96], blocks: 1, time_steps: 2}

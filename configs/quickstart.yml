@@ -1,5 +1,4 @@
 # A small network on the embedded sample of Fashion-MNIST.
-# Measured on two Zen 3 cores, with TensorFlow's kernels: 89.1% in 21 s.
 dataset: fashion_mnist_sample
 model-name: toy_model_bn
 num-epochs: 12

@@ -45,11 +45,14 @@ def accelerated(
         run = norm_ops.normalize_by_batch if by_batch else norm_ops.normalize_by_statistics
         return run(kernels, layer, images, shortcuts, activation)
 
-    result, call_of = model, partial(native_call, kernels=kernels, first=_first_trained(model))
+    def call_of(layer: Any) -> NativeCall | None:
+        return native_call(layer, kernels, first) if kernels else None
+
+    result, first = model, _first_trained(model)
     if fuse and kernels:
         result = fused(model, takes_norm, normalize, call_of)
     for layer in all_layers(model):
-        native = kernels and call_of(layer)
+        native = call_of(layer)
         if takes_norm(layer):
             override_call(layer, partial(_normalize_alone, partial(normalize, layer)))
         elif native:
