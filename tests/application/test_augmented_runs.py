@@ -70,7 +70,8 @@ def test_a_global_batch_of_one_image_still_mixes(updates_per_epoch):
 
 
 def test_each_transform_has_a_stream_of_its_own():
-    numbers = [x.stream.number for x in TRANSFORMS if x.stream is not GEOMETRY]
+    transforms = [*(kind() for kind in TRANSFORMS), Flip(alternate_flips=True)]
+    numbers = [x.stream.number for x in transforms if x.stream is not GEOMETRY]
     assert len({GEOMETRY.number, *numbers}) == 1 + len(numbers)
 
 

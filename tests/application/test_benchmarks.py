@@ -5,6 +5,7 @@ import argparse
 import pytest
 
 from benchmarks import speed, speed_report
+from ipu_train.compat import keras
 from ipu_train.model.architecture import build_model
 from ipu_train.normalization.carriers import carrier_of
 
@@ -31,8 +32,11 @@ def test_pytorchs_networks_have_our_weights(case):
     pytest.importorskip("torch")
     from benchmarks import pytorch_networks
 
-    side = case.image_size
-    model = build_model(case.model_name, (side, side, 3), 10 if side == 32 else 1000)
+    shape, classes = (case.image_size, case.image_size, 3), 10 if case.image_size == 32 else 1000
+    if case.network == "mobilenet_v2":
+        model = keras.applications.MobileNetV2(shape, weights=None, classes=classes)
+    else:
+        model = build_model(case.model_name, shape, classes)
     ours = [x for x in model.trainable_weights if not carrier_of(x)]
     theirs = [x for x in getattr(pytorch_networks, case.network)().parameters() if x.requires_grad]
     assert sorted(sorted(x.shape) for x in ours) == sorted(sorted(x.shape) for x in theirs)
