@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping, Tuple
+from typing import Any, Dict, Iterator, Mapping, NoReturn, Tuple
 
 import tensorflow as tf
 
@@ -78,6 +78,17 @@ def shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
 @functools.lru_cache(maxsize=None)
 def _load(library: Path) -> Any:
     try:
-        return tf.load_op_library(str(library))
+        module = tf.load_op_library(str(library))
     except tf.errors.OpError as error:
         raise build.BuildError(error.message) from None
+    for op in dir(module):
+        if op.startswith("Native") and op.endswith(("Backward", "SumPixels")):
+            tf.RegisterGradient(op)(_refuse_second_order)
+    return module
+
+
+def _refuse_second_order(*_: Any) -> NoReturn:
+    raise UserError(
+        "The model takes the gradient of a gradient, which our CPU kernels do not have. "
+        "Give --cpu-kernels tensorflow."
+    )

@@ -81,6 +81,7 @@ def _normalize(
         kept = [y if activation in _FROM_OUTPUT else z for z in added if activation != "linear"]
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            dy = tf.convert_to_tensor(dy)  # A gather's gradient is sparse.
             dx, dgamma, dbeta, passed = kernels.run(
                 "NormalizeBackward", x.dtype, x=source, dy=dy, kept=kept, frozen=frozen, **arguments
             )

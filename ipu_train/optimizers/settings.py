@@ -10,6 +10,7 @@ from ipu_train.config.values import Choice, ListOf, boolean, check_keys, mapping
 from ipu_train.errors import UserError
 from ipu_train.optimizers.rules import RULES
 
+_PLAIN_SGD = {"momentum": 0.0}
 _SCHEDULE_KEYS = {
     "const": ("initial_learning_rate",),
     "cosine": ("initial_learning_rate", "epochs_to_total_decay"),
@@ -40,7 +41,7 @@ class OptimizerSettings:
 
     optimizer: str = option("sgd", Choice(*RULES), "The update rule.")
     optimizer_params: dict[str, Any] = option(
-        {"momentum": 0.0},
+        _PLAIN_SGD,
         mapping(**{key: x for rule in RULES.values() for key, x in rule.parameters.items()}),
         "The update rule's parameters. The keys of each rule are these. "
         + "; ".join(f"{name}: {', '.join(rule.parameters)}" for name, rule in RULES.items())
@@ -76,6 +77,9 @@ class OptimizerSettings:
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
         if "optimizer" in given:
             _keep_keys(values, "optimizer-params", RULES[given["optimizer"]].parameters)
+            # Muon needs momentum, so its own default beats the option's.
+            if given["optimizer"] == "muon" and values["optimizer-params"] == _PLAIN_SGD:
+                values["optimizer-params"] = {}
 
     def check(self) -> None:
         taken = RULES[self.optimizer].parameters

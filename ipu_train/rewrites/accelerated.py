@@ -33,7 +33,13 @@ def accelerated(
     For `training`, it takes deferred batch norms. Otherwise it takes stock ones, whose weights get
     no gradients. Without `kernels`, it only steers clear of a fault in oneDNN.
     """
-    takes_norm = partial(_takes_norm, kernels, training)
+    trained = set(map(id, model.trainable_weights if training else ()))
+
+    def takes_norm(layer: Any) -> bool:
+        if not _takes_norm(kernels, training, layer):
+            return False
+        # The kernel for a frozen norm has no gradient for a weight that was thawed on its own.
+        return layer.trainable or trained.isdisjoint(map(id, layer.weights))
 
     def normalize(
         layer: Any, mode: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], activation: str

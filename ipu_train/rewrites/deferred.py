@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ipu_train.compat import all_layers, become, keras
+from ipu_train.compat import all_layers, become, keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.normalization.batch_norm import BatchNormIPU, is_stock_batch_norm
 from ipu_train.rewrites.copying import Converter, Layer, StockBatchNorm
@@ -52,8 +52,10 @@ def replace_norm(layer: Layer, replacement: Layer) -> None:
     replacement.build(tuple(lengths.get(a, lengths.get(a - rank)) for a in range(rank)))
     for name in ("gamma", "beta", "moving_mean", "moving_variance"):
         if getattr(replacement, name) is not None:
-            target = getattr(replacement, name)
-            target.assign(getattr(layer, name).numpy().astype(target.numpy().dtype))
+            source, target = getattr(layer, name), getattr(replacement, name)
+            target.assign(source.numpy().astype(target.numpy().dtype))
+            if name in ("gamma", "beta"):
+                keras_api.copy_trainable_flag(source, target)
     become(layer, replacement)
 
 

@@ -17,27 +17,38 @@ _PADDING = {"padding": anything, "data_format": equals("channels_last")}
 
 
 class FusedNorm(keras.layers.Layer):
-    """Takes the norm's input, and then any shortcut. `last` is the activation's layer, or None.
+    """Takes the norm's input, and then any shortcut. `add` and `last` are the layers of the sum and
+    of the activation, or None.
 
     `normalize(norm, training, images, shortcuts, activation)` gives None in a mode that it cannot
     run.
     """
 
-    def __init__(self, norm: Any, last: Any, normalize: Callable[..., Any]) -> None:
+    def __init__(self, norm: Any, add: Any, last: Any, normalize: Callable[..., Any]) -> None:
         super().__init__(name=norm.name, dtype=norm.dtype_policy)
         self.norm = norm
+        self.add = add
         self.last = last
         self.activation = "linear" if last is None else activation_of(last)
         self.normalize = normalize
         self.built = True
 
-    def call(self, inputs: Sequence[tf.Tensor], training: Any = None) -> tf.Tensor:
+    def call(
+        self, inputs: Sequence[tf.Tensor], training: Any = None, mask: Any = None
+    ) -> tf.Tensor:
         images, *shortcuts = inputs
-        outputs = self.normalize(self.norm, training, images, shortcuts, self.activation)
-        if outputs is not None:
-            return outputs
-        outputs = tf.add_n([self.norm(images, training=training), *shortcuts])
+        # The symbolic graph need not show a mask, or a shortcut that all images share.
+        is_masked = any(x is not None for x in tf.nest.flatten(mask))
+        if not is_masked and all(tuple(x.shape) == tuple(images.shape) for x in shortcuts):
+            outputs = self.normalize(self.norm, training, images, shortcuts, self.activation)
+            if outputs is not None:
+                return outputs
+        outputs = self.norm(images, training=training)
+        outputs = outputs if self.add is None else self.add([outputs, *shortcuts])
         return outputs if self.last is None else self.last(outputs)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        """Where there is one, the layers inside have put it on the output."""
 
     def compute_output_shape(self, input_shape: Sequence[Any]) -> Any:
         return input_shape[0]
@@ -87,14 +98,14 @@ def fused(
     for node in filter(is_plain_call, nodes):
         if calls[id(node.operation)] == 1 and takes_norm(node.operation):
             chain, inputs, following = [node], list(node.inputs), follower(node)
+            add = last = None
             if following and _adds_a_shortcut(following):
                 inputs += [x for x in following.inputs if x is not node.outputs[0]]
-                chain, following = [node, following], follower(following)
-            last = None
+                chain, add, following = [node, following], following.operation, follower(following)
             if following and activation_of(following.operation):
                 chain, last = [*chain, following], following.operation
             if len(chain) > 1:
-                replace(chain, FusedNorm(node.operation, last, normalize), inputs)
+                replace(chain, FusedNorm(node.operation, add, last, normalize), inputs)
         elif understands(node.operation, keras.layers.ZeroPadding2D, _PADDING):
             following = follower(node)
             if following and calls[id(following.operation)] == 1 and _has_fixed_size(node):
@@ -111,7 +122,8 @@ def fused(
 def _adds_a_shortcut(node: Node) -> bool:
     shapes = {tuple(x.shape[1:]) for x in node.inputs}
     is_sum = understands(node.operation, keras.layers.Add, {})
-    return is_sum and len(node.inputs) == 2 and len(shapes) == 1
+    # A constant operand is no input.
+    return is_sum and len(tf.nest.flatten(node.args)) == len(node.inputs) == 2 and len(shapes) == 1
 
 
 def _has_fixed_size(node: Node) -> bool:

@@ -63,6 +63,8 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
             log.warning("--profile has no effect, since there is no update to take.")
         if state.finished_summary is not None:
             log.info("%s is finished already.", directory.path)
+            if settings.scoring.tta and "validation_tta_accuracy" not in state.finished_summary:
+                log.warning("It was scored without --tta. ipu-train evaluate takes that flag too.")
             return state.finished_summary, directory.path
         if not trains:
             return validate_only(settings, runtime, finder, directory, state.run_id), directory.path

@@ -204,6 +204,10 @@ def test_another_optimizer_keeps_only_the_parameters_it_takes(cli):
     assert cli.options("--optimizer", "rmsprop")["optimizer-params"] == {"momentum": 0.9}
 
 
+def test_muon_does_not_inherit_the_default_of_no_momentum(cli):
+    assert cli.options("--dataset", "cifar10", "--optimizer", "muon")["optimizer-params"] == {}
+
+
 BOMB = (
     "wandb-tags: [&0 [x, x], " + ", ".join(f"&{n + 1} [*{n}, *{n}, *{n}]" for n in range(25)) + "]"
 )

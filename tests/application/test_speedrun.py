@@ -178,3 +178,8 @@ def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
     assert "validation_tta_accuracy" not in run.evaluate(tta=False)
     for text in (outcome.out, Path("run/report.html").read_text("utf-8")):
         assert "test-time augmentation" in text
+
+
+def test_a_finished_run_says_how_to_get_its_tta_score(cli):
+    cli.train(num_epochs=1)
+    assert "ipu-train evaluate takes that flag" in cli.train(num_epochs=1, tta=True).err

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras, keras_api
+from ipu_train.errors import UserError
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.model.weights import named_variables
 from ipu_train.normalization.batch_norm import BatchNormIPU
@@ -217,6 +218,83 @@ def test_padding_and_activations_fuse_and_give_stock_results(kernels, make, fuse
     assert [type(x) for x in fast.layers[2:4]] == [FusedPadding, FusedNorm]
     assert fast.layers[3].activation == fused_as
     assert_same(results(run(fast, True), trained_variables(model), images), expected)
+
+
+class Shared(layers.Layer):
+    """One image for the whole batch, as a position embedding is."""
+
+    def call(self, x):
+        return tf.constant(varied((1, *x.shape[1:]), 4), x.dtype)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class Reversed(layers.Layer):
+    """Its gradient is sparse."""
+
+    def call(self, x):
+        return tf.gather(x, tf.range(tf.shape(x)[0])[::-1])
+
+
+def norm(x):
+    return layers.BatchNormalization(name="norm")(x)
+
+
+def with_constant(x):
+    constant = tf.constant(varied((1, *x.shape[1:]), 4), x.dtype)
+    return layers.ReLU()(layers.Add()([norm(x), x, constant]))
+
+
+def masked(x):
+    x = layers.ReLU()(norm(layers.Masking()(layers.ZeroPadding2D(2)(x))))
+    return layers.ReLU()(layers.BatchNormalization(name="second")(x))
+
+
+def with_flags(x, **flags):
+    layer = layers.BatchNormalization(name="norm", trainable=flags.pop("layer"))
+    x = layers.ReLU()(layer(x))
+    for name, flag in flags.items():
+        getattr(layer, name).trainable = flag
+    return x
+
+
+ODD_NORMS = {
+    "constant": pytest.param(with_constant, marks=needs_keras_3),
+    "masked": pytest.param(masked, marks=needs_keras_3),
+    "shared": lambda x: layers.ReLU()(layers.Add()([norm(x), Shared()(x)])),
+    "sparse": lambda x: Reversed()(layers.Add()([norm(x), x])),
+    "thawed": pytest.param(lambda x: with_flags(x, layer=False, gamma=True), marks=needs_keras_3),
+    "fixed": pytest.param(lambda x: with_flags(x, layer=True, gamma=False), marks=needs_keras_3),
+}
+
+
+@pytest.mark.parametrize("body", ODD_NORMS.values(), ids=ODD_NORMS)
+def test_a_norm_in_an_odd_place_gives_stock_results(kernels, body):
+    def network():
+        inputs = keras.Input(INPUT_SHAPE)
+        model = keras.Model(inputs, body(layers.Conv2D(8, 1, name="conv")(inputs)))
+        model.set_weights([np.abs(varied(w.shape, 3)) / 5 for w in model.weights])
+        return model
+
+    with floats("float64"):
+        oracle = network()
+        expected = results(run(oracle, True), trained_variables(oracle), np.float64(IMAGES))
+    model = deferred(network())
+    assert trained_variables(model).keys() == trained_variables(oracle).keys()
+    fast = accelerated(model, kernels, training=True)
+    assert_same(results(run(fast, True), trained_variables(model)), expected)
+
+
+def test_a_gradient_of_a_gradient_is_refused_with_the_remedy(kernels):
+    model = accelerated(deferred(block()), kernels, training=True)
+    images = tf.constant(varied((2, 6, 6, 16)))
+    with tf.GradientTape() as outer, tf.GradientTape() as inner:
+        outer.watch(images)
+        inner.watch(images)
+        penalty = inner.gradient(model(images, training=True), images) ** 2
+    with pytest.raises(UserError, match="--cpu-kernels tensorflow"):
+        outer.gradient(penalty, images)
 
 
 def test_the_kernels_reach_into_a_subclassed_model(kernels):
