@@ -29,7 +29,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Predictor:
-    def __init__(self, trained: TrainedModel, cpu_kernels: str) -> None:
+    def __init__(self, trained: TrainedModel, cpu_kernels: str = "auto") -> None:
         self._architecture = trained.architecture
         on_gpu = bool(tf.config.get_visible_devices("GPU"))
         kernels = None if on_gpu else open_kernels(cpu_kernels, usable_cores())
