@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import keras as _keras_package
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
 KERAS_3 = not _keras_package.__version__.startswith("2.")
 
@@ -22,6 +23,22 @@ if keras.backend.backend() != "tensorflow":
 
 # Keras's functions that compile a loaded model, and what they call it.
 _LOADERS = {"compile_from_config": "self", "load_model_from_hdf5": "model", "load": "model"}
+
+
+@contextlib.contextmanager
+def releasing_gradients() -> Iterator[None]:
+    """Afterwards, no gradient can be taken of the graphs that were traced meanwhile.
+
+    TensorFlow keeps each traced `custom_gradient` for ever, and with it the graph and its weights.
+    """
+    registry = ops._gradient_registry._registry
+    before = set(registry)
+    try:
+        yield
+    finally:
+        for name in set(registry) - before:
+            if name.startswith("CustomGradient-"):
+                del registry[name]
 
 
 def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:

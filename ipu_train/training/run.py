@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ipu_train.compat import releasing_gradients
 from ipu_train.files import write_text
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.data_record import DataRecord
@@ -39,6 +40,7 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
     cluster, finder = runtime.cluster, DataFinder(settings.data, settings.scoring.validation)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(cluster))
+        stack.enter_context(releasing_gradients())
 
         from_data = sized_options(settings)
         if from_data:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from ipu_train.compat import releasing_gradients
 from ipu_train.data import holdout
 from ipu_train.data.loading import absolute_paths, data_folder, load_data, make_ready
 from ipu_train.data.overview import overview
@@ -52,7 +53,7 @@ def score_run(
     )
     for warning in warnings:
         log.warning("%s", warning)
-    with explained_failures(runtime.cluster):
+    with explained_failures(runtime.cluster), releasing_gradients():
         views = views_for(settings)
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation, views)
     if evaluation is None:

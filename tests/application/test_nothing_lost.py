@@ -179,9 +179,14 @@ def test_a_cached_kernel_library_that_is_cut_short_is_rebuilt(tmp_path, monkeypa
     cut = tmp_path / "ipu-train" / whole.name
     cut.parent.mkdir()
     cut.write_bytes(whole.read_bytes()[:9999])
-    monkeypatch.setattr(
-        build, "_run", lambda _, out: Path(out).write_bytes(whole.read_bytes()[:-32])
-    )
+    run = build._run
+
+    def compile_at_once(command):
+        if "-o" not in command:
+            return run(command)
+        Path(command[-1]).write_bytes(whole.read_bytes()[:-32])
+
+    monkeypatch.setattr(build, "_run", compile_at_once)
     assert build.library().read_bytes() == whole.read_bytes()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 from pathlib import Path
@@ -91,3 +92,12 @@ def test_mistakes_raise_user_error(cli, call, phrase):
     with pytest.raises(ipu_train.UserError, match=phrase):
         call()
     assert not os.listdir()
+
+
+def test_a_finished_run_leaves_no_graph_in_memory(cli):
+    def graphs_after_a_run(name):
+        train(run_dir=name, num_epochs=1, validation=True).evaluate()
+        gc.collect()
+        return sum(issubclass(type(x), tf.Graph) for x in gc.get_objects())
+
+    assert graphs_after_a_run("first") >= graphs_after_a_run("second")

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import ipu_train
 from ipu_train.compat import keras, keras_api
+from ipu_train.data.sources import mnist
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.model.families.speedrun import whitening
@@ -164,16 +165,22 @@ def test_the_views_are_averaged_whatever_the_batches_that_come_back(mirrors):
 
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
-    *_, images, labels = write_mnist(Path("data"), test=777)
+    *_, images, _ = write_mnist(Path("data"), test=777)
     options = {"dataset": "mnist", "dataset_path": "data", "image_size": 28, "flip": flip}
-    outcome = cli.train(**options, validation=True, tta=True, recalibrate_batches=4)
-    run, images = ipu_train.load_run("run"), images[..., None]
+    options.update(num_epochs=1, recalibrate_batches=4)
+    # The test images are labelled as this same model classifies them with TTA.
+    cli.train(**options, run_dir="first")
+    first, images = ipu_train.load_run("first"), images[..., None]
+    labels = tta_logits(first.keras_model(), images, flip).argmax(1)
+    file = Path("data", mnist.FILES[-1])
+    file.write_bytes(file.read_bytes()[:8] + np.uint8(labels).tobytes())
+    outcome = cli.train(**options, validation=True, tta=True)
+    run = ipu_train.load_run("run")
     plain = np.mean(run.predict(images).argmax(1) == labels)
-    expected = np.mean(tta_logits(run.keras_model(), images, flip).argmax(1) == labels)
-    assert plain != expected
+    assert plain < 1
     for scores in (summary(), events()[-1], run.evaluate()):
         assert scores["validation_accuracy"] == plain
-        assert scores["validation_tta_accuracy"] == expected
+        assert scores["validation_tta_accuracy"] == 1
     assert "validation_tta_accuracy" in events()[0]
     assert "validation_tta_accuracy" not in run.evaluate(tta=False)
     for text in (outcome.out, Path("run/report.html").read_text("utf-8")):

@@ -176,6 +176,7 @@ def test_no_gradient_is_computed_for_what_frozen_layers_give():
 @needs_keras_3
 def test_recalibration_and_predict_run_on_the_kernels_and_agree_with_tensorflows(cli, native_calls):
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recalibrate_batches": 3}
+    options["learning_rate"] = 0  # Or a ReLU's kink could part the two runs before they end.
     images = np.random.default_rng(0).integers(0, 256, (40, 12, 12), np.uint8)
     cli.train(**options, cpu_kernels="tensorflow", run_dir="stock")
     expected = ipu_train.load_run("stock").predict(images)
