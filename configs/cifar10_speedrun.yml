@@ -3,7 +3,7 @@ dataset: cifar10
 model-name: speedrun
 pixel-norm: imagenet
 precision: "32.32"
-num-epochs: 8
+num-epochs: 9
 micro-batch-size: 125
 global-batch-size: 1000
 norm-layer: {name: custom_batch_norm, momentum: 0.6}
@@ -23,4 +23,4 @@ alternate-flips: true
 crop-padding: 2
 crop-fill: reflect
 tta: true
-ckpts-per-epoch: 1/8
+ckpts-per-epoch: 1/9
