@@ -8,7 +8,7 @@ from typing import Any, Callable, Container, Optional, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
-from ipu_train.cpu import cpu_flags, has_bfloat16
+from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import NativeKernels
 from ipu_train.kernels.window_ops import Window
@@ -104,9 +104,8 @@ def _name_of(function: Any) -> str | None:
 def _is_better_in_bfloat16(layer: Any) -> bool:
     if layer.compute_dtype != "bfloat16" or not has_bfloat16():
         return False
-    # Winograd's method saves more than AVX-512's bfloat16 does, but not more than AMX.
-    is_winograd = (tuple(layer.kernel_size), tuple(layer.strides)) == ((3, 3), (1, 1))
-    if is_winograd and "amx_bf16" not in cpu_flags():
+    # Winograd's method saves more than oneDNN gains from bfloat16, even with AMX.
+    if (tuple(layer.kernel_size), tuple(layer.strides)) == ((3, 3), (1, 1)):
         return False
     return min(layer.kernel.shape[2:]) > _WIDEST_AGAINST_BFLOAT16
 
