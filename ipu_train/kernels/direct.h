@@ -94,10 +94,28 @@ inline Operand patches_of(const Convolution& conv, const Element* x, Index first
   return spare;
 }
 
+// With a small filter, writing `c` takes longer than computing it. So it is written in the order of
+// memory, a few rows at a time, while the next rows are fetched.
+inline void multiply_by_small_filter(Matrix c, Operand start, Operand a, Index count,
+                                     const Packed<float>& b, Index first_row, Index depth,
+                                     Upcoming& later) {
+  constexpr Index kRows = 2 * kBlockRows;
+  for (Index i = 0; i < count; i += kRows) {
+    const Index rows = std::min(kRows, count - i), next_rows = std::min(kRows, count - i - rows);
+    Upcoming upcoming(&later);
+    if (next_rows) upcoming.add(c.at(i + rows), (next_rows - 1) * c.row_stride + b.columns);
+    for (Index j = 0; j < b.columns; j += kPanel)
+      multiply_panel({c.from(i, j), start.from(i, j), a.from(i, 0), b.panel(first_row, j), rows,
+                      std::min(kPanel, b.columns - j), depth}, upcoming);
+  }
+}
+
 // c [count, columns] = start + a [count, depth] times `depth` rows of `b` from `first_row`.
 inline void multiply_by_filter(Matrix c, Operand start, Operand a, Index count,
                                const Packed<float>& b, Index first_row, Index depth,
                                Upcoming& later) {
+  if (b.floats() <= kCachedFilter && b.columns > kPanel && depth <= kDepth)
+    return multiply_by_small_filter(c, start, a, count, b, first_row, depth, later);
   const Index step = even_block(depth, kDepth, 1);
   for (Index j = 0; j < b.columns; j += kPanel)
     for (Index k = 0; k < depth; k += step) {

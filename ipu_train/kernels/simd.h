@@ -155,11 +155,14 @@ INLINE void fetch_ahead(const T* data, Index at, Index size) {
   __builtin_prefetch(data + std::min(at + 64 * kLine, size - 1));
 }
 
+// The two must not overlap.
 template <class Target, class Source>
 INLINE void copy(Target* target, const Source* source, Index count) {
-  for_each_vector(count, [=](Index at, auto span) INLINED {
-    store(target + at, load(source + at, span), span);
-  });
+  if (count < kLanes) return store(target, load(source, Part{count}), Part{count});
+  // Copying some values twice is quicker than copying a part of a vector.
+  const Index last = count - kLanes;
+  for (Index at = 0; at < last; at += kLanes) store(target + at, load(source + at));
+  store(target + last, load(source + last));
 }
 
 template <class Source>
