@@ -101,7 +101,9 @@ void check_convolution(const Convolution& conv, bool is_depthwise) {
   const float* added = has_bias ? bias.values.data() : nullptr;
   if (is_depthwise) {
     depthwise::forward(conv, x, w, added, y, resources);
-    depthwise::backward(conv, x, w, dy, dx, dw, resources);
+    const bool in_place = pick(0, 1);
+    if (in_place) dx = x;
+    depthwise::backward(conv, in_place ? dx : x, w, dy, dx, dw, resources);
   } else {
     convolution::forward(conv, x, prepared(Filter::kForward), added, y, resources);
     const Filter filter = prepared(Filter::kBackward);
@@ -201,12 +203,14 @@ int main(int, char** arguments) {
     const auto any_axis = [] { return some_axis(pick(1, 4), pick(1, 3), 2, 12); };
     const auto winograds = [] { return some_axis(3, 1, 3, 14); };
     const auto plain = [] { return some_axis(1, 1, 0, 12); };
+    const auto kept = [](Index length) { return Axis{length, length, 3, 1, 1}; };
     const auto pooled = [](Index size) { return some_axis(size, pick(1, 3), size - 1, 12); };
     const Index images = pick(1, 6), own = channels();
     check_convolution({{images, own, any_axis(), any_axis()}, channels()}, false);
     check_convolution({{images, own, winograds(), winograds()}, channels()}, false);
     check_convolution({{images, own, plain(), plain()}, channels()}, false);
     check_convolution({{images, own, any_axis(), any_axis()}, own}, true);
+    check_convolution({{images, own, kept(pick(1, 12)), kept(pick(1, 12))}, own}, true);
     check_pooling({images, own, pooled(one_of({1, 2, 3, 7})), pooled(one_of({1, 2, 3, 7}))});
     check_batch_norm({pick(1, 600), own}, number % 6, pick(0, 1), pick(0, 1));
   }

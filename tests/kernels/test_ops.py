@@ -107,6 +107,9 @@ def check_convolution(rng, shape, outputs, size, stride, padding, dtype="float32
         pytest.param((2, 12, 11, 512), 70, 1, 1, "SAME", id="rows that share a cache set"),
         pytest.param((2, 8, 7, 64), 128, 1, 2, "SAME", id="projection"),
         pytest.param((2, 40, 30, 144), None, 3, 1, "SAME", id="depthwise"),
+        pytest.param((4, 5, 1, 37), None, 3, 1, "SAME", id="depthwise on one column"),
+        pytest.param((4, 1, 5, 37), None, 3, 1, "SAME", id="depthwise on one row"),
+        pytest.param((2, 6, 7, 24), None, 3, 1, (0, 2, 1, 1), id="depthwise off centre"),
         pytest.param((3, 8, 9, 37), None, 5, 2, (1, 2, 2, 2), id="depthwise with a stride"),
     ],
 )
