@@ -67,7 +67,7 @@ CASES = (
     Case("resnet50", "ResNet-50", "resnet50", 224, 4, 16, 4),
     Case("mobilenet_v2", "MobileNetV2", "keras:MobileNetV2", 128, 16, 64, 10),
 )
-SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", 32, 125, 1000, 3)
+SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", 32, 125, 1000, 10)
 
 
 def compare(case: Case, dataset_path: str | None, repeats: int) -> Result:
