@@ -37,15 +37,17 @@ class TrainingStream:
         """Cuts each global batch into micro-batches of `size`, and yields those in `slots`."""
         return self._unbuffered(size, slots, first_update).prefetch(2)
 
-    def numbered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
-        """As `micro_batches`, each led by its number in the run, which no layout changes."""
+    def numbered(self, size: int, slots: Sequence[int], updates: range) -> tf.data.Dataset:
+        """Those of `updates`, each led by its number in the run, which no layout changes."""
         per_update = self.global_batch_size // size
 
         def number(taken: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             slot = tf.gather(tf.constant(list(slots), tf.int64), taken % len(slots))
-            return ((first_update + taken // len(slots)) * per_update + slot, *batch)
+            return ((updates.start + taken // len(slots)) * per_update + slot, *batch)
 
-        return self._unbuffered(size, slots, first_update).enumerate().map(number).prefetch(2)
+        # Without an end, prefetching would shuffle an epoch that never comes.
+        batches = self._unbuffered(size, slots, updates.start).take(len(updates) * len(slots))
+        return batches.enumerate().map(number).prefetch(2)
 
     def undistorted(self) -> TrainingStream:
         """The same examples, crops and flips, as images like those that inference sees."""

@@ -38,6 +38,12 @@ def test_a_position_holds_the_same_image_however_the_batch_is_cut_or_resumed():
     assert (cut_images.reshape(3, 4, 6, 6, 3) == images[4:, positions]).all()
 
 
+def test_a_lane_gets_the_micro_batches_of_its_updates_and_no_more():
+    numbers, _, labels = take(stream().numbered(2, [1, 3], range(2, 5)), 100)
+    assert numbers.tolist() == [9, 11, 13, 15, 17, 19]
+    assert (labels == take(stream().micro_batches(2, range(4)), 20)[1][numbers]).all()
+
+
 def test_each_epoch_and_seed_has_its_own_order_without_repeats():
     first, second = take(stream().micro_batches(8, [0]), 6)[1].reshape(2, 24).tolist()
     other = take(stream(seed=4).micro_batches(8, [0]), 3)[1].ravel().tolist()
@@ -86,7 +92,7 @@ def test_no_pipeline_starts_the_autotuner():
     untuned = tf.data.Options()
     keras_api.disable_autotuning(untuned)
     assert untuned != tf.data.Options()
-    assert stream().numbered(2, [0], 0).options() == untuned
+    assert stream().numbered(2, [0], range(1)).options() == untuned
     assert plain_batches(stream().split, PREPROCESSING, np.arange(4), 2).options() == untuned
 
 

@@ -70,7 +70,7 @@ class PortableRuntime(Runtime):
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
     ) -> None:
-        take_update = self._compile_update(stream, updates.start)
+        take_update = self._compile_update(stream, updates)
         for update in updates:
             if not listener(Progress(update + 1, *take_update().numpy().tolist())):
                 return
@@ -139,7 +139,7 @@ class PortableRuntime(Runtime):
     def _weight_rounding(self) -> str:
         return "nearest" if self.settings.numerics.stochastic_rounding == "OFF" else "stochastic"
 
-    def _compile_update(self, stream: TrainingStream, first_update: int) -> Callable[[], tf.Tensor]:
+    def _compile_update(self, stream: TrainingStream, updates: range) -> Callable[[], tf.Tensor]:
         layout, batch = self.layout, self.layout.batch
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
@@ -147,7 +147,7 @@ class PortableRuntime(Runtime):
         packing = Packing([[1 + len(objective.METRICS)], *(v.shape for v in variables)])
         lanes_by_replica = [
             [
-                (iter(stream.numbered(batch.micro_batch_size, slots, first_update)), len(slots))
+                (iter(stream.numbered(batch.micro_batch_size, slots, updates)), len(slots))
                 for slots in (layout.slots(replica, lane) for lane in range(layout.lanes))
             ]
             for replica in range(first_replica, first_replica + local_replicas)
