@@ -63,9 +63,9 @@ class Case:
 
 CASES = (
     Case("cifar_resnet20", "ResNet-20", "cifar_resnet20", 32, 32, 128, 40),
-    Case("resnet18", "ResNet-18", "resnet18", 128, 16, 64, 8),
-    Case("resnet50", "ResNet-50", "resnet50", 224, 4, 16, 4),
-    Case("mobilenet_v2", "MobileNetV2", "keras:MobileNetV2", 128, 16, 64, 10),
+    Case("resnet18", "ResNet-18", "resnet18", 128, 16, 64, 12),
+    Case("resnet50", "ResNet-50", "resnet50", 224, 4, 16, 8),
+    Case("mobilenet_v2", "MobileNetV2", "keras:MobileNetV2", 128, 16, 64, 30),
 )
 SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", 32, 125, 1000, 10)
 
