@@ -166,7 +166,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--updates", type=int, help="To time in each round.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1, help="Of cifar10_speedrun.")
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "speed.svg")
+    parser.add_argument(
+        "--chart", type=Path, default=ROOT / "docs" / "speed.svg", help="By default, the docs'."
+    )
     arguments = parser.parse_args()
     if arguments.repeats < 1 or (arguments.updates is not None and arguments.updates < 2):
         parser.error("that leaves nothing to time")

@@ -61,7 +61,7 @@ def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
     axes.set_xlim(0, 1.15 * max(1, *map(max, ratios)))
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(f"Training speed over PyTorch's: median and range. {hardware}.", size=9)
+    figure.supxlabel(f"Speed over eager PyTorch's: median and range. {hardware}.", size=9)
     # Text stays text and names stay the same, which keeps the file small and its diffs short.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -92,6 +92,6 @@ def _verdict(times: OpTimes, pipeline_speed: float) -> str:
     if share <= _TOLERATED_WAIT:
         return f"The input pipeline keeps up. {figures}"
     return (
-        f"The input pipeline does not keep up. {figures}\nSmaller pictures, a faster disk or a "
-        "higher pipeline-num-parallel may help."
+        f"The input pipeline does not keep up. {figures}\nIf no other program is using the cores, "
+        "smaller pictures, a faster disk or a higher pipeline-num-parallel may help."
     )
