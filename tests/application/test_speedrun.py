@@ -178,11 +178,11 @@ def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
     run = ipu_train.load_run("run")
     plain = np.mean(run.predict(images).argmax(1) == labels)
     assert plain < 1
-    for scores in (summary(), events()[-1], run.evaluate()):
+    for scores in (summary(), events()[-1], run.evaluate(device="cpu")):
         assert scores["validation_accuracy"] == plain
         assert scores["validation_tta_accuracy"] == 1
     assert "validation_tta_accuracy" in events()[0]
-    assert "validation_tta_accuracy" not in run.evaluate(tta=False)
+    assert "validation_tta_accuracy" not in run.evaluate(tta=False, device="cpu")
     for text in (outcome.out, Path("run/report.html").read_text("utf-8")):
         assert "test-time augmentation" in text
 
