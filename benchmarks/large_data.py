@@ -41,8 +41,8 @@ def time_scan(folder: str, fingerprints: bool) -> None:
 
     from ipu_train.config.recipes import from_python
     from ipu_train.config.resolve import resolve
-    from ipu_train.data import holdout, pictures
-    from ipu_train.data.folders import scanning
+    from ipu_train.data.images import pictures, scanning
+    from ipu_train.data.inventory import holdout
     from ipu_train.data.loading import load_data
     from ipu_train.data.settings import DataSettings
 

@@ -6,7 +6,7 @@ from typing import Iterator
 
 import numpy as np
 
-from ipu_train.data.holdout import contents_of, hold_out
+from ipu_train.data.inventory.holdout import contents_of, hold_out
 from ipu_train.data.loading import load_data, make_ready, measured_range
 from ipu_train.data.overview import (
     class_counts,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ipu_train.data.pixel_range import PixelRange, range_of, warn_of_lost_levels
+from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources.base import Request
 from ipu_train.data.sources.cifar import CIFAR10

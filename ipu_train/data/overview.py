@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_train.data.holdout import contents_of
+from ipu_train.data.inventory.holdout import contents_of
 from ipu_train.data.splits import ImageData, Split
 from ipu_train.runs.data_record import UNREAD_LABEL
 

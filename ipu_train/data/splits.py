@@ -6,7 +6,7 @@ import abc
 from dataclasses import dataclass, field, replace
 from typing import Mapping, Sequence
 
-from ipu_train.data.pixel_range import Levels, PixelRange
+from ipu_train.data.images.pixel_range import Levels, PixelRange
 from ipu_train.lazy import np, tf
 from ipu_train.runs.data_record import Contents, digest
 

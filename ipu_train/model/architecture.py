@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
-from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import BUILT_IN, spec_of

@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.cpu import usable_cores
-from ipu_train.data.folders.walking import Tree
-from ipu_train.data.image_formats import UnreadableError
-from ipu_train.data.pictures import as_shown, read_picture, report_unreadable
-from ipu_train.data.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
+from ipu_train.data.images.formats import UnreadableError
+from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
+from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
+from ipu_train.data.inventory.walking import Tree
 from ipu_train.errors import UserError
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.evaluation import softmax

@@ -8,7 +8,7 @@ from typing import Iterator
 
 import tensorflow as tf
 
-from ipu_train.data.folders.store import CHANGED_SINCE_CHECK
+from ipu_train.data.images.store import CHANGED_SINCE_CHECK
 from ipu_train.errors import RunError, UserError
 from ipu_train.optimizers.loss_scale import NEVER_FINITE
 from ipu_train.runtime.cluster import Cluster

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
-from ipu_train.data.holdout import contents_of
+from ipu_train.data.inventory.holdout import contents_of
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
 from ipu_train.model.architecture import Architecture

@@ -10,10 +10,10 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ipu_train.config.option import values_of
+from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
 from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import TrainingStream, plain_batches
-from ipu_train.data.pixel_range import PixelRange
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.errors import UserError

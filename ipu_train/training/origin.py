@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.errors import UserError
 from ipu_train.model.starting.reading import read_run, read_weights_file
 from ipu_train.runs import checkpoints

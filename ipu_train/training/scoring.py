@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from ipu_train.compat import releasing_gradients
-from ipu_train.data import holdout
+from ipu_train.data.inventory import holdout
 from ipu_train.data.loading import absolute_paths, data_folder, load_data, make_ready
 from ipu_train.data.overview import overview
 from ipu_train.data.splits import ImageData

@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from ipu_train.data.image_formats import UnreadableError, open_image
-from ipu_train.data.pictures import read_picture
-from ipu_train.data.pixel_range import levels_of, range_of, to_8_bits, warn_of_lost_levels
+from ipu_train.data.images.formats import UnreadableError, open_image
+from ipu_train.data.images.pictures import read_picture
+from ipu_train.data.images.pixel_range import levels_of, range_of, to_8_bits, warn_of_lost_levels
 
 
 def noise(dtype, channels=1):

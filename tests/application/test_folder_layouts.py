@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.folders import layout, walking
+from ipu_train.data.inventory import layout, walking
 from tests.commands import run_python, short_run
 from tests.folders import count_files, counts, labelled, load, table, write
 
@@ -214,7 +214,7 @@ def test_cifars_python_version_is_named_and_not_unpickled(cli, monkeypatch, root
 
 def test_limits(monkeypatch):
     write("data/{a,b,c}/1.png")
-    monkeypatch.setattr("ipu_train.data.folders.reading.MAX_CLASSES", 2)
+    monkeypatch.setattr("ipu_train.data.inventory.reading.MAX_CLASSES", 2)
     with pytest.raises(UserError, match=r"3 class.* at most 2"):
         load()
     monkeypatch.setattr(walking, "MAX_FILES", 4)

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from ipu_train.compat import keras_api
-from ipu_train.data import holdout
-from ipu_train.data.folders import scanning
+from ipu_train.data.images import scanning
+from ipu_train.data.inventory import holdout
 from ipu_train.runs.data_record import DataRecord, digest
 from tests.application.test_runs import signal_at
 from tests.commands import final_state, short_run, summary, write_mnist, write_pictures
@@ -186,7 +186,7 @@ def test_an_unchanged_folder_is_not_read_again(cli, monkeypatch):
 
 def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):
     write_pictures(Path("data"))
-    monkeypatch.setattr("ipu_train.data.folders.store.MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr("ipu_train.data.images.store.MAX_CACHE_BYTES", 0)
     monkeypatch.setattr(
         "ipu_train.training.job.Plan.report_period",
         lambda *_: write_pictures(Path("data"), seed=1) or 1,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.folders import table_lines
+from ipu_train.data.inventory import table_lines
 from tests.folders import counts, labelled, load, table, write
 
 CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb c.png": "café"}

@@ -11,13 +11,12 @@ import tensorflow as tf
 from PIL import Image
 
 import ipu_train
-from ipu_train.data import image_formats
-from ipu_train.data.folders import store
-from ipu_train.data.holdout import hold_out
-from ipu_train.data.image_formats import UnreadableError
+from ipu_train.data.images import formats, store
+from ipu_train.data.images.formats import UnreadableError
+from ipu_train.data.images.pictures import read_picture as read_with_facts
+from ipu_train.data.images.pixel_range import levels_of, range_of
+from ipu_train.data.inventory.holdout import hold_out
 from ipu_train.data.loading import load_data, make_ready, measured_range
-from ipu_train.data.pictures import read_picture as read_with_facts
-from ipu_train.data.pixel_range import levels_of, range_of
 from tests.application.test_data_files import contents
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 
@@ -82,7 +81,7 @@ def test_a_photo_is_turned_upright_and_reduced(tmp_path):
 
 
 def test_too_many_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_formats, "MAX_PIXELS", 50)
+    monkeypatch.setattr(formats, "MAX_PIXELS", 50)
     flat("L", 0).save(tmp_path / "x.png")
     with pytest.raises(UnreadableError, match="9 x 6 is over 50 pixels"):
         read_picture(str(tmp_path / "x.png"), 8)
@@ -92,7 +91,7 @@ def test_importing_changes_no_global_of_pillows():
     run_python(
         "import warnings, numpy; from PIL import Image\n"
         "before = Image.MAX_IMAGE_PIXELS, list(warnings.filters)\n"
-        "import ipu_train.data.pictures\n"
+        "import ipu_train.data.images.pictures\n"
         "assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before"
     )
 

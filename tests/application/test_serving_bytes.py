@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ipu_train.compat.common import KERAS_3
-from ipu_train.data.pictures import read_picture
+from ipu_train.data.images.pictures import read_picture
 from ipu_train.results.export.decoding import decoded
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from ipu_train.data.folders.settings import FolderSettings
+from ipu_train.data.inventory.settings import FolderSettings
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 

@@ -6,14 +6,14 @@ import os
 import shlex
 from pathlib import Path
 
-from ipu_train.data.folders.names import TRAIN, plain_split
+from ipu_train.data.inventory.names import TRAIN, plain_split
 from ipu_train.data.sources.base import Request, Source, numbered_classes
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 
 
 def load(request: Request) -> ImageData:
-    from ipu_train.data.folders.reading import load_folder
+    from ipu_train.data.inventory.reading import load_folder
 
     return load_folder(request)
 
@@ -23,7 +23,7 @@ def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) 
 
     With `only_if_arranged`, it may be a parent of many data sets, or the working directory.
     """
-    from ipu_train.data.image_formats import SUFFIXES
+    from ipu_train.data.images.formats import SUFFIXES
 
     def holds_images(folder: Path, levels: float = 0) -> bool:
         for path, folders, files in os.walk(folder):

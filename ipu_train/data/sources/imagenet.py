@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ipu_train.data.folders.names import plain_split
+from ipu_train.data.inventory.names import plain_split
 from ipu_train.data.sources import folder
 from ipu_train.data.sources.base import Request, no_test_split, numbered_classes
 from ipu_train.data.splits import ImageData, Split

@@ -1,10 +1,10 @@
-"""What `data.pictures` does to an image file, in TensorFlow's operations, for serving."""
+"""What `data.images.pictures` does to an image file, in TensorFlow's operations, for serving."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import LUMA
 
 _PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY = 24, 25, 0

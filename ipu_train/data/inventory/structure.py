@@ -8,9 +8,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Collection, Dict, List, Sequence
 
-from ipu_train.data.folders import names
-from ipu_train.data.folders.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
-from ipu_train.data.folders.shapes import (
+from ipu_train.data.inventory import names
+from ipu_train.data.inventory.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.inventory.shapes import (
     are_splits,
     has_classes,
     holds_splits,
@@ -19,7 +19,7 @@ from ipu_train.data.folders.shapes import (
     train_is_a_class,
     unwrapped,
 )
-from ipu_train.data.folders.walking import Folder
+from ipu_train.data.inventory.walking import Folder
 from ipu_train.errors import UserError
 
 ClassFolders = Dict[str, List[Folder]]

@@ -8,10 +8,10 @@ import os
 from dataclasses import dataclass
 from typing import Callable, Iterator, List
 
-from ipu_train.data.folders import columns
-from ipu_train.data.folders.index import has_image_suffix
-from ipu_train.data.folders.names import loosely, plain_split
-from ipu_train.data.folders.table_lines import (
+from ipu_train.data.inventory import columns
+from ipu_train.data.inventory.index import has_image_suffix
+from ipu_train.data.inventory.names import loosely, plain_split
+from ipu_train.data.inventory.table_lines import (
     SEPARATORS,
     Line,
     json_lines,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Collection, NamedTuple, Sequence
 
-from ipu_train.data.folders.names import loosely, means_no_class, words
+from ipu_train.data.inventory.names import loosely, means_no_class, words
 from ipu_train.errors import UserError, suggestion
 
 if TYPE_CHECKING:
-    from ipu_train.data.folders.table_text import Grid
+    from ipu_train.data.inventory.table_text import Grid
 
 _IMAGE_TITLE = re.compile(
     r"(?:image|img|picture|photo|file|pic)?s?(?:file)?(?:id|name|path|code)?s?|fname"

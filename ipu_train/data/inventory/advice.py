@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ipu_train.data.folders.structure import Place
-from ipu_train.data.folders.tables import stem
-from ipu_train.data.folders.walking import Tree, not_an_image
+from ipu_train.data.inventory.structure import Place
+from ipu_train.data.inventory.tables import stem
+from ipu_train.data.inventory.walking import Tree, not_an_image
 
 
 def about_other_labels(tree: Tree) -> str | None:

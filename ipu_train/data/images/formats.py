@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from ipu_train.data import bit_depth
+from ipu_train.data.images import bit_depth
 
 MAX_PIXELS = 250_000_000
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 
-from ipu_train.data.folders.layout import Part
-from ipu_train.data.folders.walking import Folder, Tree
+from ipu_train.data.inventory.layout import Part
+from ipu_train.data.inventory.walking import Folder, Tree
 
 _VALIDATION_NAMES = ("val", "validation", "valid", "test")
 

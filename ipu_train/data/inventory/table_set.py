@@ -6,9 +6,9 @@ import os
 import re
 from typing import Collection, Iterator, Mapping
 
-from ipu_train.data.folders.columns import UnclearColumnError
-from ipu_train.data.folders.index import ImageIndex
-from ipu_train.data.folders.names import (
+from ipu_train.data.inventory.columns import UnclearColumnError
+from ipu_train.data.inventory.index import ImageIndex
+from ipu_train.data.inventory.names import (
     TEST,
     TRAIN,
     UNLABELLED,
@@ -17,9 +17,9 @@ from ipu_train.data.folders.names import (
     plain_split,
     words,
 )
-from ipu_train.data.folders.settings import FolderSettings
-from ipu_train.data.folders.tables import Row, Table, named_split, read_table, stem
-from ipu_train.data.folders.walking import Folder
+from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.inventory.tables import Row, Table, named_split, read_table, stem
+from ipu_train.data.inventory.walking import Folder
 from ipu_train.errors import UserError
 
 # A folder with more has a text for each image, such as its caption or its boxes.

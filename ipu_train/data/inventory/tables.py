@@ -7,11 +7,11 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence
 
-from ipu_train.data.folders import columns
-from ipu_train.data.folders.index import ImageIndex, lies_in
-from ipu_train.data.folders.names import TRAIN, split_name
-from ipu_train.data.folders.split_columns import read_splits
-from ipu_train.data.folders.table_text import Grid, read_grid
+from ipu_train.data.inventory import columns
+from ipu_train.data.inventory.index import ImageIndex, lies_in
+from ipu_train.data.inventory.names import TRAIN, split_name
+from ipu_train.data.inventory.split_columns import read_splits
+from ipu_train.data.inventory.table_text import Grid, read_grid
 from ipu_train.errors import UserError
 
 _PREDICT_HEADER = ["path", "label", "probability"]

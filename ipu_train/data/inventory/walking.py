@@ -8,7 +8,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Iterator
 
-from ipu_train.data.image_formats import is_image
+from ipu_train.data.images.formats import is_image
 from ipu_train.errors import UserError
 
 MAX_FILES = 20_000_000

@@ -8,13 +8,13 @@ import os
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from ipu_train.data.folders import advice
-from ipu_train.data.folders.names import TRAIN, loosely
-from ipu_train.data.folders.settings import FolderSettings
-from ipu_train.data.folders.structure import Place, Structure, UnclearError
-from ipu_train.data.folders.table_set import TableSet, check_agreement
-from ipu_train.data.folders.tables import Table
-from ipu_train.data.folders.walking import Folder, Tree, by_name, not_an_image
+from ipu_train.data.inventory import advice
+from ipu_train.data.inventory.names import TRAIN, loosely
+from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.inventory.structure import Place, Structure, UnclearError
+from ipu_train.data.inventory.table_set import TableSet, check_agreement
+from ipu_train.data.inventory.tables import Table
+from ipu_train.data.inventory.walking import Folder, Tree, by_name, not_an_image
 from ipu_train.errors import UserError
 
 MAX_CLASSES = 100_000

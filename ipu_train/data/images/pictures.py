@@ -14,8 +14,8 @@ from typing import IO, Mapping, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from ipu_train.data.image_formats import UnreadableError, open_image
-from ipu_train.data.pixel_range import Levels, PixelRange, levels_of, to_8_bits
+from ipu_train.data.images.formats import UnreadableError, open_image
+from ipu_train.data.images.pixel_range import Levels, PixelRange, levels_of, to_8_bits
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import digest
 

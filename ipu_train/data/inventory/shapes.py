@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ipu_train.data.folders import names
-from ipu_train.data.folders.names import TEST, TRAIN, VALIDATION, loosely, plain_split
-from ipu_train.data.folders.walking import Folder
+from ipu_train.data.inventory import names
+from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely, plain_split
+from ipu_train.data.inventory.walking import Folder
 
 
 def split_of(folder: Folder) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Collection, NamedTuple, Sequence
 
-from ipu_train.data.folders.columns import (
+from ipu_train.data.inventory.columns import (
     MARKS,
     are_marks,
     cells_of,
@@ -13,11 +13,11 @@ from ipu_train.data.folders.columns import (
     names_classes,
     title_of,
 )
-from ipu_train.data.folders.names import TEST, TRAIN, VALIDATION, loosely, plain_split, words
+from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely, plain_split, words
 from ipu_train.errors import UserError
 
 if TYPE_CHECKING:
-    from ipu_train.data.folders.table_text import Grid
+    from ipu_train.data.inventory.table_text import Grid
 
 _SPLIT_TITLES = frozenset(("split", "subset", "partition", "set", "usage", "fold", "kfold"))
 _SPELLINGS = {

@@ -14,9 +14,9 @@ import PIL
 from tqdm import tqdm
 
 from ipu_train.cpu import usable_cores
-from ipu_train.data.image_formats import UnreadableError
-from ipu_train.data.pictures import Picture, least_side, read_picture
-from ipu_train.data.pixel_range import Levels
+from ipu_train.data.images.formats import UnreadableError
+from ipu_train.data.images.pictures import Picture, least_side, read_picture
+from ipu_train.data.images.pixel_range import Levels
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
 from ipu_train.runs.data_record import digest

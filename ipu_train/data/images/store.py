@@ -12,9 +12,9 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_train.data.image_formats import UnreadableError
-from ipu_train.data.pictures import Picture, read_picture
-from ipu_train.data.pixel_range import PixelRange
+from ipu_train.data.images.formats import UnreadableError
+from ipu_train.data.images.pictures import Picture, read_picture
+from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import reduced
 from ipu_train.data.splits import Split
 from ipu_train.lazy import tf

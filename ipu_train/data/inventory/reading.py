@@ -11,14 +11,14 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_train.data.folders import format1
-from ipu_train.data.folders.layout import MAX_CLASSES, Layout, Part
-from ipu_train.data.folders.names import TEST, TRAIN, VALIDATION, loosely
-from ipu_train.data.folders.scanning import scan
-from ipu_train.data.folders.settings import FolderSettings
-from ipu_train.data.folders.store import FolderSplit, PictureStore
-from ipu_train.data.holdout import contents_of
-from ipu_train.data.pictures import report_unreadable
+from ipu_train.data.images.pictures import report_unreadable
+from ipu_train.data.images.scanning import scan
+from ipu_train.data.images.store import FolderSplit, PictureStore
+from ipu_train.data.inventory import format1
+from ipu_train.data.inventory.holdout import contents_of
+from ipu_train.data.inventory.layout import MAX_CLASSES, Layout, Part
+from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.inventory.settings import FolderSettings
 from ipu_train.data.sources.base import Request, no_test_split
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError

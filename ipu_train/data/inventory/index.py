@@ -8,7 +8,8 @@ import re
 import unicodedata
 from typing import Callable, Sequence
 
-from ipu_train.data.folders.names import (
+from ipu_train.data.images.formats import SUFFIXES
+from ipu_train.data.inventory.names import (
     TEST,
     TRAIN,
     UNLABELLED,
@@ -17,9 +18,8 @@ from ipu_train.data.folders.names import (
     loosely,
     plain_split,
 )
-from ipu_train.data.folders.shapes import are_splits, split_of
-from ipu_train.data.folders.walking import Folder
-from ipu_train.data.image_formats import SUFFIXES
+from ipu_train.data.inventory.shapes import are_splits, split_of
+from ipu_train.data.inventory.walking import Folder
 
 # A spreadsheet turns the id 0012 into 12 or 12.0, but 12,000 is another number.
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,](?!000$)0+)?")

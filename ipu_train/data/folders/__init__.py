@@ -1,1 +1,0 @@
-"""A user's folder of images: what is in it, what that means, and its pixels."""

@@ -1,0 +1,1 @@
+"""The inventory of a folder of images: their classes, splits and groups."""
