@@ -52,8 +52,26 @@ Listener = Callable[[Progress], bool]
 BatchSource = Callable[[int, int], tf.data.Dataset]
 
 
+@dataclass(frozen=True)
+class Devices:
+    """What a process has attached to. Its `settings` have the device and the precision decided.
+
+    Attaching comes before anything else that uses TensorFlow, since it fixes the threads and joins
+    the other workers.
+    """
+
+    kind: type[Runtime]
+    settings: RuntimeSettings
+    strategy: tf.distribute.Strategy
+    cluster: Cluster
+
+    def runtime(self, batch: BatchSettings, class_sizes: Sequence[int] = ()) -> Runtime:
+        """`batch` may have smaller micro-batches than the devices were attached for."""
+        return self.kind(replace(self.settings, batch=batch), self, class_sizes)
+
+
 class Runtime(abc.ABC):
-    """`settings` here has the device and the precision decided."""
+    """Trains and runs a model on some `Devices`. `class_sizes` are for `class-balance`."""
 
     #: Whether validating between two updates is cheap. An IPU would have to load another program.
     validates_while_training = True
@@ -61,24 +79,18 @@ class Runtime(abc.ABC):
     #: Whether outputs reach the host. With synthetic data on an IPU, none do.
     returns_results = True
 
-    #: The training images of each class, for the option `class-balance`.
-    class_sizes: Sequence[int] = ()
-
     model: keras.Model
     optimizer: Any
     stages: list[Stage]
     seed: int
 
     def __init__(
-        self, settings: RuntimeSettings, strategy: tf.distribute.Strategy, cluster: Cluster
+        self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
     ) -> None:
         self.settings = settings
-        self.strategy = strategy
-        self.cluster = cluster
-
-    def resize_micro_batch(self, batch: BatchSettings) -> None:
-        """Before `build`. `batch` has the same number of micro-batches as the one before."""
-        self.settings = replace(self.settings, batch=batch)
+        self.strategy = devices.strategy
+        self.cluster = devices.cluster
+        self.class_sizes = class_sizes
 
     def build(
         self,

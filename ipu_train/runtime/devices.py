@@ -10,7 +10,7 @@ import tensorflow as tf
 from ipu_train.compat import keras_api
 from ipu_train.cpu import has_bfloat16
 from ipu_train.errors import UserError
-from ipu_train.runtime.base import Runtime
+from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.portable.runtime import PortableRuntime
 from ipu_train.runtime.settings import RuntimeSettings
 
@@ -24,12 +24,16 @@ class NoSdkError(UserError):
 
 
 def open_runtime(settings: RuntimeSettings) -> Runtime:
-    runtime = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
-    runtime = runtime or _open_portable(settings)
-    decided = runtime.settings
+    return open_devices(settings).runtime(settings.batch)
+
+
+def open_devices(settings: RuntimeSettings) -> Devices:
+    devices = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
+    devices = devices or _open_portable(settings)
+    decided = devices.settings
     emulated = ", emulated" if not decided.on_ipu and decided.numerics.computes_in_float16 else ""
     log.info("Device: %s. Precision: %s%s.", decided.device, decided.precision, emulated)
-    return runtime
+    return devices
 
 
 def ipu_settings(settings: RuntimeSettings) -> RuntimeSettings:
@@ -53,7 +57,7 @@ def ipu_settings(settings: RuntimeSettings) -> RuntimeSettings:
     return settings.decided(device, precision="16.32", auto_loss_scaling=dynamic)
 
 
-def _open_ipu(settings: RuntimeSettings) -> Runtime | None:
+def _open_ipu(settings: RuntimeSettings) -> Devices | None:
     required = settings.device != "auto" or settings.poplar.compile_only
     try:
         settings = ipu_settings(settings)
@@ -65,7 +69,7 @@ def _open_ipu(settings: RuntimeSettings) -> Runtime | None:
     from ipu_train.runtime.ipu.runtime import IpuRuntime
 
     try:
-        return IpuRuntime(settings)
+        return IpuRuntime.attach(settings)
     except NoIpuError:
         if required:
             raise
@@ -73,7 +77,7 @@ def _open_ipu(settings: RuntimeSettings) -> Runtime | None:
         return None
 
 
-def _open_portable(settings: RuntimeSettings) -> Runtime:
+def _open_portable(settings: RuntimeSettings) -> Devices:
     gpus = tf.config.get_visible_devices("GPU")
     if settings.device == "gpu" and not gpus:
         raise UserError(
@@ -93,4 +97,4 @@ def _open_portable(settings: RuntimeSettings) -> Runtime:
         else:
             native = has_bfloat16()
         precision = "bf16.32" if native and keras_api.TRAINS_IN_BFLOAT16 else "32.32"
-    return PortableRuntime(settings.decided("gpu" if on_gpu else "cpu", precision=precision))
+    return PortableRuntime.attach(settings.decided("gpu" if on_gpu else "cpu", precision=precision))

@@ -17,7 +17,7 @@ from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runs.journal import Journal, check_extras
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.cluster import Cluster, on_every_worker
-from ipu_train.runtime.devices import open_runtime
+from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.training import conclusion
 from ipu_train.training.job import Resumed, assemble
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
     """The run's summary and its directory."""
     check_extras(settings.logs.mirrors)
-    runtime = open_runtime(settings.runtime)
-    cluster, finder = runtime.cluster, DataFinder(settings.data, settings.scoring.validation)
+    devices = open_devices(settings.runtime)
+    cluster, finder = devices.cluster, DataFinder(settings.data, settings.scoring.validation)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(cluster))
         stack.enter_context(releasing_gradients())
@@ -48,7 +48,7 @@ def run(settings: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
             settings = sized(
                 settings, on_every_worker(cluster, lambda: finder.training_images(origin))
             )
-            runtime.resize_micro_batch(settings.runtime.batch)
+        runtime = devices.runtime(settings.runtime.batch)
 
         def open_as_chief() -> tuple[RunDirectory, RunState, Checkpoint | None]:
             directory = claim_directory(settings, recipe_name, finder, from_data)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.runtime import objective
 from ipu_train.runtime.balancing import plan_stages
-from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster
 from ipu_train.runtime.ipu import config as ipu_config
 from ipu_train.runtime.ipu import models
@@ -32,12 +32,11 @@ _REPORTED = 1 + len(objective.METRICS)
 class IpuRuntime(Runtime):
     validates_while_training = False
 
-    def __init__(self, settings: RuntimeSettings) -> None:
+    @classmethod
+    def attach(cls, settings: RuntimeSettings) -> Devices:
         distributed = ipu_config.under_poprun()
         cluster = _join_popdist(settings) if distributed else Cluster()
-        self._validation_replicas, self._pipelined_validation = _validation_layout(
-            settings, distributed
-        )
+        _validation_layout(settings, distributed)  # A mistake is refused before any waiting.
         config = ipu_config.make_config(settings, training=True)
         ipu_config.attach(
             config, settings, settings.batch.num_replicas, settings.pipeline.ipus_per_replica
@@ -48,7 +47,15 @@ class IpuRuntime(Runtime):
             strategy = PopDistStrategy()
         else:
             strategy = ipu.ipu_strategy.IPUStrategy()
-        super().__init__(settings, strategy, cluster)
+        return Devices(cls, settings, strategy, cluster)
+
+    def __init__(
+        self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
+    ) -> None:
+        super().__init__(settings, devices, class_sizes)
+        self._validation_replicas, self._pipelined_validation = _validation_layout(
+            settings, ipu_config.under_poprun()
+        )
         self.returns_results = not ipu_config.uses_synthetic_data()
         if not self.returns_results:
             log.warning("With synthetic data on the IPU, only the speed is measured.")

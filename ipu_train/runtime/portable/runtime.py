@@ -24,32 +24,30 @@ from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_k
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.runtime import objective
-from ipu_train.runtime.base import BatchSource, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.portable.forward import Forward
 from ipu_train.runtime.portable.inference import Inference
 from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
 from ipu_train.runtime.portable.layout import Layout, plan_layout
-from ipu_train.runtime.settings import BatchSettings, RuntimeSettings
+from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
 
 class PortableRuntime(Runtime):
-    def __init__(self, settings: RuntimeSettings) -> None:
+    @classmethod
+    def attach(cls, settings: RuntimeSettings) -> Devices:
         kind, workers = settings.device.upper(), configured_workers()
-        self._on_gpu = kind == "GPU"
-        self._cores = 1 if self._on_gpu else usable_cores()
-        self.layout = plan_layout(settings.batch, workers, _count_devices(kind), self._cores)
-        local_replicas = self.layout.batch.num_replicas // workers
-        self._threads_per_lane = max(self._cores // (self.layout.lanes * local_replicas), 1)
+        on_gpu, (layout, cores) = kind == "GPU", _layout_and_cores(settings)
+        local_replicas = layout.batch.num_replicas // workers
         # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
         with contextlib.suppress(RuntimeError):
-            if not self._on_gpu:
+            if not on_gpu:
                 tf.config.set_visible_devices([], "GPU")
-                busy = self.layout.lanes * local_replicas >= self._cores
-                tf.config.threading.set_intra_op_parallelism_threads(1 if busy else self._cores)
-                tf.config.threading.set_inter_op_parallelism_threads(max(self._cores, 2))
+                busy = layout.lanes * local_replicas >= cores
+                tf.config.threading.set_intra_op_parallelism_threads(1 if busy else cores)
+                tf.config.threading.set_inter_op_parallelism_threads(max(cores, 2))
         strategy, cluster = tf.distribute.get_strategy(), Cluster()
         if workers > 1:
             log.info("Waiting for all %d workers of TF_CONFIG.", workers)
@@ -57,15 +55,19 @@ class PortableRuntime(Runtime):
             cluster = cluster_of(strategy)
         elif local_replicas > 1:
             devices = [f"{kind}:{index}" for index in range(local_replicas)]
-            reduction = None if self._on_gpu else tf.distribute.ReductionToOneDevice()
+            reduction = None if on_gpu else tf.distribute.ReductionToOneDevice()
             strategy = tf.distribute.MirroredStrategy(devices, reduction)
-        super().__init__(settings, strategy, cluster)
-        self._classifier: tuple[Architecture, Inference] | None = None
+        return Devices(cls, settings, strategy, cluster)
 
-    def resize_micro_batch(self, batch: BatchSettings) -> None:
-        super().resize_micro_batch(batch)
-        cut = self.layout.batch.num_replicas, self.layout.batch.gradient_accumulation_count
-        self.layout = Layout(BatchConfig(batch.normalized_together, *cut), self.layout.lanes)
+    def __init__(
+        self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
+    ) -> None:
+        super().__init__(settings, devices, class_sizes)
+        self._on_gpu = settings.device == "gpu"
+        self.layout, self._cores = _layout_and_cores(settings)
+        lanes = self.layout.lanes * self.layout.batch.num_replicas // self.cluster.size
+        self._threads_per_lane = max(self._cores // lanes, 1)
+        self._classifier: tuple[Architecture, Inference] | None = None
 
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
@@ -227,6 +229,12 @@ class PortableRuntime(Runtime):
         ]
         if unapplied:
             log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
+
+
+def _layout_and_cores(settings: RuntimeSettings) -> tuple[Layout, int]:
+    kind = settings.device.upper()
+    cores = 1 if kind == "GPU" else usable_cores()
+    return plan_layout(settings.batch, configured_workers(), _count_devices(kind), cores), cores
 
 
 def _count_devices(kind: str) -> int:
