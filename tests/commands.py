@@ -18,7 +18,7 @@ from ipu_train.config.resolve import resolve
 from ipu_train.data.sources import mnist
 from ipu_train.runs import checkpoints
 from ipu_train.training.settings import Settings
-from tests.support import ROOT
+from tests.places import ROOT
 
 # Six updates of the quickstart, with every choice that differs between machines fixed.
 SHORT_RUN = {

@@ -1,9 +1,12 @@
+import contextlib
 import gc
 import os
+import sys
 
 import pytest
 
 from ipu_train.runtime.onednn import choose_kernels
+from tests.imports import on_import
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Runs in this process are compared bit for bit with runs of the command.
@@ -25,22 +28,26 @@ def pytest_configure(config):
     device = config.getoption("--device")
     if device == "ipu-model":
         os.environ["TF_POPLAR_FLAGS"] = "--use_ipu_model"
-
-    import tensorflow as tf
-
-    from ipu_train.compat.common import KERAS_3
-
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    if device == "double" and not KERAS_3:
-        from tests import ipu_double
-
-        ipu_double.install()
-    elif device != "double":
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    importers = ("tensorflow", "keras", "tests.ipu_double")
+    stack.enter_context(on_import(importers, lambda: _set_up_tensorflow(device)))
+    if device != "double":
         try:
             from tensorflow.python import ipu  # noqa: F401
         except ImportError:
             raise pytest.UsageError(f"--device {device} needs the Poplar SDK.") from None
+
+
+def _set_up_tensorflow(device):
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    if device == "double" and tf.__version__.startswith("2.6."):
+        from tests import ipu_double
+
+        ipu_double.install()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,9 +58,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _fresh_keras():
+    yield
+    if "tensorflow" not in sys.modules:
+        return
     from ipu_train.compat import keras
 
-    yield
     keras.mixed_precision.set_global_policy("float32")
     # Closing one of `fit`'s iterators can take as long as it has lived, so none may linger.
     # Freezing the survivors keeps each collection short.
@@ -69,10 +78,11 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_POPLAR_FLAGS", os.environ.get("TF_POPLAR_FLAGS", ""))
     runner = Cli(capsys)
-    monkeypatch.setattr(
-        "ipu_train.runtime.portable.runtime._count_devices", lambda _: runner.devices
-    )
-    return runner
+    module = "ipu_train.runtime.portable.runtime"
+    with on_import(
+        [module], lambda: monkeypatch.setattr(f"{module}._count_devices", lambda _: runner.devices)
+    ):
+        yield runner
 
 
 @pytest.fixture

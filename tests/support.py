@@ -1,7 +1,6 @@
 """What the library's tests share."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +9,10 @@ import tensorflow as tf
 from ipu_train import BatchNormIPU
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
-
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
+from tests.places import ROOT, SHARED, needs_shared  # noqa: F401
 
 needs_keras_3 = pytest.mark.skipif(not KERAS_3, reason="Keras 3 only")
 needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Poplar stack only")
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference files")
 
 
 def varied(shape, seed=0):

@@ -11,7 +11,7 @@ from ipu_train.config.recipes import shipped_recipes
 from ipu_train.files import decode_text
 from ipu_train.training.settings import OPTIONS
 from tests.commands import run_python
-from tests.support import SHARED, needs_shared
+from tests.places import SHARED, needs_shared
 
 
 def recipe(text, name="recipe.yml"):
