@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import os
 import struct
 from pathlib import Path
 from typing import Sequence
@@ -105,9 +104,10 @@ def _record_offsets(path: Path, checksums: array.array[int]) -> array.array[int]
     offsets, size = array.array("q", [0]), path.stat().st_size
     with path.open("rb", buffering=0) as file:
         while offsets[-1] + _HEADER.size <= size:
-            length, _ = _HEADER.unpack(os.pread(file.fileno(), _HEADER.size, offsets[-1]))
+            length, _ = _HEADER.unpack(file.read(_HEADER.size))
             offsets.append(offsets[-1] + _HEADER.size + min(length, size) + _FOOTER_BYTES)
-            footer = os.pread(file.fileno(), _FOOTER_BYTES, offsets[-1] - _FOOTER_BYTES)
+            file.seek(offsets[-1] - _FOOTER_BYTES)
+            footer = file.read(_FOOTER_BYTES)
             checksums.append(length % 2**32 << 32 | int.from_bytes(footer, "little"))
     if offsets[-1] != size or not size:
         raise UserError(

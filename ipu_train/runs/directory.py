@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import itertools
 import json
 import logging
@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
+import filelock
 import yaml
 
 from ipu_train.config.recipes import Overrides, read_recipe
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 MODEL_FILES = ("model.keras", "model.h5")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz")
 
 
@@ -66,7 +68,7 @@ class RunDirectory:
         self.checkpoints = path / "checkpoints"
         # For a model that brings its own layers, whose saved file Keras may not load alone.
         self.final_weights = path / "final-weights.npz"
-        self._lock: int | None = None
+        self._lock: filelock.BaseFileLock | None = None
 
     @property
     def holds_run(self) -> bool:
@@ -172,7 +174,7 @@ class RunDirectory:
 
     def release(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.release()
             self._lock = None
 
     def obstacle(self, profiles: bool) -> str | None:
@@ -188,18 +190,21 @@ class RunDirectory:
         return None
 
     def lock(self) -> None:
+        """The system releases the lock when the process ends, however that happens."""
+        self._lock = filelock.FileLock(self.path.absolute() / ".lock", thread_local=False)
         with reporting_write_errors(self.path):
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            # The system releases it when the process ends, however that happens.
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.release()
-            raise UserError(
-                f"{self.path} is in use by another process. Wait for it, or use another --run-dir."
-            ) from None
-        except OSError:
-            log.warning("This file system has no locks: keep other runs out of %s.", self.path)
+            try:
+                self._lock.acquire(timeout=0)
+            except filelock.Timeout:
+                self._lock = None
+                raise UserError(
+                    f"{self.path} is in use by another process. Wait for it, or use another "
+                    "--run-dir."
+                ) from None
+            except (NotImplementedError, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                    raise
+                log.warning("This file system has no locks: keep other runs out of %s.", self.path)
 
     def _own_files(self) -> list[Path]:
         named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]

@@ -8,7 +8,9 @@ import threading
 from typing import Any, Iterator
 
 # Schedulers send these ahead of a time limit, and a closed terminal sends the first.
-_WARNINGS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGQUIT)
+# Windows has only the last, for Ctrl-Break.
+_NAMES = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGQUIT", "SIGBREAK")
+_WARNINGS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Interrupted(KeyboardInterrupt):
