@@ -15,7 +15,7 @@ from ipu_train.errors import UserError
 from ipu_train.logs import logging_to_stderr
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import read_events
-from ipu_train.runtime.host import start_tensorflow
+from ipu_train.runtime.host import poprun_options, start_tensorflow
 from ipu_train.runtime.onednn import TrainedShapes
 from ipu_train.training import stored_options
 from ipu_train.training.settings import Settings
@@ -248,7 +248,7 @@ def resolve_run(
     if recipe is None and not {"dataset", "dataset-path"} & set(given):
         recipe = "quickstart"
     inherited = [] if recipe is None else read_recipe(recipe, collection)
-    settings = resolve(Settings, [*inherited, given])
+    settings = resolve(Settings, [*inherited, poprun_options(), given])
     model = re.sub(r"\W+", "_", os.path.basename(settings.model.model_name)).strip("_")
     return settings, Path(recipe).stem if recipe else f"{settings.data.dataset}_{model}"
 

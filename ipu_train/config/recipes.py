@@ -14,6 +14,8 @@ from ipu_train.config.yaml_text import Document
 from ipu_train.errors import UserError, suggestion
 
 MAX_EXTENDS = 16
+# Graphcore's scripts name a recipe of this file without naming the file.
+_COLLECTION = "configs.yml"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel carries the checkout's `configs/` inside the package.
@@ -63,10 +65,17 @@ def describe_recipes(collection: Path | None) -> dict[str, str]:
     if collection is not None:
         document = Document.read(collection)
         return dict.fromkeys(document.mapping(document.root) if document.root else (), "")
-    return {
+    ours = {
         name: path.read_text("utf-8").partition("\n")[0].lstrip("# ")
         for name, path in shipped_recipes().items()
     }
+    return {**{name: f"In {path}" for name, path in _collected_recipes().items()}, **ours}
+
+
+def _collected_recipes() -> dict[str, Path]:
+    """The recipes of a `configs.yml` in the working directory, or else beside `train.py`."""
+    paths = (_PACKAGE.parent / _COLLECTION, Path(_COLLECTION))
+    return {name: path for path in paths if path.is_file() for name in describe_recipes(path)}
 
 
 def read_recipe(name: str, collection: Path | None = None) -> list[Overrides]:
@@ -111,6 +120,11 @@ def _locate(
         for path in (given, *siblings, shipped_recipes().get(name)):
             if path is not None and path.exists() and not path.is_dir():
                 return path, None
+    if not (chain or collection):
+        collected = _collected_recipes()
+        if name in collected:
+            return collected[name], name
+        known = {**known, **dict.fromkeys(collected, "")}
     place = f"in {collection}" if collection else "or file"
     raise UserError(
         f"{asked_by}: there is no recipe {place} named {name}.{suggestion(name, known)} "

@@ -8,7 +8,7 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, Mapping
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping
 
 from ipu_train.errors import RunError, UserError
 from ipu_train.files import replacing, reporting_write_errors
@@ -55,6 +55,11 @@ def _event(line: bytes) -> Event | None:
         return None
 
 
+def _without_nan(event: Event) -> Event:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in event.items()}
+
+
 class Journal(contextlib.ExitStack):
     def __init__(
         self,
@@ -67,9 +72,9 @@ class Journal(contextlib.ExitStack):
         self._path = directory.metrics
         # Events after the checkpoint that the run resumes from are about to happen again.
         lines = _read_lines(self._path)
-        kept = [line for line, event in lines if not event or event["update"] <= last_logged]
-        with replacing(self._path) as partial:
-            partial.write_bytes(b"".join(line + b"\n" for line in kept))
+        self._rewrite(
+            [line for line, event in lines if not event or event["update"] <= last_logged]
+        )
         self._mirrors: list[Callable[[Event], None]] = []
         if settings.tensorboard:
             self._mirrors.append(self._tensorboard(directory.path / "tensorboard"))
@@ -77,10 +82,31 @@ class Journal(contextlib.ExitStack):
             self._mirrors.append(self._wandb(directory.path, settings, options))
 
     def write(self, event: Event) -> None:
-        # JSON has no NaN.
-        event = {name: value if math.isfinite(value) else None for name, value in event.items()}
+        event = _without_nan(event)
         with reporting_write_errors(self._path), self._path.open("a") as file:
             file.write(f"{json.dumps(event)}\n")
+        self._mirror(event)
+
+    def amend(self, late: Iterable[Event]) -> None:
+        """Adds figures to the events of their updates. An update without an event gets one."""
+        lines = list(_read_lines(self._path))
+        events = {event["update"]: event for _, event in lines if event}
+        for event in map(_without_nan, late):
+            known = events.setdefault(event["update"], {})
+            news = {name: value for name, value in event.items() if name not in known}
+            known.update(news)
+            if news:
+                # TensorBoard would take an earlier point of the epochs' curve for a restart.
+                news.pop("epoch", None)
+                self._mirror({**news, "update": event["update"]})
+        foreign = [line for line, event in lines if not event]
+        self._rewrite([*(json.dumps(events[x]).encode() for x in sorted(events)), *foreign])
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        with replacing(self._path) as partial:
+            partial.write_bytes(b"".join(line + b"\n" for line in lines))
+
+    def _mirror(self, event: Event) -> None:
         for mirror in self._mirrors:
             mirror({name: value for name, value in event.items() if value is not None})
 
@@ -113,4 +139,6 @@ class Journal(contextlib.ExitStack):
                 f"Weights & Biases: {error} Log in, or set WANDB_MODE=offline."
             ) from None
         self.callback(run.finish)
-        return lambda event: run.log(event, step=event["update"])
+        # Its own step cannot go back, as a late score's does.
+        run.define_metric("*", step_metric="update")
+        return run.log

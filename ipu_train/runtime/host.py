@@ -8,11 +8,23 @@ import os
 import shlex
 import sys
 
+from ipu_train.config.recipes import Given, Overrides
 from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import build
 from ipu_train.logs import silenced_stderr
 from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
 from ipu_train.runtime.settings import RuntimeSettings
+
+
+def poprun_options() -> Overrides:
+    """The replicas that `poprun` has started. They override a recipe's, but not a flag."""
+    try:
+        import popdist
+    except ImportError:
+        return {}
+    if not popdist.isPopdistEnvSet():
+        return {}
+    return {"num-replicas": Given(str(popdist.getNumTotalReplicas()), "poprun")}
 
 
 def start_tensorflow(

@@ -51,7 +51,7 @@ class PipelineSettings:
         may_change=True,
     )
     pipeline_validation_model: bool = _poplar(
-        False, boolean, "Use the pipeline for validation too."
+        False, boolean, "Use the pipeline, if there is one, for validation too."
     )
     available_memory_proportion: tuple[float, ...] = _poplar(
         (),
@@ -109,8 +109,6 @@ class PipelineSettings:
                 f"available-memory-proportion has {len(self.available_memory_proportion)} values. "
                 f"Give one, or {2 * stages}: a convolution and a matmul value for each stage."
             )
-        if self.pipeline_validation_model and stages == 1:
-            raise UserError("pipeline-validation-model needs pipeline-splits or pipeline-stages.")
 
     def check_training(self, batch: BatchConfig) -> None:
         """The rules that hold only for a pipeline with a backward pass."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,13 +109,19 @@ class ValidationSettings:
     checkpoint_input_dir: str | None = option(
         None,
         text,
-        "Validate each checkpoint in this folder. This needs --training false.",
+        "Validate each checkpoint in this folder. A run that trains takes only its own "
+        "checkpoint-output-dir.",
         may_change=True,
     )
 
     @property
     def reports_target(self) -> bool:
         return self.sweep or self.mlperf_logging
+
+    @property
+    def of_checkpoints(self) -> bool:
+        """Whether every checkpoint needs a score, even where that has to wait for the end."""
+        return self.validation and (self.reports_target or bool(self.checkpoint_input_dir))
 
     def check(self) -> None:
         if self.reports_target and not self.validation:
@@ -198,10 +205,11 @@ class Settings:
             self.runtime.pipeline.check_training(self.runtime.batch.config)
         if not self.run.training and not self.scoring.validation:
             raise UserError("training and validation are both false, which leaves nothing to do.")
-        if self.scoring.checkpoint_input_dir and self.run.training:
+        scored, kept = self.scoring.checkpoint_input_dir, self.logs.checkpoint_output_dir
+        if scored and self.run.training and not (kept and _resolved(kept) == _resolved(scored)):
             raise UserError(
-                "checkpoint-input-dir validates the checkpoints in it: add --training false. To "
-                "start from a checkpoint, use --init-from."
+                "checkpoint-input-dir validates the checkpoints in it: add --training false, or "
+                "give it as checkpoint-output-dir too. To start from a checkpoint, use --init-from."
             )
 
     def _check_sizes(self) -> None:
@@ -221,6 +229,10 @@ class Settings:
                     f"{name} {size} at {height}x{width} is over {MAX_BATCH_PIXELS:,} pixels, the "
                     "most for one forward pass. Lower it, or the image-size."
                 )
+
+
+def _resolved(folder: str) -> str:
+    return os.path.realpath(os.path.expanduser(folder))
 
 
 OPTIONS = options_of(Settings)

@@ -16,7 +16,7 @@ from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
-from ipu_train.runs.journal import Journal
+from ipu_train.runs.journal import Event, Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
 from ipu_train.training.final_weights import midway_weights
@@ -26,6 +26,9 @@ from ipu_train.training.progress import ProgressDisplay
 from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
+
+# Graphcore's benchmarks.yml finds these three figures by their labels and units.
+_TRAINING_LINE = "Epoch %.4g: loss: %.4f, accuracy: %.2f %%, throughput: %.1f samples/sec"
 
 
 class Trainer:
@@ -42,12 +45,10 @@ class Trainer:
         self._job = job
         self._directory = directory
         self._state = job.runtime.state()
-        self._postponed: list[tuple[dict[str, float], model_weights.Weights]] = []
         self._saved_update = self.update
         self._warm = False
-        self._validates_midway = job.scoring.validation and (
-            job.runtime.validates_while_training or job.scoring.reports_target
-        )
+        self._validates_midway = job.scoring.validation and job.runtime.validates_while_training
+        self._checkpoints_await_scores = job.scoring.of_checkpoints and not self._validates_midway
         if resumed:
             self._restore(resumed)
 
@@ -85,14 +86,22 @@ class Trainer:
             self._save_once()
 
     def score_final(self, weights: model_weights.Weights) -> Evaluation | None:
-        for moment, earlier in self._postponed:
-            self._validate(moment, earlier)
+        if self._checkpoints_await_scores:
+            self._validate_checkpoints()
+            self._checkpoints_await_scores = False
         return self._validate(self._now(), weights) if self._job.scoring.validation else None
 
     def finish(self, weights: model_weights.Weights) -> None:
         """Logs the last update, and saves the final `weights`."""
+        if self.journal and self._job.scoring.of_checkpoints:
+            earlier = [x for x in self.history.validations if x["update"] < self.update]
+            self.journal.amend([self._validation_event(x) for x in earlier])
         if self._job.plan.log_period and self.history.since_log.updates:
             self._log()
+        elif self.history.validations:
+            self._show_scores(self.history.validations[-1])
+            if self.journal and self._job.scoring.of_checkpoints:
+                self.journal.amend([self._validation_event(self.history.validations[-1])])
         if self._saved_update == self.update:
             self._save(weights)
 
@@ -152,7 +161,8 @@ class Trainer:
         if is_due:
             with self.abandoning():
                 used = midway_weights(self._job, self.counter("iterations"))
-                self._validate_midway(used or self._job.weights())
+                if self._validates_midway:
+                    self._validate(self._now(), used or self._job.weights())
         if plan.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):
@@ -185,11 +195,24 @@ class Trainer:
         epoch = self._job.plan.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
-    def _validate_midway(self, weights: model_weights.Weights) -> None:
-        if self._validates_midway and self._job.runtime.validates_while_training:
-            self._validate(self._now(), weights)
-        elif self._validates_midway:
-            self._postponed.append((self._now(), weights))
+    def _validate_checkpoints(self) -> None:
+        """Scores the checkpoints that have no score, from the chief's files."""
+        cluster, plan, history = self._job.runtime.cluster, self._job.plan, self.history
+        paths = checkpoints.list_checkpoints(self._directory.checkpoints)
+        due = [x for x in paths if plan.checkpoints_at(x) and not history.validation_at(x)]
+        for update in json.loads(cluster.broadcast(json.dumps(due).encode())):
+            if update >= self.update:
+                break
+            data = cluster.broadcast(paths[update].read_bytes() if cluster.is_chief else b"")
+            try:
+                stored = Checkpoint.from_bytes(data, f"The checkpoint of update {update}")
+            except checkpoints.DamagedCheckpointError as error:
+                log.warning("%s It gets no score.", error)
+                continue
+            seconds = stored.history["training_seconds"]
+            moment = {"update": update, "epoch": stored.epoch, "seconds": seconds}
+            self._validate(moment, stored.weights)
+            self._show_scores(history.validation_at(update))
 
     def _validate(
         self, moment: dict[str, float], weights: model_weights.Weights
@@ -198,7 +221,8 @@ class Trainer:
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
-        self.history.validations = [*others, {**moment, **self._scores(evaluation)}]
+        scores = {**moment, **self._scores(evaluation)}
+        self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
         if self._job.scoring.mlperf_logging:
             line = {
                 "time_ms": int(1000 * time.time()),
@@ -223,6 +247,7 @@ class Trainer:
 
     def _log(self) -> None:
         tally, self.history.since_log = self.history.since_log, Tally()
+        speed = self.images_per_second(tally)
         event = {
             "update": self.update,
             "epoch": self._job.plan.epoch(self.update),
@@ -232,22 +257,33 @@ class Trainer:
             "learning_rate": float(self._job.schedule(max(self.counter("iterations") - 1, 0))),
             "loss_scale": float(self._state["optimizer/scale"].numpy()),
             "skipped_updates": self.counter("skipped_updates"),
-            "images_per_second": self.images_per_second(tally),
+            "images_per_second": speed,
         }
-        line = "Epoch {epoch:.4g}: loss {loss:.4f}, accuracy {accuracy:.2%}"
-        line += ", {images_per_second:,.0f} images/s"
         scores = self.history.validation_at(self.update)
-        if scores:
-            names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
-            event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
-            line += ", validation {validation_accuracy:.2%}"
-            if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
-                line += " (balanced {validation_balanced_accuracy:.2%})"
-            if "tta_accuracy" in scores:
-                line += ", with TTA {validation_tta_accuracy:.2%}"
         if self.journal:
-            self.journal.write(event)
-        log.info("%s", line.format(**event))
+            self.journal.write({**event, **(self._validation_event(scores) if scores else {})})
+        log.info(_TRAINING_LINE, event["epoch"], event["loss"], 100 * event["accuracy"], speed)
+        self._show_scores(scores)
+
+    def _validation_event(self, scores: Event) -> Event:
+        names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
+        event = {"update": scores["update"], "epoch": scores["epoch"]}
+        event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
+        target = self._job.scoring.target_accuracy
+        first = next((x for x in self.history.validations if x["accuracy"] >= target), None)
+        if self._job.scoring.reports_target and first is scores:
+            event["epochs_to_target"] = scores["epoch"]
+        return event
+
+    def _show_scores(self, scores: Event | None) -> None:
+        if scores is None:
+            return
+        line = f"Epoch {scores['epoch']:.4g}: validation accuracy: {100 * scores['accuracy']:.2f} %"
+        if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
+            line += f" (balanced {100 * scores['balanced_accuracy']:.2f} %)"
+        if "tta_accuracy" in scores:
+            line += f", with TTA {100 * scores['tta_accuracy']:.2f} %"
+        log.info("%s", line)
 
     def _save_once(self) -> None:
         if self._saved_update != self.update:
@@ -274,6 +310,6 @@ class Trainer:
                 str(self._directory.path.absolute()),
             ).write(folders)
         self._saved_update = self.update
-        if cluster.is_chief and output_dir is None:
+        if cluster.is_chief and output_dir is None and not self._checkpoints_await_scores:
             best = self.history.best_update
             checkpoints.prune(self._directory.checkpoints, run_id, self.update, best)

@@ -60,9 +60,9 @@ def validate_only(
         weights = start.fitted_to(model, architecture, may_replace_head=False)
         evaluation = evaluate(runtime, architecture, weights, data.images.validation, views)
         if evaluation:
-            log.info("%s: validation accuracy %.2f%%.", start.source, 100 * evaluation.accuracy)
+            log.info("%s: validation accuracy: %.2f %%", start.source, 100 * evaluation.accuracy)
         if evaluation and evaluation.tta_accuracy is not None:
-            log.info("%s: with TTA %.2f%%.", start.source, 100 * evaluation.tta_accuracy)
+            log.info("%s: with TTA %.2f %%", start.source, 100 * evaluation.tta_accuracy)
         scores = evaluation.scores() if evaluation else NO_SCORES
         scored.append({"checkpoint": start.source, "epoch": start.epoch, **scores})
     summary = {

@@ -186,20 +186,15 @@ class IpuRuntime(Runtime):
 
 def _validation_layout(settings: RuntimeSettings, distributed: bool) -> tuple[int, bool]:
     """The replicas that validate, and whether each is a pipeline."""
-    asked = settings.poplar.validation_num_replicas
+    asked, pipeline = settings.poplar.validation_num_replicas, settings.pipeline
+    pipelined = pipeline.pipeline_validation_model and pipeline.num_stages > 1
     if distributed:
         if asked not in (None, settings.batch.num_replicas):
             raise UserError("poprun fixes the replicas, so leave validation-num-replicas out.")
-        return (
-            settings.batch.num_replicas,
-            settings.pipeline.pipeline_validation_model or settings.pipeline.ipus_per_replica > 1,
-        )
+        return settings.batch.num_replicas, pipelined or pipeline.ipus_per_replica > 1
     if asked and asked & (asked - 1):
         raise UserError(f"validation-num-replicas is {asked}, but IPUs come in powers of two.")
-    pipelined = settings.pipeline.pipeline_validation_model
-    spread = (
-        1 if pipelined or settings.device == "ipu-model" else settings.pipeline.ipus_per_replica
-    )
+    spread = 1 if pipelined or settings.device == "ipu-model" else pipeline.ipus_per_replica
     return asked or settings.batch.num_replicas * spread, pipelined
 
 
