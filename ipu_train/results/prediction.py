@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.cpu import usable_cores
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
@@ -45,11 +46,12 @@ class Predictor:
             for item in batch:
                 if isinstance(item, str):
                     try:
-                        pixels, facts = read_picture(item, size, channels, bounds)
+                        picture = read_picture(item, Decoding(size, channels, bounds, False))
                     except UnreadableError as error:
                         problems[item] = str(error)
                         continue
-                    levels.append(facts.levels)
+                    pixels = picture.pixels
+                    levels.append(picture.levels)
                 else:
                     pixels = _pixels(item, channels)
                 images.append(

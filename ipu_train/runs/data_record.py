@@ -15,6 +15,7 @@ from ipu_train.lazy import np
 
 #: For a record whose label is inside it, and so covered by its digest.
 UNREAD_LABEL = -1
+THUMBNAIL_SIDE = 16
 
 
 def digest(chunks: Iterable[Any]) -> int:

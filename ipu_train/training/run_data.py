@@ -51,7 +51,7 @@ class DataFinder:
     def __init__(self, settings: DataSettings, validates: bool) -> None:
         self._settings = settings
         self._validates = validates
-        self._loaded: dict[int | None, ImageData] = {}
+        self._loaded: dict[tuple[int | None, bool], ImageData] = {}
 
     def change_from(self, directory: RunDirectory) -> Change | None:
         if self._settings.synthetic_data:
@@ -59,7 +59,7 @@ class DataFinder:
         manifest = directory.read_manifest()
         is_same_folder = manifest.data_folder == data_folder(self._settings)
         try:
-            data = self._found(_format_1_seed(directory))
+            data = self._found(_format_1_seed(directory), 0, manifest)
         except UserError:
             if is_same_folder or not manifest.began_in_format_1:
                 raise
@@ -105,18 +105,22 @@ class DataFinder:
     ) -> RunData:
         """`record` is None for a run that is still in format 1."""
         splits_by_seed = manifest.began_in_format_1 and self._settings.source.reads_folders
-        found = self._found(seed if splits_by_seed else None, seed)
+        found = self._found(seed if splits_by_seed else None, seed, manifest)
         if manifest.data_fingerprint not in (None, holdout.fingerprint_of(found)):
             raise UserError(f"{self._settings.dataset_path} does not hold the run's images.")
         data = holdout.as_recorded(found, record) if record and found.train.contents else found
         record = record or holdout.record_of(data, None)
         return self._ready(found, data, record, pixel_range, record.trained)
 
-    def _found(self, format_1_seed: int | None, seed: int = 0) -> ImageData:
-        if format_1_seed not in self._loaded or self._settings.synthetic_data:
-            data = load_data(self._settings, seed, format_1_seed=format_1_seed)
-            self._loaded[format_1_seed] = data
-        return self._loaded[format_1_seed]
+    def _found(
+        self, format_1_seed: int | None, seed: int = 0, manifest: Manifest | None = None
+    ) -> ImageData:
+        direct = manifest is not None and manifest.architecture.get("decodes_directly", False)
+        if (format_1_seed, direct) not in self._loaded or self._settings.synthetic_data:
+            self._loaded[format_1_seed, direct] = load_data(
+                self._settings, seed, format_1_seed=format_1_seed, decodes_directly=direct
+            )
+        return self._loaded[format_1_seed, direct]
 
     def _ready(
         self,

@@ -36,7 +36,8 @@ def score_run(
         )
     runtime = open_runtime(settings.runtime)
     seed = settings.run.seed or 0
-    data = load_data(settings.data, seed, known_classes=architecture.classes, split=split)
+    known, direct = architecture.classes, False
+    data = load_data(settings.data, seed, known_classes=known, split=split, decodes_directly=direct)
     if len(data.classes) != len(architecture.classes):
         raise UserError(
             f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."

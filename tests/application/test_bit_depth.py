@@ -1,4 +1,4 @@
-"""Files of more than 8 bits, as other programs write them: exact, counted as cut, or refused."""
+"""Files of more than 8 bits, as other programs write them: exact, or refused."""
 
 import io
 import itertools
@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError, open_image
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import levels_of, range_of, to_8_bits, warn_of_lost_levels
@@ -33,7 +34,7 @@ def tiff(values, order="<", compressed=False, planar=False, photometric=None, ex
         257: [height],
         258: [8 * values.itemsize] * channels,
         259: [8 if compressed else 1],
-        262: [photometric or (2 if channels > 2 else 1)],
+        262: [(2 if channels > 2 else 1) if photometric is None else photometric],
         273: list(itertools.accumulate(map(len, strips[:-1]), initial=8)),
         277: [channels],
         278: [height],
@@ -70,7 +71,7 @@ def values_in(data):
 
 def read(tmp_path, data, pixel_range=None):
     (tmp_path / "x").write_bytes(data)
-    return read_picture(str(tmp_path / "x"), 8, 3, pixel_range)
+    return read_picture(str(tmp_path / "x"), Decoding(8, 3, pixel_range))
 
 
 @pytest.mark.parametrize("kind", ["u2", "i2", "u4", "i4", "f4", "u2 3"])
@@ -118,7 +119,7 @@ def test_a_jpeg_2000_gives_grey_values_and_deep_colour_is_refused(tmp_path):
         read(tmp_path, colour.replace(b"\7\1\1" * 3, b"\x0f\1\1" * 3))
 
 
-def test_images_that_are_cut_to_8_bits_are_counted(tmp_path, caplog):
+def test_images_of_which_pillow_gives_only_8_bits_are_refused(tmp_path):
     colour = noise("u2", 3)
     files = [
         tiff(colour, compressed=True, planar=True),
@@ -127,9 +128,25 @@ def test_images_that_are_cut_to_8_bits_are_counted(tmp_path, caplog):
         ppm(colour, 65535, plain=True),
         saved(Image.new("L", (7, 5)), "SGI", bpc=2),
     ]
-    whole = [tiff(colour), *(saved(Image.new("RGB", (7, 5)), x) for x in ("SGI", "PPM", "TIFF"))]
-    warn_of_lost_levels(np.array([read(tmp_path, x).facts.levels for x in files + whole]), (0, 6e4))
-    assert "5 image(s) have more than 8 bits, but Pillow gives only the top 8" in caplog.text
+    for data in files:
+        with pytest.raises(UnreadableError, match=r"16-bit .* Save it as"):
+            read(tmp_path, data)
+        # A run of an earlier format goes on with the pixels that it had.
+        assert read_picture(str(tmp_path / "x"), Decoding(8, is_direct=False)).size == (7, 5)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_tiff_in_which_0_is_white_is_read_as_a_viewer_shows_it(compressed):
+    values = noise("u2")
+    assert np.array_equal(values_in(tiff(values, "<", compressed, photometric=0)), 65535 - values)
+
+
+def test_a_tiff_of_several_pages_is_refused_but_one_with_a_preview_is_read(tmp_path):
+    page, preview = Image.new("L", (8, 6), 200), Image.new("L", (4, 3))
+    with pytest.raises(UnreadableError, match="several pages"):
+        read(tmp_path, saved(page, "TIFF", save_all=True, append_images=[page]))
+    pixels = read(tmp_path, saved(page, "TIFF", save_all=True, append_images=[preview])).pixels
+    assert np.array_equal(pixels, np.full((6, 8, 3), 200))
 
 
 @pytest.mark.parametrize(

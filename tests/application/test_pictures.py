@@ -12,6 +12,7 @@ from PIL import Image
 
 import ipu_train
 from ipu_train.data.images import formats, store
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
@@ -32,8 +33,8 @@ def load(path, seed=0, **options):
     return hold_out(load_data(settings.data, seed), settings.data.validation_share)
 
 
-def read_picture(*args, **kwargs):
-    return read_with_facts(*args, **kwargs).pixels
+def read_picture(path, size, **kwargs):
+    return read_with_facts(path, Decoding(size, **kwargs)).pixels
 
 
 @pytest.mark.parametrize(
@@ -70,11 +71,12 @@ def test_any_format_and_mode_is_read_by_its_content(tmp_path, image, kind, optio
     assert np.abs(pixels.astype(int) - shown).max() <= 4
 
 
-def test_a_photo_is_turned_upright_and_reduced(tmp_path):
+@pytest.mark.parametrize(("size", "is_direct"), [(512, True), (8, False)])
+def test_a_photo_is_turned_upright_and_reduced(tmp_path, size, is_direct):
     pixels, exif = np.zeros((2100, 4200), np.uint8), Image.Exif()
     pixels[:, :2100], exif[0x0112] = 255, 6  # Shown turned clockwise, so its left is on top.
     Image.fromarray(pixels).save(tmp_path / "x.jpg", exif=exif)
-    read = read_picture(str(tmp_path / "x.jpg"), 8, channels=1)
+    read = read_picture(str(tmp_path / "x.jpg"), size, channels=1, is_direct=is_direct)
     assert read.shape == (2048, 1024, 1)
     assert read[:1000].min() > 245
     assert read[-1000:].max() < 10
@@ -122,7 +124,7 @@ def test_a_picture_over_both_limits_is_refused_with_ours(tmp_path):
         path.read_bytes().replace(struct.pack("<2i", 9, 6), struct.pack("<2i", 20_000, 20_000))
     )
     with pytest.raises(UnreadableError, match="20000 x 20000 is over 250,000,000 pixels"):
-        read_picture(str(path), 8)
+        read_picture(str(path), None)
 
 
 def test_clutter_is_passed_over(tmp_path):
@@ -213,7 +215,7 @@ def test_phone_formats(tmp_path, kind):
         heif.from_pillow(Image.new("RGB", (64, 32), ORANGE)).save(path)
     else:
         Image.new("RGB", (64, 32), ORANGE).save(path, kind)
-    assert np.abs(read_picture(path, 8) - np.full((32, 64, 3), ORANGE)).max() <= 4
+    assert np.abs(read_picture(path, None) - np.full((32, 64, 3), ORANGE)).max() <= 4
     assert "HEIF" not in Image.OPEN
 
 
@@ -230,13 +232,13 @@ def test_a_jpeg_may_lack_its_last_bytes_but_not_a_part_of_the_image(tmp_path, pr
     for seed in range(12):
         noise = np.random.default_rng(seed).integers(0, 256, (48, 40 + seed, 3), np.uint8)
         Image.fromarray(noise).save(path, progressive=progressive)
-        data, whole = path.read_bytes(), read_picture(str(path), 8)
+        data, whole = path.read_bytes(), read_picture(str(path), None)
         for lost in (1, 2, 3):
             path.write_bytes(data[:-lost])
-            assert (read_picture(str(path), 8)[:30] == whole[:30]).all()
+            assert (read_picture(str(path), None)[:30] == whole[:30]).all()
         path.write_bytes(data[: len(data) * 2 // 3])
         with pytest.raises(UnreadableError, match="truncated"):
-            read_picture(str(path), 8)
+            read_picture(str(path), None)
 
 
 def save_deep(values, path):

@@ -17,7 +17,7 @@ _16_BIT_COLOUR = re.compile(r"((?:RGB[AX]?|[RGBA]);16)([BLN])")
 _16_BIT_GREY_ALPHA = "LA;16B"
 _SIGNED, _FLOAT = 2, 3
 _JPEG_2000_START, _JPEG_2000_DEPTH = b"\xff\x4f\xff\x51", 42
-_AVIF_HIGH_DEPTH = re.compile(rb"av1C\x81.[\x40-\x7f\xc0-\xff]", re.DOTALL)
+_WHITE_IS_ZERO = 0
 _REMEDY = (
     "Save it as a PNG or TIFF with grey or interleaved RGB of 8 or 16 unsigned bits, or as a TIFF "
     "with one channel of 32-bit floats"
@@ -29,10 +29,12 @@ class UnsupportedError(Exception):
         super().__init__(f"Pillow cannot give the values of {kind}. {_REMEDY}")
 
 
-def load(image: Any, file: IO[bytes], reopen: Callable[[], Any]) -> np.ndarray | None:
+def load(
+    image: Any, file: IO[bytes], reopen: Callable[[], Any], is_strict: bool
+) -> np.ndarray | None:
     """Loads an image that was just opened. Gives its values if they have more than 8 bits.
 
-    Where only 8 of those are to be had, it gives none and sets `image.info["lost_bits"]`.
+    AVIF and HEIC fill their range, so their top 8 bits are what a viewer shows.
     """
     bits, is_signed = _stored_depth(image, file)
     if image.format == "JPEG2000" and bits > (16 if image.mode.startswith("I") else 8):
@@ -50,7 +52,11 @@ def load(image: Any, file: IO[bytes], reopen: Callable[[], Any]) -> np.ndarray |
             raise UnsupportedError(_described(image.tag_v2)) from None
         raise
     if image.mode.startswith(("I", "F")):
-        return _grey_values(image, bits, is_signed)
+        values = _grey_values(image, bits, is_signed)
+        tags = image.tag_v2 if image.format == "TIFF" else {}
+        if is_strict and tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            return -values if image.mode == "F" else ~values
+        return values
     if raw_modes == [_16_BIT_GREY_ALPHA]:
         again = reopen()
         _set_raw_modes(again, lambda _: "RGBA")  # This gives each of a pixel's four bytes.
@@ -63,7 +69,8 @@ def load(image: Any, file: IO[bytes], reopen: Callable[[], Any]) -> np.ndarray |
         return np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(again)[..., :3]
     if image.format == "TIFF" and is_signed:
         image.paste(image.point(lambda value: value ^ 128))
-    image.info["lost_bits"] = bits > 8
+    if is_strict and bits > 8:
+        raise UnsupportedError(f"this kind of {bits}-bit {image.format} ({image.mode})")
     return None
 
 
@@ -93,8 +100,8 @@ def _stored_depth(image: Any, file: IO[bytes]) -> tuple[int, bool]:
         return 16 if any(";16" in _raw_mode(tile) for tile in image.tile) else 8, False
     if image.format == "PPM":
         return 16 if _ppm_white(image) > 255 else 8, False
-    if image.format not in ("JPEG2000", "AVIF", "SGI"):
-        return image.info.get("bit_depth", 8), False
+    if image.format not in ("JPEG2000", "SGI"):
+        return 8, False
     place = file.tell()
     file.seek(0)
     data = file.read()
@@ -102,8 +109,6 @@ def _stored_depth(image: Any, file: IO[bytes]) -> tuple[int, bool]:
     if image.format == "JPEG2000":
         depth = data[data.index(_JPEG_2000_START) + _JPEG_2000_DEPTH]
         return depth % 128 + 1, depth >= 128
-    if image.format == "AVIF":
-        return 10 if _AVIF_HIGH_DEPTH.search(data.partition(b"mdat")[0]) else 8, False
     return 8 * data[3], False
 
 
@@ -160,11 +165,10 @@ def _described(tags: Any) -> str:
     (bits, kind), count = _tiff_sample(tags), tags.get(Tag.SamplesPerPixel, 1)
     numbers = {_SIGNED: "signed integers", _FLOAT: "floats"}.get(kind, "unsigned integers")
     is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
-    return (
-        f"a {'big-endian ' * (tags.prefix == b'MM')}TIFF with {count} "
-        f"{'planar ' * (count > 1 and _is_planar(tags))}{'grey ' * is_grey}channel(s) of "
-        f"{bits}-bit {numbers}"
-    )
+    order = "big-endian " if tags.prefix == b"MM" else ""
+    layout = "planar " if count > 1 and _is_planar(tags) else ""
+    channels = "grey channel(s)" if is_grey else "channel(s)"
+    return f"a {order}TIFF with {count} {layout}{channels} of {bits}-bit {numbers}"
 
 
 def _ppm_white(image: Any) -> int:

@@ -51,23 +51,27 @@ def is_image(entry: os.DirEntry[str]) -> bool:
 
 
 def open_image(
-    file: IO[bytes], least_side: int
+    file: IO[bytes], least_side: int | None, is_strict: bool = True
 ) -> tuple[Image.Image, tuple[int, int], np.ndarray | None]:
     """The decoded image, its stored size, and its values if they have more than 8 bits.
 
-    A JPEG may be reduced, down to `least_side`.
+    A JPEG may be reduced, down to `least_side`. Unless it `is_strict`, it gives what Pillow makes
+    of a file, as runs of earlier formats had it, even if that is not all that the file shows.
     """
     image = _identify(file)
     size = image.size
     if size[0] * size[1] > MAX_PIXELS:
         raise UnreadableError(f"{size[0]} x {size[1]} is over {MAX_PIXELS:,} pixels")
-    image.draft(None, (least_side, least_side))
+    if is_strict and image.format == "TIFF":
+        _refuse_pages(image)
+    draft = (least_side, least_side) if least_side else size
+    image.draft(None, draft)
     try:
-        return image, size, bit_depth.load(image, file, lambda: _identify(file))
+        return image, size, bit_depth.load(image, file, lambda: _identify(file), is_strict)
     except OSError:
         if image.format not in ("JPEG", "MPO"):
             raise
-        return _with_its_end(file, least_side, "progressive" in image.info), size, None
+        return _with_its_end(file, draft, "progressive" in image.info), size, None
 
 
 def _identify(file: IO[bytes]) -> Any:
@@ -89,14 +93,24 @@ def _identify(file: IO[bytes]) -> Any:
     return HeifImageFile(file)
 
 
-def _with_its_end(file: IO[bytes], least_side: int, is_progressive: bool) -> Image.Image:
+def _refuse_pages(image: Any) -> None:
+    """Smaller pages after the first are its previews."""
+    size = image.size
+    if image.is_animated:
+        image.seek(1)
+        if image.width >= size[0] or image.height >= size[1]:
+            raise UnreadableError("it is a TIFF of several pages. Save each page as a file")
+        image.seek(0)
+
+
+def _with_its_end(file: IO[bytes], draft: tuple[int, int], is_progressive: bool) -> Image.Image:
     """Decodes a JPEG that lacks only its last bytes, as those of some cameras do."""
     file.seek(0)
     data = file.read() + _JPEG_PADDING
     # Given its end marker, the decoder would fill in any amount with grey.
     ends = is_progressive and _reaches_last_scans(data)
     image = Image.open(io.BytesIO(data + _END_OF_JPEG * ends), formats=["JPEG"])
-    image.draft(None, (least_side, least_side))
+    image.draft(None, draft)
     image.load()
     image.info["was_mended"] = True
     return image

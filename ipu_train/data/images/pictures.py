@@ -6,73 +6,76 @@ import contextlib
 import io
 import logging
 import os
-import pickle
-import subprocess
-import sys
+import threading
 from typing import IO, Mapping, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
+from PIL.ExifTags import Base as Tag
 
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError, open_image
 from ipu_train.data.images.pixel_range import Levels, PixelRange, levels_of, to_8_bits
+from ipu_train.data.images.workers import Worker, WorkerDiedError
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import digest
 
 log = logging.getLogger(__name__)
 
-_LARGE_SIDE = 1024
 _MOST_NAMED = 200
 _TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
-_READ_BY_FORMAT_1 = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_NO_MEMORY = "it is too large for the memory that is free. Save it at a smaller size"
+# Averaging blocks down to this many times the wanted size changes the result very little.
+_REDUCING_GAP = 3
+_one_huge_image = threading.Lock()
 
 
-class Facts(NamedTuple):
-    """What is known of an image once it is read."""
+class Picture(NamedTuple):
+    """An image upright, in sRGB and on white, with what is known of its file.
 
+    `size` is the stored one. `kind` is Pillow's name of the format, or `mended` for a cut JPEG.
+    """
+
+    image: Image.Image
     digest: int
     pixel_digest: int
     size: tuple[int, int]
     levels: Levels
-    format_1_read_it: bool
+    kind: str
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return np.atleast_3d(np.asarray(self.image))
 
 
-class Picture(NamedTuple):
-    """`pixels` are upright sRGB on white, reduced at once if it is a large photograph."""
-
-    pixels: np.ndarray
-    facts: Facts
-
-
-def read_picture(
-    path: str, input_size: int, channels: int = 3, pixel_range: PixelRange | None = None
-) -> Picture:
-    if os.path.exists(path) and not os.path.isfile(path):
+def read_picture(path: str, decoding: Decoding) -> Picture:
+    """Decodes a file, or raises `UnreadableError`."""
+    if not os.path.isfile(path) and os.path.exists(path):
         raise UnreadableError("not a regular file")
-    arguments = (path, least_side(input_size), channels, pixel_range)
     try:
-        return _decode(*arguments)
+        return _decode(path, decoding)
     except _TOO_LARGE_FOR_PILLOW:
-        return _decode_in_child_process(arguments)
-
-
-def least_side(input_size: int) -> int:
-    """What the shorter side of a large photograph is reduced to as it is read."""
-    return max(2 * input_size, _LARGE_SIDE)
+        pass
+    # Pillow's limit is lower than ours, and is a global that the user's program may rely on.
+    try:
+        with _one_huge_image, contextlib.closing(Worker()) as worker:
+            return worker.call(_decode_past_pillows_limit, (path, decoding))
+    except WorkerDiedError:
+        raise UnreadableError(_NO_MEMORY) from None
 
 
 def as_shown(image: Image.Image) -> Image.Image:
     """An 8-bit image upright, in sRGB and on white."""
     profile = image.info.get("icc_profile")
     with contextlib.suppress(Exception):  # A viewer shows an image whose EXIF is damaged, too.
-        image = ImageOps.exif_transpose(image) or image
+        if image.getexif().get(Tag.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image) or image
     opacity = None
-    if ({"A", "a"} & set(image.getbands()) and image.mode != "LAB") or "transparency" in image.info:
+    if _has_opacity(image):
         image = image.convert("RGBA")
         opacity = image.getchannel("A")
-    colours = _in_srgb(
-        image if image.mode in ("CMYK", "L", "LAB") else image.convert("RGB"), profile
-    )
+    is_plain = image.mode in ("RGB", "CMYK", "L", "LAB")
+    colours = _in_srgb(image if is_plain else image.convert("RGB"), profile)
     if opacity is None:
         return colours
     return Image.composite(colours, Image.new("RGB", colours.size, "white"), opacity)
@@ -91,27 +94,51 @@ def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
     log.warning("%s\nThey are left out.", message)
 
 
-def _decode(path: str, side: int, channels: int, pixel_range: PixelRange | None) -> Picture:
+def _decode(path: str, decoding: Decoding) -> Picture:
+    side = decoding.shorter_side
     try:
         with open(path, "rb") as file:
-            image, size, values = open_image(file, side)
-            is_old = image.format in _READ_BY_FORMAT_1 and "was_mended" not in image.info
-            shown = as_shown(image if values is None else _narrowed(image, values, pixel_range))
-            file_digest = _file_digest(file)
+            image, size, values = open_image(file, side, decoding.is_direct)
+            kind = "mended" if "was_mended" in image.info else str(image.format)
+            levels = Levels() if values is None else levels_of(values)
+            if values is not None:
+                image = _narrowed(image, values, decoding.range_for(levels))
+            if decoding.is_direct and side:
+                image = _averaged(image, min(image.size) // (_REDUCING_GAP * side))
+            shown, file_digest = as_shown(image), _file_digest(file)
     except _TOO_LARGE_FOR_PILLOW:
         raise
+    except MemoryError:
+        raise UnreadableError(_NO_MEMORY) from None
     except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
         raise UnreadableError(getattr(error, "strerror", None) or str(error).strip()) from None
-    shrink = side / min(shown.size)
-    if shrink < 1:
-        reduced = (round(shown.width * shrink), round(shown.height * shrink))
-        shown = shown.resize(reduced, Image.Resampling.LANCZOS, reducing_gap=3)
-    pixels = np.asarray(shown if channels == 3 else shown.convert("L"))
-    content = pixels if values is None else np.ascontiguousarray(values, np.float32)
-    lost_bits = bool(image.info.get("lost_bits"))
-    levels = Levels(lost_bits=lost_bits) if values is None else levels_of(values)
-    facts = Facts(file_digest, digest([b"%d" % len(content), content]), size, levels, is_old)
-    return Picture(pixels.reshape(-1, shown.width, channels), facts)
+    if side and side < min(shown.size):
+        width, height = (round(x * (side / min(shown.size))) for x in shown.size)
+        shown = shown.resize((width, height), Image.Resampling.LANCZOS, None, _REDUCING_GAP)
+    shown = shown if decoding.channels == 3 else shown.convert("L")
+    content = shown.tobytes() if values is None else np.ascontiguousarray(values, np.float32)
+    rows = shown.height if values is None else len(values)
+    return Picture(shown, file_digest, digest([b"%d" % rows, content]), size, levels, kind)
+
+
+def _decode_past_pillows_limit(task: tuple[str, Decoding]) -> Picture:
+    Image.MAX_IMAGE_PIXELS = None
+    picture = _decode(*task)
+    return picture._replace(image=picture.image.copy())
+
+
+def _averaged(image: Image.Image, factor: int) -> Image.Image:
+    """Reduces a large image at once, since each later step would copy it."""
+    if factor < 2:
+        return image
+    if _has_opacity(image) or image.mode in ("1", "P"):
+        mode = "RGBA" if _has_opacity(image) else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+    return image.reduce(factor)
+
+
+def _has_opacity(image: Image.Image) -> bool:
+    return image.mode in ("RGBA", "RGBa", "LA", "La", "PA") or "transparency" in image.info
 
 
 def _file_digest(file: IO[bytes]) -> int:
@@ -132,39 +159,10 @@ def _narrowed(image: Image.Image, values: np.ndarray, bounds: PixelRange | None)
     return narrow
 
 
-def _decode_in_child_process(arguments: tuple[object, ...]) -> Picture:
-    """Decodes an image over Pillow's size limit, which is lower than ours.
-
-    That limit is a global of the user's process, and the TIFF, WebP and GIF decoders check it
-    themselves, so only another process can lift it without affecting other threads.
-    """
-    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._child_main()"
-    child = subprocess.run(
-        [sys.executable, "-c", code, *map(str, sys.path)],
-        input=pickle.dumps(arguments),
-        capture_output=True,
-        start_new_session=True,  # Ctrl-C lets a run finish its update, which needs the image.
-    )
-    if child.returncode:
-        raise UnreadableError(f"the process decoding it ended with status {child.returncode}")
-    result = pickle.loads(child.stdout)
-    if isinstance(result, UnreadableError):
-        raise result
-    return result
-
-
-def _child_main() -> None:
-    Image.MAX_IMAGE_PIXELS = None
-    try:
-        pickle.dump(_decode(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-    except UnreadableError as error:
-        pickle.dump(error, sys.stdout.buffer)
-
-
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
         with contextlib.suppress(ImageCms.PyCMSError, OSError):
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             target = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

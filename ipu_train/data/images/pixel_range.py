@@ -23,7 +23,7 @@ _FEWEST_LEVELS = 8
 
 
 class Levels(NamedTuple):
-    """The values that an image spans. One that is decoded to 8 bits has only `lost_bits`.
+    """The values that an image spans. One of 8 bits has none.
 
     `low` and `high` bound the bulk of its values. The `inner_` fields leave out the least value or
     the greatest, however many pixels have it, since it may mark missing data.
@@ -37,7 +37,6 @@ class Levels(NamedTuple):
     inner_low: Any = nan
     inner_high: Any = nan
     inner_most: Any = nan
-    lost_bits: Any = False
 
 
 def levels_of(values: np.ndarray) -> Levels:
@@ -81,13 +80,7 @@ def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
 
 
 def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> None:
-    cut, levels = _columns(rows).lost_bits.sum(), _deep(rows)
-    if cut:
-        log.warning(
-            "%d image(s) have more than 8 bits, but Pillow gives only the top 8, and no pixel "
-            "range applies to them. To keep all bits, save them as 16-bit PNG.",
-            cut,
-        )
+    levels = _deep(rows)
     if not len(levels.least):
         return
     if pixel_range is None:
@@ -117,10 +110,7 @@ def _span(values: np.ndarray) -> tuple[float, float, float, float]:
     return float(values.min()), float(low), float(high), float(values.max())
 
 
-def _columns(rows: np.ndarray) -> Levels:
-    return Levels(*np.reshape(rows, (-1, len(Levels._fields))).T)
-
-
 def _deep(rows: np.ndarray) -> Levels:
-    levels = _columns(rows)
-    return Levels(*(column[~np.isnan(levels.least)] for column in levels))
+    """The levels of the images that have any, with an array in each field."""
+    rows = np.reshape(rows, (-1, len(Levels._fields)))
+    return Levels(*rows[~np.isnan(rows[:, 0])].T)

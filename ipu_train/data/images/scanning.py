@@ -1,81 +1,112 @@
-"""Reading each image to learn its `Facts`, and remembering those while the file is unchanged."""
+"""Decoding each image once to learn its facts, which are remembered while the file is unchanged."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 import PIL
 from tqdm import tqdm
 
 from ipu_train.cpu import usable_cores
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import Picture, least_side, read_picture
+from ipu_train.data.images.likeness import likeness_of
+from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import Levels
+from ipu_train.data.images.workers import mapped
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
-from ipu_train.runs.data_record import digest
+from ipu_train.runs.data_record import THUMBNAIL_SIDE, digest
 
-# The fields of `Facts`, and then what identifies the file as it was read. A stamp of 0 is none.
+#: What a `Picture` tells of its file, its likeness, and the file's stamp when it was read.
 FACTS = np.dtype(
     [
         ("digest", "u8"),
         ("pixel_digest", "u8"),
         ("size", "i4", 2),
         ("levels", "f8", len(Levels._fields)),
-        ("format_1_read_it", "?"),
+        ("kind", "S8"),
+        ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),
+        ("hash", "u8"),
         ("stamp", "u8"),
     ]
 )
-_CHUNK = 32
+# Below this many files, starting processes costs more than it saves.
+_MANY_FILES = 2_000
+_MOST_IN_CHUNK = 64
 _KEPT_FOLDERS = 64
 # A file that is written again this soon may get the same time of change.
 _CLOCK_TICK_NS = 20_000_000
 
 
+class _Scanned(NamedTuple):
+    """Some files' facts, with their `pixels` and `problems` by their place among them."""
+
+    facts: np.ndarray
+    pixels: dict[int, np.ndarray]
+    problems: dict[int, str]
+
+
 def scan(
     root: str,
     paths: Sequence[str],
-    input_size: int,
-    on_read: Callable[[int, Picture], None] = lambda *_: None,
+    decoding: Decoding,
+    keep: Callable[[int, np.ndarray], object] | None = None,
 ) -> tuple[np.ndarray, dict[str, str]]:
-    """A row of `FACTS` for each path, and the problem of each file that cannot be read.
+    """Gives a row of `FACTS` for each path, and the problem of each file that cannot be read.
 
-    `on_read` gets the images that had to be decoded, by their index and on several threads.
+    `keep` gets the index and pixels of each image that is decoded, unless it needs a pixel range.
     """
-    cache = _Cache(root, least_side(input_size))
-    facts, problems = np.zeros(len(paths), FACTS), {}
-    facts["stamp"] = [_stamp(path, root) for path in paths]
-    unknown = cache.fill(facts).tolist()
+    cache = _Cache(root, decoding)
+    facts = np.zeros(len(paths), FACTS)
+    problems: dict[str, str] = {}
+    facts["stamp"] = stamps = np.array([_stamp(path, root) for path in paths], "u8")
+    unknown, cores = cache.fill(facts), usable_cores()
+    if not len(unknown):
+        return facts, {}
+    size = min(len(unknown) // (16 * cores) + 1, _MOST_IN_CHUNK)
+    chunks = np.split(unknown, range(size, len(unknown), size))
+    read = functools.partial(_read, replace(decoding, stretches=True), keep is not None)
+    tasks = ([paths[index] for index in chunk] for chunk in chunks)
+    results = mapped(read, tasks, cores, in_processes=cores > 1 and len(unknown) > _MANY_FILES)
+    bar = tqdm(desc="Checking images", total=len(unknown), leave=False, disable=None)
+    with bar, contextlib.closing(results):
+        for chunk, scanned in zip(chunks, results):
+            scanned.facts["stamp"] = stamps[chunk]
+            scanned.facts["stamp"][list(scanned.problems)] = 0
+            facts[chunk] = scanned.facts
+            problems.update((paths[chunk[x]], text) for x, text in scanned.problems.items())
+            for place, pixels in scanned.pixels.items():
+                assert keep
+                keep(chunk[place], pixels)
+            bar.update(len(chunk))
+    cache.save(facts)
+    return facts, problems
 
-    def read(indices: Sequence[int]) -> int:
-        for index in indices:
-            try:
-                picture = read_picture(paths[index], input_size)
-                facts[index] = (*picture.facts, facts["stamp"][index])
-                on_read(index, picture)
-            except UnreadableError as error:
-                problems[index], facts["stamp"][index] = str(error), 0
-        return len(indices)
 
-    if unknown:
-        bar = tqdm(desc="Checking images", total=len(unknown), leave=False, disable=None)
-        cores = usable_cores()
-        chunks = [unknown[start : start + _CHUNK] for start in range(0, len(unknown), _CHUNK)]
-        with bar, ThreadPoolExecutor(cores) as pool:
-            # A few at a time, so that Ctrl-C need not wait for the rest.
-            for start in range(0, len(chunks), 4 * cores):
-                bar.update(sum(pool.map(read, chunks[start : start + 4 * cores])))
-        cache.save(facts)
-    return facts, {paths[index]: problems[index] for index in sorted(problems)}
+def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scanned:
+    scanned = _Scanned(np.zeros(len(paths), FACTS), {}, {})
+    for place, path in enumerate(paths):
+        try:
+            picture = read_picture(path, decoding)
+        except UnreadableError as error:
+            scanned.problems[place] = str(error)
+            continue
+        scanned.facts[place] = (*picture[1:], *likeness_of(picture.image), 0)
+        if with_pixels and np.isnan(picture.levels.least):
+            scanned.pixels[place] = picture.pixels
+    return scanned
 
 
 def _stamp(path: str, root: str) -> int:
+    """What changes whenever the file does, or 0 if that cannot be told."""
     try:
         status = os.stat(path)
     except OSError:
@@ -89,9 +120,10 @@ def _stamp(path: str, root: str) -> int:
 class _Cache:
     """A file for each folder, which stays that folder's if it is renamed. Losing it costs time."""
 
-    def __init__(self, root: str, side: int) -> None:
+    def __init__(self, root: str, decoding: Decoding) -> None:
         status = os.stat(root)
-        key = digest([repr((status.st_dev, status.st_ino, side, PIL.__version__, FACTS)).encode()])
+        identity = status.st_dev, status.st_ino, decoding, PIL.__version__, FACTS
+        key = digest([repr(identity).encode()])
         self._path: Path | None = None
         self._known = np.zeros(0, FACTS)
         with contextlib.suppress(Exception):  # A damaged archive fails in any of a dozen ways.

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import tempfile
 import threading
 import weakref
+from dataclasses import replace
 from typing import Sequence
 
 import numpy as np
 
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import Picture, read_picture
+from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import reduced
 from ipu_train.data.splits import Split
@@ -27,45 +30,40 @@ CHANGED_SINCE_CHECK = "has changed since the run checked it"
 class PictureStore:
     """Past the file's budget, images are decoded again on each use. The pixels are the same."""
 
-    def __init__(self, paths: Sequence[str], input_size: int) -> None:
+    def __init__(self, paths: Sequence[str], decoding: Decoding) -> None:
         self.paths = paths
-        self._input_size = input_size
-        self._cache = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as we do)
-        weakref.finalize(self, self._cache.close)
-        self._places: list[tuple[int, int, int] | None] = [None] * len(paths)
+        self._decoding = decoding
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as we do)
+        weakref.finalize(self, self._file.close)
+        self._places: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._budget = min(MAX_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-        self._used = 0
         self._lock = threading.Lock()
 
-    def offer(self, index: int, picture: Picture) -> None:
-        """Keeps an image that was just checked, unless it has to wait for the pixel range."""
-        if np.isnan(picture.facts.levels.least) and self._used < self._budget:
-            self._keep(index, picture.pixels)
+    def keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
+        """Stores an image's pixels if there is room, and gives them as they are stored."""
+        size = self._decoding.input_size
+        if size and min(pixels.shape[:2]) > 2 * size:  # It was not decoded directly.
+            with tf.device("CPU:0"):
+                pixels = reduced(tf.constant(pixels), size).numpy()
+        with self._lock, contextlib.suppress(OSError):
+            offset = self._file.seek(0, os.SEEK_END)
+            fits = offset + pixels.size <= self._budget
+            if fits and self._file.write(pixels.tobytes()) == pixels.size:
+                self._places[int(index)] = offset, pixels.shape
+        return pixels
 
     def read(self, index: int, digest: int, pixel_range: PixelRange | None) -> np.ndarray:
-        place = self._places[index]
-        if place:
-            offset, height, width = place
-            data = os.pread(self._cache.fileno(), height * width * 3, offset)
-            return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+        if index in self._places:
+            offset, shape = self._places[index]
+            with self._lock:
+                self._file.seek(offset)
+                return np.frombuffer(self._file.read(math.prod(shape)), np.uint8).reshape(shape)
         with contextlib.suppress(UnreadableError):
-            picture = read_picture(self.paths[index], self._input_size, 3, pixel_range)
-            if picture.facts.digest == digest:
-                return self._keep(index, picture.pixels)
+            decoding = replace(self._decoding, pixel_range=pixel_range)
+            picture = read_picture(self.paths[index], decoding)
+            if picture.digest == digest:
+                return self.keep(index, picture.pixels)
         raise UnreadableError(f"{self.paths[index]} {CHANGED_SINCE_CHECK}")
-
-    def _keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
-        if min(pixels.shape[:2]) > 2 * self._input_size:
-            with tf.device("CPU:0"):
-                pixels = reduced(tf.constant(pixels), self._input_size).numpy()
-        with self._lock:
-            offset = self._used
-            self._used += pixels.size
-        if offset + pixels.size <= self._budget:
-            with contextlib.suppress(OSError):
-                if os.pwrite(self._cache.fileno(), pixels.tobytes(), offset) == pixels.size:
-                    self._places[index] = offset, pixels.shape[0], pixels.shape[1]
-        return pixels
 
 
 class FolderSplit(Split):

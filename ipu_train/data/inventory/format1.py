@@ -8,6 +8,7 @@ import os
 from ipu_train.data.inventory.layout import Part
 from ipu_train.data.inventory.walking import Folder, Tree
 
+KINDS = b"JPEG MPO PNG WEBP BMP GIF TIFF".split()
 _VALIDATION_NAMES = ("val", "validation", "valid", "test")
 
 

@@ -11,6 +11,7 @@ from typing import Sequence
 
 import numpy as np
 
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pictures import report_unreadable
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.images.store import FolderSplit, PictureStore
@@ -96,9 +97,10 @@ def _checked(
     report_unreadable(missing, request.skip_unreadable)
     examples = [part.in_order(classes) for part in parts]
     paths = [path for path, _ in itertools.chain(*examples)]
-    store = PictureStore(paths, request.input_size)
-    keeping = [store.offer] if request.keeps_pixels else []
-    facts, problems = scan(str(request.root), paths, request.input_size, *keeping)
+    decoding = Decoding(request.input_size, is_direct=request.decodes_directly)
+    store = PictureStore(paths, decoding)
+    keep = store.keep if request.keeps_pixels else None
+    facts, problems = scan(str(request.root), paths, decoding, keep)
     report_unreadable(problems, request.skip_unreadable)
     labels = np.array([label for _, label in itertools.chain(*examples)], np.int32)
     readable = np.flatnonzero([path not in problems for path in paths])
@@ -119,7 +121,7 @@ def _load_as_format_1(request: Request, seed: int) -> ImageData:
     train, validation = format1.read_parts(root)
     data, _ = _checked(request, sorted(train.origins), train, validation or _NOTHING)
     kept, scored = (
-        split.subset(np.flatnonzero(split.facts["format_1_read_it"]))  # type: ignore[attr-defined]
+        split.subset(np.flatnonzero(np.isin(split.facts["kind"], format1.KINDS)))  # type: ignore[attr-defined]
         for split in (data.train, data.validation)
     )
     used = set(contents_of(kept).labels.tolist())

@@ -29,6 +29,7 @@ class Request:
     split: str = "validation"
     format_1_seed: int | None = None
     keeps_pixels: bool = True
+    decodes_directly: bool = True
     downloads: bool = True
 
 

@@ -1,0 +1,34 @@
+"""What is asked of the decoder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ipu_train.data.images.pixel_range import Levels, PixelRange
+
+_LARGE_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Pixels for a model of `input_size`, or with None, at the image's own size.
+
+    If it `is_direct`, an image comes at twice the input size, which is enough to crop. Runs of
+    earlier formats go on with the pixels that they had: at 1,024, for TensorFlow to reduce.
+    With `stretches`, a deep image fills 0-255 by itself, in place of a `pixel_range`.
+    """
+
+    input_size: int | None
+    channels: int = 3
+    pixel_range: PixelRange | None = None
+    is_direct: bool = True
+    stretches: bool = False
+
+    @property
+    def shorter_side(self) -> int | None:
+        """What that of a larger image is reduced to."""
+        return self.input_size and max(2 * self.input_size, 0 if self.is_direct else _LARGE_SIDE)
+
+    def range_for(self, levels: Levels) -> PixelRange | None:
+        is_stretched = self.stretches and levels.low < levels.high
+        return (levels.low, levels.high) if is_stretched else self.pixel_range
