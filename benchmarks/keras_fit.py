@@ -17,7 +17,7 @@ from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import chosen_transforms, load_data
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.rewrites.stock import stock
-from ipu_train.training.job import architecture_for
+from ipu_train.training.resolve import architecture_for
 from ipu_train.training.settings import Settings
 
 _WARM_UP_UPDATES = 2

@@ -5,7 +5,6 @@ init-from: imagenet
 fit-head: true
 freeze-batch-norm: true
 image-size: 128
-min-crop-area: 0.4
 num-epochs: auto
 micro-batch-size: 16
 global-batch-size: 32

@@ -13,6 +13,8 @@ from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import refuse_passed_over_images
 from ipu_train.errors import UserError
 from ipu_train.logs import logging_to_stderr
+from ipu_train.model.families import users_code
+from ipu_train.runs import formats
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import read_events
 from ipu_train.runtime.host import poprun_options, start_tensorflow
@@ -248,7 +250,9 @@ def resolve_run(
     if recipe is None and not {"dataset", "dataset-path"} & set(given):
         recipe = "quickstart"
     inherited = [] if recipe is None else read_recipe(recipe, collection)
-    settings = resolve(Settings, [*inherited, poprun_options(), given])
+    settings = resolve(Settings, formats.upgraded_recipes([*inherited, poprun_options(), given]))
+    if settings.model.spec.is_users_code:
+        users_code.check_importable(settings.model.model_name)
     model = re.sub(r"\W+", "_", os.path.basename(settings.model.model_name)).strip("_")
     return settings, Path(recipe).stem if recipe else f"{settings.data.dataset}_{model}"
 

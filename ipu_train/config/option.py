@@ -106,6 +106,20 @@ def values_of(settings: Any) -> dict[str, Any]:
     return values
 
 
+def filled(settings: T, values: Mapping[str, Any]) -> T:
+    """A copy in which each option that is None has its entry of `values`, by flag name."""
+    changes: dict[str, Any] = {}
+    for field in dataclasses.fields(settings):  # type: ignore[arg-type]
+        value = getattr(settings, field.name)
+        if "single" in field.metadata:
+            changes[field.name] = filled(value, values)
+        elif "parts" in field.metadata:
+            changes[field.name] = tuple(filled(inner, values) for inner in value)
+        elif value is None:
+            changes[field.name] = values.get(_flag(field))
+    return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
+
+
 def canonical_name(spelling: str) -> str:
     name = spelling.strip().replace("_", "-")
     return ABBREVIATIONS.get(name, name)

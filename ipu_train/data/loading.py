@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ipu_train.config.option import filled
 from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources.base import Request
@@ -94,16 +94,7 @@ def absolute_paths(settings: DataSettings) -> dict[str, str]:
 
 def chosen_transforms(settings: DataSettings) -> list[Transform]:
     """Those that are on, in order. The data set's own values fill what the recipe leaves unset."""
-    usual = dict(settings.source.augmentation)
-    if settings.synthetic_data:  # Its images are made at the input size.
-        usual.pop("random_crop", None)
-    if settings.image_fit == "squeeze":
-        usual["random_crop"] = False
-    filled = [
-        replace(x, **{key: usual[key] for key in usual if getattr(x, key, 0) is None})
-        for x in settings.transforms
-    ]
-    return [transform for transform in filled if transform.is_on()]
+    return [x for x in filled(settings, settings.defaults).transforms if x.is_on()]
 
 
 def _synthetic(settings: DataSettings, seed: int) -> ImageData:

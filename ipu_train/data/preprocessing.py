@@ -1,4 +1,4 @@
-"""Bringing pictures to the model's input size, for validation, prediction and serving."""
+"""Bringing pictures to the model's input size, for training, prediction and every export."""
 
 from __future__ import annotations
 
@@ -13,20 +13,28 @@ LUMA = (19595, 38470, 7471)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Takes the centre square of `centre_share` of the shorter side, if given, and resizes."""
+    """Takes the centre square of `centre_share` of the shorter side, if given, and resizes.
+
+    That is one bilinear resize with antialiasing, as Pillow's `BILINEAR` is. A picture that has the
+    input size is taken for one that is prepared already, so doing this twice changes nothing. A
+    stored run that is not `is_direct` reduces a picture first, and crops it at any size.
+    """
 
     height: int
     width: int
     centre_share: float | None = None
+    is_direct: bool = True
 
     def __call__(self, pictures: tf.Tensor) -> tf.Tensor:
         """Takes one picture or a batch."""
         if self.centre_share is not None:
-            pictures = reduced(pictures, self.height)
+            pictures = pictures if self.is_direct else reduced(pictures, self.height)
             extent = tf.shape(pictures)[-3:-1]
             side = whole_pixels(tf.cast(tf.reduce_min(extent), tf.float32) * self.centre_share)
-            top, left = tf.unstack((extent - side) // 2)
-            pictures = pictures[..., top : top + side, left : left + side, :]
+            is_prepared = tf.reduce_all(extent == (self.height, self.width)) & self.is_direct
+            kept = tf.where(is_prepared, extent, side)
+            (top, left), (height, width) = tf.unstack((extent - kept) // 2), tf.unstack(kept)
+            pictures = pictures[..., top : top + height, left : left + width, :]
         return self.resized(pictures)
 
     def resized(self, pictures: tf.Tensor) -> tf.Tensor:

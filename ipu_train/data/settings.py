@@ -43,9 +43,8 @@ class DataSettings:
     image_fit: str | None = option(
         None,
         Choice("crop", "squeeze"),
-        "How an image becomes square. crop takes its centre, and squeeze resizes all of it, which "
-        "also turns random-crop off unless you set that. The default is crop for imagenet and "
-        "folder.",
+        "How an image becomes square. squeeze resizes all of it, and crop takes its centre. The "
+        "default is crop for imagenet, and squeeze for all other data.",
     )
     shuffle: bool = option(True, boolean, "Shuffle the training images for each epoch.")
     validation_share: float = option(
@@ -79,11 +78,18 @@ class DataSettings:
         return self.image_size or height, self.image_size or width, channels
 
     @property
+    def defaults(self) -> dict[str, object]:
+        """The data set's values for the options that a recipe may leave unset."""
+        usual = {"random-crop": False, "crop-padding": 0, "flip": False, **self.source.augmentation}
+        if self.synthetic_data or self.centre_share is None:
+            usual["random-crop"] = False
+        return {"image-fit": self.source.image_fit, **usual}
+
+    @property
     def centre_share(self) -> float | None:
         """As in `Preprocessing`."""
-        if self.image_fit is None:
-            return self.source.centre_share
-        return self.source.centre_share or 1.0 if self.image_fit == "crop" else None
+        crops = (self.image_fit or self.source.image_fit) == "crop"
+        return self.source.centre_share or 1.0 if crops else None
 
     @property
     def description(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
+from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
@@ -21,7 +22,7 @@ _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
-_OPTIONAL = (*_RARE_CONVENTIONS, "pixel_range")
+_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "decodes_directly")
 
 
 def build_model(
@@ -70,12 +71,15 @@ class Architecture:
 
     `pixel_norm` is `unit` (divide by 255), `per_image`, `imagenet`, or `none` for a network that
     preprocesses for itself. `centre_share` is as in `Preprocessing`. `parameters` are the family's.
-    `pixel_range` brings images of more than 8 bits into 0-255.
+    `pixel_range` brings images of more than 8 bits into 0-255. `decodes_directly` is the
+    `is_direct` of `Decoding` and `Preprocessing`.
 
     The flags are conventions of weights from elsewhere. `symmetric_padding` pads strided
     convolutions on both sides, as PyTorch does. As in Graphcore's application, `strided_groups`
     puts channel `c` in group `c % groups` of each group norm, and `first_block_projects` gives
     `conv2_block1` of ResNet-18 and ResNet-34 a projection shortcut.
+
+    With `undoes_sigmoid`, a final sigmoid is taken off the user's model, as a softmax always is.
     """
 
     name: str
@@ -88,7 +92,9 @@ class Architecture:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strided_groups: bool = False
     first_block_projects: bool = False
+    undoes_sigmoid: bool = False
     pixel_range: PixelRange | None = None
+    decodes_directly: bool = False
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
@@ -119,7 +125,12 @@ class Architecture:
     @property
     def preprocessing(self) -> Preprocessing:
         height, width, _ = self.input_shape
-        return Preprocessing(height, width, self.centre_share)
+        return Preprocessing(height, width, self.centre_share, self.decodes_directly)
+
+    @property
+    def decoding(self) -> Decoding:
+        size, _, channels = self.input_shape
+        return Decoding(size, channels, self.pixel_range, self.decodes_directly)
 
     @property
     def conventions(self) -> dict[str, Any]:

@@ -85,7 +85,8 @@ class ModelSettings:
         Choice("unit", "per_image", "imagenet", "none"),
         "How pixels are normalized. unit divides by 255, per_image standardizes each image, "
         "imagenet uses ImageNet's mean and standard deviation (grey images get unit), and none "
-        "leaves them from 0 to 255. The default depends on the data set.",
+        "leaves them from 0 to 255. The default is none for a model of your own that scales its "
+        "pixels, and otherwise depends on the data set.",
     )
     recalibrate_batches: int | None = option(
         None,
@@ -102,17 +103,18 @@ class ModelSettings:
     fit_head: bool = option(
         False,
         boolean,
-        "If init-from needs a new head, start it from a logistic regression on the frozen "
-        "features, and not at random.",
+        "If init-from needs a new head, or your own function loads trained weights, start the head "
+        "from a logistic regression on the frozen features, and not at random.",
     )
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."
     )
-    freeze_batch_norm: bool = option(
-        False,
+    freeze_batch_norm: bool | None = option(
+        None,
         boolean,
         "Keep the statistics, scales and offsets that the batch norms start with. This suits few "
-        "images and a low learning rate.",
+        "images and a low learning rate. By default it is on only with fit-head, for a function of "
+        "your own that loads trained statistics.",
     )
     noise: NoiseSettings = part(NoiseSettings)
 
@@ -129,7 +131,7 @@ class ModelSettings:
     @staticmethod
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
         if "init-from" in given and not given["init-from"]:
-            values["freeze-batch-norm"] = False
+            values["freeze-batch-norm"] = None
         for declaration in _FAMILIES:
             (name,) = options_of(declaration)
             if "model-name" in given and spec_of(given["model-name"]).parameters is not declaration:

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.cpu import usable_cores
-from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
@@ -38,7 +37,7 @@ class Predictor:
 
     def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
         """The paths and arrays that were classified, and a row of probabilities for each."""
-        (size, _, channels), bounds = self._architecture.input_shape, self._architecture.pixel_range
+        channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
         items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
         rows = [np.zeros((0, len(self._architecture.classes)))]
         while batch := list(itertools.islice(items, _BATCH)):
@@ -46,7 +45,7 @@ class Predictor:
             for item in batch:
                 if isinstance(item, str):
                     try:
-                        picture = read_picture(item, Decoding(size, channels, bounds, False))
+                        picture = read_picture(item, self._architecture.decoding)
                     except UnreadableError as error:
                         problems[item] = str(error)
                         continue

@@ -8,6 +8,10 @@ from typing import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.data.loading import chosen_transforms
+from ipu_train.data.settings import DataSettings
+from ipu_train.data.transforms.flip import Flip
+
 # Pixels down and to the right, and the weight of that view. The image as it is comes first.
 _SHIFTS = ((0, 0.5), (1, 0.25), (-1, 0.25))
 
@@ -17,6 +21,11 @@ class Views:
     """The image and two diagonal shifts, as Jordan (2024) has them, and their mirror images."""
 
     mirrors: bool
+
+    @classmethod
+    def of_settings(cls, settings: DataSettings) -> Views:
+        """A model that never trains on mirror images, as of digits, is not scored on them."""
+        return cls(any(isinstance(x, Flip) for x in chosen_transforms(settings)))
 
     @property
     def weights(self) -> np.ndarray:

@@ -21,7 +21,7 @@ def flat_classifier(
         return architecture.build(noise=noise, **kwargs)
     model = architecture.build(**kwargs)
     with keras_api.building_afresh(None):
-        model = giving_logits(flattened(model))
+        model = giving_logits(flattened(model), architecture.undoes_sigmoid)
         if noise:
             model = with_noise(model, noise, model_weights.head_of(model, architecture.spec.head))
     return model

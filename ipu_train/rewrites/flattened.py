@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -13,8 +12,6 @@ from ipu_train.compat import Node, keras, keras_api, sublayers
 from ipu_train.model.layers.noise import BEFORE_HEAD, NoisePlacer
 from ipu_train.rewrites.graph import Readers, call_operation, is_plain_call, rebuilt, run_nodes
 from ipu_train.rewrites.swapping import equals, understands
-
-log = logging.getLogger(__name__)
 
 _SMALLEST_PROBABILITY = 1e-30
 # These leave each image's classes as they are, once it has one value for each.
@@ -57,8 +54,8 @@ def with_noise(model: keras.Model, noise: NoisePlacer, head: Any) -> keras.Model
     return rebuilt(model, apply)
 
 
-def giving_logits(model: keras.Model) -> keras.Model:
-    """Drops a final softmax. Probabilities from anywhere else are turned back by a logarithm."""
+def giving_logits(model: keras.Model, undoes_sigmoid: bool = True) -> keras.Model:
+    """Drops a final softmax or sigmoid. Other probabilities are turned back by a logarithm."""
     nodes = keras_api.graph_nodes(model)
     readers, last = Readers(model, nodes), nodes[-1]
     for node in reversed(nodes[:-1]):
@@ -73,14 +70,15 @@ def giving_logits(model: keras.Model) -> keras.Model:
             )
         activated = (keras.layers.Activation, keras.layers.Dense, keras.layers.Conv2D)
         if type(layer) in activated and is_called_once:
-            if layer.activation is keras.activations.softmax:
-                layer.activation = keras.activations.linear
-            if layer.activation is keras.activations.sigmoid:
-                log.warning("The model ends in a sigmoid, which trains poorly. Leave it out.")
-            return model
-    return (
-        rebuilt(model, _logarithm_after(nodes[-1]), nodes) if _gives_probabilities(model) else model
-    )
+            activation, kinds = layer.activation, keras.activations
+            if activation is kinds.softmax or (undoes_sigmoid and activation is kinds.sigmoid):
+                layer.activation = kinds.linear
+            # An activation that only casts may follow the one that matters.
+            if layer.weights or activation is not kinds.linear or not undoes_sigmoid:
+                return model
+    if _gives_probabilities(model) or (undoes_sigmoid and _ends_in_sigmoid(model)):
+        return rebuilt(model, _logarithm_after(nodes[-1]), nodes)
+    return model
 
 
 def _can_open(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -104,6 +102,15 @@ def _gives_probabilities(model: keras.Model) -> bool:
     with tf.device("CPU:0"):
         outputs = np.float64(model(tf.constant(images, model.input.dtype), training=False))
     return bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02))
+
+
+def _ends_in_sigmoid(model: keras.Model) -> bool:
+    images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
+    forward = tf.function(lambda x: model(x, training=False), autograph=False)
+    operation = forward.get_concrete_function(images).outputs[0].op
+    while operation.type in ("Identity", "Cast", "Reshape", "Squeeze"):
+        operation = operation.inputs[0].op
+    return bool(operation.type == "Sigmoid")
 
 
 def _logarithm_after(last: Node) -> Any:

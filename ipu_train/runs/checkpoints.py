@@ -9,23 +9,27 @@ import logging
 import re
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Container, Iterable
+from typing import Any, Container, Iterable, Iterator
 
 from ipu_train.errors import RunError, UserError
-from ipu_train.files import replacing
+from ipu_train.files import check_unpacked_size, replacing
 from ipu_train.lazy import np
+from ipu_train.runs import formats
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-KEEP_LAST = 3
+# So many are kept to fall back on: by a run that goes on, by a finished one, and by either if they
+# are so small that they cost nothing.
+_KEPT_MIDWAY, _KEPT_AT_THE_END, _KEPT_IF_SMALL = 2, 1, 3
+_SMALL_BYTES = 2 << 20
 # Just the names that `path_in` gives. A file such as update-1.npz is the user's.
 NAME = re.compile(r"update-(\d{8}|[1-9]\d{8,})\.npz")
+_HEADER = "header.npy"
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError),
-    *(TypeError, ValueError, RuntimeError),
+    *(TypeError, ValueError, RuntimeError, MemoryError),
 )
 
 
@@ -39,7 +43,7 @@ class Checkpoint:
     """`architecture` is `Architecture.to_mapping()`, and `state` is `Runtime.state()`.
 
     `update` is the data position, and `history` is the trainer's. `run_id` and `run_path` are those
-    of the run that wrote it, unless that began in format 1.
+    of the run that wrote it, if that has an id.
     """
 
     architecture: dict[str, Any]
@@ -52,8 +56,11 @@ class Checkpoint:
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
-        """Those to use: the averaged ones, if it has them."""
-        return self.arrays_in("averaged") or self.arrays_in("weights")
+        """Those to use. `averaged` has the ones that differ from what training goes on with."""
+        return {**self.arrays_in("weights"), **self.arrays_in("averaged")}
+
+    def weights_only(self) -> Checkpoint:
+        return replace(self, state={f"weights/{name}": x for name, x in self.weights.items()})
 
     def arrays_in(self, group: str) -> dict[str, np.ndarray]:
         prefix = f"{group}/"
@@ -61,7 +68,7 @@ class Checkpoint:
 
     def to_bytes(self) -> bytes:
         header = {
-            "format_version": FORMAT_VERSION,
+            "format_version": formats.FORMAT_VERSION,
             "architecture": self.architecture,
             "update": self.update,
             "epoch": self.epoch,
@@ -77,24 +84,18 @@ class Checkpoint:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object) -> Checkpoint:
-        try:
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                # Reading each member to its end checks its CRC.
-                state = {
-                    member[: -len(".npy")]: np.load(
-                        io.BytesIO(archive.read(member)), allow_pickle=False
-                    )
-                    for member in archive.namelist()
-                }
-            header = json.loads(state.pop("header").tobytes())
-            version = int(header["format_version"])
-            if version <= FORMAT_VERSION:
-                position = header["update"], header["epoch"], header["history"]
-                run = header.get("run_id"), header.get("run_path")
-                return cls(dict(header["architecture"]), *position, state, *run)
-        except _DAMAGE:
-            raise DamagedCheckpointError(name) from None
-        raise newer_format(name, version)
+        with _opened(io.BytesIO(data), len(data), name) as archive:
+            header = _header(archive)
+            formats.check_version(name, header["format_version"])
+            members = (x for x in archive.namelist() if x != _HEADER)
+            state = {member[: -len(".npy")]: _array(archive, member) for member in members}
+            position = (
+                header["update"],
+                header["epoch"],
+                formats.upgraded_history(header["history"]),
+            )
+            run = header.get("run_id"), header.get("run_path")
+            return cls(header["architecture"], *position, state, *run)
 
     @classmethod
     def read(cls, path: Path) -> Checkpoint:
@@ -113,17 +114,34 @@ class Checkpoint:
 
 
 def read_header(path: Path) -> dict[str, Any]:
+    with _opened(path, path.stat().st_size if path.exists() else 0, path) as archive:
+        return _header(archive)
+
+
+@contextlib.contextmanager
+def _opened(file: Path | io.BytesIO, size: int, name: object) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            stored = np.load(io.BytesIO(archive.read("header.npy")), allow_pickle=False)
-        header = dict(json.loads(stored.tobytes()))
-        return {**header, "architecture": dict(header["architecture"])}
+        with zipfile.ZipFile(file) as archive:
+            check_unpacked_size(name, size, {x.filename: x.file_size for x in archive.infolist()})
+            yield archive
+    except UserError:
+        raise
     except _DAMAGE:
-        raise DamagedCheckpointError(path) from None
+        raise DamagedCheckpointError(name) from None
+
+
+def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
+    header = dict(json.loads(_array(archive, _HEADER).tobytes()))
+    return {**header, "architecture": dict(header["architecture"])}
+
+
+def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    # Reading a member to its end checks its CRC.
+    return np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
 
 
 def is_another_runs(path: Path, run_id: str | None, trusts_unmarked: bool = True) -> bool:
-    """A damaged checkpoint, or one of format 1, is unmarked."""
+    """A damaged checkpoint, or one of a run without an id, is unmarked."""
     try:
         owner = read_header(path).get("run_id")
     except DamagedCheckpointError:
@@ -150,12 +168,6 @@ def kept_folder(output_dir: str, worker: int) -> Path:
     return folder / f"worker-{worker}" if worker else folder
 
 
-def newer_format(name: object, version: int) -> UserError:
-    return UserError(
-        f"{name} has format version {version}, from a newer ipu-train. Upgrade to open it."
-    )
-
-
 def path_in(folder: Path, update: int) -> Path:
     return folder / f"update-{update:08d}.npz"
 
@@ -177,11 +189,28 @@ def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint 
     return None
 
 
-def prune(folder: Path, run_id: str | None, latest: int, best: int | None) -> None:
-    earlier = [x for x in _written_by(run_id, folder).items() if x[0] <= latest]
-    for update, path in earlier[:-KEEP_LAST]:
+def to_resume_from(folder: Path, run_id: str | None) -> Checkpoint | None:
+    """The newest whole one, if it has the optimizer's state. Refuses any that are in its way."""
+    for path in of_other_runs(folder, run_id):
+        raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
+    newest = newest_whole(folder)
+    for update, path in list_checkpoints(folder).items():
+        if update > (newest.update if newest else 0) and is_renamed(path, update):
+            raise UserError(f"{path} is a copy of another checkpoint. Give it another name.")
+    return newest if newest and newest.arrays_in("optimizer") else None
+
+
+def prune(folder: Path, run_id: str | None, latest: int, best: int | None, is_over: bool) -> None:
+    """Keeps the last few and the best. Once the run `is_over`, the best needs only its weights."""
+    written = [x for x in _written_by(run_id, folder).items() if x[0] <= latest]
+    is_small = all(path.stat().st_size <= _SMALL_BYTES for _, path in written)
+    kept = _KEPT_IF_SMALL if is_small else _KEPT_AT_THE_END if is_over else _KEPT_MIDWAY
+    for update, path in written[:-kept]:
         if update != best:
             path.unlink()
+        elif is_over and not is_small:
+            with contextlib.suppress(DamagedCheckpointError):
+                Checkpoint.read(path).weights_only().write([folder])
 
 
 def delete(folder: Path, run_id: str | None) -> None:

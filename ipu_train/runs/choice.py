@@ -13,8 +13,10 @@ from ipu_train.runs.directory import RunDirectory
 
 
 def best_validation(validations: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-    """The first of those with the highest `score`. In format 1, that is the accuracy."""
-    return max(validations, key=lambda x: x.get("score", x["accuracy"]), default=None)
+    """The first of those with the highest `score`. If no images may choose, it is the last."""
+    if any(x["score"] is None for x in validations):
+        return validations[-1]
+    return max(validations, key=lambda x: x["score"], default=None)
 
 
 def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -> Checkpoint:

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import zipfile
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -18,12 +18,11 @@ import yaml
 from ipu_train.config.recipes import Overrides, read_recipe
 from ipu_train.errors import UserError
 from ipu_train.files import remove_partial_files, reporting_write_errors, write_text
-from ipu_train.runs import checkpoints
+from ipu_train.runs import checkpoints, formats
 from ipu_train.runs.data_record import DataRecord
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 MODEL_FILES = ("model.keras", "model.h5")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz")
@@ -31,13 +30,20 @@ _RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz")
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a run learned from its data and starting weights, and must find again to resume.
+    """What a run decided and found, and must find again to resume. It is stored as `run.json`.
 
-    `architecture` is `Architecture.to_mapping()`. `data_folder` is `dataset-path` made absolute,
-    for commands that are run from elsewhere. `model_fingerprint` identifies a user's model.
-    `data_paths` has the options `labels` and `validation-path` likewise. `run_id` marks the run's
-    checkpoints, and `record_checksum` its `DataRecord`. `format_version` is the one that it was
-    read in.
+    Attributes:
+        architecture: `Architecture.to_mapping()`.
+        data_folder: `dataset-path` made absolute, for commands that are run from elsewhere.
+        data_paths: The options `labels` and `validation-path`, likewise.
+        model_fingerprint: Identifies a user's model.
+        run_id: Marks the run's checkpoints.
+        record_checksum: Marks its `DataRecord`.
+        left_unset: The options whose stored values are defaults, which the user did not give.
+        chosen_by: The images that choose its best checkpoint: `validation`, a share of those for
+            `training`, or `none`.
+        recalibrates_checkpoints: Whether each checkpoint gets its statistics as a final model does.
+        format_version: The one that it was read in.
     """
 
     architecture: dict[str, Any]
@@ -48,7 +54,14 @@ class Manifest:
     data_paths: dict[str, str] | None = None
     run_id: str | None = None
     record_checksum: str | None = None
-    format_version: int = FORMAT_VERSION
+    left_unset: list[str] = field(default_factory=list)
+    chosen_by: str = "validation"
+    recalibrates_checkpoints: bool = True
+    format_version: int = formats.FORMAT_VERSION
+
+    @property
+    def has_record(self) -> bool:
+        return self.format_version > 1
 
     @property
     def began_in_format_1(self) -> bool:
@@ -75,7 +88,12 @@ class RunDirectory:
         return os.path.isfile(self.manifest) and os.path.isfile(self.config)
 
     def stored_recipe(self) -> list[Overrides]:
-        return read_recipe(str(self.config))
+        return formats.upgraded_recipes(read_recipe(str(self.config)))
+
+    def left_unset(self) -> list[str]:
+        """The options that the run took from the defaults of its time."""
+        unset = (x for recipe in read_recipe(str(self.config)) for x in formats.left_unset(recipe))
+        return sorted({*self.read_manifest().left_unset, *unset})
 
     def saved_model(self) -> Path | None:
         return next((x for x in map(self.path.joinpath, MODEL_FILES) if x.is_file()), None)
@@ -87,8 +105,8 @@ class RunDirectory:
             )
         stored = self._read_json(self.manifest)
         try:
-            if stored["format_version"] > FORMAT_VERSION:
-                raise checkpoints.newer_format(self.manifest, stored["format_version"])
+            formats.check_version(self.manifest, stored["format_version"])
+            stored = formats.upgraded_manifest(stored)
             if not isinstance(stored["architecture"]["classes"], list):
                 raise TypeError
             return Manifest(
@@ -149,11 +167,13 @@ class RunDirectory:
             remove_partial_files(self.path, {x.name for x in self._own_files()}.__contains__)
             remove_partial_files(self.checkpoints, checkpoints.NAME.fullmatch)
             self.set_aside(*map(self.path.joinpath, _RESULTS))
-        # A run of format 1 stays whole until its manifest is replaced, and a new one is known as
+        # A stored run stays whole until its manifest is replaced, and a new one is known as
         # ours from its first file on.
         if self.holds_run:
             record.write(self.data_record)
-        manifest = replace(manifest, record_checksum=record.checksum)
+        manifest = replace(
+            manifest, record_checksum=record.checksum, format_version=formats.FORMAT_VERSION
+        )
         write_text(self.manifest, json.dumps(asdict(manifest)))
         if not self.holds_run:
             record.write(self.data_record)

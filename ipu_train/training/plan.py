@@ -1,107 +1,76 @@
-"""A recipe in the one unit that the training loop knows: weight updates."""
+"""The plan: all that is decided about a run before it starts. `resolve` makes it."""
 
 from __future__ import annotations
 
-import functools
-import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping, Sequence
 
-from ipu_train.errors import UserError
-from ipu_train.optimizers.schedules import RecipeSchedule
-from ipu_train.optimizers.settings import ScheduleSettings
-from ipu_train.training.settings import LogSettings, RunSettings
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.data.splits import Split
+from ipu_train.model.architecture import Architecture
+from ipu_train.model.settings import ModelSettings
+from ipu_train.model.starting.fitting import StartingWeights
+from ipu_train.optimizers.settings import OptimizerSettings, ScheduleSettings
+from ipu_train.results.views import Views
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.directory import Manifest, RunDirectory
+from ipu_train.runtime.settings import RuntimeSettings
+from ipu_train.training.run_data import RunData
+from ipu_train.training.settings import LogSettings, ValidationSettings
+from ipu_train.training.timetable import Timetable
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A period of 0 means never. Otherwise the last update is logged and saved too."""
+    """No value in it is left to a default or to `auto`, and nothing changes it.
 
-    updates_per_epoch: int
-    total_updates: int
-    log_period: int
-    checkpoint_period: int
-    first_checkpoint: int
+    Attributes:
+        directory: Where the run is written.
+        options: What the run stores as `config.yml`. The device and the precision are as asked.
+        manifest: What it stores as `run.json`.
+        resumed: The checkpoint that it goes on from.
+        start: The weights that `init-from` names, unless the run is resumed.
+        is_pretrained: Whether a new run has trained features, from `start` or from its own code.
+        scored_files: The files of weights that a run without training scores.
+        data: The training and the validation images.
+        stream: The training images, in their order and with their augmentation.
+        choosing: The images whose score may choose a checkpoint or a stop, if any may.
+        views: The test-time augmentation.
+        architecture: The network with its preprocessing.
+        timetable: The updates, and those that are logged and saved.
+        runtime: The device, the precision and the batch.
+    """
 
-    @classmethod
-    def of(
-        cls, run: RunSettings, logs: LogSettings, global_batch_size: int, training_examples: int
-    ) -> Plan:
-        if global_batch_size > training_examples:
-            raise UserError(
-                f"global-batch-size is {global_batch_size}, but there are only "
-                f"{training_examples} training images. Lower it, or the micro-batch-size, "
-                "num-replicas or gradient-accumulation-count that make it up."
-            )
-        per_epoch = run.weight_updates_per_epoch
-        if per_epoch < 0:
-            per_epoch = training_examples // global_batch_size
+    directory: RunDirectory
+    options: Mapping[str, Any]
+    manifest: Manifest
+    resumed: Checkpoint | None
+    start: StartingWeights | None
+    is_pretrained: bool
+    scored_files: Sequence[Path]
+    data: RunData
+    data_name: str
+    stream: TrainingStream
+    choosing: Split | None
+    views: Views | None
+    architecture: Architecture
+    timetable: Timetable
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    scoring: ValidationSettings
+    logs: LogSettings
+    runtime: RuntimeSettings
 
-        def period(events_per_epoch: float) -> int:
-            return max(round(per_epoch / events_per_epoch), 1) if events_per_epoch else 0
-
-        return cls(
-            per_epoch,
-            per_epoch * run.epochs,
-            period(logs.logs_per_epoch),
-            period(logs.ckpts_per_epoch),
-            round(logs.first_ckpt_epoch * per_epoch),
-        )
-
-    def epoch(self, update: int) -> float:
-        return update / self.updates_per_epoch
-
-    def logs_at(self, update: int) -> bool:
-        period = self.log_period
-        return bool(period) and (update % period == 0 or update == self.total_updates)
-
-    def checkpoints_at(self, update: int) -> bool:
-        since, period = update - self.first_checkpoint, self.checkpoint_period
-        return bool(period) and since >= 0 and since % period == 0
-
-    def report_period(self, first_update: int) -> int:
-        """The most updates that a device may take in one go without passing an event."""
-        marks = (
-            first_update,
-            self.total_updates,
-            self.log_period,
-            self.checkpoint_period,
-            self.first_checkpoint if self.checkpoint_period else 0,
-        )
-        return functools.reduce(math.gcd, marks)
+    @property
+    def trains(self) -> bool:
+        return self.timetable.total_updates > 0
 
 
-def learning_rate_schedule(
-    settings: ScheduleSettings, plan: Plan, global_batch_size: int
-) -> RecipeSchedule:
-    parameters, warmup = settings.lr_schedule_params, settings.lr_warmup_params or {}
+@dataclass(frozen=True)
+class Finished:
+    """What `resolve` gives in place of a plan, for a run that has nothing left to do."""
 
-    def updates(epochs: float) -> int:
-        return round(epochs * plan.updates_per_epoch)
-
-    if settings.lr_schedule in ("stepped", "lookup"):
-        rates = list(parameters["values" if settings.lr_schedule == "stepped" else "rates"])
-        if settings.learning_rate is not None:
-            rates = [rate * settings.learning_rate / (max(rates) or 1) for rate in rates]
-    elif settings.learning_rate is not None:
-        rates = [settings.learning_rate]
-    else:
-        rates = [parameters["initial_learning_rate"] * global_batch_size]
-    warmup_steps = updates(warmup.get("warmup_epochs", 0))
-    warmup_steps += round(warmup.get("warmup_share", 0) * plan.total_updates)
-    shifts = warmup.get("warmup_mode", "shift") == "shift"
-    decay_steps = plan.total_updates - (warmup_steps if shifts else 0)
-    if "epochs_to_total_decay" in parameters:
-        decay_steps = updates(parameters["epochs_to_total_decay"])
-    return RecipeSchedule(
-        settings.lr_schedule,
-        rates,
-        boundaries=[updates(epochs) for epochs in parameters.get("boundaries", ())],
-        decay_steps=decay_steps,
-        end_ratio=parameters.get("end_learning_rate_ratio", 0.0),
-        power=parameters.get("power", 1.0),
-        warmup_steps=warmup_steps,
-        shifts=shifts,
-        hold_steps=plan.updates_per_epoch if settings.lr_staircase else 1,
-        epoch_steps=plan.updates_per_epoch,
-        lerp=parameters.get("lerp", False),
-    )
+    directory: RunDirectory
+    summary: dict[str, Any]

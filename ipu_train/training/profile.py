@@ -10,7 +10,7 @@ from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.runtime.base import Progress
 from ipu_train.runtime.tracing import OpTimes, timing_ops
-from ipu_train.training.job import Job
+from ipu_train.training.build import Job
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _TOLERATED_WAIT = 0.05
 
 def profile(job: Job, first_update: int) -> str:
     """Takes a few updates and undoes them, so that the run goes on as it would have."""
-    if job.runtime.settings.on_ipu:
+    if job.plan.runtime.on_ipu:
         raise UserError(
             "--profile times ops on a CPU or GPU. For an IPU, set autoReport.all in "
             "POPLAR_ENGINE_OPTIONS and open the report in PopVision."
@@ -34,7 +34,7 @@ def profile(job: Job, first_update: int) -> str:
     saved = model_weights.read(state)
     times, seconds = _trace_updates(job, first_update)
     model_weights.write(state, saved)
-    speed = job.stream.global_batch_size / job.runtime.cluster.size / seconds
+    speed = job.plan.stream.global_batch_size / job.runtime.cluster.size / seconds
     heading = f"An update takes {1000 * seconds:,.1f} ms while traced: {speed:,.0f} images/s here."
     return "\n".join([heading, "", *_table(times), "", _verdict(times, _pipeline_speed(job)), ""])
 
@@ -53,7 +53,7 @@ def _trace_updates(job: Job, first_update: int) -> tuple[OpTimes, float]:
             moments.append(time.perf_counter())
             return True
 
-        job.runtime.train(job.stream, updates, 1, listen)
+        job.runtime.train(job.plan.stream, updates, 1, listen)
     return times, (moments[-1] - moments[_WARM_UP_UPDATES - 1]) / _TRACED_UPDATES
 
 
@@ -73,8 +73,10 @@ def _table(times: OpTimes) -> list[str]:
 
 def _pipeline_speed(job: Job) -> float:
     """The images a second of one lane's pipeline, with nothing else running."""
-    size = job.runtime.settings.batch.micro_batch_size
-    batches = iter(job.stream.micro_batches(size, range(job.stream.global_batch_size // size)))
+    size = job.plan.runtime.batch.micro_batch_size
+    batches = iter(
+        job.plan.stream.micro_batches(size, range(job.plan.stream.global_batch_size // size))
+    )
     next(batches)
     start, count = time.perf_counter(), 0
     while time.perf_counter() - start < _PIPELINE_SECONDS:

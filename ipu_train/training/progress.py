@@ -8,7 +8,7 @@ import time
 
 from tqdm import tqdm
 
-from ipu_train.training.plan import Plan
+from ipu_train.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,13 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 class ProgressDisplay:
-    def __init__(self, plan: Plan, first_update: int, shown: bool) -> None:
-        self._plan = plan
+    def __init__(self, timetable: Timetable, first_update: int, shown: bool) -> None:
+        self._timetable = timetable
         self._shown = shown
         self._first_update = first_update
         self._began = self._last_line = time.perf_counter()
         self._bar = tqdm(
-            total=plan.total_updates,
+            total=timetable.total_updates,
             initial=first_update,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
             smoothing=0.05,
@@ -34,8 +34,9 @@ class ProgressDisplay:
         )
 
     def show(self, update: int, loss: float, images_per_second: float) -> None:
-        total, now = self._plan.total_updates, time.perf_counter()
-        epoch = f"Epoch {math.ceil(self._plan.epoch(update))}/{round(self._plan.epoch(total))}"
+        total, now = self._timetable.total_updates, time.perf_counter()
+        begun, epochs = (math.ceil(self._timetable.epoch(x)) for x in (update, total))
+        epoch = f"Epoch {begun}/{epochs}"
         figures = f"loss {loss:.3f}, {images_per_second:,.0f} images/s"
         if not self._bar.disable:
             self._bar.set_description_str(epoch, refresh=False)

@@ -115,7 +115,7 @@ class DataFinder:
     def _found(
         self, format_1_seed: int | None, seed: int = 0, manifest: Manifest | None = None
     ) -> ImageData:
-        direct = manifest is not None and manifest.architecture.get("decodes_directly", False)
+        direct = manifest is None or manifest.architecture.get("decodes_directly", False)
         if (format_1_seed, direct) not in self._loaded or self._settings.synthetic_data:
             self._loaded[format_1_seed, direct] = load_data(
                 self._settings, seed, format_1_seed=format_1_seed, decodes_directly=direct

@@ -14,11 +14,11 @@ from ipu_train.errors import UserError
 from ipu_train.results.evaluation import evaluate
 from ipu_train.results.scores import NO_SCORES
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.results.views import Views
 from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
-from ipu_train.training.job import views_for
 from ipu_train.training.run_data import overlap_of, record_of_run
 from ipu_train.training.settings import Settings
 
@@ -36,7 +36,7 @@ def score_run(
         )
     runtime = open_runtime(settings.runtime)
     seed = settings.run.seed or 0
-    known, direct = architecture.classes, False
+    known, direct = architecture.classes, architecture.decodes_directly
     data = load_data(settings.data, seed, known_classes=known, split=split, decodes_directly=direct)
     if len(data.classes) != len(architecture.classes):
         raise UserError(
@@ -55,7 +55,7 @@ def score_run(
     for warning in warnings:
         log.warning("%s", warning)
     with explained_failures(runtime.cluster), releasing_gradients():
-        views = views_for(settings)
+        views = Views.of_settings(settings.data) if settings.scoring.tta else None
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation, views)
     if evaluation is None:
         return dict(NO_SCORES)

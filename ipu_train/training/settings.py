@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ipu_train.config.option import option, options_of, part
+from ipu_train.config.option import filled, option, options_of, part, values_of
 from ipu_train.config.values import boolean, integer, number, or_auto, text
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
@@ -18,6 +18,7 @@ from ipu_train.runtime.settings import RuntimeSettings
 # An epoch's order and random draws are made at once.
 MAX_EPOCH_IMAGES = 50_000_000
 MAX_BATCH_PIXELS = 500_000_000
+_OF_THE_MODEL = ("pixel-norm", "freeze-batch-norm")
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,16 @@ class ValidationSettings:
         """Whether every checkpoint needs a score, even where that has to wait for the end."""
         return self.validation and (self.reports_target or bool(self.checkpoint_input_dir))
 
+    @staticmethod
+    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+        if given.get("validation") is False:
+            values["tta"] = False
+
     def check(self) -> None:
+        if self.tta and not self.validation:
+            raise UserError(
+                "tta scores the validation images: turn validation on, or leave it out."
+            )
         if self.reports_target and not self.validation:
             raise UserError(
                 "sweep and mlperf-logging report on validation accuracy: turn validation on."
@@ -188,8 +198,20 @@ class Settings:
     logs: LogSettings = part(LogSettings)
     runtime: RuntimeSettings = part(RuntimeSettings)
 
-    def with_seed(self, seed: int) -> Settings:
-        return replace(self, run=replace(self.run, seed=seed))
+    @property
+    def left_unset(self) -> list[str]:
+        """The options that are still to get a default from the data set or the model."""
+        values = values_of(self)
+        return [name for name in (*self.data.defaults, *_OF_THE_MODEL) if values[name] is None]
+
+    def with_defaults(self) -> Settings:
+        """With values for `left_unset`, but for those that only the user's own model can tell."""
+        model, defaults = self.model, self.data.defaults
+        if not model.spec.is_users_code:
+            defaults["pixel-norm"] = self.data.source.pixel_norm
+        if not model.spec.is_users_code or model.init_from or not model.fit_head:
+            defaults["freeze-batch-norm"] = False
+        return filled(self, defaults)
 
     def check(self) -> None:
         """The rules that span parts."""

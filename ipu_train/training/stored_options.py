@@ -56,7 +56,7 @@ def check_heeded(command: str, names: Collection[str]) -> None:
 
 
 def stored_settings(directory: RunDirectory) -> Settings:
-    return resolve(Settings, directory.stored_recipe())
+    return resolve(Settings, directory.stored_recipe()).with_defaults()
 
 
 def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:

@@ -9,19 +9,20 @@ import time
 from dataclasses import asdict
 from typing import Any, ContextManager, Iterator
 
+import numpy as np
+
 from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
-from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
+from ipu_train.training.build import Job
 from ipu_train.training.final_weights import midway_weights
 from ipu_train.training.history import History, Tally
-from ipu_train.training.job import Job
 from ipu_train.training.progress import ProgressDisplay
 from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
 
@@ -37,18 +38,19 @@ class Trainer:
     Enter `stop` before training. Signals are then heeded until the results are written.
     """
 
-    def __init__(self, job: Job, directory: RunDirectory, resumed: Checkpoint | None) -> None:
+    def __init__(self, job: Job) -> None:
+        plan, resumed = job.plan, job.plan.resumed
         self.history = History.from_mapping(resumed.history) if resumed else History()
         self.update = resumed.update if resumed else 0
         self.journal: Journal | None = None
         self.stop = StopRequest()
         self._job = job
-        self._directory = directory
+        self._plan = plan
         self._state = job.runtime.state()
         self._saved_update = self.update
         self._warm = False
-        self._validates_midway = job.scoring.validation and job.runtime.validates_while_training
-        self._checkpoints_await_scores = job.scoring.of_checkpoints and not self._validates_midway
+        self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
+        self._checkpoints_await_scores = plan.scoring.of_checkpoints and not self._validates_midway
         if resumed:
             self._restore(resumed)
 
@@ -58,49 +60,51 @@ class Trainer:
 
     @property
     def is_out_of_patience(self) -> bool:
-        patience = self._job.scoring.patience
+        patience = self._plan.scoring.patience
         return patience is not None and self.history.validations_without_gain >= patience
 
     def train(self) -> None:
         """Takes the remaining updates. The last one's event waits for `finish`."""
-        job, plan = self._job, self._job.plan
-        updates = range(self.update, plan.total_updates)
+        job, timetable = self._job, self._plan.timetable
+        updates = range(self.update, timetable.total_updates)
         if updates and self.update:
             with self.saving_if_stopped():
                 self._between_updates()  # A signal may have cut this short.
         updates = range(0) if self.is_out_of_patience else updates
-        self._display = ProgressDisplay(plan, self.update, job.runtime.cluster.is_chief)
+        self._display = ProgressDisplay(timetable, self.update, job.runtime.cluster.is_chief)
         with contextlib.closing(self._display):
             self._clock = time.perf_counter()
             if updates:
                 job.runtime.train(
-                    job.stream, updates, plan.report_period(self.update), self._listen
+                    job.plan.stream, updates, timetable.report_period(self.update), self._listen
                 )
-        if self.update < plan.total_updates and not self.is_out_of_patience:
+        if self.update < timetable.total_updates and not self.is_out_of_patience:
             raise Interrupted(self.stop.signal, self.update)
         with self.saving_if_stopped():
-            if self.update < plan.total_updates:
-                log.info("Stopping: %d validation(s) have brought no gain.", job.scoring.patience)
+            if self.update < timetable.total_updates:
+                log.info(
+                    "Stopping: %d validation(s) have brought no gain.", job.plan.scoring.patience
+                )
             self._check_convergence()
-        if plan.checkpoint_period:
+        if timetable.checkpoint_period:
             self._save_once()
 
     def score_final(self, weights: model_weights.Weights) -> Evaluation | None:
         if self._checkpoints_await_scores:
             self._validate_checkpoints()
             self._checkpoints_await_scores = False
-        return self._validate(self._now(), weights) if self._job.scoring.validation else None
+        return self._validate(self._now(), weights) if self._plan.scoring.validation else None
 
     def finish(self, weights: model_weights.Weights) -> None:
         """Logs the last update, and saves the final `weights`."""
-        if self.journal and self._job.scoring.of_checkpoints:
+        if self.journal and self._plan.scoring.of_checkpoints:
             earlier = [x for x in self.history.validations if x["update"] < self.update]
             self.journal.amend([self._validation_event(x) for x in earlier])
-        if self._job.plan.log_period and self.history.since_log.updates:
+        if self._plan.timetable.log_period and self.history.since_log.updates:
             self._log()
         elif self.history.validations:
             self._show_scores(self.history.validations[-1])
-            if self.journal and self._job.scoring.of_checkpoints:
+            if self.journal and self._plan.scoring.of_checkpoints:
                 self.journal.amend([self._validation_event(self.history.validations[-1])])
         if self._saved_update == self.update:
             self._save(weights)
@@ -121,6 +125,13 @@ class Trainer:
         alone = self._job.runtime.cluster.size == 1
         return self.stop.abandoning() if alone else contextlib.nullcontext()
 
+    def prune(self, is_over: bool) -> None:
+        """Deletes old checkpoints, unless their folder is the `checkpoint-output-dir`."""
+        folder, kept = self._plan.directory.checkpoints, self._plan.logs.checkpoint_output_dir
+        if kept is None or checkpoints.kept_folder(kept, 0).resolve() != folder.resolve():
+            best = self.history.best_update
+            checkpoints.prune(folder, self._plan.manifest.run_id, self.update, best, is_over)
+
     def counter(self, name: str) -> int:
         return int(self._state[f"optimizer/{name}"].numpy())
 
@@ -128,13 +139,13 @@ class Trainer:
         updates, seconds = tally.timed_updates, tally.timed_seconds
         if not updates:  # So far there is only the first execution to go by.
             updates, seconds = self.history.whole_run.updates, self.history.training_seconds
-        return updates * self._job.stream.global_batch_size / max(seconds, 1e-9)
+        return updates * self._plan.stream.global_batch_size / max(seconds, 1e-9)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         for name, variable in self._state.items():
             if name not in checkpoint.state or checkpoint.state[name].shape != variable.shape:
                 raise UserError(
-                    f"The checkpoint in {self._directory.path} has no {name} of shape "
+                    f"The checkpoint in {self._plan.directory.path} has no {name} of shape "
                     f"{tuple(variable.shape)}, so the model has changed. Use another --run-dir."
                 )
         model_weights.write(self._state, checkpoint.state)
@@ -145,7 +156,7 @@ class Trainer:
             self._count(progress)
             self._check_skips()
             stops = self._job.runtime.cluster.any(self.stop.signal is not None)
-            if self.update < self._job.plan.total_updates:
+            if self.update < self._plan.timetable.total_updates:
                 self._between_updates()
             if stops:
                 self._save_once()
@@ -154,16 +165,15 @@ class Trainer:
 
     def _between_updates(self) -> None:
         """Validates, logs and saves, as far as this update calls for that and has not had it."""
-        plan, history = self._job.plan, self.history
-        saves, used = plan.checkpoints_at(self.update), None
-        has_work = self._validates_midway or self._job.weight_ema > 0
-        is_due = saves and has_work and not history.validation_at(self.update)
+        timetable, history = self._plan.timetable, self.history
+        saves, used = timetable.checkpoints_at(self.update), None
+        is_due = saves and not history.validation_at(self.update)
         if is_due:
             with self.abandoning():
-                used = midway_weights(self._job, self.counter("iterations"))
+                used = midway_weights(self._job, self.update, self.counter("iterations"))
                 if self._validates_midway:
                     self._validate(self._now(), used or self._job.weights())
-        if plan.logs_at(self.update) and history.since_log.updates:
+        if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):
             self._save(used)
@@ -180,26 +190,30 @@ class Trainer:
         runtime = self._job.runtime
         divergence.check_updates(applied, skipped, runtime.settings.numerics.auto_loss_scaling)
         if runtime.returns_results:
-            divergence.check_losses(self.history, len(self._job.architecture.classes))
+            divergence.check_losses(self.history, len(self._plan.architecture.classes))
 
     def _check_skips(self) -> None:
         if self.counter("consecutive_skips") >= MAX_CONSECUTIVE_SKIPS:
             raise RunError(NEVER_FINITE)
-        if self._job.runtime.settings.numerics.fp_exceptions and self.counter("skipped_updates"):
+        if self._plan.runtime.numerics.fp_exceptions and self.counter("skipped_updates"):
             raise RunError(
                 f"fp-exceptions: a value overflowed or was invalid by update {self.update}. Lower "
                 "the loss scale or the learning rate."
             )
 
     def _now(self) -> dict[str, float]:
-        epoch = self._job.plan.epoch(self.update)
+        epoch = self._plan.timetable.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
     def _validate_checkpoints(self) -> None:
         """Scores the checkpoints that have no score, from the chief's files."""
-        cluster, plan, history = self._job.runtime.cluster, self._job.plan, self.history
-        paths = checkpoints.list_checkpoints(self._directory.checkpoints)
-        due = [x for x in paths if plan.checkpoints_at(x) and not history.validation_at(x)]
+        cluster, history = self._job.runtime.cluster, self.history
+        paths = checkpoints.list_checkpoints(self._plan.directory.checkpoints)
+        due = [
+            x
+            for x in paths
+            if self._plan.timetable.checkpoints_at(x) and not history.validation_at(x)
+        ]
         for update in json.loads(cluster.broadcast(json.dumps(due).encode())):
             if update >= self.update:
                 break
@@ -223,7 +237,7 @@ class Trainer:
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
         scores = {**moment, **self._scores(evaluation)}
         self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
-        if self._job.scoring.mlperf_logging:
+        if self._plan.scoring.mlperf_logging:
             line = {
                 "time_ms": int(1000 * time.time()),
                 "event_type": "POINT_IN_TIME",
@@ -236,10 +250,10 @@ class Trainer:
 
     def _scores(self, evaluation: Evaluation) -> dict[str, Any]:
         """`score` decides which checkpoint is the best."""
-        is_balanced = self._job.runtime.settings.loss.class_balance != "none"
+        is_balanced = self._plan.runtime.loss.class_balance != "none"
         return {
             "accuracy": evaluation.accuracy,
-            **({"tta_accuracy": evaluation.tta_accuracy} if self._job.views else {}),
+            **({"tta_accuracy": evaluation.tta_accuracy} if self._plan.views else {}),
             "balanced_accuracy": evaluation.balanced_accuracy,
             "loss": evaluation.mean_loss,
             "score": evaluation.balanced_accuracy if is_balanced else evaluation.accuracy,
@@ -250,7 +264,7 @@ class Trainer:
         speed = self.images_per_second(tally)
         event = {
             "update": self.update,
-            "epoch": self._job.plan.epoch(self.update),
+            "epoch": self._plan.timetable.epoch(self.update),
             "loss": tally.loss / tally.updates,
             "accuracy": tally.accuracy / tally.updates,
             "confidence": tally.confidence / tally.updates,
@@ -269,9 +283,9 @@ class Trainer:
         names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
         event = {"update": scores["update"], "epoch": scores["epoch"]}
         event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
-        target = self._job.scoring.target_accuracy
+        target = self._plan.scoring.target_accuracy
         first = next((x for x in self.history.validations if x["accuracy"] >= target), None)
-        if self._job.scoring.reports_target and first is scores:
+        if self._plan.scoring.reports_target and first is scores:
             event["epochs_to_target"] = scores["epoch"]
         return event
 
@@ -291,25 +305,25 @@ class Trainer:
 
     def _save(self, used: model_weights.Weights | None) -> None:
         """Where training may go on from other weights than the `used` ones, both are stored."""
-        job, cluster, run_id = self._job, self._job.runtime.cluster, self._job.manifest.run_id
-        output_dir = job.logs.checkpoint_output_dir
-        folders = [self._directory.checkpoints] if cluster.is_chief else []
-        if output_dir and (cluster.is_chief or job.logs.ckpt_all_instances):
-            folders.append(checkpoints.kept_folder(output_dir, cluster.index))
+        plan, cluster = self._plan, self._job.runtime.cluster
+        folders = [plan.directory.checkpoints] if cluster.is_chief else []
+        if plan.logs.checkpoint_output_dir and (cluster.is_chief or plan.logs.ckpt_all_instances):
+            folders.append(checkpoints.kept_folder(plan.logs.checkpoint_output_dir, cluster.index))
         if folders:
-            keeps_both = job.weight_ema or self.update < job.plan.total_updates
-            group = "averaged" if keeps_both else "weights"
-            replaced = {f"{group}/{name}": values for name, values in (used or {}).items()}
+            state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
+            goes_on = averages or self.update < plan.timetable.total_updates
+            for name, values in (used or {}).items():
+                if averages or not np.array_equal(values, state[f"weights/{name}"]):
+                    state[f"{'averaged' if goes_on else 'weights'}/{name}"] = values
             Checkpoint(
-                job.architecture.to_mapping(),
+                plan.architecture.to_mapping(),
                 self.update,
-                job.plan.epoch(self.update),
+                plan.timetable.epoch(self.update),
                 asdict(self.history),
-                {**model_weights.read(self._state), **replaced},
-                run_id,
-                str(self._directory.path.absolute()),
+                state,
+                plan.manifest.run_id,
+                str(plan.directory.path.absolute()),
             ).write(folders)
         self._saved_update = self.update
-        if cluster.is_chief and output_dir is None and not self._checkpoints_await_scores:
-            best = self.history.best_update
-            checkpoints.prune(self._directory.checkpoints, run_id, self.update, best)
+        if cluster.is_chief and not self._checkpoints_await_scores:
+            self.prune(is_over=False)

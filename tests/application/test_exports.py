@@ -37,7 +37,7 @@ layers = keras.layers
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A small ResNet, trained on a folder, so that it classifies the centre of an image."""
+    """A small ResNet, trained on a folder."""
     folder = tmp_path_factory.mktemp("exports")
     write_pictures(folder / "data", CLASSES)
     options = {**SHORT_RUN, "dataset": "folder", "dataset_path": folder / "data", "num_epochs": 1}
@@ -133,8 +133,9 @@ def test_a_resnet_gives_predicts_probabilities(run, cli, name):
             "channels": 3,
             "layout": "NHWC",
             "input_range": [0, 255],
-            "resize": "centre_crop",
-            "centre_share": 0.875,
+            "resize": "squeeze",
+            "centre_share": None,
+            "crop_share": None,
             "pixel_range": None,
         },
     }
@@ -230,8 +231,9 @@ def test_a_plain_variable_is_exported(cli, output):
 
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
 @pytest.mark.parametrize("size", [(4, 4), (28, 28), (75, 75), (224, 224), (24, 40), (40, 24)])
-def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share):
-    preprocessing = Preprocessing(*size, centre_share)
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share, is_direct):
+    preprocessing = Preprocessing(*size, centre_share, is_direct)
     images = tf.constant(pictures(2, (*size, 3)), tf.float32)
     fixed = fixed_size._FixedPreprocessing(preprocessing)
     np.testing.assert_array_equal(fixed(images), preprocessing(images))
@@ -239,6 +241,7 @@ def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share):
 
 @pytest.mark.parametrize("name", [pytest.param("M.ONNX", marks=needs_keras_3), "M.TFLite"])
 def test_the_metadata_has_the_squeeze_and_the_pixel_range(cli, caplog, name):
+    caplog.set_level("INFO", "ipu_train")
     model = untrained("toy_model", 8, 1, centre_share=None, pixel_range=(100.0, 4000.0))
     found = metadata_of(exported(model, name))["preprocessing"]
     assert (found["resize"], found["channels"], found["pixel_range"]) == ("squeeze", 1, [100, 4000])

@@ -188,7 +188,7 @@ def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):
     write_pictures(Path("data"))
     monkeypatch.setattr("ipu_train.data.images.store.MAX_CACHE_BYTES", 0)
     monkeypatch.setattr(
-        "ipu_train.training.job.Plan.report_period",
+        "ipu_train.training.timetable.Timetable.report_period",
         lambda *_: write_pictures(Path("data"), seed=1) or 1,
     )
     outcome = cli(*short_run(**OWN))

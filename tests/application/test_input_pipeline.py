@@ -12,7 +12,7 @@ from ipu_train.data.transforms.base import GEOMETRY
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
 from ipu_train.data.transforms.shift import Shift
-from ipu_train.training.job import architecture_for
+from ipu_train.training.resolve import architecture_for
 from tests.commands import settings_of
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)

@@ -18,9 +18,9 @@ from ipu_train.results.scores import Evaluation
 from ipu_train.runs.checkpoints import list_checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Progress
-from ipu_train.training import conclusion, divergence, final_weights, progress
+from ipu_train.training import divergence, final_weights, finish, progress
+from ipu_train.training.build import Job
 from ipu_train.training.history import History
-from ipu_train.training.job import Job
 from tests.application.test_runs import signal_at
 from tests.commands import (
     events,
@@ -47,7 +47,7 @@ def without_times(run):
         (Job, "evaluate", {}, 3),
         (final_weights, "recalibrate", {}, 6),
         (Job, "evaluate", {"ckpts_per_epoch": 0}, 6),
-        pytest.param(conclusion, "_save_model", {}, 6, marks=pytest.mark.slow),
+        pytest.param(finish, "_save_model", {}, 6, marks=pytest.mark.slow),
     ],
     ids=["validation", "recalibration", "last validation", "saving"],
 )

@@ -121,7 +121,7 @@ def test_the_loss_of_soft_targets_equals_float64(smoothing):
 def assert_soft_targets_train_as_smoothing(cli, monkeypatch, **options):
     cli.train(num_epochs=1, label_smoothing=0.2, run_dir="smoothed")
     monkeypatch.setattr(
-        "ipu_train.training.job.chosen_transforms", lambda x: [*chosen_transforms(x), Softens()]
+        "ipu_train.training.resolve.chosen_transforms", lambda x: [*chosen_transforms(x), Softens()]
     )
     cli.train(num_epochs=1, label_smoothing=0, **options)
     assert_all_close(final_state(), final_state("smoothed"), 1e-4)

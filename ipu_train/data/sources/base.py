@@ -37,8 +37,8 @@ class Request:
 class Source:
     """`classes` and `sizes`, of the training and validation parts, also shape synthetic data.
 
-    `centre_share` is the part of a picture's shorter side that is classified, and None squeezes all
-    of it into the input. `augmentation` gives values to the transforms' options that a recipe
+    `image_fit` is the default of that option, and `centre_share` the part of a picture's shorter
+    side that `crop` takes. `augmentation` gives values to the transforms' options that a recipe
     leaves unset. `reads_folders` tells that it heeds `FolderSettings`.
     """
 
@@ -50,6 +50,7 @@ class Source:
     centre_share: float | None = None
     augmentation: Mapping[str, Any] = field(default_factory=dict)
     reads_folders: bool = False
+    image_fit: str = "squeeze"
 
 
 def numbered_classes(count: int) -> list[str]:

@@ -51,7 +51,7 @@ def _truncated(path: Path, evidence: str) -> UserError:
 
 
 def _source(files: Downloadable) -> Source:
-    augmentation = {"crop_padding": 4, "flip": True}
+    augmentation = {"crop-padding": 4, "flip": True}
     sizes = (_TRAIN_PER_TEST_IMAGE * _OFFICIAL_TEST_IMAGES, _OFFICIAL_TEST_IMAGES)
     return Source(files.load, (32, 32, 3), files.classes, sizes, "per_image", None, augmentation)
 

@@ -47,6 +47,7 @@ def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) 
         )
 
 
+# Nothing is known of what gives a user's image its class, so none of it is cut off or mirrored.
 PHOTOGRAPHS = Source(
     load,
     (224, 224, 3),
@@ -54,7 +55,6 @@ PHOTOGRAPHS = Source(
     (1_000, 200),
     "imagenet",
     centre_share=224 / 256,
-    augmentation={"random_crop": True, "flip": True},
     reads_folders=True,
 )
 SOURCES = {"folder": PHOTOGRAPHS}

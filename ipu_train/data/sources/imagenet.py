@@ -45,5 +45,12 @@ def _shards(place: Path, split: str) -> Split:
 
 
 SOURCES = {
-    "imagenet": replace(folder.PHOTOGRAPHS, load=load, classes=_CLASSES, sizes=(1_281_167, 50_000))
+    "imagenet": replace(
+        folder.PHOTOGRAPHS,
+        load=load,
+        classes=_CLASSES,
+        sizes=(1_281_167, 50_000),
+        image_fit="crop",
+        augmentation={"random-crop": True, "flip": True},
+    )
 }

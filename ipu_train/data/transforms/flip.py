@@ -15,8 +15,8 @@ class Flip(BatchTransform):
     flip: bool | None = option(
         None,
         boolean,
-        "Mirror half of the training images from left to right. By default this is on, except for "
-        "MNIST and Fashion-MNIST.",
+        "Mirror half of the training images from left to right. By default this is on only for "
+        "CIFAR and imagenet.",
     )
     alternate_flips: bool = option(
         False,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from dataclasses import dataclass
 
@@ -11,8 +10,6 @@ from ipu_train.config.values import boolean, number
 from ipu_train.data.preprocessing import Preprocessing, whole_pixels
 from ipu_train.data.transforms.base import AREA, ASPECT, GEOMETRY, LEFT, TOP, Crop, pick
 from ipu_train.lazy import tf
-
-log = logging.getLogger(__name__)
 
 _WIDEST_ASPECT = 4 / 3
 
@@ -25,15 +22,13 @@ class RandomCrop(Crop):
         None,
         boolean,
         "Train on a random part of each image, resized to the input size. By default this is on "
-        "for imagenet and folder.",
+        "only for imagenet, unless image-fit is squeeze.",
     )
     min_crop_area: float = option(
         0.05, number(0.001, 1), "The smallest fraction of an image's area that random-crop keeps."
     )
 
     def is_on(self) -> bool:
-        if self.random_crop is None and self.min_crop_area != RandomCrop().min_crop_area:
-            log.warning("min-crop-area has no effect on this data unless you add --random-crop.")
         return bool(self.random_crop)
 
     def crop(self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:

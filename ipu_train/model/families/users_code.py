@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.util
 import inspect
 import linecache
 import os
@@ -59,6 +60,20 @@ def spec(name: str) -> ModelSpec:
         brings_own_layers=True,
         is_users_code=True,
     )
+
+
+def check_importable(name: str) -> None:
+    """Refuses a name such as `timm:resnet18` if no package has it, and runs none of the code."""
+    source = name.rpartition(":")[0]
+    package = source.partition(".")[0]
+    if isinstance(name, NamedFunction) or _is_file(source) or package in sys.modules:
+        return
+    _make_importable(Path.cwd())
+    if not (package.isidentifier() and importlib.util.find_spec(package)):
+        raise UserError(
+            f"model-name: there is no module {package!r}, installed or in the working directory. "
+            "Give FILE.py:FUNCTION or MODULE:FUNCTION."
+        )
 
 
 @contextlib.contextmanager
@@ -128,8 +143,9 @@ def _function_named(name: str) -> Callable[..., Any]:
     if isinstance(name, NamedFunction):
         return name.function
     source, _, attribute = name.rpartition(":")
-    is_file = source.endswith(".py") or os.sep in source
-    module = _run_file(name, Path(source).expanduser()) if is_file else _import(name, source)
+    module = (
+        _run_file(name, Path(source).expanduser()) if _is_file(source) else _import(name, source)
+    )
     function: Any = module
     for key in attribute.split("."):
         function = getattr(function, key, None)
@@ -142,6 +158,10 @@ def _function_named(name: str) -> Callable[..., Any]:
         hint = suggestion(attribute, own) or (f" It has {', '.join(own)}." if own else "")
         raise UserError(f"model-name: {source} has no function {attribute}{_SIGNATURE}.{hint}")
     return function
+
+
+def _is_file(source: str) -> bool:
+    return source.endswith(".py") or os.sep in source
 
 
 def _run_file(name: str, path: Path) -> types.ModuleType:

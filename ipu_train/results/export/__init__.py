@@ -6,6 +6,7 @@ Each format is a file with `SUFFIX`, which is empty for a folder, and `write(req
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +14,7 @@ from types import ModuleType
 import tensorflow as tf
 
 from ipu_train.errors import RunError, UserError
-from ipu_train.files import reporting_write_errors
+from ipu_train.files import partial_name, remove_partial_files, reporting_write_errors
 from ipu_train.results.export import ipu_serving, litert, metadata, onnx, saved_model
 from ipu_train.results.export.request import Request
 
@@ -38,15 +39,25 @@ def export(request: Request) -> None:
             existing = next(x for x in target.parents if x.exists())
             if not existing.is_dir():
                 raise UserError(f"--output {output} lies in {existing}, which is not a folder.")
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=existing) as scratch:
+            # Converting may take minutes, and a kill in that time is to leave nothing here.
+            with tempfile.TemporaryDirectory(prefix="ipu-train-export-") as scratch:
                 written = Path(scratch, f"model{chosen.SUFFIX}")
                 chosen.write(request, written)
-                _refuse_existing(output, chosen)  # Converting may have taken minutes.
-                target.parent.mkdir(parents=True, exist_ok=True)
-                written.replace(target)
+                _refuse_existing(output, chosen)
+                _move(written, target)
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write {output}: {error.message}") from None
-    metadata.warn_of_pixel_range(request.model.architecture)
+    metadata.tell_pixel_range(request.model.architecture)
+
+
+def _move(written: Path, target: Path) -> None:
+    """By way of a partial name, since it may have to be copied from another file system."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove_partial_files(target.parent, target.name.__eq__)
+    try:
+        Path(shutil.move(str(written), partial_name(target))).replace(target)
+    finally:
+        remove_partial_files(target.parent, target.name.__eq__)
 
 
 def _format_of(request: Request) -> ModuleType:

@@ -53,7 +53,7 @@ def _inlining_functions() -> Iterator[None]:
 
 
 class _FixedPreprocessing:
-    """Gives the very pixels that `Preprocessing` does.
+    """Gives the very pixels that `Preprocessing` does, where it changes those of the input size.
 
     Many resized pixels lie halfway between two levels, where the last bit decides the rounding.
     So this takes TensorFlow's own weights and adds in its order, which a matrix product would not.
@@ -61,7 +61,7 @@ class _FixedPreprocessing:
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         sizes, self._taps = (preprocessing.height, preprocessing.width), []
-        if preprocessing.centre_share is not None:
+        if preprocessing.centre_share is not None and not preprocessing.is_direct:
             side = int(whole_pixels(tf.cast(min(sizes), tf.float32) * preprocessing.centre_share))
             self._taps = [_taps(side, size) for size in sizes if sizes != (side, side)]
 

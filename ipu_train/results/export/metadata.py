@@ -14,14 +14,17 @@ log = logging.getLogger(__name__)
 def entries(architecture: Architecture) -> dict[str, str]:
     """Each is a JSON text."""
     height, width, channels = architecture.input_shape
+    share = architecture.centre_share
     preprocessing = {
         "height": height,
         "width": width,
         "channels": channels,
         "layout": "NHWC",
         "input_range": [0, 255],
-        "resize": "squeeze" if architecture.centre_share is None else "centre_crop",
-        "centre_share": architecture.centre_share,
+        "resize": "squeeze" if share is None else "centre_crop",
+        "centre_share": share,
+        # The export of a run that is not direct cuts out `centre_share` itself.
+        "crop_share": share if share is None or architecture.decodes_directly else 1.0,
         "pixel_range": architecture.pixel_range,
     }
     return {"classes": json.dumps(architecture.classes), "preprocessing": json.dumps(preprocessing)}
@@ -34,9 +37,9 @@ def write_assets(architecture: Architecture, saved_model: Path) -> None:
         (folder / f"{name}.json").write_text(text)
 
 
-def warn_of_pixel_range(architecture: Architecture) -> None:
+def tell_pixel_range(architecture: Architecture) -> None:
     if architecture.pixel_range:
-        log.warning(
+        log.info(
             "The input `images` takes pixels from 0 to 255: map %g to 0 and %g to 255.",
             *architecture.pixel_range,
         )

@@ -20,9 +20,9 @@ from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.runs import checkpoints
 from ipu_train.runs.choice import best_validation
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
 from ipu_train.training.final_weights import final_weights
-from ipu_train.training.job import Job
 from ipu_train.training.signals import Interrupted
 from ipu_train.training.trainer import Trainer
 
@@ -31,48 +31,49 @@ log = logging.getLogger(__name__)
 _MOST_SAMPLED_IMAGES = 256
 
 
-def conclude(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, Any]:
-    history = trainer.history
+def finish(job: Job, trainer: Trainer) -> dict[str, Any]:
+    history, directory = trainer.history, job.plan.directory
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            weights = final_weights(job, trainer.counter("iterations"))
+            weights = final_weights(job, trainer.update, trainer.counter("iterations"))
             evaluation = trainer.score_final(weights)
         _check_finite(job, weights, evaluation)
         trainer.finish(weights)
     summary: dict[str, Any] = {
         **(evaluation.scores() if evaluation else NO_SCORES),
-        "validation_overlap": job.data.overlap,
+        "validation_overlap": job.plan.data.overlap,
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
         "images_per_second": trainer.images_per_second(history.whole_run),
         "training_seconds": history.training_seconds,
-        "device": job.runtime.settings.device,
-        "precision": job.runtime.settings.precision,
-        "classes": list(job.architecture.classes),
+        "device": job.plan.runtime.device,
+        "precision": job.plan.runtime.precision,
+        "classes": list(job.plan.architecture.classes),
     }
-    warnings = list(job.data.warnings)
+    warnings = list(job.plan.data.warnings)
     if evaluation:
         summary.update(_best(job, trainer, directory))
-        summary["per_class"] = evaluation.per_class(job.architecture.classes)
-        unpredicted = evaluation.never_predicted_warning(job.architecture.classes)
+        summary["per_class"] = evaluation.per_class(job.plan.architecture.classes)
+        unpredicted = evaluation.never_predicted_warning(job.plan.architecture.classes)
         if unpredicted:
             log.warning("%s", unpredicted)
             warnings.append(unpredicted)
-    if trainer.update < job.plan.total_updates:
-        summary["stopped_at_epoch"] = job.plan.epoch(trainer.update)
-    if job.scoring.reports_target:
-        summary.update(time_to_target(history.validations, job.scoring.target_accuracy))
+    if trainer.update < job.plan.timetable.total_updates:
+        summary["stopped_at_epoch"] = job.plan.timetable.epoch(trainer.update)
+    if job.plan.scoring.reports_target:
+        summary.update(time_to_target(history.validations, job.plan.scoring.target_accuracy))
     if job.runtime.cluster.is_chief:
         model, statistic = (
-            stock_classifier(job.architecture, weights),
-            job.architecture.spec.statistic,
+            stock_classifier(job.plan.architecture, weights),
+            job.plan.architecture.spec.statistic,
         )
         _save_model(job, trainer, model, weights, directory)
         if statistic:
             summary[statistic.key] = statistic.measure(model, _sample_batches(job))
-        directory.write_summary(summary)  # This marks the run as finished.
         _write_report(job, directory, warnings, summary, history.validations, evaluation)
-    if job.logs.clean_dir:
+        trainer.prune(is_over=True)
+        directory.write_summary(summary)  # This marks the run as finished, so it comes last.
+    if job.plan.logs.clean_dir:
         _delete_checkpoints(job, directory)
     if trainer.stop.signal is not None and job.runtime.cluster.size == 1:
         raise Interrupted(trainer.stop.signal, trainer.update)
@@ -90,16 +91,16 @@ def time_to_target(validations: list[dict[str, Any]], target: float) -> dict[str
 
 def compile_programs(job: Job) -> dict[str, Any]:
     """Runs each program once on a device that only compiles, and whose results are all zeros."""
-    period = job.plan.report_period(0)
-    job.runtime.train(job.stream, range(period), period, lambda _: True)
-    if job.scoring.validation:
+    period = job.plan.timetable.report_period(0)
+    job.runtime.train(job.plan.stream, range(period), period, lambda _: True)
+    if job.plan.scoring.validation:
         job.evaluate(job.weights())
-    return {"compiled_to": job.runtime.settings.poplar.executable_cache_path}
+    return {"compiled_to": job.plan.runtime.poplar.executable_cache_path}
 
 
 def _best(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, Any]:
     """Of the checkpoints that are kept. Its score is chosen, and so apart from the run's."""
-    kept = {} if job.logs.clean_dir else checkpoints.list_checkpoints(directory.checkpoints)
+    kept = {} if job.plan.logs.clean_dir else checkpoints.list_checkpoints(directory.checkpoints)
     best = best_validation([x for x in trainer.history.validations if x["update"] in kept])
     if best is None:
         return {"best_checkpoint": None}
@@ -123,9 +124,11 @@ def _write_report(job: Job, directory: RunDirectory, warnings: list[str], *resul
     try:
         from ipu_train.results.report import Subject, write_report
 
-        data = job.data
-        described = data.images.validation, job.options, data.overview, warnings
-        write_report(directory, Subject(job.architecture, job.data_name, *described), *results)
+        data = job.plan.data
+        described = data.images.validation, job.plan.options, data.overview, warnings
+        write_report(
+            directory, Subject(job.plan.architecture, job.plan.data_name, *described), *results
+        )
     except Exception as error:  # The model and the summary are worth more than any page.
         log.warning(
             "%s could not be written (%s: %s). The model and the summary are whole.",
@@ -140,16 +143,16 @@ def _save_model(
     weights: model_weights.Weights,
     directory: RunDirectory,
 ) -> None:
-    architecture, updates = job.architecture, trainer.update
+    architecture, updates = job.plan.architecture, trainer.update
     if architecture.spec.brings_own_layers:
         state = {f"weights/{name}": values for name, values in weights.items()}
         final = checkpoints.Checkpoint(
             architecture.to_mapping(),
             updates,
-            job.plan.epoch(updates),
+            job.plan.timetable.epoch(updates),
             {},
             state,
-            job.manifest.run_id,
+            job.plan.manifest.run_id,
         )
         with replacing(directory.final_weights) as partial:
             partial.write_bytes(final.to_bytes())
@@ -169,19 +172,19 @@ def _save_model(
 
 def _sample_batches(job: Job) -> Iterator[tf.Tensor]:
     """An even sample of the validation images, or without any, of the training images."""
-    data = job.data.images
+    data = job.plan.data.images
     split = data.validation if data.validation.size else data.train
     count = min(split.size, _MOST_SAMPLED_IMAGES)
-    size = min(count, job.runtime.settings.batch.micro_batch_size)
+    size = min(count, job.plan.runtime.batch.micro_batch_size)
     indices = np.linspace(0, split.size - 1, count // size * size)
-    for images, _ in plain_batches(split, job.architecture.preprocessing, indices, size):
+    for images, _ in plain_batches(split, job.plan.architecture.preprocessing, indices, size):
         yield tf.cast(images, tf.float32)
 
 
 def _delete_checkpoints(job: Job, directory: RunDirectory) -> None:
-    cluster, output_dir = job.runtime.cluster, job.logs.checkpoint_output_dir
+    cluster, output_dir = job.runtime.cluster, job.plan.logs.checkpoint_output_dir
     folders: list[Path] = [directory.checkpoints] if cluster.is_chief else []
     if output_dir:
         folders.append(checkpoints.kept_folder(output_dir, cluster.index))
     for folder in folders:
-        checkpoints.delete(folder, job.manifest.run_id)
+        checkpoints.delete(folder, job.plan.manifest.run_id)

@@ -1,0 +1,110 @@
+"""Building what a plan describes: the runtime, and in it the model with its first weights."""
+
+from __future__ import annotations
+
+import io
+import logging
+from dataclasses import dataclass
+from typing import Callable
+
+import numpy as np
+
+from ipu_train.data.overview import class_counts
+from ipu_train.data.pipeline import plain_batches
+from ipu_train.data.splits import Split
+from ipu_train.model import weights as model_weights
+from ipu_train.model.settings import ModelSettings
+from ipu_train.model.weights import Weights
+from ipu_train.optimizers.schedules import RecipeSchedule
+from ipu_train.results.evaluation import evaluate
+from ipu_train.results.scores import Evaluation
+from ipu_train.runtime.base import Devices, Runtime
+from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.training.head_fit import fitted_head
+from ipu_train.training.plan import Plan
+from ipu_train.training.timetable import learning_rate_schedule
+
+log = logging.getLogger(__name__)
+
+_MOST_SAMPLED_PIXELS = 2**21
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan, with the runtime that carries it out."""
+
+    plan: Plan
+    runtime: Runtime
+    schedule: RecipeSchedule
+
+    def weights(self) -> Weights:
+        return model_weights.read(model_weights.named_variables(self.runtime.model))
+
+    def evaluate(self, weights: Weights, split: Split | None = None) -> Evaluation | None:
+        """On the validation images, unless another `split` is given."""
+        plan = self.plan
+        split = split or plan.data.images.validation
+        return evaluate(self.runtime, plan.architecture, weights, split, plan.views)
+
+
+def build(plan: Plan, devices: Devices) -> Job:
+    """A resumed run gets its weights from its checkpoint, later."""
+    sizes = class_counts(plan.stream.split, plan.architecture.classes).tolist()
+    schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
+    job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
+    has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))
+    if plan.is_pretrained and has_new_head and plan.model.fit_head:
+        _load_the_chiefs(job, _fitted_head)
+    if plan.architecture.spec.first_weights and not (plan.start or plan.resumed):
+        _load_the_chiefs(job, _first_weights)
+    return job
+
+
+def _build_model(job: Job) -> bool:
+    """Builds the model and the optimizer. Returns False if the starting weights have a head."""
+    plan, runtime = job.plan, job.runtime
+    architecture, model = plan.architecture, plan.model
+    if architecture.spec.brings_own_layers:
+        if model.norm_layer != ModelSettings().norm_layer:
+            log.info("norm-layer is not applied: each batch norm keeps its own momentum.")
+    elif model.norm_layer["name"] == "batch_norm":
+        log.info(
+            "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
+            architecture.norm_layer["momentum"],
+            plan.runtime.batch.gradient_accumulation_count,
+        )
+    rule, arguments = plan.optimizer.rule(plan.stream.global_batch_size)
+    arguments["learning_rate"] = job.schedule
+    runtime.build(architecture, plan.stream.seed, rule, arguments, model)
+    if plan.start is None:
+        return True
+    weights = plan.start.fitted_to(runtime.model, architecture, may_replace_head=True)
+    model_weights.load(runtime.model, weights)
+    is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
+    head = "its own head" if is_whole else "a new head"
+    log.info("Starting from %s, with %s.", plan.start.source, head)
+    return not is_whole
+
+
+def _fitted_head(job: Job) -> Weights:
+    is_balanced = job.plan.runtime.loss.class_balance != "none"
+    return fitted_head(job.plan.architecture, job.weights(), job.plan.stream.split, is_balanced)
+
+
+def _first_weights(job: Job) -> Weights:
+    architecture, split = job.plan.architecture, job.plan.stream.split
+    height, width, _ = architecture.input_shape
+    count = min(split.size, max(_MOST_SAMPLED_PIXELS // (height * width), 1))
+    indices = np.linspace(0, split.size - 1, count)
+    ((images, _),) = plain_batches(split, architecture.preprocessing, indices, count)
+    normalized = architecture.normalizer()(np.float32(images)).numpy()
+    assert architecture.spec.first_weights is not None
+    return dict(architecture.spec.first_weights(job.weights(), normalized))
+
+
+def _load_the_chiefs(job: Job, compute: Callable[[Job], Weights]) -> None:
+    """The chief's weights go to every worker, since their copies of the model must be equal."""
+    cluster, buffer = job.runtime.cluster, io.BytesIO()
+    if cluster.is_chief:
+        np.savez(buffer, **compute(job))  # type: ignore[arg-type]
+    model_weights.load(job.runtime.model, np.load(io.BytesIO(cluster.broadcast(buffer.getvalue()))))
