@@ -27,6 +27,7 @@ BATCH_NORM_BASE = keras.layers.BatchNormalization.__base__
 STOCK_BATCH_NORM_READS_MASKS = False
 STOCK_GROUP_NORM = None
 DEPTHWISE_KERNEL = "depthwise_kernel"
+EINSUM_DENSE = keras.layers.experimental.EinsumDense
 KEEP_FLOAT32 = {"experimental_autocast": False}
 FUSED_DTYPES = ("float32", "float16")
 

@@ -29,6 +29,7 @@ BATCH_NORM_BASE = keras.layers.BatchNormalization
 STOCK_BATCH_NORM_READS_MASKS = True
 STOCK_GROUP_NORM = keras.layers.GroupNormalization
 DEPTHWISE_KERNEL = "kernel"
+EINSUM_DENSE = keras.layers.EinsumDense
 KEEP_FLOAT32 = {"autocast": False}
 FUSED_DTYPES = ("float32", "float16", "bfloat16")
 

@@ -150,7 +150,7 @@ class Architecture:
         normalized = (spec.preprocess or self._normalized)(images)
         outputs = spec.build(factory, normalized, len(self.classes), **self.parameters)
         return keras.Model(
-            images, outputs, name="classifier" if spec.brings_own_layers else self.name
+            images, outputs, name=self.name if self.name in BUILT_IN else "classifier"
         )
 
     def normalizer(self) -> keras.Model:

@@ -18,7 +18,7 @@ from ipu_train.config.values import (
     text,
 )
 from ipu_train.errors import UserError
-from ipu_train.model.families import BUILT_IN, model_name, spec_of
+from ipu_train.model.families import BUILT_IN, hugging_face, model_name, spec_of
 from ipu_train.model.spec import DEFERRED_MOMENTUM, ModelSpec
 
 _NORM_KEYS = {
@@ -34,7 +34,8 @@ _NOISE: dict[str, Parser] = {
     "after": ListOf(text),
 }
 # Each family that has parameters, by the dataclass that declares its one option.
-_FAMILIES = {spec.parameters: spec for spec in BUILT_IN.values() if spec.parameters}
+_SPECS = (*BUILT_IN.values(), hugging_face.spec("hf:NAME"))
+_FAMILIES = {spec.parameters: spec for spec in _SPECS if spec.parameters}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class ModelSettings:
     model_name: str = option(
         "toy_model",
         model_name,
-        "The network: a built-in one, keras:NAME from keras.applications, or your own as "
+        "The network: a built-in one, hf:OWNER/NAME from Hugging Face, hf:FOLDER for such a model "
+        "on disk, keras:NAME from keras.applications, or your own as "
         f"FILE.py:FUNCTION or MODULE:FUNCTION. The built-in ones are {', '.join(BUILT_IN)}.",
     )
     family_parameters: tuple[Any, ...] = parts(*_FAMILIES)
@@ -98,7 +100,8 @@ class ModelSettings:
     init_from: str | None = option(
         None,
         text,
-        "The weights to start from: a run directory, a checkpoint, a Keras file, or imagenet.",
+        "The weights to start from: a run directory, a checkpoint, a Keras file, or pretrained for "
+        "the model's published weights, which imagenet also names.",
     )
     fit_head: bool = option(
         False,
@@ -115,6 +118,12 @@ class ModelSettings:
         "Keep the statistics, scales and offsets that the batch norms start with. This suits few "
         "images and a low learning rate. By default it is on only with fit-head, for a function of "
         "your own that loads trained statistics.",
+    )
+    layer_decay: float = option(
+        1.0,
+        number(most=1),
+        "Multiply the learning rate by this for each block from the head down, so that earlier "
+        "layers change less. 1 gives all layers the same rate.",
     )
     noise: NoiseSettings = part(NoiseSettings)
 
@@ -138,6 +147,12 @@ class ModelSettings:
                 values[name] = None
             elif given.get(name) and values[name]:
                 given[name] = {**values[name], **given[name]}
+        # A stored run has its family's parameters, and so all else that its name implied.
+        if "model-name" in given and not any(given.get(*options_of(x)) for x in _FAMILIES):
+            implied = dict(spec_of(given["model-name"]).implied_options())
+            if values["init-from"] or "init-from" in given:
+                implied.pop("init-from", None)
+            given.update({name: x for name, x in implied.items() if given.get(name) is None})
 
     def check(self) -> None:
         norm, spec = self.norm_layer, self.spec

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 Tensor = Any  # A symbolic Keras tensor.
 
 DEFERRED_MOMENTUM = 0.97
+#: Ends the name of a family's depthwise layer, whose kernel then has one name with either Keras.
+PER_CHANNEL = "_per_channel"
+#: The values of `init-from` that ask for a model's published weights.
+PUBLISHED = ("pretrained", "imagenet")
 
 
 class LayerStatistic(NamedTuple):
@@ -41,7 +45,8 @@ class ModelSpec:
             the parameters.
         parameters: A dataclass with the one option that holds the family's parameters.
         preprocess: `preprocess(images)` for pixels from 0 to 255, in place of `pixel-norm`.
-        pretrained: Fetches its ImageNet weights.
+        pretrained: Fetches its published weights.
+        implied_options: Gives the options that naming it sets, unless they are given with it.
         first_weights: `first_weights(weights, images)` gives the weights that a new run changes,
             from the random ones by name and from a sample of normalized training images.
         check_norm: Raises a `UserError` for a `norm-layer` that it cannot have.
@@ -57,6 +62,7 @@ class ModelSpec:
     parameters: type | None = None
     preprocess: Callable[[Tensor], Tensor] | None = None
     pretrained: Callable[[Architecture], StartingWeights] | None = None
+    implied_options: Callable[[], Mapping[str, object]] = dict
     first_weights: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None = None
     check_norm: Callable[[Mapping[str, Any]], None] = lambda _: None
     statistic: LayerStatistic | None = None

@@ -11,12 +11,18 @@ import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras, keras_api, override, sublayers
 from ipu_train.model.layers.noise import Noise
+from ipu_train.model.spec import PER_CHANNEL
 
 Weights = Dict[str, np.ndarray]
 
 
 def short_name(weight_name: str) -> str:
     return weight_name.rpartition("/")[2].partition(":")[0]
+
+
+def weight_name(layer_path: str, keras_name: str) -> str:
+    name = f"{layer_path}/{short_name(keras_name)}"
+    return name.replace(f"{PER_CHANNEL}/depthwise_kernel", f"{PER_CHANNEL}/kernel")
 
 
 def own_weights(layer: keras.layers.Layer) -> list[Any]:
@@ -34,7 +40,7 @@ def named_variables(model: keras.Model) -> dict[str, Any]:
         for weight in () if isinstance(layer, Noise) else own_weights(layer):
             if id(weight) not in seen:
                 seen.add(id(weight))
-                name = f"{path}/{short_name(weight.name)}"
+                name = weight_name(path, weight.name)
                 names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
                 named[next(x for x in names if x not in named)] = keras_api.tf_variable(weight)
     return named

@@ -15,6 +15,7 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.layer_decay import rate_factors
 from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.model.settings import ModelSettings, NoiseSettings
 from ipu_train.model.weights import (
@@ -128,6 +129,8 @@ class Runtime(abc.ABC):
             self.optimizer.build(variables)
         if self.optimizer.needs_roles:
             self.optimizer.set_hidden_kernels(hidden_kernels(self.model, architecture.spec.head))
+        if model.layer_decay != 1:
+            self.optimizer.set_rate_factors(rate_factors(self.model, model.layer_decay))
         self.stages = plan_stages(self.model, self.settings, len(self.optimizer.all_slot_names))
 
     def state(self) -> dict[str, tf.Variable]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.errors import UserError
+from ipu_train.model.spec import PUBLISHED
 from ipu_train.model.starting.reading import read_run, read_weights_file
 from ipu_train.runs import checkpoints
 from ipu_train.runs.data_record import digest
@@ -28,7 +29,7 @@ class Origin:
     @classmethod
     def of(cls, source: str | Path | None) -> Origin:
         """`source` is a run directory or a file of weights. Whoever reads those reports a fault."""
-        if source is None or source == "imagenet":
+        if source is None or source in PUBLISHED:
             return cls()
         path, header = Path(source).expanduser().resolve(), None
         places = [path]
@@ -58,7 +59,7 @@ class Origin:
 
 def weights_digest(source: str | None) -> int:
     """Identifies the weights that `init-from` names. It is 0 if there are none to read."""
-    if source is None or source == "imagenet":
+    if source is None or source in PUBLISHED:
         return 0
     path = Path(source).expanduser()
     try:

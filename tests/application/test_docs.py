@@ -79,8 +79,8 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     """As written, but small, and with random weights in place of the download."""
     source = Architecture("resnet18", (8, 8, 3), range(1000), {"name": "batch_norm"}, "imagenet")
     weights = read(named_variables(source.build(seed=0)))
-    monkeypatch.setattr("ipu_train.model.starting.hub.download", lambda _: None)
-    monkeypatch.setattr("ipu_train.model.families.resnet.from_timm", lambda _: weights)
+    monkeypatch.setattr("ipu_train.model.starting.hub.read_tensors", lambda _: None)
+    monkeypatch.setattr("ipu_train.model.families.resnet.from_pytorch", lambda _: weights)
     write_pictures(Path("photos"), ("cat", "dog"), count=20)
     journey = block_with("finetune", "README.md", "sh")
     train, *others, export = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())

@@ -18,6 +18,9 @@ from tests.support import assert_all_close, needs_keras_3
 
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
 QUICK = ("toy_model", "cifar_resnet8")
+# These take minutes, so tests/model trains tiny ones of their families.
+LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool")
+TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in LARGE]
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3)).astype(np.float32)
 
 
@@ -37,7 +40,7 @@ def test_it_builds_as_its_spec_says(name):
 
 @pytest.mark.parametrize(
     "name",
-    [*map(case, [*BUILT_IN, *APPLICATIONS]), case("keras:ConvNeXtTiny", needs_keras_3)],
+    [*map(case, TRAINED), case("keras:ConvNeXtTiny", needs_keras_3)],
 )
 def test_it_takes_updates_resumes_and_is_served(cli, name):
     options = {"model_name": name, "dataset": "cifar10", "synthetic_data": "host", "image_size": 32}

@@ -172,7 +172,7 @@ def test_a_checkpoint_is_never_unpickled(cli):
 
 def test_timms_names_and_layouts():
     kernel = np.arange(24).reshape(2, 3, 1, 4)
-    weights = resnet.from_timm(
+    weights = resnet.from_pytorch(
         {
             "layer2.0.downsample.0.weight": kernel,
             "layer4.1.bn2.running_var": np.ones(2),

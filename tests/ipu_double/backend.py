@@ -11,16 +11,16 @@ STAND_IN = "stand_in"
 OPS = frozenset(
     """Abs AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp
     AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BatchMatMulV2 BatchToSpaceND BiasAdd BiasAddGrad
-    BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D
-    Conv2DBackpropFilter Conv2DBackpropInput Cos DepthwiseConv2dNative
-    DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput DivNoNan Equal Exp
-    ExpandDims Fill FloorDiv FloorMod FusedBatchNormGradV3 FusedBatchNormV3 GatherV2 Greater
-    GreaterEqual Identity IdentityN IsFinite L2Loss Less LessEqual Log LogSoftmax LogicalAnd
+    BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D Conv2DBackpropFilter
+    Conv2DBackpropInput Cos DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
+    DepthwiseConv2dNativeBackpropInput DivNoNan Einsum Equal Erf Exp ExpandDims Fill FloorDiv
+    FloorMod FusedBatchNormGradV3 FusedBatchNormV3 GatherV2 Greater GreaterEqual Identity
+    IdentityN InvertPermutation IsFinite L2Loss Less LessEqual Log LogSoftmax LogicalAnd
     LogicalNot MatMul Max MaxPool MaxPoolGrad Maximum Mean Minimum Mul Neg NoOp NotEqual OneHot
     Pack Pad Pow Prod RandomUniform RandomUniformInt Range ReadVariableOp RealDiv Reciprocal Relu
-    Relu6 Relu6Grad ReluGrad Reshape ResourceApplyAdam ResourceApplyGradientDescent
-    ResourceApplyKerasMomentum Rsqrt RsqrtGrad SelectV2 Shape ShapeN Sigmoid SigmoidGrad Sign
-    Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SpaceToBatchND Sqrt Square
+    Relu6 Relu6Grad ReluGrad Reshape ResizeBilinear ResourceApplyAdam ResourceApplyGradientDescent
+    ResourceApplyKerasMomentum Rsqrt RsqrtGrad SelectV2 Shape ShapeN Sigmoid SigmoidGrad Sign Size
+    Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SpaceToBatchND Sqrt Square
     SquaredDifference Squeeze StatelessRandomGetAlg StatelessRandomGetKeyCounter
     StatelessRandomNormalV2 StatelessRandomUniformV2 StopGradient StridedSlice StridedSliceGrad
     Sub Sum Tanh TanhGrad Tile Transpose Unpack VariableShape ZerosLike""".split()

@@ -8,21 +8,25 @@ from ipu_train.config.values import Choice, text
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import (
     cifar_resnet,
+    convnext,
+    dinov2,
+    hugging_face,
     keras_applications,
     resnet,
     speedrun,
     spiking_resnet,
     toy,
     users_code,
+    vit,
     wide_resnet,
 )
 from ipu_train.model.spec import ModelSpec
 
-BUILT_IN = {
-    spec.name: spec
-    for family in (toy, cifar_resnet, resnet, speedrun, spiking_resnet, wide_resnet)
-    for spec in family.SPECS
-}
+_FAMILIES = (
+    *(toy, cifar_resnet, resnet, speedrun, spiking_resnet, wide_resnet),
+    *(convnext, vit, dinov2),
+)
+BUILT_IN = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
 
 
 def spec_of(name: str) -> ModelSpec:
@@ -31,6 +35,8 @@ def spec_of(name: str) -> ModelSpec:
         return BUILT_IN[name]
     if name.startswith(keras_applications.PREFIX):
         return keras_applications.spec(name)
+    if name.startswith(hugging_face.PREFIX):
+        return hugging_face.spec(name)
     if ":" in name:
         return users_code.spec(name)
     raise UserError(f"Unknown model {name!r}.{suggestion(name, BUILT_IN)}")
@@ -49,6 +55,6 @@ def model_name(raw: Any) -> str:
         return Choice(*BUILT_IN)(name)
     except ValueError:
         raise ValueError(
-            f"expected one of {', '.join(BUILT_IN)}, or keras:NAME, or FILE.py:FUNCTION."
+            f"expected one of {', '.join(BUILT_IN)}, or hf:NAME, keras:NAME or FILE.py:FUNCTION."
             + suggestion(name, BUILT_IN)
         ) from None

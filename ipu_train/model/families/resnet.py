@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from functools import partial
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Sequence
 
-from ipu_train.lazy import keras, np
+from ipu_train.lazy import keras
 from ipu_train.model.spec import ModelSpec, Tensor
+from ipu_train.model.starting import hub
+from ipu_train.model.starting.pytorch import Layers, Tensors, converted
 
 if TYPE_CHECKING:
     from ipu_train.model.architecture import Architecture
@@ -15,26 +16,35 @@ if TYPE_CHECKING:
     from ipu_train.model.starting.fitting import StartingWeights
 
 _HEAD = "predictions"
-_NORM_WEIGHTS = {
-    "weight": "gamma",
-    "bias": "beta",
-    "running_mean": "moving_mean",
-    "running_var": "moving_variance",
+_STAGE = r"encoder\.stages\.(\d)\.layers\.(\d+)"
+_KINDS = {"convolution": "conv", "normalization": "bn", "0": "conv", "1": "bn"}
+_LAYERS: Layers = {
+    r"(conv|bn)1": "conv1_{}".format,
+    r"layer(\d)\.(\d+)\.(conv|bn)(\d)": lambda s, b, kind, n: _name(int(s) - 1, b, n, kind),
+    r"layer(\d)\.(\d+)\.downsample\.([01])": lambda s, b, kind: _name(int(s) - 1, b, 0, kind),
+    r"embedder\.embedder\.(\w+)": lambda kind: f"conv1_{_KINDS[kind]}",
+    _STAGE + r"\.layer\.(\d)\.(\w+)": lambda s, b, n, kind: _name(s, b, int(n) + 1, kind),
+    _STAGE + r"\.shortcut\.(\w+)": lambda s, b, kind: _name(s, b, 0, kind),
+    r"fc|classifier\.1": _HEAD.format,
 }
-_LAYERS = {"conv1": "conv1_conv", "bn1": "conv1_bn", "fc": _HEAD}
-_SHORTCUT = {"downsample.0": "conv0", "downsample.1": "bn0"}
 
 
 def resnet(
-    factory: LayerFactory, x: Tensor, num_classes: int, blocks: Sequence[int], bottleneck: bool
+    factory: LayerFactory,
+    x: Tensor,
+    num_classes: int,
+    blocks: Sequence[int],
+    bottleneck: bool,
+    widths: Sequence[int] = (64, 128, 256, 512),
+    stem_width: int = 64,
 ) -> Tensor:
     """Version 1.5: a bottleneck's stride is in its 3x3 convolution."""
     x = factory.layer(keras.layers.ZeroPadding2D, "conv1_pad", 3)(x)
-    x = factory.conv(x, "conv1_conv", 64, 7, stride=2, padding="valid")
+    x = factory.conv(x, "conv1_conv", stem_width, 7, stride=2, padding="valid")
     x = factory.relu(factory.norm(x, "conv1_bn"), "conv1_relu")
     x = factory.layer(keras.layers.ZeroPadding2D, "pool1_pad", 1)(x)
     x = factory.layer(keras.layers.MaxPooling2D, "pool1_pool", 3, strides=2)(x)
-    for stage, (width, count) in enumerate(zip((64, 128, 256, 512), blocks), 2):
+    for stage, (width, count) in enumerate(zip(widths, blocks), 2):
         for block in range(1, count + 1):
             stride = 2 if block == 1 and stage > 2 else 1
             x = _block(factory, x, f"conv{stage}_block{block}", width, stride, bottleneck)
@@ -66,36 +76,25 @@ def _block(
 
 
 def _imagenet_weights(repository: str, _: Architecture) -> StartingWeights:
-    from ipu_train.model.starting import hub
     from ipu_train.model.starting.fitting import StartingWeights
 
     conventions = {"pixel_norm": "imagenet", "symmetric_padding": True}
-    return StartingWeights("imagenet", from_timm(hub.download(repository)), conventions)
+    return StartingWeights("imagenet", from_pytorch(hub.read_tensors(repository)), conventions)
 
 
-def from_timm(tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    weights = {}
-    for key, values in tensors.items():
-        module, _, kind = key.rpartition(".")
-        if kind == "num_batches_tracked":
-            continue
-        layer = _layer_name(module)
-        if layer.endswith("_bn"):
-            weights[f"{layer}/{_NORM_WEIGHTS[kind]}"] = values
-        elif kind == "bias":
-            weights[f"{layer}/bias"] = values
-        else:
-            # PyTorch puts output and input channels first, Keras last and the other way round.
-            weights[f"{layer}/kernel"] = np.moveaxis(values, (0, 1), (-1, -2))
-    return weights
+def from_pytorch(tensors: Tensors) -> Tensors:
+    """The weights of timm's or `transformers`' ResNet under our names."""
+    from ipu_train.model.layers.factory import EPSILON
+
+    weights = converted(tensors, _LAYERS)
+    # Our norms add a little more to the variance than PyTorch's do.
+    variances = [name for name in weights if name.endswith("moving_variance")]
+    return {**weights, **{name: weights[name] - (EPSILON - 1e-5) for name in variances}}
 
 
-def _layer_name(module: str) -> str:
-    if module in _LAYERS:
-        return _LAYERS[module]
-    stage, block, part = re.findall(r"layer(\d)\.(\d+)\.(.+)", module)[0]
-    part = _SHORTCUT.get(part, part)
-    return f"conv{int(stage) + 1}_block{int(block) + 1}_{part[-1]}_{part[:-1]}"
+def _name(stage: int | str, block: str, index: int | str, kind: str) -> str:
+    """`stage` and `block` count from 0."""
+    return f"conv{int(stage) + 2}_block{int(block) + 1}_{index}_{_KINDS.get(kind, kind)}"
 
 
 def _spec(name: str, blocks: Sequence[int], bottleneck: bool, in_timm: bool) -> ModelSpec:

@@ -13,7 +13,7 @@ import numpy as np
 from ipu_train.compat import keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.model.layers.noise import BEFORE_HEAD, NoisePlacer
-from ipu_train.model.spec import DEFERRED_MOMENTUM, Tensor
+from ipu_train.model.spec import DEFERRED_MOMENTUM, PER_CHANNEL, Tensor
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.group_norm import GroupNormalization
 
@@ -42,7 +42,7 @@ class LayerFactory:
         self.first_block_projects = first_block_projects
         self._seed = seed
         self._seeds = None if seed is None else itertools.count(seed * 1000)
-        self._symmetric_padding = symmetric_padding
+        self.symmetric_padding = symmetric_padding
         self._group_norm_class = (
             group_norm_class or keras_api.STOCK_GROUP_NORM or GroupNormalization
         )
@@ -68,7 +68,7 @@ class LayerFactory:
         padding: str = "same",
         kind: type = keras.layers.Conv2D,
     ) -> Tensor:
-        if self._symmetric_padding and padding == "same" and stride > 1 and size > 1:
+        if self.symmetric_padding and padding == "same" and stride > 1 and size > 1:
             x = self.layer(keras.layers.ZeroPadding2D, f"{name}_pad", size // 2)(x)
             padding = "valid"
         arguments = {"strides": stride, "padding": padding, "use_bias": False}
@@ -96,6 +96,36 @@ class LayerFactory:
 
     def add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
         return self.layer(keras.layers.Add, name)([x, y])
+
+    def layer_norm(self, x: Tensor, name: str, epsilon: float) -> Tensor:
+        return self.layer(keras.layers.LayerNormalization, name, epsilon=epsilon)(x)
+
+    def patches(self, x: Tensor, name: str, width: int, size: int) -> Tensor:
+        """Projects each square of `size` pixels a side to `width` channels."""
+        if min(x.shape[1:3]) < size:
+            raise UserError(f"The images are too small for {name}. Give a larger --image-size.")
+        initializer = self._initializer()
+        conv = keras.layers.Conv2D
+        return self.layer(conv, name, width, size, size, kernel_initializer=initializer)(x)
+
+    def linear(self, x: Tensor, name: str, width: int) -> Tensor:
+        initializer = self._initializer()
+        return self.layer(keras.layers.Dense, name, width, kernel_initializer=initializer)(x)
+
+    def mlp(self, x: Tensor, name: str, hidden_width: int) -> Tensor:
+        y = self.linear(x, f"{name}_expand", hidden_width)
+        y = self.layer(keras.layers.Activation, f"{name}_gelu", "gelu")(y)
+        return self.linear(y, f"{name}_reduce", x.shape[-1])
+
+    def depthwise(self, x: Tensor, name: str, size: int) -> Tensor:
+        arguments = {"padding": "same", "depthwise_initializer": self._initializer()}
+        return self.layer(keras.layers.DepthwiseConv2D, name + PER_CHANNEL, size, **arguments)(x)
+
+    def layer_scale(self, x: Tensor, name: str, initial: float) -> Tensor:
+        """Multiplies each channel by a weight of its own (Touvron et al., 2021)."""
+        constant = keras.initializers.Constant(initial)
+        arguments = {"use_bias": False, "depthwise_initializer": constant}
+        return self.layer(keras.layers.DepthwiseConv2D, name + PER_CHANNEL, 1, **arguments)(x)
 
     def dense(self, x: Tensor, name: str, width: int, use_bias: bool = True) -> Tensor:
         """The head."""

@@ -17,6 +17,7 @@ from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
+from ipu_train.model.spec import PUBLISHED
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.graphcore import BASIC_BLOCK_RESNETS, GraphcoreCheckpoint
 from ipu_train.model.weights import Weights
@@ -30,11 +31,11 @@ log = logging.getLogger(__name__)
 def read_starting_weights(source: str, architecture: Architecture) -> StartingWeights:
     """`source` is the option `init-from`."""
     path = Path(source).expanduser()
-    if source == "imagenet":
+    if source in PUBLISHED:
         if architecture.spec.pretrained is None:
             names = [name for name, spec in BUILT_IN.items() if spec.pretrained]
             raise UserError(
-                f"init-from imagenet needs model-name {', '.join(names)} or keras:NAME."
+                f"init-from {source} needs model-name {', '.join(names)}, hf:NAME or keras:NAME."
             )
         return architecture.spec.pretrained(architecture)
     if path.is_dir():
@@ -42,7 +43,7 @@ def read_starting_weights(source: str, architecture: Architecture) -> StartingWe
     if not path.is_file():
         raise UserError(
             f"init-from: there is no {path}. Give a run directory, a checkpoint, a Keras file, "
-            "or imagenet."
+            "or pretrained."
         )
     return read_weights_file(path)
 
@@ -152,7 +153,7 @@ def _read_hdf5(path: Path) -> StartingWeights:
 
     def collect(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
-            weights[f"{name.partition('/')[0]}/{model_weights.short_name(name)}"] = item[()]
+            weights[model_weights.weight_name(name.partition("/")[0], name)] = item[()]
 
     try:
         with h5py.File(path, "r") as file:

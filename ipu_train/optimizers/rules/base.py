@@ -6,7 +6,7 @@ differently. Writing each rule once makes a recipe mean the same on every device
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Mapping, NamedTuple, Sequence
+from typing import Any, ClassVar, Iterable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -46,6 +46,7 @@ class _Untracked:
     def __init__(self) -> None:
         self.states: dict[str, _State] = {}
         self.hidden_kernels: set[str] = set()
+        self.rate_factors: dict[str, float] = {}
 
 
 class UpdateRule(optimizer_api.RuleHooks):
@@ -108,6 +109,10 @@ class UpdateRule(optimizer_api.RuleHooks):
         """The weights that mix the channels of a layer other than the head."""
         self._untracked.hidden_kernels = set(map(keras_api.variable_key, variables))
 
+    def set_rate_factors(self, factors: Iterable[tuple[tf.Variable, float]]) -> None:
+        """What the learning rate is multiplied by for each of these weights."""
+        self._untracked.rate_factors = {keras_api.variable_key(x): y for x, y in factors}
+
     def create_slots(self, variables: Sequence[Any]) -> None:
         states = self._untracked.states
         for variable in variables:
@@ -130,6 +135,7 @@ class UpdateRule(optimizer_api.RuleHooks):
         state = self._untracked.states[keras_api.variable_key(variable)]
         parameter = self._parameter(variable, gradient)
         learning_rate = tf.cast(tf.convert_to_tensor(learning_rate), tf.float32)
+        learning_rate *= self._untracked.rate_factors.get(keras_api.variable_key(variable), 1.0)
         change, slots = self.step(parameter, learning_rate)
         if self._settings["decoupled_decay"]:
             change -= learning_rate * self._settings["decoupled_decay"] * parameter.weight

@@ -1,0 +1,83 @@
+"""DINOv2 (Oquab et al., 2024): a ViT with layer scales, whose head sees the mean patch too."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Sequence
+
+from ipu_train.lazy import keras
+from ipu_train.model.families import vit
+from ipu_train.model.families.published import HEAD, published_spec
+from ipu_train.model.spec import Tensor
+from ipu_train.model.starting.pytorch import Tensors
+
+if TYPE_CHECKING:
+    from ipu_train.model.layers.factory import LayerFactory
+
+_PATCH = 14
+_LEAST_SIDE = 224
+_REPOSITORY = "facebook/dinov2-small"
+
+
+def dinov2(factory: LayerFactory, x: Tensor, num_classes: int, **sizes: float) -> Tensor:
+    """`sizes` are the arguments of `vit.encoder`."""
+    tokens = vit.encoder(factory, x, layer_scale=True, **sizes)[-1]  # type: ignore[arg-type]
+    patches = _patches(factory, tokens, "patch_tokens")
+    mean = factory.layer(keras.layers.GlobalAveragePooling2D, "mean_patch")(patches)
+    join = factory.layer(keras.layers.Concatenate, "features")
+    return factory.dense(join([vit.class_token(factory, tokens), mean]), HEAD, num_classes)
+
+
+def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
+    """DINOv2-small with more for its head to see, for when the network stays frozen.
+
+    The strongest patches show a small defect, and the quarters of the image tell left from right.
+    Earlier blocks have the plain shapes that the last ones abstract from.
+    """
+    layers, size = keras.layers, _working_size(x.shape[1:3])
+    if size != tuple(x.shape[1:3]):
+        x = layers.Resizing(*size, name="enlarge", dtype="float32")(x)
+    tokens = vit.encoder(factory, x, patch=_PATCH, layer_scale=True)
+    rows, columns = (side // _PATCH for side in size)
+
+    def grid(block: int) -> Tensor:
+        name, plain = f"tap{block}", {"epsilon": 1e-6, "center": False, "scale": False}
+        y = factory.layer(layers.LayerNormalization, f"{name}_norm", **plain)(tokens[block])
+        y = _patches(factory, y, f"{name}_patches")
+        return factory.layer(layers.Reshape, f"{name}_grid", (rows, columns, y.shape[-1]))(y)
+
+    quarters = factory.layer(layers.AveragePooling2D, "quarters", (rows // 2, columns // 2))(
+        grid(7)
+    )
+    whole = factory.layer(layers.AveragePooling2D, "mean_quarter", 2)(quarters)
+    layout = factory.layer(layers.Subtract, "quarter_differences")([quarters, whole])
+    last = _patches(factory, tokens[-1], "patch_tokens")
+    parts = [
+        vit.class_token(factory, tokens[-1]),
+        factory.layer(layers.GlobalAveragePooling2D, "mean_patch")(last),
+        factory.layer(layers.GlobalMaxPooling2D, "strongest_patch")(last),
+        factory.layer(layers.GlobalMaxPooling2D, "strongest_early_patch")(grid(5)),
+        factory.layer(layers.Flatten, "layout")(layout),
+    ]
+    return factory.dense(factory.layer(layers.Concatenate, "features")(parts), HEAD, num_classes)
+
+
+def _working_size(image_size: Sequence[int]) -> tuple[int, ...]:
+    """Large enough for good features, and of an even number of whole patches."""
+    return tuple(-(-max(side, _LEAST_SIDE) // (2 * _PATCH)) * 2 * _PATCH for side in image_size)
+
+
+def _multipool_weights(tensors: Tensors, image_size: Sequence[int]) -> Tensors:
+    return vit.from_pytorch(tensors, _working_size(image_size))
+
+
+def _patches(factory: LayerFactory, tokens: Tensor, name: str) -> Tensor:
+    return factory.layer(keras.layers.Cropping2D, name, ((0, 0), (1, 0)))(tokens)
+
+
+_small = partial(dinov2, patch=_PATCH)
+SPECS = [
+    published_spec("dinov2_small", _small, _PATCH, _REPOSITORY, vit.from_pytorch),
+    # It enlarges a small image, so no map is smaller than that.
+    published_spec("dinov2_small_multipool", multipool, 4, _REPOSITORY, _multipool_weights),
+]

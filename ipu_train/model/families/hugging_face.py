@@ -1,0 +1,110 @@
+"""`hf:OWNER/NAME` and `hf:FOLDER`: a network of timm or `transformers`, built by our families.
+
+Naming one reads its config into the option `hf-params`. A run stores that, so it opens and resumes
+without the hub.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from ipu_train.config.option import option
+from ipu_train.config.values import Choice, ListOf, boolean, integer, mapping, number, positive
+from ipu_train.errors import UserError
+from ipu_train.model.families import convnext, dinov2, hub_configs, published, resnet, vit
+from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
+from ipu_train.model.starting import hub
+
+if TYPE_CHECKING:
+    from ipu_train.model.architecture import Architecture
+    from ipu_train.model.layers.factory import LayerFactory
+    from ipu_train.model.starting.fitting import StartingWeights
+
+PREFIX = "hf:"
+_FAMILIES: dict[str, tuple[Callable[..., Tensor], published.Converter]] = {
+    "resnet": (resnet.resnet, lambda tensors, _: resnet.from_pytorch(tensors)),
+    "convnext": (convnext.convnext, convnext.from_pytorch),
+    "vit": (vit.vit, vit.from_pytorch),
+    "dinov2": (dinov2.dinov2, vit.from_pytorch),
+}
+_IMAGENET_CLASSES = 1000
+_WIDTH, _COUNT = integer(1, 16_384), integer(1, 256)
+_parse = mapping(
+    family=Choice(*_FAMILIES),
+    mean=ListOf(number()),
+    std=ListOf(positive),
+    blocks=ListOf(_COUNT),
+    widths=ListOf(_WIDTH),
+    **dict.fromkeys(("width", "stem_width", "mlp_width"), _WIDTH),
+    **dict.fromkeys(("depth", "heads", "patch"), _COUNT),
+    **dict.fromkeys(("bottleneck", "layer_scale"), boolean),
+    **dict.fromkeys(("epsilon", "final_epsilon"), positive),
+)
+
+
+@dataclass(frozen=True)
+class HuggingFaceSettings:
+    hf_params: dict[str, Any] | None = option(
+        None,
+        _parse,
+        "The family, sizes and pixel normalization of an hf: model. They are read from its config, "
+        "so there is no need to give them.",
+    )
+
+    def check(self) -> None:
+        if self.hf_params and not {"family", "mean", "std"} <= set(self.hf_params):
+            raise UserError("hf-params is incomplete. Leave it out, to use the model's config.")
+
+
+def spec(name: str) -> ModelSpec:
+    source = name[len(PREFIX) :]
+    return ModelSpec(
+        name,
+        _build,
+        published.HEAD,
+        lambda sizes: 32 if "blocks" in sizes else sizes["patch"],
+        HuggingFaceSettings,
+        preprocess=published.in_colour,
+        pretrained=partial(_weights, source),
+        implied_options=partial(_implied_options, source),
+        check_norm=partial(refuse_other_norms, name),
+    )
+
+
+def _implied_options(source: str) -> dict[str, object]:
+    try:
+        parameters, image_size = hub_configs.describe(source)
+        # The option's parser takes text, and checks the limits.
+        parsed = _parse(hub_configs.as_text(parameters))
+        side = integer(4, 4096)(str(image_size))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The config of {source} is incomplete or invalid ({error}). Download it again."
+        ) from None
+    return {"hf-params": parsed, "image-size": side, "init-from": "pretrained"}
+
+
+def _build(
+    factory: LayerFactory,
+    images: Tensor,
+    num_classes: int,
+    family: str,
+    mean: Sequence[float],
+    std: Sequence[float],
+    **sizes: object,
+) -> Tensor:
+    factory.symmetric_padding = True
+    build, _ = _FAMILIES[family]
+    return build(factory, published.normalized(images, mean, std), num_classes, **sizes)
+
+
+def _weights(source: str, architecture: Architecture) -> StartingWeights:
+    _, convert = _FAMILIES[architecture.parameters["family"]]
+    start = published.starting_weights(source, convert, architecture)
+    if len(architecture.classes) == _IMAGENET_CLASSES:  # Its data sets name them by other ids.
+        return start
+    # A head that was trained on as many classes, but other ones, must not pass for ours.
+    labels = (hub.read_json(source, hub_configs.CONFIG) or {}).get("id2label", {})
+    return replace(start, classes=tuple(labels.get(str(x)) for x in range(len(labels))))

@@ -1,0 +1,70 @@
+"""What the families that start from published weights have in common."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Callable, Sequence
+
+from ipu_train.errors import UserError
+from ipu_train.lazy import keras
+from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
+from ipu_train.model.starting import hub
+from ipu_train.model.starting.pytorch import Tensors
+
+if TYPE_CHECKING:
+    from ipu_train.model.architecture import Architecture
+    from ipu_train.model.starting.fitting import StartingWeights
+
+HEAD = "predictions"
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALVES = (0.5, 0.5, 0.5)
+
+#: Gives our weights from the maker's tensors, for images of a height and width.
+Converter = Callable[[Tensors, Sequence[int]], Tensors]
+
+
+def published_spec(
+    name: str,
+    build: Callable[..., Tensor],
+    stride: int,
+    repository: str,
+    convert: Converter,
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
+) -> ModelSpec:
+    """A built-in network, whose weights are in `repository` on Hugging Face."""
+    return ModelSpec(
+        name,
+        build,
+        HEAD,
+        lambda _: stride,
+        preprocess=lambda images: normalized(in_colour(images), mean, std),
+        pretrained=partial(starting_weights, repository, convert),
+        check_norm=partial(refuse_other_norms, name),
+    )
+
+
+def starting_weights(
+    source: str, convert: Converter, architecture: Architecture
+) -> StartingWeights:
+    from ipu_train.model.starting.fitting import StartingWeights
+
+    tensors = hub.read_tensors(source)
+    try:
+        return StartingWeights(source, convert(tensors, architecture.input_shape[:2]))
+    except (KeyError, ValueError) as error:
+        raise UserError(f"The weights of {source} do not fit its config ({error}).") from None
+
+
+def in_colour(images: Tensor) -> Tensor:
+    """Float32 pixels in three channels."""
+    x = keras.layers.Rescaling(1.0, name="cast_pixels", dtype="float32")(images)
+    if x.shape[-1] == 1:
+        x = keras.layers.Concatenate(name="grey_to_colour", dtype="float32")([x] * 3)
+    return x
+
+
+def normalized(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """`mean` and `std` are each colour's, as shares of 255."""
+    scale, offset = [1 / (255 * x) for x in std], [-m / s for m, s in zip(mean, std)]
+    return keras.layers.Rescaling(scale, offset, name="rescale_pixels", dtype="float32")(images)
