@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 
 import tensorflow as tf
@@ -27,6 +26,7 @@ def rate_factors(model: keras.Model, decay: float) -> list[tuple[tf.Variable, fl
         last = max(place for place, block in enumerate(blocks) if block)
         blocks[last + 1 :] = ["head"] * len(blocks[last + 1 :])
     # A weight outside every block goes with the block before it, or with the stem.
-    blocks = list(itertools.accumulate(blocks, lambda before, block: block or before))
+    for place in range(1, len(blocks)):
+        blocks[place] = blocks[place] or blocks[place - 1]
     from_head = list(dict.fromkeys(blocks))[::-1]
     return [(x, decay ** from_head.index(block)) for x, block in zip(variables.values(), blocks)]
