@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Mapping, Sequence
+
+import numpy as np
 
 from ipu_train.compat import keras
 from ipu_train.config.option import options_of
+from ipu_train.data.preprocessing import LUMA
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
@@ -44,18 +47,33 @@ class StartingWeights:
     ) -> Weights:
         """The weights for the `model` of an adapted `architecture`.
 
-        With `may_replace_head`, a head that does not fit is left out.
+        With `may_replace_head`, training follows: a head that does not fit is left out, and the
+        first kernel is converted between grey and colour.
         """
         shapes = {name: tuple(variable.shape) for name, variable in named_variables(model).items()}
         head = {name: shapes[name] for name in head_names(model, architecture.spec.head)}
         backbone = {name: shape for name, shape in shapes.items() if name not in head}
-        reason = self._backbone_misfit(backbone, head, architecture)
+        start = self._recoloured(backbone, architecture) if may_replace_head else self
+        reason = start._backbone_misfit(backbone, head, architecture)
         head_reason = self._head_misfit(head, architecture)
         if not may_replace_head:
             reason = reason or self._group_misfit(architecture) or head_reason
         if reason:
             raise UserError(f"{self.source} does not fit the model: {reason}.")
-        return {name: self.weights[name] for name in (backbone if head_reason else shapes)}
+        return {name: start.weights[name] for name in (backbone if head_reason else shapes)}
+
+    def _recoloured(
+        self, shapes: Mapping[str, Sequence[int]], architecture: Architecture
+    ) -> StartingWeights:
+        """With a first kernel for the images' channels, which answers a grey image as before."""
+        name = next((name for name in shapes if len(shapes[name]) == 4), "")
+        kernel, channels = self.weights.get(name), architecture.input_shape[-1]
+        if kernel is None or kernel.ndim != 4 or {kernel.shape[2], channels} != {1, 3}:
+            return self
+        shares = np.array(LUMA, np.float32)[:, None] / sum(LUMA) if channels == 3 else 1
+        converted = kernel.sum(axis=2, keepdims=True) * shares
+        fits = converted.shape == shapes[name]
+        return replace(self, weights={**self.weights, name: converted}) if fits else self
 
     def _backbone_misfit(
         self, shapes: Mapping[str, Sequence[int]], head: Collection[str], architecture: Architecture

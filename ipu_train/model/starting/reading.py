@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
+import math
+import zipfile
 import logging
 import re
 from dataclasses import replace
@@ -14,6 +18,7 @@ import numpy as np
 
 from ipu_train.compat import keras, keras_api
 from ipu_train.errors import UserError
+from ipu_train.files import check_unpacked_size
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
@@ -137,6 +142,11 @@ def _read_keras_archive(path: Path) -> StartingWeights:
         raise UserError(
             f"Keras 2.6 cannot read {path}. Give the run directory or a checkpoint instead."
         )
+    with contextlib.suppress(zipfile.BadZipFile, KeyError, OSError), zipfile.ZipFile(path) as archive:
+        size = path.stat().st_size
+        check_unpacked_size(path, size, {x.filename: x.file_size for x in archive.infolist()})
+        with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
+            _arrays(path, file)
     try:
         # Keras's safe mode refuses a file that holds code.
         model = keras.models.load_model(path, compile=False)
@@ -147,20 +157,31 @@ def _read_keras_archive(path: Path) -> StartingWeights:
     return _of_keras_model(path, model.name, layers, weights)
 
 
+def _arrays(path: Path, group: h5py.Group) -> dict[str, h5py.Dataset]:
+    """Those that lie in the file itself, still unread. Their shapes must suit its size."""
+    arrays = {}
+
+    def collect(name: str, item: h5py.HLObject) -> None:
+        if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
+            arrays[name] = item
+
+    group.visititems(collect)
+    sizes = {name: math.prod(x.shape or ()) * x.dtype.itemsize for name, x in arrays.items()}
+    check_unpacked_size(path, path.stat().st_size, sizes)
+    return arrays
+
+
 def _read_hdf5(path: Path) -> StartingWeights:
     """Keras 2's weight files, as Graphcore's application writes them, and its model files."""
-    weights: Weights = {}
-
-    def collect(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
-            weights[model_weights.weight_name(name.partition("/")[0], name)] = item[()]
-
     try:
         with h5py.File(path, "r") as file:
             group = file.get("model_weights", file)
             if "layer_names" not in group.attrs and "layer_names0" not in group.attrs:
                 raise UserError(f"{path} does not name its layers. Save the whole model as .keras.")
-            group.visititems(collect)
+            weights = {
+                model_weights.weight_name(name.partition("/")[0], name): array[()]
+                for name, array in _arrays(path, group).items()
+            }
             layer_names = set(group)
             config = json.loads(file.attrs.get("model_config", "{}")).get("config", {})
     except (OSError, KeyError, RuntimeError, json.JSONDecodeError):

@@ -1,0 +1,86 @@
+"""`predict`, the Keras model and each export agree on awkward images, used as the manual says."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from ipu_train.compat.common import KERAS_3
+from ipu_train.results.export import metadata
+from ipu_train.results.prediction import Predictor
+from tests.application.test_docs import block_with
+from tests.application.test_exports import answers, exported, untrained
+
+
+def awkward_photos():
+    """Writes them, and gives their names."""
+    generator = np.random.default_rng(0)
+
+    def photo(size, bands=3):
+        cells = generator.integers(0, 256, (5, 7, bands), np.uint8)
+        return Image.fromarray(cells).resize(size, Image.Resampling.BICUBIC)
+
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    photo((301, 83)).save("wide.jpg")
+    photo((16, 16)).save("ready.png")
+    photo((40, 70)).convert("L").save("grey.png")
+    photo((50, 31), 4).save("transparent.png")
+    photo((90, 45)).save("turned.jpg", exif=turned)
+    Image.fromarray(np.uint16(photo((60, 33)).convert("L")) * 16).save("deep.png")
+    return sorted(path.name for path in Path().iterdir())
+
+
+def as_the_readme_says(name, architecture):
+    """The README's lines on this file, without those that run the model."""
+    lines = block_with("onnxruntime", "README.md").replace("photo.jpg", name).splitlines()
+    dropped = ("onnxruntime", "session", "probabilities")
+    names = {"metadata": metadata.entries(architecture)}
+    exec("\n".join(x for x in lines if not any(word in x for word in dropped)), names)
+    return names["images"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"centre_share": None, "pixel_range": (0.0, 4095.0)},
+        pytest.param({"centre_share": 7 / 8}, marks=pytest.mark.slow),
+        pytest.param({"centre_share": None, "channels": 1}, marks=pytest.mark.slow),
+    ],
+    ids=["whole", "cropped", "grey"],
+)
+def test_every_way_to_classify_agrees(cli, fields):
+    names, model = awkward_photos(), untrained("toy_model_bn", decodes_directly=True, **fields)
+    expected = Predictor(model, "tensorflow").predict(names)[1]
+    assert np.ptp(expected, axis=0).max() > 0.1
+    images = np.concatenate([as_the_readme_says(name, model.architecture) for name in names])
+    found = {"keras": tf.nn.softmax(model.keras_model()(images))}
+    for output in ("m.tflite", "served", *["m.onnx"] * KERAS_3):
+        found[output] = answers(exported(model, output), images)
+    served, files = tf.saved_model.load("served"), [Path(x).read_bytes() for x in names]
+    found["bytes"] = served.signatures["serving_bytes"](tf.constant(files))["probabilities"]
+    for way, probabilities in found.items():
+        np.testing.assert_allclose(probabilities, expected, 0, 0.01, err_msg=way)
+
+
+def test_an_earlier_runs_export_still_takes_the_whole_centre_square():
+    steps = json.loads(metadata.entries(untrained("toy_model").architecture)["preprocessing"])
+    assert (steps["centre_share"], steps["crop_share"]) == (7 / 8, 1)
+
+
+def test_an_export_clears_what_a_killed_one_left_and_converts_elsewhere(cli, monkeypatch):
+    Path(".partial-1-served/variables").mkdir(parents=True)
+    Path(".partial-1-notes").mkdir()
+    before, seen = sorted(Path().iterdir()), []
+
+    def write(_, path):
+        seen.extend(sorted(Path().iterdir()))
+        path.mkdir()
+
+    monkeypatch.setattr("ipu_train.results.export.saved_model.write", write)
+    exported(untrained("toy_model"), "served")
+    assert seen == before
+    assert sorted(map(str, Path().iterdir())) == [".partial-1-notes", "served"]

@@ -1,0 +1,54 @@
+"""What a run leaves: checkpoints that are scored as final models, in a small, whole directory."""
+
+from pathlib import Path
+
+import pytest
+
+import ipu_train
+from ipu_train.compat import keras_api
+from ipu_train.runs import checkpoints
+from ipu_train.training.history import History
+from tests.commands import events, final_state, short_run, summary, write_pictures
+from tests.support import assert_all_close
+
+OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}
+
+
+def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli):
+    write_pictures(Path("data"))
+    options = {**OWN, "recalibrate_batches": None, "lr_schedule": "const"}
+    options.update(weight_updates_per_epoch=1, micro_batch_size=8)
+    cli.train(**options, num_epochs=1, run_dir="ended")
+    cli.train(**options)
+    expected = pytest.approx(summary("ended")["validation_loss"], 1e-6)
+    assert events()[0]["validation_loss"] == expected
+    scores = ipu_train.load_run("run").evaluate(checkpoint="update-00000001.npz", device="cpu")
+    assert scores["validation_loss"] == expected
+
+
+def test_a_large_finished_run_keeps_its_last_state_and_its_best_weights(cli, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(History, "best_update", 3)
+    options = {"optimizer": "adamw", "num_epochs": 4, "lr_schedule": "const"}
+    cli.train(**options, checkpoint_output_dir="kept")
+    kept = checkpoints.list_checkpoints(Path("run/checkpoints"))
+    assert list(kept) == [3, 12]
+    best, whole = map(checkpoints.Checkpoint.read, (kept[3], Path("kept", kept[3].name)))
+    assert_all_close(best.weights, whole.weights, 0)
+    assert len(best.state) == len(best.weights) < len(whole.state)
+    assert "from update 12" in cli.train(**{**options, "num_epochs": 5}).err
+    assert final_state()["optimizer/iterations"] == 15
+    Path("run/checkpoints/update-00000015.npz").unlink()
+    cli(*short_run(**{**options, "num_epochs": 6})).refused("kept no checkpoint to go on from")
+
+
+def test_after_a_kill_during_the_report_the_same_command_makes_it(cli, monkeypatch):
+    def die(*_):
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("ipu_train.results.report.write_report", die)
+        cli.train(num_epochs=1)
+    cli.train(num_epochs=1)
+    assert all(Path("run", x).is_file() for x in ("report.html", keras_api.MODEL_FILE))
+    assert summary()["weight_updates"] == 3
