@@ -35,7 +35,13 @@ class Preprocessing:
             kept = tf.where(is_prepared, extent, side)
             (top, left), (height, width) = tf.unstack((extent - kept) // 2), tf.unstack(kept)
             pictures = pictures[..., top : top + height, left : left + width, :]
-        return self.resized(pictures)
+        if not self.is_direct or tuple(pictures.shape[-3:-1]) == (self.height, self.width):
+            return self.resized(pictures)
+        # Pillow rounds after each axis, and rounds halves up. One level can move a probability.
+        values = pictures
+        for size in ((tf.shape(pictures)[-3], self.width), (self.height, self.width)):
+            values = tf.floor(tf.image.resize(values, size, antialias=True) + 0.5)
+        return tf.cast(tf.clip_by_value(values, 0, 255), pictures.dtype)
 
     def resized(self, pictures: tf.Tensor) -> tf.Tensor:
         size = (self.height, self.width)

@@ -20,6 +20,7 @@ from ipu_train.model.spec import ModelSpec, Tensor
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
+_LEAST_DECODED_SIZE = 1024
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
 _OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "decodes_directly")
@@ -129,7 +130,9 @@ class Architecture:
 
     @property
     def decoding(self) -> Decoding:
+        """For prediction, which shrinks a file only where that changes next to nothing."""
         size, _, channels = self.input_shape
+        size = max(size, _LEAST_DECODED_SIZE) if self.decodes_directly else size
         return Decoding(size, channels, self.pixel_range, self.decodes_directly)
 
     @property

@@ -40,7 +40,7 @@ def keras_3(*values):
     ("first", "expected"),
     [
         (lambda x: x, None),
-        (lambda x: layers.AveragePooling2D()(layers.RandomFlip()(x)), None),
+        (lambda x: layers.AveragePooling2D(2)(layers.RandomFlip()(x)), None),
         (lambda x: layers.Rescaling(1 / 255)(layers.Conv2D(2, 1)(x)), None),
         (lambda x: layers.Rescaling(1 / 255)(x), "none"),
         (lambda x: keras.Sequential([layers.RandomFlip(), layers.Rescaling(2 / 255, -1)])(x), "none"),

@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ipu_train.compat.common import KERAS_3
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export import metadata
 from ipu_train.results.prediction import Predictor
 from tests.application.test_docs import block_with
@@ -64,6 +65,15 @@ def test_every_way_to_classify_agrees(cli, fields):
     found["bytes"] = served.signatures["serving_bytes"](tf.constant(files))["probabilities"]
     for way, probabilities in found.items():
         np.testing.assert_allclose(probabilities, expected, 0, 0.01, err_msg=way)
+
+
+@pytest.mark.parametrize("size", [(301, 83), (9, 40), (32, 32), (640, 480)])
+def test_preprocessing_gives_pillows_pixels(size):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    expected = Image.fromarray(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+    gaps = np.abs(np.int32(Preprocessing(16, 16)(tf.constant(pixels))) - np.int32(expected))
+    assert gaps.max() <= 1
+    assert gaps.mean() < 0.02
 
 
 def test_an_earlier_runs_export_still_takes_the_whole_centre_square():

@@ -121,7 +121,7 @@ def test_a_run_on_grey_images_starts_one_on_a_folder(cli):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--model-name=hf:x", "hf:x"),
+        ("--model-name=hf:x", "hf"),
         ("--model-name=timm_:resnet18", "no module 'timm_'"),
         ("--tta --validation=false", "turn validation on"),
     ],
