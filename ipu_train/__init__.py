@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     )
     from ipu_train.api import Run, load_run, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LIF",

@@ -70,7 +70,8 @@ def test_every_way_to_classify_agrees(cli, fields):
 @pytest.mark.parametrize("size", [(301, 83), (9, 40), (32, 32), (640, 480)])
 def test_preprocessing_gives_pillows_pixels(size):
     pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
-    expected = Image.fromarray(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+    narrowed = Image.fromarray(pixels).resize((16, size[1]), Image.Resampling.BILINEAR)
+    expected = narrowed.resize((16, 16), Image.Resampling.BILINEAR)
     gaps = np.abs(np.int32(Preprocessing(16, 16)(tf.constant(pixels))) - np.int32(expected))
     assert gaps.max() <= 1
     assert gaps.mean() < 0.02
