@@ -15,9 +15,9 @@ LUMA = (19595, 38470, 7471)
 class Preprocessing:
     """Takes the centre square of `centre_share` of the shorter side, if given, and resizes.
 
-    It resizes the width and then the height, as Pillow's `BILINEAR` does each. A picture that has the
-    input size is taken for one that is prepared already, so doing this twice changes nothing. A
-    stored run that is not `is_direct` reduces a picture first, and crops it at any size.
+    It resizes the width and then the height, as Pillow's `BILINEAR` does each. A picture that has
+    the input size is taken for a prepared one, so doing this twice changes nothing. A stored run
+    that is not `is_direct` reduces a picture first, and crops it at any size.
     """
 
     height: int

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from typing import Any
+from typing import Any, Callable, Iterable, Iterator, Tuple
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from ipu_train.results.views import Views
 from ipu_train.runtime.base import Runtime
 
 log = logging.getLogger(__name__)
+
+_SCORED_AT_ONCE = 256
+# Logits and labels.
+_Batch = Tuple[np.ndarray, np.ndarray]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -30,8 +35,12 @@ def evaluate(
     weights: Weights,
     split: Split,
     views: Views | None = None,
+    objective: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
 ) -> Evaluation | None:
-    """None if the runtime's results do not reach the host."""
+    """Scores each image, or gives None if the runtime's results do not reach the host.
+
+    `objective(labels, logits)` gives each image's loss as training has it.
+    """
     cluster, preprocessing = runtime.cluster, architecture.preprocessing
     # Workers take equal shares, since IPU instances run in step. Repeats are dropped below.
     share = -(-split.size // cluster.size)
@@ -43,14 +52,13 @@ def evaluate(
         plain = plain_batches(split, preprocessing, indices, size, multiple)
         return views.of(plain) if views else plain
 
-    results = runtime.infer(architecture, weights, batches)
-    if views:
-        rows = [
-            np.c_[_score(plain, labels), _ranks(mean, labels)]
-            for plain, mean, labels in views.gathered(results)
-        ]
-    else:
-        rows = [_score(*batch) for batch in results]
+    def scored(logits: np.ndarray, mean: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        trained = objective(labels, logits) if objective else np.zeros(len(labels))
+        return np.c_[_score(logits, labels), _ranks(mean, labels), trained]
+
+    results = _regrouped(runtime.infer(architecture, weights, batches))
+    gathered = views.gathered(results) if views else ((x, x, labels) for x, labels in results)
+    rows = [scored(*batch) for batch in gathered]
     table = np.zeros((share * cluster.size, rows[0].shape[1]), np.float32)
     table[start : start + share] = np.concatenate(rows)[:share]
     if not runtime.returns_results:
@@ -58,12 +66,22 @@ def evaluate(
     columns = cluster.add(table.ravel()).reshape(table.shape)[: split.size].T
     labels, predicted, rank = columns[:3].astype(int)
     tta_rank = columns[5].astype(int) if views else None
-    evaluation = Evaluation(labels, predicted, rank, columns[3], columns[4], tta_rank)
+    evaluation = Evaluation(
+        labels, predicted, rank, columns[3], columns[4], tta_rank, columns[6] if objective else None
+    )
     if evaluation.not_finite:
         log.warning(
             "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
         )
     return evaluation
+
+
+def _regrouped(batches: Iterable[_Batch]) -> Iterator[_Batch]:
+    """Joins small batches, since scoring one costs about as much as scoring hundreds of images."""
+    remaining = iter(batches)
+    for first in remaining:
+        logits, labels = zip(first, *itertools.islice(remaining, _SCORED_AT_ONCE // len(first[1])))
+        yield np.concatenate(logits), np.concatenate(labels)
 
 
 def _score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -19,7 +19,8 @@ class Evaluation:
     """One entry per image. `rank` is the true class's place among the logits, from 0.
 
     An image whose logits are not finite has the last rank, and NaN for its loss. `tta_rank` is the
-    rank with test-time augmentation, if there was any.
+    rank with test-time augmentation, if there was any. `objective` is the loss that training
+    minimizes, if that was asked for.
     """
 
     labels: np.ndarray
@@ -28,6 +29,7 @@ class Evaluation:
     confidence: np.ndarray
     loss: np.ndarray
     tta_rank: np.ndarray | None = None
+    objective: np.ndarray | None = None
 
     @property
     def accuracy(self) -> float:
@@ -46,6 +48,11 @@ class Evaluation:
     @property
     def mean_loss(self) -> float | None:
         return None if self.not_finite else float(np.mean(self.loss, dtype=np.float64))
+
+    @property
+    def mean_objective(self) -> float | None:
+        is_known = self.objective is not None and not self.not_finite
+        return float(np.mean(np.asarray(self.objective, np.float64))) if is_known else None
 
     @property
     def not_finite(self) -> int:

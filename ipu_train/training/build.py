@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Callable
 
 import numpy as np
+import tensorflow as tf
 
 from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import plain_batches
@@ -20,6 +21,7 @@ from ipu_train.results.evaluation import evaluate
 from ipu_train.results.scores import Evaluation
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.runtime.objective import example_losses
 from ipu_train.training.head_fit import fitted_head
 from ipu_train.training.plan import Plan
 from ipu_train.training.timetable import learning_rate_schedule
@@ -42,9 +44,14 @@ class Job:
 
     def evaluate(self, weights: Weights, split: Split | None = None) -> Evaluation | None:
         """On the validation images, unless another `split` is given."""
-        plan = self.plan
+        plan, runtime = self.plan, self.runtime
+
+        def losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+            targets, sizes = tf.constant(labels), runtime.class_sizes
+            return np.asarray(example_losses(plan.runtime.loss, targets, logits, sizes))
+
         split = split or plan.data.images.validation
-        return evaluate(self.runtime, plan.architecture, weights, split, plan.views)
+        return evaluate(runtime, plan.architecture, weights, split, plan.views, losses)
 
 
 def build(plan: Plan, devices: Devices) -> Job:

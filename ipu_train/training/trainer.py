@@ -256,6 +256,7 @@ class Trainer:
             **({"tta_accuracy": evaluation.tta_accuracy} if self._plan.views else {}),
             "balanced_accuracy": evaluation.balanced_accuracy,
             "loss": evaluation.mean_loss,
+            "objective": evaluation.mean_objective,
             "score": evaluation.balanced_accuracy if is_balanced else evaluation.accuracy,
         }
 

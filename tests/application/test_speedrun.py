@@ -189,4 +189,7 @@ def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
 
 def test_a_finished_run_says_how_to_get_its_tta_score(cli):
     cli.train(num_epochs=1)
-    assert "ipu-train evaluate takes that flag" in cli.train(num_epochs=1, tta=True).err
+    assert (
+        "ipu-train evaluate takes that flag"
+        in cli.train(num_epochs=1, tta=True, validation=True).err
+    )

@@ -43,7 +43,10 @@ def keras_3(*values):
         (lambda x: layers.AveragePooling2D(2)(layers.RandomFlip()(x)), None),
         (lambda x: layers.Rescaling(1 / 255)(layers.Conv2D(2, 1)(x)), None),
         (lambda x: layers.Rescaling(1 / 255)(x), "none"),
-        (lambda x: keras.Sequential([layers.RandomFlip(), layers.Rescaling(2 / 255, -1)])(x), "none"),
+        (
+            lambda x: keras.Sequential([layers.RandomFlip(), layers.Rescaling(2 / 255, -1)])(x),
+            "none",
+        ),
         (lambda x: x / 127.5 - 1, "none"),
         (lambda x: Scaling()(x), "none"),
         (lambda x: applications.resnet50.preprocess_input(x), "none"),

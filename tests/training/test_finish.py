@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.runs import checkpoints
+from ipu_train.runs.data_record import digest
+from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.history import History
 from tests.commands import events, final_state, short_run, summary, write_pictures
 from tests.support import assert_all_close
@@ -24,6 +27,20 @@ def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli):
     assert events()[0]["validation_loss"] == expected
     scores = ipu_train.load_run("run").evaluate(checkpoint="update-00000001.npz", device="cpu")
     assert scores["validation_loss"] == expected
+
+
+def test_the_loss_chart_has_the_same_loss_for_training_and_validation(cli, monkeypatch):
+    write_pictures(Path("data"))
+    charts = []
+    monkeypatch.setattr("ipu_train.results.report.charts.curves", lambda x, _: charts.append(x))
+    cli.train(**OWN, label_smoothing=0.3, image_size=16, weight_updates_per_epoch=1)
+    points, key = charts[0]["validation"]
+    record = RunDirectory(Path("run")).read_record().validation
+    files = {digest([path.read_bytes()]): path for path in Path("data").rglob("*.png")}
+    probabilities = ipu_train.load_run("run").predict([files[x] for x in record.digests.tolist()])
+    targets = 0.7 * np.eye(2)[record.labels] + 0.15
+    assert points[-1][key] == pytest.approx(-(targets * np.log(probabilities)).sum(1).mean(), 1e-5)
+    assert points[-1][key] != pytest.approx(summary()["validation_loss"], 2e-3)
 
 
 def test_a_large_finished_run_keeps_its_last_state_and_its_best_weights(cli, monkeypatch):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import math
-import zipfile
 import logging
+import math
 import re
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping
@@ -142,7 +142,9 @@ def _read_keras_archive(path: Path) -> StartingWeights:
         raise UserError(
             f"Keras 2.6 cannot read {path}. Give the run directory or a checkpoint instead."
         )
-    with contextlib.suppress(zipfile.BadZipFile, KeyError, OSError), zipfile.ZipFile(path) as archive:
+    with contextlib.suppress(zipfile.BadZipFile, KeyError, OSError), zipfile.ZipFile(
+        path
+    ) as archive:
         size = path.stat().st_size
         check_unpacked_size(path, size, {x.filename: x.file_size for x in archive.infolist()})
         with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:

@@ -25,7 +25,7 @@ _MISTAKES_NAMED = 10_000
 _MOST_CLASSES_TABULATED = 20
 _MOST_CLASSES_CHARTED = 200
 _CURVES = {
-    "loss": "Loss",
+    "loss": "Loss, as training computes it",
     "accuracy": "Accuracy",
     "confidence": "Confidence",
     "learning_rate": "Learning rate",
@@ -79,7 +79,7 @@ def write_report(
 def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, str]:
     """Only those in which something changes."""
     training = {key: {"training": (events, key)} for key in _CURVES}
-    training["loss"]["validation"] = (validations, "loss")
+    training["loss"]["validation"] = (validations, "objective")
     training["accuracy"]["validation"] = (validations, "accuracy")
     if any(
         abs(x.get("balanced_accuracy", x["accuracy"]) - x["accuracy"]) > 0.01 for x in validations
