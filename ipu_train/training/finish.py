@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import textwrap
-from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
@@ -14,15 +13,16 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import RunError
 from ipu_train.files import replacing
-from ipu_train.model import weights as model_weights
+from ipu_train.model.weights import Weights
 from ipu_train.results.scores import NO_SCORES, Evaluation
 from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.runs import checkpoints
+from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import best_validation
-from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
 from ipu_train.training.final_weights import final_weights
+from ipu_train.training.plan import Plan
 from ipu_train.training.signals import Interrupted
 from ipu_train.training.trainer import Trainer
 
@@ -32,51 +32,54 @@ _MOST_SAMPLED_IMAGES = 256
 
 
 def finish(job: Job, trainer: Trainer) -> dict[str, Any]:
-    history, directory = trainer.history, job.plan.directory
+    """Scores the final weights, writes the results, and gives the summary."""
+    plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
         with trainer.abandoning():
             weights = final_weights(job, trainer.update, trainer.counter("iterations"))
             evaluation = trainer.score_final(weights)
         _check_finite(job, weights, evaluation)
         trainer.finish(weights)
-    summary: dict[str, Any] = {
+    summary, warnings = _summary(plan, trainer, evaluation), list(plan.data.warnings)
+    unpredicted = evaluation and evaluation.never_predicted_warning(plan.architecture.classes)
+    if unpredicted:
+        log.warning("%s", unpredicted)
+        warnings.append(unpredicted)
+    if cluster.is_chief:
+        model = stock_classifier(plan.architecture, weights)
+        _save_model(plan, trainer.update, model, weights)
+        statistic = plan.architecture.spec.statistic
+        if statistic:
+            summary[statistic.key] = statistic.measure(model, _sample_batches(plan))
+        _write_report(plan, warnings, summary, trainer.history.validations, evaluation)
+        trainer.prune(is_over=True)
+        plan.directory.write_summary(summary)  # This marks the run as finished, so it comes last.
+    for folder in trainer.checkpoint_folders if plan.logs.clean_dir else ():
+        checkpoints.delete(folder, plan.manifest.run_id)
+    if trainer.stop.signal is not None and cluster.size == 1:
+        raise Interrupted(trainer.stop.signal, trainer.update)
+    return summary
+
+
+def _summary(plan: Plan, trainer: Trainer, evaluation: Evaluation | None) -> dict[str, Any]:
+    history, classes = trainer.history, plan.architecture.classes
+    summary = {
         **(evaluation.scores() if evaluation else NO_SCORES),
-        "validation_overlap": job.plan.data.overlap,
+        "validation_overlap": plan.data.overlap,
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
         "images_per_second": trainer.images_per_second(history.whole_run),
         "training_seconds": history.training_seconds,
-        "device": job.plan.runtime.device,
-        "precision": job.plan.runtime.precision,
-        "classes": list(job.plan.architecture.classes),
+        "device": plan.runtime.device,
+        "precision": plan.runtime.precision,
+        "classes": list(classes),
     }
-    warnings = list(job.plan.data.warnings)
     if evaluation:
-        summary.update(_best(job, trainer, directory))
-        summary["per_class"] = evaluation.per_class(job.plan.architecture.classes)
-        unpredicted = evaluation.never_predicted_warning(job.plan.architecture.classes)
-        if unpredicted:
-            log.warning("%s", unpredicted)
-            warnings.append(unpredicted)
-    if trainer.update < job.plan.timetable.total_updates:
-        summary["stopped_at_epoch"] = job.plan.timetable.epoch(trainer.update)
-    if job.plan.scoring.reports_target:
-        summary.update(time_to_target(history.validations, job.plan.scoring.target_accuracy))
-    if job.runtime.cluster.is_chief:
-        model, statistic = (
-            stock_classifier(job.plan.architecture, weights),
-            job.plan.architecture.spec.statistic,
-        )
-        _save_model(job, trainer, model, weights, directory)
-        if statistic:
-            summary[statistic.key] = statistic.measure(model, _sample_batches(job))
-        _write_report(job, directory, warnings, summary, history.validations, evaluation)
-        trainer.prune(is_over=True)
-        directory.write_summary(summary)  # This marks the run as finished, so it comes last.
-    if job.plan.logs.clean_dir:
-        _delete_checkpoints(job, directory)
-    if trainer.stop.signal is not None and job.runtime.cluster.size == 1:
-        raise Interrupted(trainer.stop.signal, trainer.update)
+        summary.update(_best(plan, history.validations), per_class=evaluation.per_class(classes))
+    if trainer.update < plan.timetable.total_updates:
+        summary["stopped_at_epoch"] = plan.timetable.epoch(trainer.update)
+    if plan.scoring.reports_target:
+        summary.update(time_to_target(history.validations, plan.scoring.target_accuracy))
     return summary
 
 
@@ -98,21 +101,21 @@ def compile_programs(job: Job) -> dict[str, Any]:
     return {"compiled_to": job.plan.runtime.poplar.executable_cache_path}
 
 
-def _best(job: Job, trainer: Trainer, directory: RunDirectory) -> dict[str, Any]:
+def _best(plan: Plan, validations: list[dict[str, Any]]) -> dict[str, Any]:
     """Of the checkpoints that are kept. Its score is chosen, and so apart from the run's."""
-    kept = {} if job.plan.logs.clean_dir else checkpoints.list_checkpoints(directory.checkpoints)
-    best = best_validation([x for x in trainer.history.validations if x["update"] in kept])
+    kept = {} if plan.logs.clean_dir else checkpoints.list_checkpoints(plan.directory.checkpoints)
+    best = best_validation([x for x in validations if x["update"] in kept])
     if best is None:
         return {"best_checkpoint": None}
     return {
-        "best_checkpoint": str(kept[best["update"]].relative_to(directory.path)),
+        "best_checkpoint": str(kept[best["update"]].relative_to(plan.directory.path)),
         "best_epoch": best["epoch"],
         "best_validation_accuracy": best["accuracy"],
         "best_validation_balanced_accuracy": best.get("balanced_accuracy"),
     }
 
 
-def _check_finite(job: Job, weights: model_weights.Weights, evaluation: Evaluation | None) -> None:
+def _check_finite(job: Job, weights: Weights, evaluation: Evaluation | None) -> None:
     for name, values in weights.items() if job.runtime.returns_results else ():
         if not np.isfinite(values).all():
             raise diverged(f"{name} is not finite")
@@ -120,40 +123,25 @@ def _check_finite(job: Job, weights: model_weights.Weights, evaluation: Evaluati
         raise diverged(f"the outputs for {evaluation.not_finite} validation images are not finite")
 
 
-def _write_report(job: Job, directory: RunDirectory, warnings: list[str], *results: Any) -> None:
+def _write_report(plan: Plan, warnings: list[str], *results: Any) -> None:
     try:
         from ipu_train.results.report import Subject, write_report
 
-        data = job.plan.data
-        described = data.images.validation, job.plan.options, data.overview, warnings
-        write_report(
-            directory, Subject(job.plan.architecture, job.plan.data_name, *described), *results
-        )
+        shown = plan.data.images.validation, plan.options, plan.data.overview, warnings
+        write_report(plan.directory, Subject(plan.architecture, plan.data_name, *shown), *results)
     except Exception as error:  # The model and the summary are worth more than any page.
         log.warning(
             "%s could not be written (%s: %s). The model and the summary are whole.",
-            *(directory.report, type(error).__name__, error),
+            *(plan.directory.report, type(error).__name__, error),
         )
 
 
-def _save_model(
-    job: Job,
-    trainer: Trainer,
-    model: keras.Model,
-    weights: model_weights.Weights,
-    directory: RunDirectory,
-) -> None:
-    architecture, updates = job.plan.architecture, trainer.update
+def _save_model(plan: Plan, update: int, model: keras.Model, weights: Weights) -> None:
+    architecture, directory = plan.architecture, plan.directory
     if architecture.spec.brings_own_layers:
         state = {f"weights/{name}": values for name, values in weights.items()}
-        final = checkpoints.Checkpoint(
-            architecture.to_mapping(),
-            updates,
-            job.plan.timetable.epoch(updates),
-            {},
-            state,
-            job.plan.manifest.run_id,
-        )
+        position = update, plan.timetable.epoch(update)
+        final = Checkpoint(architecture.to_mapping(), *position, {}, state, plan.manifest.run_id)
         with replacing(directory.final_weights) as partial:
             partial.write_bytes(final.to_bytes())
     try:
@@ -170,21 +158,12 @@ def _save_model(
         )
 
 
-def _sample_batches(job: Job) -> Iterator[tf.Tensor]:
+def _sample_batches(plan: Plan) -> Iterator[tf.Tensor]:
     """An even sample of the validation images, or without any, of the training images."""
-    data = job.plan.data.images
+    data = plan.data.images
     split = data.validation if data.validation.size else data.train
     count = min(split.size, _MOST_SAMPLED_IMAGES)
-    size = min(count, job.plan.runtime.batch.micro_batch_size)
+    size = min(count, plan.runtime.batch.micro_batch_size)
     indices = np.linspace(0, split.size - 1, count // size * size)
-    for images, _ in plain_batches(split, job.plan.architecture.preprocessing, indices, size):
+    for images, _ in plain_batches(split, plan.architecture.preprocessing, indices, size):
         yield tf.cast(images, tf.float32)
-
-
-def _delete_checkpoints(job: Job, directory: RunDirectory) -> None:
-    cluster, output_dir = job.runtime.cluster, job.plan.logs.checkpoint_output_dir
-    folders: list[Path] = [directory.checkpoints] if cluster.is_chief else []
-    if output_dir:
-        folders.append(checkpoints.kept_folder(output_dir, cluster.index))
-    for folder in folders:
-        checkpoints.delete(folder, job.plan.manifest.run_id)

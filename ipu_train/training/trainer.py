@@ -51,6 +51,11 @@ class Trainer:
         self._warm = False
         self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
         self._checkpoints_await_scores = plan.scoring.of_checkpoints and not self._validates_midway
+        cluster, logs = job.runtime.cluster, plan.logs
+        self.checkpoint_folders = [plan.directory.checkpoints] if cluster.is_chief else []
+        if logs.checkpoint_output_dir and (cluster.is_chief or logs.ckpt_all_instances):
+            kept = checkpoints.kept_folder(logs.checkpoint_output_dir, cluster.index)
+            self.checkpoint_folders.append(kept)
         if resumed:
             self._restore(resumed)
 
@@ -127,8 +132,8 @@ class Trainer:
 
     def prune(self, is_over: bool) -> None:
         """Deletes old checkpoints, unless their folder is the `checkpoint-output-dir`."""
-        folder, kept = self._plan.directory.checkpoints, self._plan.logs.checkpoint_output_dir
-        if kept is None or checkpoints.kept_folder(kept, 0).resolve() != folder.resolve():
+        folder, *kept = (x.resolve() for x in self.checkpoint_folders)
+        if folder not in kept:
             best = self.history.best_update
             checkpoints.prune(folder, self._plan.manifest.run_id, self.update, best, is_over)
 
@@ -172,7 +177,7 @@ class Trainer:
             with self.abandoning():
                 used = midway_weights(self._job, self.update, self.counter("iterations"))
                 if self._validates_midway:
-                    self._validate(self._now(), used or self._job.weights())
+                    self._validate(self._now(), used)
         if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):
@@ -306,11 +311,8 @@ class Trainer:
 
     def _save(self, used: model_weights.Weights | None) -> None:
         """Where training may go on from other weights than the `used` ones, both are stored."""
-        plan, cluster = self._plan, self._job.runtime.cluster
-        folders = [plan.directory.checkpoints] if cluster.is_chief else []
-        if plan.logs.checkpoint_output_dir and (cluster.is_chief or plan.logs.ckpt_all_instances):
-            folders.append(checkpoints.kept_folder(plan.logs.checkpoint_output_dir, cluster.index))
-        if folders:
+        plan = self._plan
+        if self.checkpoint_folders:
             state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
             goes_on = averages or self.update < plan.timetable.total_updates
             for name, values in (used or {}).items():
@@ -324,7 +326,7 @@ class Trainer:
                 state,
                 plan.manifest.run_id,
                 str(plan.directory.path.absolute()),
-            ).write(folders)
+            ).write(self.checkpoint_folders)
         self._saved_update = self.update
-        if cluster.is_chief and not self._checkpoints_await_scores:
+        if self._job.runtime.cluster.is_chief and not self._checkpoints_await_scores:
             self.prune(is_over=False)

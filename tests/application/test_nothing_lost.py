@@ -45,7 +45,7 @@ def without_times(run):
     ("owner", "name", "changes", "update"),
     [
         (Job, "evaluate", {}, 3),
-        (final_weights, "recalibrate", {}, 6),
+        (final_weights, "recalibrate", {}, 3),
         (Job, "evaluate", {"ckpts_per_epoch": 0}, 6),
         pytest.param(finish, "_save_model", {}, 6, marks=pytest.mark.slow),
     ],
