@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
-from typing import Iterable
+from typing import Iterable, Iterator
 
 # Below this similarity, difflib's matches are mostly coincidence.
 _ALIKE = 0.8
@@ -33,6 +34,15 @@ class RunError(RuntimeError):
     Example:
         study.optimize(objective, n_trials=20, catch=ipu_train.RunError)
     """
+
+
+@contextlib.contextmanager
+def reading_files() -> Iterator[None]:
+    """Reports a file of the user's that cannot be opened as their mistake."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from None
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

@@ -3,37 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import logging
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 from typing import Callable, Iterator, Mapping
 
-import charset_normalizer
-
 from ipu_train.errors import RunError, UserError
+from ipu_train.logs import printable
+
+log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-"
 _HARMLESS_BYTES, _MOST_COMPRESSION = 64 << 20, 20
-# Preferred first. cp850 decodes any byte, so a comment in some other code page does no harm.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp850"]
+_FORMULA = re.compile(r"(?![+-]\d+(?:\.\d+)?\Z)(?:[+@\t\n-]|\s*=)")
+# With more to choose from, a few accents in Windows-1252 pass for another alphabet.
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 cp932".split()
 
 
-def decode_text(data: bytes, marks: str) -> str:
-    """`marks` are characters of which the right reading has at least one."""
-    # The thresholds and `best()` judge a text as prose, and would garble `run-dir: €5`.
-    matches = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=_ENCODINGS,
-        threshold=math.inf,
-        language_threshold=math.inf,
-        preemptive_behaviour=False,
-    )
-    # Matches are grouped by a hash, which a Latin-1 text shares with its bytes read as UTF-16.
-    readings = [each for match in matches for each in (match, *match.submatch)]
-    likely = [x for x in readings if "\0" not in str(x) and any(y in str(x) for y in marks)]
-    return str(min(likely or readings, key=lambda each: _ENCODINGS.index(each.encoding)))
+def decode_text(data: bytes, source: object, encoding: str | None = None) -> str:
+    """Returns the text of a file in any common encoding. A guess is logged if it has a `source`."""
+    name = encoding or _encoding_of(data) or "utf-8"
+    if source and not encoding and not name.lower().startswith(("ascii", "utf")):
+        log.info("%s is read as %s, by a guess. For tables, --encoding sets it.", source, name)
+    return data.decode(name, "replace")
+
+
+def _encoding_of(data: bytes) -> str | None:
+    if sys.version_info < (3, 11):  # The chardet for this Python misreads short UTF-8.
+        import cchardet
+
+        return cchardet.detect(data)["encoding"]
+    import chardet
+
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+
+
+def as_cell(text: str) -> str:
+    """Text for a CSV file, which neither a spreadsheet nor a terminal will obey."""
+    shown = printable(text)
+    return f"'{shown}" if _FORMULA.match(shown) else shown
 
 
 def check_unpacked_size(name: object, size: int, declared: Mapping[str, int]) -> None:

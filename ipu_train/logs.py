@@ -10,13 +10,24 @@ from typing import Iterator
 
 log = logging.getLogger("ipu_train")
 
+# Each control character's picture, or a replacement mark for those that have none.
+_SHOWN = {
+    **{code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"},
+    **dict.fromkeys([*range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0xD800, 0xE000)], 0xFFFD),
+}
+
+
+def printable(text: str) -> str:
+    """The text with no character that a terminal would obey."""
+    return text if text.isprintable() else text.translate(_SHOWN)
+
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(prefix + record.getMessage(), sys.stderr)
+        tqdm.write(prefix + printable(record.getMessage()), sys.stderr)
 
 
 def _is_not_about_retracing(record: logging.LogRecord) -> bool:

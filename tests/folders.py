@@ -2,10 +2,13 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
+from ipu_train.data.inventory.holdout import hold_out
 from ipu_train.data.loading import load_data
 from tests.commands import settings_of
 
@@ -53,5 +56,33 @@ def counts(data):
     return list(data.classes), data.train.size, data.validation.size
 
 
+def accounted_for(data):
+    """How many files are in the inventory, or are left aside for a reason."""
+    return len(data.inventory.labels) + sum(data.left_aside.values())
+
+
 def count_files(root="data"):
     return sum(len(files) for _, _, files in os.walk(root))
+
+
+def photo(seed, size=64):
+    """A smooth picture that resembles no other seed's."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def save(image, path, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+
+
+def sides(root="data", share=0.2, **options):
+    """The paths that a new run would train on, and those that it would score."""
+    data = hold_out(load(root, validation_share=share, **options), share)
+    return [set(side) for side in labelled(data, root)]
+
+
+def remedy(message, flag):
+    """The option that a refusal proposes, as a keyword."""
+    value = re.search(rf"--{flag} ('[^']*'|\S+?)[.,]?(?:\s|$)", message)[1].strip("'")
+    return {flag.replace("-", "_"): value}

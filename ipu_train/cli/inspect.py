@@ -9,23 +9,30 @@ from ipu_train.cli.parser import FlagParser, path
 from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
 from ipu_train.data.settings import DataSettings
+from ipu_train.logs import printable
 
 
 def main(argv: Sequence[str]) -> None:
     parser = FlagParser(
         "inspect",
         usage="%(prog)s PATH [--OPTION VALUE ...]",
-        description="Shows how a run would read a folder of images: its classes and splits, the\n"
-        "files left aside, the images' sizes, the imbalance and the duplicates.",
+        description="Shows how a run would read a folder of images: its classes, splits and\n"
+        "groups, the files left aside, the images' sizes, the imbalance and the duplicates.",
         epilog="example:\n  ipu-train inspect photos --labels labels.csv",
     )
     parser.add_argument("path", metavar="PATH", type=path, help="The folder of images.")
+    parser.add_argument(
+        "--output",
+        metavar="FILE.csv",
+        type=path,
+        help="Write each image's path, label, split and group. --labels reads that table back.",
+    )
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
     folder = from_python({"dataset": "folder", "dataset_path": arguments.path}, "PATH")
     from ipu_train.data.inspection import inspect_folder
 
-    lines = inspect_folder(resolve(DataSettings, [folder, given]))
+    lines = inspect_folder(resolve(DataSettings, [folder, given]), arguments.output)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print("\n".join(lines))
+    print(printable("\n".join(lines)))

@@ -51,7 +51,7 @@ def _as_text(value: Any) -> Any:
         return {str(key): _as_text(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, range)):
         return [_as_text(item) for item in value]
-    if value is None or callable(value):
+    if value is None or callable(value) or hasattr(value, "to_csv"):
         return value
     return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 

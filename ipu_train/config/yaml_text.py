@@ -59,7 +59,7 @@ class Document:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         if len(data) > MAX_BYTES:
             raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a recipe.")
-        return cls(decode_text(data, marks=":"), str(path))
+        return cls(decode_text(data, path), str(path))
 
     def entries(
         self, node: yaml.Node, normalize: Callable[[str], str] = str, depth: int = 0

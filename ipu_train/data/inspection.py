@@ -2,32 +2,65 @@
 
 from __future__ import annotations
 
+import csv
+import os
+from pathlib import Path
 from typing import Iterator
 
 import numpy as np
 
-from ipu_train.data.inventory.holdout import contents_of, hold_out
+from ipu_train.data.inventory.holdout import hold_out
+from ipu_train.data.inventory.inventory import FolderSplit, Inventory
+from ipu_train.data.inventory.names import TEST
 from ipu_train.data.loading import load_data, make_ready, measured_range
-from ipu_train.data.overview import (
-    class_counts,
-    conflict_warning,
-    copies,
-    overlap_warning,
-    overview,
-)
+from ipu_train.data.overview import class_counts, conflict_warning, copies, overview
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.splits import ImageData
+from ipu_train.errors import UserError
+from ipu_train.files import as_cell, replacing
 
 _MOST_COPIES_SHOWN = 10
 _WIDEST_NAME = 60
 
 
-def inspect_folder(settings: DataSettings) -> list[str]:
+def inspect_folder(settings: DataSettings, output: Path | None = None) -> list[str]:
+    """The lines to print. The inventory is written to `output`, if that is given."""
+    if output and (os.path.lexists(output) or output.suffix.lower() != ".csv"):
+        raise UserError(f"--output {output} exists already, or is no .csv. Name a new CSV file.")
     data = hold_out(load_data(settings, 0, keeps_pixels=False), settings.validation_share)
     make_ready(settings, data, measured_range(settings, data), validates=False)
-    _, overlap = overlap_warning(data, contents_of(data.train).all_digests)
-    warnings = [f"Warning: {x}" for x in (overlap, conflict_warning(data)) if x]
-    return [*overview(data), "", *_classes(data), _sizes(data), *_duplicates(data), *warnings]
+    assert data.inventory is not None
+    lines = [*overview(data), "", *_classes(data), _sizes(data.inventory), *_duplicates(data)]
+    lines += [f"Warning: {x}" for x in [conflict_warning(data)] if x]
+    if output:
+        _write_table(data, data.inventory, os.path.expanduser(settings.dataset_path), output)
+        lines.append(f"The inventory is in {output}. Edit it as you like, and give it as --labels.")
+    return lines
+
+
+def _write_table(data: ImageData, inventory: Inventory, root: str, output: Path) -> None:
+    assert isinstance(data.train, FolderSplit) and isinstance(data.validation, FolderSplit)
+    splits = {
+        "train": data.train.rows,
+        "val": data.validation.rows,
+        "test": inventory.rows_in(TEST),
+    }
+    if data.validates_on_test:
+        del splits["val"]
+    groups: dict[int, str] = {}
+    # The mark tells a spreadsheet that the file is UTF-8.
+    encoding = (
+        "utf-8" if "".join([*inventory.pictures.paths, *data.classes]).isascii() else "utf-8-sig"
+    )
+    with replacing(output) as partial, partial.open("w", encoding=encoding, newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "split", "group"])
+        for split, row in ((name, x) for name, rows in splits.items() for x in rows.tolist()):
+            path = os.path.relpath(inventory.pictures.paths[row], root).replace(os.sep, "/")
+            group = groups.setdefault(inventory.groups[row], f"g{len(groups) + 1}")
+            writer.writerow(
+                [as_cell(path), as_cell(data.classes[inventory.labels[row]]), split, group]
+            )
 
 
 def _classes(data: ImageData) -> Iterator[str]:
@@ -42,8 +75,8 @@ def _classes(data: ImageData) -> Iterator[str]:
     yield f"Imbalance: {'none' if most == least else ratio}."
 
 
-def _sizes(data: ImageData) -> str:
-    sizes = np.concatenate([data.train.sizes, data.validation.sizes])
+def _sizes(inventory: Inventory) -> str:
+    sizes = inventory.facts["size"]
     ordered = sizes[np.argsort(sizes.prod(axis=1, dtype=np.int64))]
     shown = ["{} x {}".format(*ordered[x]) for x in (0, len(sizes) // 2, -1)]
     if (sizes == sizes[0]).all():
@@ -55,4 +88,5 @@ def _duplicates(data: ImageData) -> Iterator[str]:
     groups = copies(data)
     yield f"Duplicates: {sum(len(x) - 1 for x in groups):,} image(s) are copies of others."
     for group in groups[:_MOST_COPIES_SHOWN]:
-        yield "  " + " = ".join(name for name, _ in group[:3]) + " = ..." * (len(group) > 3)
+        names = [name for name, _ in group]
+        yield "  " + " = ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -8,13 +8,14 @@ from typing import Any
 
 from ipu_train.config.option import filled
 from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
+from ipu_train.data.inventory.settings import Rows
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources.base import Request
 from ipu_train.data.sources.cifar import CIFAR10
 from ipu_train.data.sources.folder import refuse_own_images
-from ipu_train.data.splits import ArraySplit, ImageData
+from ipu_train.data.splits import SEEN, ArraySplit, ImageData
 from ipu_train.data.transforms.base import Transform
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, reading_files
 from ipu_train.lazy import np
 
 _SYNTHETIC_BYTES = 16 << 20
@@ -27,14 +28,14 @@ def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
     """
     if settings.synthetic_data:
         return _synthetic(settings, seed)
+    with reading_files():
+        return settings.source.load(request_for(settings, **wanted))
+
+
+def request_for(settings: DataSettings, **wanted: Any) -> Request:
     root = Path(settings.dataset_path).expanduser()
     share, skip, size = settings.validation_share, settings.skip_unreadable, settings.input_shape[0]
-    try:
-        return settings.source.load(
-            Request(settings.dataset, root, size, share, skip, settings.folders, **wanted)
-        )
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or root}: {error.strerror}.") from None
+    return Request(settings.dataset, root, size, share, skip, settings.folders, **wanted)
 
 
 def refuse_passed_over_images(settings: DataSettings) -> None:
@@ -63,6 +64,12 @@ def make_ready(
     settings: DataSettings, data: ImageData, pixel_range: PixelRange | None, validates: bool
 ) -> None:
     """For data whose splits are final."""
+    if validates and not data.validation.size and data.left_aside.get(SEEN):
+        raise UserError(
+            f"No image in {settings.dataset_path} can be scored: the weights were trained on them, "
+            "on their copies or on their groups. Give new images or, to train without a score, "
+            "--validation false. If the groups are no subjects, give --group-column none."
+        )
     if validates and not data.validation.size:
         raise UserError(
             f"There are no validation images in {settings.dataset_path}. Add some, raise "
@@ -85,7 +92,7 @@ def data_folder(settings: DataSettings) -> str:
 def absolute_paths(settings: DataSettings) -> dict[str, str]:
     """Those of the options beside `dataset-path` that are set, by their names."""
     folders, paths = settings.folders, {}
-    if folders.labels and not settings.synthetic_data:
+    if folders.labels and not (settings.synthetic_data or isinstance(folders.labels, Rows)):
         paths["labels"] = folders.table_path(data_folder(settings))
     if folders.validation_path:
         paths["validation-path"] = os.path.expanduser(folders.validation_path)

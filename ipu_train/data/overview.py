@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
 from ipu_train.data.inventory.holdout import contents_of
+from ipu_train.data.inventory.names import TEST, VALIDATION
 from ipu_train.data.splits import ImageData, Split
 from ipu_train.runs.data_record import UNREAD_LABEL
 
@@ -27,15 +28,26 @@ def overview(data: ImageData) -> list[str]:
             lines.append(
                 f"{title}: {split.size:,} images{_per_class(split, classes)} from {source}."
             )
-    reasons = collections.Counter({x: count for x, count in data.left_aside.items() if count})
+    inventory = data.inventory
+    if inventory and TEST in inventory.sources and VALIDATION in inventory.sources:
+        lines.append(
+            f"Test: {len(inventory.rows_in(TEST)):,} images from {inventory.sources[TEST]}."
+        )
+    lines += inventory.notes if inventory and data.train.size else ()
+    return lines + left_aside_lines(data.left_aside) + _about_range(data)
+
+
+def left_aside_lines(counts: Mapping[str, int]) -> list[str]:
+    reasons = +collections.Counter(counts)
     listed = reasons.most_common(_MOST_REASONS)
-    others = sum(reasons.values()) - sum(count for _, count in listed)
-    listed += [("for other reasons", others)] * bool(others)
-    lines += [f"Left aside: {count:,} file(s) {reason}." for reason, count in listed]
-    if data.validation.pixel_range:
-        low, high = data.validation.pixel_range
-        lines.append(f"Images of more than 8 bits run from black at {low:g} to white at {high:g}.")
-    return lines
+    listed.append(("for other reasons", sum(reasons.values()) - sum(x for _, x in listed)))
+    return [f"Left aside: {count:,} file(s) {reason}." for reason, count in listed if count]
+
+
+def _about_range(data: ImageData) -> list[str]:
+    bounds = data.validation.pixel_range
+    line = "Images of more than 8 bits run from black at {:g} to white at {:g}."
+    return [line.format(*bounds)] if bounds else []
 
 
 def overlap_warning(data: ImageData, trained: np.ndarray) -> tuple[int, str | None]:
@@ -78,13 +90,11 @@ def _per_class(split: Split, classes: Sequence[str]) -> str:
 
 def copies(data: ImageData) -> list[list[tuple[str, int]]]:
     """The name and label of each image that has the same pixels as another, in groups."""
-    digests = np.concatenate([contents_of(split).pixel_digests for split in _splits(data)])
+    if data.inventory is None:
+        return []
+    inventory, groups = data.inventory, collections.defaultdict(list)
+    digests = inventory.facts["pixel_digest"]
     values, counts = np.unique(digests, return_counts=True)
-    groups = collections.defaultdict(list)
-    for split in _splits(data):
-        contents = contents_of(split)
-        for index in np.flatnonzero(np.isin(contents.pixel_digests, values[counts > 1])).tolist():
-            groups[contents.pixel_digests[index]].append(
-                (split.name(index), contents.labels[index])
-            )
+    for row in np.flatnonzero(np.isin(digests, values[counts > 1])).tolist():
+        groups[digests[row]].append((inventory.pictures.paths[row], inventory.labels[row]))
     return list(groups.values())

@@ -103,6 +103,6 @@ class DataSettings:
             raise UserError("pixel-range needs two rising values, as in --pixel-range 0 4095.")
         if self.folders != FolderSettings() and not self.source.reads_folders:
             raise UserError(
-                "labels, label-column, folder-layout and validation-path are for your own images, "
+                "labels and the other options for folders and tables are for your own images, "
                 f"not for {self.dataset}. Add --dataset folder, or use --config finetune."
             )

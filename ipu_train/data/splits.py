@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass, field, replace
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from ipu_train.data.images.pixel_range import Levels, PixelRange
 from ipu_train.lazy import np, tf
-from ipu_train.runs.data_record import Contents, digest
+from ipu_train.runs.data_record import Contents, digest, no_likenesses
+
+if TYPE_CHECKING:
+    from ipu_train.data.inventory.inventory import Inventory
+
+SEEN = "not scored, since the weights were trained on them, their copies or their groups"
 
 
 class Split(abc.ABC):
@@ -17,6 +22,8 @@ class Split(abc.ABC):
     size: int
     #: What identifies its images. Synthetic ones have none.
     contents: Contents | None = None
+    #: For a folder, a number for each image, which those of one subject and copies share.
+    groups: np.ndarray | None = None
     #: How many threads decode it. None means one per core.
     threads: int | None = None
     #: How its images of more than 8 bits are scaled. It is set before any is decoded.
@@ -36,9 +43,9 @@ class Split(abc.ABC):
         return np.zeros((0, len(Levels._fields)))
 
     @property
-    def sizes(self) -> np.ndarray:
-        """The stored width and height of each image, if they can differ."""
-        return np.zeros((0, 2), int)
+    def likenesses(self) -> np.ndarray:
+        """For a folder, what near copies of each image are known by."""
+        return no_likenesses()
 
     def name(self, index: int) -> str:
         """How a message refers to an image."""
@@ -54,7 +61,7 @@ class ImageData:
     """`sources` says where each split comes from, and `left_aside` counts other files by reason.
 
     Data that `is_split` came with validation images. If not, all of it is in `train`, until some
-    `is_held_out`.
+    `is_held_out`. If it `validates_on_test`, a folder has no other images to score.
     """
 
     train: Split
@@ -64,11 +71,19 @@ class ImageData:
     left_aside: Mapping[str, int] = field(default_factory=dict)
     is_split: bool = True
     is_held_out: bool = False
+    validates_on_test: bool = False
+    inventory: Inventory | None = None
 
-    def held_out(self, how: str) -> ImageData:
-        source = self.sources[0]
+    def held_out(self, train: np.ndarray, validation: np.ndarray, how: str) -> ImageData:
+        """With the training images at these indices as its two splits."""
+        whole, source = self.train, self.sources[0]
+        data = replace(self, train=whole.subset(train), validation=whole.subset(validation))
         sources = (source, f"{source}, held out {how}")
-        return replace(self, sources=sources, is_split=True, is_held_out=True)
+        return replace(data, sources=sources, is_split=True, is_held_out=True)
+
+    def leaving(self, reason: str, count: int) -> ImageData:
+        """With `count` more files left aside."""
+        return replace(self, left_aside={**self.left_aside, reason: count})
 
 
 class ArraySplit(Split):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import itertools
+import logging
 import os
 from typing import Any, Iterator, Sequence, TextIO
 
@@ -15,15 +17,17 @@ from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
 from ipu_train.data.inventory.walking import Tree
-from ipu_train.errors import UserError
+from ipu_train.data.overview import left_aside_lines
+from ipu_train.errors import UserError, reading_files
+from ipu_train.files import as_cell
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.evaluation import softmax
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runtime.portable.inference import Inference
 
+log = logging.getLogger(__name__)
+
 _BATCH = 32
-# A spreadsheet takes a cell that starts with one of these for a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 # As Pillow turns colour into grey.
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -76,7 +80,7 @@ def write_csv(
     writer.writerow(["path", "label", "probability"])
     for path, row in zip(paths, probabilities):
         for label in np.argsort(-row, kind="stable")[:top_k]:
-            writer.writerow([_as_text(path), _as_text(classes[label]), f"{row[label]:.6f}"])
+            writer.writerow([as_cell(path), as_cell(classes[label]), f"{row[label]:.6f}"])
 
 
 def _items(pictures: Any, bounds: PixelRange | None) -> Iterator[Any]:
@@ -127,14 +131,14 @@ def _pixels(array: np.ndarray, channels: int) -> np.ndarray:
 def _pictures_at(source: str) -> Iterator[str]:
     if not os.path.exists(source):
         raise UserError(f"There is no picture or folder {source}.")
-    try:
-        found = Tree(source).images() if os.path.isdir(source) else [source]
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not os.path.isdir(source):
+        yield source
+        return
+    with reading_files():
+        tree = Tree(source)
+    for line in left_aside_lines(collections.Counter(tree.left_aside.values())):
+        log.warning("%s: %s", source, line)
+    found = tree.images()
     if not found:
         raise UserError(f"{source} holds no pictures.")
     yield from found
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith("=") else cell

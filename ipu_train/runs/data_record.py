@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -16,6 +16,16 @@ from ipu_train.lazy import np
 #: For a record whose label is inside it, and so covered by its digest.
 UNREAD_LABEL = -1
 THUMBNAIL_SIDE = 16
+#: The fields by which near copies of an image are known. `label` is a digest of its class's name.
+LIKENESS = [
+    ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),
+    ("hash", "<u8"),
+    ("label", "<u8"),
+]
+
+
+def no_likenesses() -> np.ndarray:
+    return np.zeros(0, LIKENESS)
 
 
 def digest(chunks: Iterable[Any]) -> int:
@@ -72,7 +82,8 @@ class DataRecord:
 
     `trained_before` and `held_out_before` are digests from the runs that it started from. With
     `has_unknown_origin`, the first of them began with weights whose training images are unknown.
-    `starting_weights` is a digest of those that `init-from` gave this run, or 0.
+    `starting_weights` is a digest of those that `init-from` gave this run, or 0. `likenesses` are
+    those of the folders' images that the weights were ever trained on.
     """
 
     train: Contents
@@ -82,6 +93,7 @@ class DataRecord:
     held_out_before: np.ndarray
     has_unknown_origin: bool = False
     starting_weights: int = 0
+    likenesses: np.ndarray = field(default_factory=no_likenesses)
 
     @property
     def trained(self) -> np.ndarray:
@@ -124,7 +136,8 @@ class DataRecord:
             )
             before = stored["trained_before"], stored["held_out_before"]
             origin = bool(stored.get("has_unknown_origin")), int(stored.get("starting_weights", 0))
-            return cls(train, validation, bool(stored["is_held_out"]), *before, *origin)
+            likenesses = stored.get("likenesses", no_likenesses()).astype(LIKENESS)
+            return cls(train, validation, bool(stored["is_held_out"]), *before, *origin, likenesses)
 
     def write(self, path: Path) -> None:
         with replacing(path) as partial:

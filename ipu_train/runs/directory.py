@@ -118,8 +118,10 @@ class RunDirectory:
     def read_record(self) -> DataRecord:
         manifest, record = self.read_manifest(), DataRecord.read(self.data_record)
         wanted, classes = manifest.data_fingerprint, manifest.architecture["classes"]
-        has_images = wanted is None or record.has_fingerprint(wanted, classes)
-        if not has_images or manifest.record_checksum not in (None, record.checksum):
+        is_own = manifest.record_checksum == record.checksum
+        if manifest.record_checksum is None:
+            is_own = wanted is None or record.has_fingerprint(wanted, classes)
+        if not is_own:
             raise UserError(
                 f"{self.data_record} is another run's, so it is unknown which images this run was "
                 "trained on. Restore its own. The run can still predict and export."

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import logging
-import os
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,15 @@ from ipu_train.data.overview import conflict_warning, overlap_warning, overview
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
-from ipu_train.runs.data_record import Contents, DataRecord
+from ipu_train.runs.data_record import Contents, DataRecord, fingerprint
 from ipu_train.runs.directory import Manifest, RunDirectory
+from ipu_train.training.earlier_data import (
+    as_format_1,
+    as_it_was_read,
+    change_without_record,
+    is_earlier,
+    record_of_run,
+)
 from ipu_train.training.origin import Origin, weights_digest
 from ipu_train.training.stored_options import stored_settings
 
@@ -51,42 +57,39 @@ class DataFinder:
     def __init__(self, settings: DataSettings, validates: bool) -> None:
         self._settings = settings
         self._validates = validates
-        self._loaded: dict[tuple[int | None, bool], ImageData] = {}
+        self._loaded: dict[tuple[str | None, int] | None, ImageData] = {}
 
     def change_from(self, directory: RunDirectory) -> Change | None:
         if self._settings.synthetic_data:
             return None
-        manifest = directory.read_manifest()
+        manifest, seed = directory.read_manifest(), stored_settings(directory).run.seed or 0
+        record = directory.read_record() if manifest.has_record else None
         is_same_folder = manifest.data_folder == data_folder(self._settings)
-        try:
-            data = self._found(_format_1_seed(directory), 0, manifest)
-        except UserError:
-            if is_same_folder or not manifest.began_in_format_1:
-                raise
-            return Change("it is laid out in another way", False)
-        if manifest.data_fingerprint is None:
-            description = self._change_from_format_1(directory, manifest, data)
+        data = self._found_for(manifest, record, seed)
+        if record is None:
+            description = change_without_record(directory, self._settings, data)
             return Change(description, is_same_folder) if description else None
-        if manifest.data_fingerprint == holdout.fingerprint_of(data):
-            return None
-        record = directory.read_record()
-        description, shares_images = _difference(record, manifest.architecture["classes"], data)
-        return Change(description, is_same_folder and shares_images)
+        if not _holds_run(data, manifest, record):
+            # Copies that were kept out of training are not new.
+            data = holdout.hold_out(data, 0) if data.is_split else data
+            description, shares_images = _difference(record, manifest.architecture["classes"], data)
+            return Change(description, is_same_folder and shares_images)
+        has_groups = data.inventory and not is_earlier(manifest, self._settings)
+        if has_groups and holdout.cuts_groups(holdout.as_recorded(data, record)):
+            return Change("images on both sides of its split are in one group now", is_same_folder)
+        return None
 
     def training_images(self, origin: Origin) -> int:
         """How many a new run would have."""
-        found = self._found(None)
-        if found.is_split:
-            return found.train.size
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
-        return holdout.hold_out(found, self._settings.validation_share, earlier).train.size
+        return holdout.hold_out(self._found(), self._settings.validation_share, earlier).train.size
 
     def for_new_run(self, seed: int, origin: Origin, trains: bool = True) -> RunData:
-        found = self._found(None, seed)
+        found = self._found(seed)
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
         is_unknown = origin.is_unknown or (earlier is None and _reads_folders(origin.directory))
         if origin.has_format_1 and not (trains or found.is_split):  # Its own recipe has its seed.
-            earlier = holdout.record_of(self._found(seed), None)
+            earlier = holdout.record_of(as_format_1(self._settings, seed), None)
         data = holdout.hold_out(found, self._settings.validation_share, earlier)
         record = holdout.record_of(data, earlier)
         record = replace(
@@ -98,33 +101,40 @@ class DataFinder:
         if not trains and origin.is_ours:
             pixel_range = origin.pixel_range
         trained = earlier.trained if earlier and not trains else record.trained
-        return self._ready(found, data, record, pixel_range, trained)
+        return self._ready(holdout.fingerprint_of(found), data, record, pixel_range, trained)
 
     def for_resumed_run(
-        self, seed: int, manifest: Manifest, record: DataRecord | None, pixel_range: Any
+        self,
+        seed: int,
+        manifest: Manifest,
+        record: DataRecord | None,
+        pixel_range: PixelRange | None,
     ) -> RunData:
-        """`record` is None for a run that is still in format 1."""
-        splits_by_seed = manifest.began_in_format_1 and self._settings.source.reads_folders
-        found = self._found(seed if splits_by_seed else None, seed, manifest)
-        if manifest.data_fingerprint not in (None, holdout.fingerprint_of(found)):
+        """A run that has no `record` yet gets one."""
+        found = self._found_for(manifest, record, seed)
+        if record and not _holds_run(found, manifest, record):
             raise UserError(f"{self._settings.dataset_path} does not hold the run's images.")
         data = holdout.as_recorded(found, record) if record and found.train.contents else found
         record = record or holdout.record_of(data, None)
-        return self._ready(found, data, record, pixel_range, record.trained)
+        fingerprint = manifest.data_fingerprint or holdout.fingerprint_of(found)
+        return self._ready(fingerprint, data, record, pixel_range, record.trained)
 
-    def _found(
-        self, format_1_seed: int | None, seed: int = 0, manifest: Manifest | None = None
-    ) -> ImageData:
-        direct = manifest is None or manifest.architecture.get("decodes_directly", False)
-        if (format_1_seed, direct) not in self._loaded or self._settings.synthetic_data:
-            self._loaded[format_1_seed, direct] = load_data(
-                self._settings, seed, format_1_seed=format_1_seed, decodes_directly=direct
-            )
-        return self._loaded[format_1_seed, direct]
+    def _found(self, seed: int = 0) -> ImageData:
+        if None not in self._loaded or self._settings.synthetic_data:
+            self._loaded[None] = load_data(self._settings, seed)
+        return self._loaded[None]
+
+    def _found_for(self, manifest: Manifest, record: DataRecord | None, seed: int) -> ImageData:
+        if not is_earlier(manifest, self._settings):
+            return self._found(seed)
+        key = manifest.run_id, seed
+        if key not in self._loaded:
+            self._loaded[key] = as_it_was_read(self._settings, manifest, record, seed)
+        return self._loaded[key]
 
     def _ready(
         self,
-        found: ImageData,
+        fingerprint: str | None,
         data: ImageData,
         record: DataRecord,
         pixel_range: PixelRange | None,
@@ -140,25 +150,7 @@ class DataFinder:
             log.info("%s", line)
         for warning in warnings:
             log.warning("%s", warning)
-        fingerprint = holdout.fingerprint_of(found)
         return RunData(data, record, fingerprint, pixel_range, count, lines, warnings)
-
-    def _change_from_format_1(
-        self, directory: RunDirectory, manifest: Manifest, data: ImageData
-    ) -> str | None:
-        if not _has_counts_of(manifest, data):
-            return (
-                f"it had {manifest.training_examples} training images of "
-                f"{len(manifest.architecture['classes'])} classes, and has {data.train.size} of "
-                f"{len(data.classes)}"
-            )
-        if manifest.data_folder != data_folder(self._settings):
-            original = _format_1_data(directory, manifest.data_folder)
-            if original and _sorted_digests(original) != _sorted_digests(data):
-                return f"its images are those in {manifest.data_folder}"
-        if self._settings.source.reads_folders:
-            warn_of_format_1(directory)
-        return None
 
 
 def overlap_of(
@@ -177,71 +169,19 @@ def overlap_of(
     return count or None, [*warnings, unknown]
 
 
-def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord | None:
-    """Format 1 has none, so its split is drawn again: in its folder, or that of `settings`."""
-    manifest = directory.read_manifest()
-    if manifest.format_version > 1:
-        return directory.read_record()
-    folder = manifest.data_folder
-    if not (folder and os.path.isdir(folder)):
-        folder = data_folder(settings)
-    if not _reads_folders(directory):
-        return None
-    data = _format_1_data(directory, folder)
-    if data and data.is_held_out:
-        warn_of_format_1(directory)
-    return holdout.record_of(data, None) if data else None
-
-
-def warn_of_format_1(directory: RunDirectory) -> None:
-    log.warning(
-        "%s has stored format 1, which knows its images only by their names and number. Its split "
-        "and score hold if no image has been renamed or replaced since.",
-        directory.path,
-    )
-
-
 def _reads_folders(directory: RunDirectory | None) -> bool:
     return directory is not None and stored_settings(directory).data.source.reads_folders
 
 
-def _format_1_seed(directory: RunDirectory) -> int | None:
-    stored = stored_settings(directory)
-    splits_by_seed = (
-        directory.read_manifest().began_in_format_1 and stored.data.source.reads_folders
-    )
-    return stored.run.seed or 0 if splits_by_seed else None
-
-
-def _format_1_data(directory: RunDirectory, folder: str | None) -> ImageData | None:
-    """The run's data as it read it, if `folder` still seems to hold that."""
-    if not (folder and os.path.isdir(folder)):
-        return None
-    settings = replace(stored_settings(directory).data, dataset_path=folder)
-    seed = _format_1_seed(directory)
-    try:
-        data = load_data(settings, 0, format_1_seed=seed, keeps_pixels=False, downloads=False)
-    except UserError:
-        return None
-    return data if _has_counts_of(directory.read_manifest(), data) else None
-
-
-def _has_counts_of(manifest: Manifest, data: ImageData) -> bool:
-    stored = manifest.training_examples, list(manifest.architecture["classes"])
-    return stored == (data.train.size, list(data.classes))
-
-
-def _joined(data: ImageData) -> Contents:
-    return Contents.joined([holdout.contents_of(x) for x in (data.train, data.validation)])
-
-
-def _sorted_digests(data: ImageData) -> list[int]:
-    return sorted(_joined(data).digests.tolist())
+def _holds_run(data: ImageData, manifest: Manifest, record: DataRecord) -> bool:
+    """Whether the data is what the run was given, or what it made of that."""
+    made = fingerprint(manifest.architecture["classes"], record.train, record.validation)
+    return holdout.fingerprint_of(data) in (manifest.data_fingerprint, made)
 
 
 def _difference(record: DataRecord, classes: list[str], data: ImageData) -> tuple[str, bool]:
     """What has changed, and whether any image is still there."""
-    before, now = Contents.joined([record.train, record.validation]), _joined(data)
+    before, now = Contents.joined([record.train, record.validation]), holdout.all_contents(data)
     files = [collections.Counter(x.digests.tolist()) for x in (before, now)]
     labelled = [
         collections.Counter(zip(x.digests.tolist(), (names[i] for i in x.labels.tolist())))
@@ -249,7 +189,7 @@ def _difference(record: DataRecord, classes: list[str], data: ImageData) -> tupl
     ]
     gone, new = (sum((a - b).values()) for a, b in (files, files[::-1]))
     relabelled = sum((labelled[0] - labelled[1]).values()) - gone
-    changes = [f"{gone:,} of its {len(before.labels):,} images are gone"] * bool(gone)
+    changes = [f"{gone:,} of its {len(before.labels):,} images are gone"] if gone else []
     if new:
         added = files[1] - files[0]
         place = next(i for i, digest in enumerate(now.digests.tolist()) if digest in added)
@@ -257,5 +197,5 @@ def _difference(record: DataRecord, classes: list[str], data: ImageData) -> tupl
         if place >= data.train.size:
             split, index = data.validation, place - data.train.size
         changes.append(f"{new:,} are new, such as {split.name(index)}")
-    changes += [f"{relabelled:,} have another class"] * bool(relabelled)
+    changes += [f"{relabelled:,} have another class"] if relabelled else []
     return "; ".join(changes) or "images are in other splits", gone < len(before.labels)

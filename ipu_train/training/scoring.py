@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from typing import Any
 
@@ -19,7 +20,8 @@ from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.devices import open_runtime
 from ipu_train.runtime.failures import explained_failures
-from ipu_train.training.run_data import overlap_of, record_of_run
+from ipu_train.training.earlier_data import by_content, is_earlier, record_of_run
+from ipu_train.training.run_data import overlap_of
 from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -35,9 +37,7 @@ def score_run(
             "Give a dataset of that kind."
         )
     runtime = open_runtime(settings.runtime)
-    seed = settings.run.seed or 0
-    known, direct = architecture.classes, architecture.decodes_directly
-    data = load_data(settings.data, seed, known_classes=known, split=split, decodes_directly=direct)
+    data = _data(directory, settings, trained, split)
     if len(data.classes) != len(architecture.classes):
         raise UserError(
             f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."
@@ -64,6 +64,28 @@ def score_run(
         log.warning("%s", unpredicted)
     per_class = evaluation.per_class(architecture.classes)
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
+
+
+def _data(
+    directory: RunDirectory, settings: Settings, trained: TrainedModel, split: str
+) -> ImageData:
+    """A run of an earlier release keeps its validation images, however its folder is read now."""
+    known, direct = trained.architecture.classes, trained.architecture.decodes_directly
+    manifest, seed, record = directory.read_manifest(), settings.run.seed or 0, None
+    if split != "test" and is_earlier(manifest, settings.data):
+        with contextlib.suppress(UserError):
+            record = record_of_run(directory, settings.data)
+    try:
+        data = load_data(
+            settings.data, seed, known_classes=known, split=split, decodes_directly=direct
+        )
+    except UserError:
+        found = record and by_content(settings.data, manifest, record)
+        if not found:
+            raise
+        return found
+    is_other = record and holdout.missing_from(data, record)
+    return (record and is_other and by_content(settings.data, manifest, record)) or data
 
 
 def _warn_of_missing_images(
@@ -94,8 +116,8 @@ def _record(directory: RunDirectory, settings: Settings, data: ImageData) -> Dat
     is_own_folder = directory.read_manifest().data_folder == data_folder(settings.data)
     if record is None and is_own_folder and not data.is_split:
         raise UserError(
-            f"The images in {settings.data.dataset_path} have changed, and {directory.path} has "
-            "stored format 1, which does not tell which of them it held out. Restore them, or "
+            f"The images in {settings.data.dataset_path} have changed, and {directory.path} is "
+            "too old to tell which of them it held out. Restore them, or "
             "score other images with --dataset-path."
         )
     return record

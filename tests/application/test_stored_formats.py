@@ -91,3 +91,22 @@ def test_a_record_is_checked_by_the_fingerprint_where_the_run_has_no_checksum(cl
     record = DataRecord.read(path)
     replace(record, train=record.train.take(slice(1, None))).write(path)
     cli("evaluate", "run").refused(f"{path} is another run's")
+
+
+@pytest.mark.parametrize("title", ["test", "fold"])
+def test_format_2_keeps_its_split_where_the_folder_is_now_read_otherwise_or_refused(cli, title):
+    stored = ROOT / "tests" / "stored" / "format2_keras3"
+    shutil.copytree(stored, "run")
+    rows = [f"{x.parent.name}/{x.name},{int(x.stem < '5')}" for x in Path("run/images").glob("*/*")]
+    Path("run/images/meta.csv").write_text("\n".join([f"file,{title}", *rows]))
+    scores = json.loads(cli.ok("evaluate", "run", "--device=cpu").out)
+    assert scores["validation_examples"] == summary(stored)["validation_examples"]
+    assert scores["validation_accuracy"] == summary(stored)["validation_accuracy"]
+    for name in ("summary.json", "checkpoints/update-00000006.npz"):
+        Path("run", name).unlink()
+    assert "from update 3" in cli.ok(*RESUME).err
+    assert_all_close(final_state(), final_state(stored), 1e-4)
+    if title == "test":
+        Image.new("RGB", (9, 9)).save("run/images/red/new.png")
+        Path("run/images/meta.csv").write_text("\n".join(["file,test", *rows, "red/new.png,0"]))
+        cli(*RESUME).refused("1 are new")

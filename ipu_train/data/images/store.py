@@ -19,9 +19,7 @@ from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import reduced
-from ipu_train.data.splits import Split
 from ipu_train.lazy import tf
-from ipu_train.runs.data_record import Contents
 
 MAX_CACHE_BYTES = 8 << 30
 CHANGED_SINCE_CHECK = "has changed since the run checked it"
@@ -52,6 +50,12 @@ class PictureStore:
                 self._places[int(index)] = offset, pixels.shape
         return pixels
 
+    def narrow_to(self, indices: np.ndarray) -> None:
+        """Keeps these images only, and numbers them anew."""
+        kept = indices.tolist()
+        self.paths = [self.paths[index] for index in kept]
+        self._places = {new: self._places[x] for new, x in enumerate(kept) if x in self._places}
+
     def read(self, index: int, digest: int, pixel_range: PixelRange | None) -> np.ndarray:
         if index in self._places:
             offset, shape = self._places[index]
@@ -64,42 +68,3 @@ class PictureStore:
             if picture.digest == digest:
                 return self.keep(index, picture.pixels)
         raise UnreadableError(f"{self.paths[index]} {CHANGED_SINCE_CHECK}")
-
-
-class FolderSplit(Split):
-    """The images of `store` at `indices`. `facts` has their rows of `scanning.FACTS`."""
-
-    contents: Contents
-
-    def __init__(
-        self, store: PictureStore, indices: np.ndarray, labels: np.ndarray, facts: np.ndarray
-    ) -> None:
-        self.size = len(indices)
-        self.facts = facts
-        self.contents = Contents.of(facts["digest"], facts["pixel_digest"], labels)
-        self._store = store
-        self._indices = indices
-
-    @property
-    def levels(self) -> np.ndarray:
-        return self.facts["levels"]
-
-    @property
-    def sizes(self) -> np.ndarray:
-        return self.facts["size"]
-
-    def name(self, index: int) -> str:
-        return self._store.paths[self._indices[index]]
-
-    def subset(self, indices: np.ndarray) -> FolderSplit:
-        labels = self.contents.labels[indices]
-        return FolderSplit(self._store, self._indices[indices], labels, self.facts[indices])
-
-    def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        picture, label = tf.numpy_function(self._read, [index], [tf.uint8, tf.int32])
-        return tf.ensure_shape(picture, [None, None, 3]), tf.ensure_shape(label, [])
-
-    def _read(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        digest = int(self.contents.digests[index])
-        pixels = self._store.read(int(self._indices[index]), digest, self.pixel_range)
-        return pixels, self.contents.labels[index]

@@ -1,4 +1,4 @@
-"""Choosing validation images by their content, and finding a run's split again."""
+"""Keeping what is scored apart from what is trained on, by the images' content and groups."""
 
 from __future__ import annotations
 
@@ -7,38 +7,67 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu_train.data.splits import ImageData, Split
-from ipu_train.runs.data_record import Contents, DataRecord, fingerprint
+from ipu_train.data.images.likeness import near_copies
+from ipu_train.data.inventory.names import TEST, TRAIN
+from ipu_train.data.splits import SEEN, ImageData, Split
+from ipu_train.errors import UserError
+from ipu_train.runs.data_record import LIKENESS, Contents, DataRecord, fingerprint
 
 
 def contents_of(split: Split) -> Contents:
     return split.contents or Contents.of([], [], [])
 
 
+def all_contents(data: ImageData) -> Contents:
+    return Contents.joined([contents_of(data.train), contents_of(data.validation)])
+
+
 def fingerprint_of(data: ImageData) -> str | None:
-    """Of the data as its source gave it. Synthetic data has none."""
+    """Identifies the data as its source gave it. Synthetic data has no fingerprint."""
     if data.train.contents is None:
         return None
     return fingerprint(data.classes, data.train.contents, contents_of(data.validation))
 
 
 def hold_out(data: ImageData, share: float, earlier: DataRecord | None = None) -> ImageData:
-    """Moves `share` of each class to validation. Names, order and the seed have no say in it.
+    """The final splits of a new run, in which no group is on both sides.
 
-    Copies stay on one side. So does every image that the `earlier` run has seen, unless that would
-    leave a class untrained or nothing to score.
+    Without a given split, `share` of each class is held out. Names, order and the seed have no say
+    in which. With one, the groups of scored images leave training. Either way, nothing is scored
+    that the `earlier` run trained on. A published data set keeps its splits as they are.
     """
-    if data.is_split:
+    if data.inventory is None:
         return data
+    if data.is_split:
+        return _less_seen(_less_copies(data), earlier, is_own=False)
     contents = contents_of(data.train)
-    if earlier and share:
-        trained, scored = (contents.are_among(x) for x in (earlier.trained, earlier.held_out))
-        chosen = _choose(contents, share, trained, scored & ~trained)
-        if chosen.any() and (trained | scored).any():
-            return _split(data, np.flatnonzero(~chosen), np.flatnonzero(chosen), "as before")
-    nothing = np.zeros(data.train.size, bool)
-    chosen = _choose(contents, share, nothing, nothing)
-    return _split(data, np.flatnonzero(~chosen), np.flatnonzero(chosen), "by their content")
+    barred = _are_seen(data.train, earlier)
+    due = contents.are_among(earlier.held_out) if earlier else barred
+    chosen = _choose(contents, _groups_of(data.train), share, barred, due)
+    how = "as before" if (barred | due).any() else "by their content"
+    data = data.held_out(np.flatnonzero(~chosen), np.flatnonzero(chosen), how)
+    return data.leaving(SEEN, int(barred.sum())) if share and not chosen.any() else data
+
+
+def share_of(split: Split, share: float) -> tuple[Split, Split]:
+    """Cuts a split in two between its groups. The second has about `share` of each class."""
+    contents, nothing = contents_of(split), np.zeros(split.size, bool)
+    chosen = _choose(
+        contents, _divisible(contents.labels, _groups_of(split)), share, nothing, nothing
+    )
+    return split.subset(np.flatnonzero(~chosen)), split.subset(np.flatnonzero(chosen))
+
+
+def folds(labels: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """Each image's fold. A group is in one fold, and each class is spread evenly over them."""
+    members = _members(_divisible(labels, groups), np.arange(len(labels)))
+    taken, found = np.zeros((labels.max() + 1, count), int), np.zeros(len(labels), int)
+    sizes = np.zeros(count, int)
+    for group in sorted(members, key=len, reverse=True):
+        found[group] = fold = np.lexsort((sizes, taken[labels[group]].sum(axis=0)))[0]
+        np.add.at(taken[:, fold], labels[group], 1)
+        sizes[fold] += len(group)
+    return found
 
 
 def as_recorded(data: ImageData, record: DataRecord) -> ImageData:
@@ -46,47 +75,51 @@ def as_recorded(data: ImageData, record: DataRecord) -> ImageData:
     train = _places(record.train, contents_of(data.train))
     if not data.is_split:
         held_out = _places(record.validation, contents_of(data.train))
-        return _split(data, train, held_out, "as when the run began")
+        return data.held_out(train, held_out, "as when the run began")
     validation = _places(record.validation, contents_of(data.validation))
-    return replace(
+    kept = replace(
         data, train=data.train.subset(train), validation=data.validation.subset(validation)
     )
+    kept = kept.leaving(SEEN, data.validation.size - len(validation))
+    return kept.leaving("kept out of training when the run began", data.train.size - len(train))
+
+
+def cuts_groups(data: ImageData) -> bool:
+    """Whether any group has training images and validation images."""
+    return bool(np.isin(_groups_of(data.train), _groups_of(data.validation)).any())
 
 
 def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
-    """Of a folder with most of the run's images, those that it held out. Of any other, all."""
+    """Of a folder with most of the run's images, those it held out. Of another, all unseen."""
     if data.is_split:
-        return data
-    contents, everything = contents_of(data.train), np.arange(data.train.size)
+        return _less_seen(data, record) if data.inventory else data
+    contents = contents_of(data.train)
     if record and record.is_held_out:
         trained = contents.are_among(record.train.all_digests)
         scored = contents.are_among(record.validation.all_digests) & ~trained
         known, recorded = trained | scored, len(record.train.labels) + len(record.validation.labels)
         if trained.any() and scored.any() and known.sum() > recorded / 2:
-            others = {"new since the run began": int((~known).sum())}
-            data = replace(data, left_aside={**data.left_aside, **others})
-            return _split(data, everything[trained], everything[scored], "by the run")
-    nothing = data.train.subset(everything[:0])
-    return replace(data, train=nothing, validation=data.train, sources=("", data.sources[0]))
+            data = data.leaving("new since the run began", int((~known).sum()))
+            return data.held_out(np.flatnonzero(trained), np.flatnonzero(scored), "by the run")
+    nothing, sources = data.train.subset(np.zeros(0, int)), ("", data.sources[0])
+    return _less_seen(replace(data, train=nothing, validation=data.train, sources=sources), record)
 
 
 def missing_from(data: ImageData, record: DataRecord) -> int:
     """How many of the run's validation images are not among those that `data` offers to score."""
-    offered, wanted = (
-        contents_of(data.validation if data.is_split else data.train),
-        record.validation,
-    )
+    offered = contents_of(data.validation if data.is_split else data.train)
+    wanted = record.validation
     # The second count notices that one of several copies is gone.
     gone = (~wanted.are_among(offered.all_digests)).sum()
     return int(max(gone, len(wanted.labels) - offered.are_among(wanted.all_digests).sum()))
 
 
 def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
-    train, validation, none = (
-        contents_of(data.train),
-        contents_of(data.validation),
-        np.zeros(0, "u8"),
-    )
+    train, validation = contents_of(data.train), contents_of(data.validation)
+    none, likenesses = np.zeros(0, "u8"), data.train.likenesses
+    if earlier:
+        is_other = ~np.isin(earlier.likenesses["hash"], likenesses["hash"])
+        likenesses = np.concatenate([likenesses, earlier.likenesses[is_other]]).astype(LIKENESS)
     return DataRecord(
         train,
         validation,
@@ -94,39 +127,109 @@ def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
         np.setdiff1d(earlier.trained, train.all_digests) if earlier else none,
         np.setdiff1d(earlier.held_out, validation.all_digests) if earlier else none,
         earlier is not None and earlier.has_unknown_origin,
+        likenesses=likenesses,
     )
 
 
-def _choose(contents: Contents, share: float, barred: np.ndarray, due: np.ndarray) -> np.ndarray:
-    """Whether each image is held out. Those that are `due` are, beyond the share too."""
-    labels, copies = contents.labels.tolist(), collections.defaultdict(list)
-    for index in np.argsort(contents.digests).tolist():
-        copies[contents.pixel_digests[index]].append(index)
+def _less_copies(data: ImageData) -> ImageData:
+    """Without the training images whose groups have validation or test images."""
+    inventory, groups, whole = data.inventory, _groups_of(data.train), contents_of(data.train)
+    assert inventory is not None
+    leaves = np.zeros(len(groups), bool)
+    for split in (x for x in inventory.sources if x != TRAIN):
+        shared = np.isin(groups, inventory.groups[inventory.rows_in(split)]) & ~leaves
+        kind = "test" if split == TEST else "validation"
+        reason = f"kept out of training, as copies of {kind} images or in their groups"
+        data, leaves = data.leaving(reason, int(shared.sum())), leaves | shared
+    for label in np.setdiff1d(whole.labels, whole.labels[~leaves]):
+        raise UserError(
+            f"Every training image of the class {data.classes[label]} has a copy that is scored. "
+            "Remove the copies, or give --split-column none, which holds out a share of all images."
+        )
+    return replace(data, train=data.train.subset(np.flatnonzero(~leaves)))
+
+
+def _less_seen(data: ImageData, earlier: DataRecord | None, is_own: bool = True) -> ImageData:
+    """Without the validation images that an earlier run trained on, or whose groups it did.
+
+    If the run `is_own`, the one that is scored, it keeps its validation images and so its score.
+    """
+    if earlier is None:
+        return data
+    splits = data.train, data.validation
+    groups = [_groups_of(split)[_are_seen(split, earlier)] for split in splits]
+    is_seen = np.isin(_groups_of(data.validation), np.concatenate(groups))
+    if is_own:
+        is_seen &= ~contents_of(data.validation).are_among(earlier.validation.all_digests)
+    unseen = data.validation.subset(np.flatnonzero(~is_seen))
+    return replace(data, validation=unseen).leaving(SEEN, int(is_seen.sum()))
+
+
+def _are_seen(split: Split, record: DataRecord | None) -> np.ndarray:
+    """Whether each image, or a near copy of it, is one that the weights were trained on."""
+    if record is None:
+        return np.zeros(split.size, bool)
+    contents = contents_of(split)
+    is_seen = contents.are_among(record.trained)
+    new = np.flatnonzero(~is_seen & ~contents.are_among(record.held_out))
+    if len(new) and len(record.likenesses):
+        both = np.concatenate([split.likenesses[new], record.likenesses])
+        first, second = near_copies(both["thumbnail"], both["hash"], both["label"])
+        is_seen[new[first[(first < len(new)) & (second >= len(new))]]] = True
+    return is_seen
+
+
+def _groups_of(split: Split) -> np.ndarray:
+    return contents_of(split).pixel_digests if split.groups is None else split.groups
+
+
+def _divisible(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The groups, numbered anew. In a class that is one group, each image is its own."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    counts = np.bincount(np.unique(np.c_[labels, numbers], axis=0)[:, 0])
+    return np.where(counts[labels] > 1, numbers, len(labels) + np.arange(len(labels)))
+
+
+def _members(groups: np.ndarray, order: np.ndarray) -> list[list[int]]:
+    members = collections.defaultdict(list)
+    for index, group in zip(order.tolist(), groups[order].tolist()):
+        members[group].append(index)
+    return list(members.values())
+
+
+def _choose(
+    contents: Contents, groups: np.ndarray, share: float, barred: np.ndarray, due: np.ndarray
+) -> np.ndarray:
+    """Whether each image is held out. Groups that are `due` are, beyond the share too."""
+    labels = contents.labels.tolist()
     remaining = collections.Counter(labels)
     wanted = {label: max(round(share * n), int(share > 0)) for label, n in remaining.items()}
-    chosen, passed_over = np.zeros(len(labels), bool), []
+    chosen = np.zeros(len(labels), bool)
+    scored: set[int] = set()
 
-    def take(group: list[int], beyond_share: bool) -> bool:
+    def take(group: list[int], may_exceed: bool) -> bool:
         counts = collections.Counter(labels[index] for index in group)
         for label, count in counts.items():
-            if count >= remaining[label] or (count > wanted[label] and not beyond_share):
+            if count >= remaining[label] or (count > wanted[label] and not may_exceed):
                 return False
         for label, count in counts.items():
             remaining[label] -= count
             wanted[label] -= count
         chosen[group] = True
+        scored.update(counts)
         return True
 
-    is_barred, is_due = barred.tolist(), due.tolist()
-    groups = [x for x in copies.values() if not any(is_barred[index] for index in x)]
-    for group in sorted(groups, key=lambda x: not is_due[x[0]]):
-        if not take(group, beyond_share=is_due[group[0]]):
-            passed_over.append(group)
-    # A class whose images all have many copies still gets one of them.
-    scored = set(contents.labels[chosen].tolist())
-    for group in passed_over if share else ():
-        if labels[group[0]] not in scored and take(group, beyond_share=True):
-            scored.add(labels[group[0]])
+    order = np.argsort(contents.digests)
+    order = order[~np.isin(groups, groups[barred])[order]] if share else order[:0]
+    is_due = np.isin(groups, groups[due]).tolist()
+    members = sorted(_members(groups, order), key=lambda group: not is_due[group[0]])
+    passed_over = [group for group in members if not take(group, is_due[group[0]])]
+    # A group that is too large is still taken if a class needs it, or if it nears the share.
+    for group in sorted(passed_over, key=len):
+        counts = collections.Counter(labels[index] for index in group)
+        gain = sum(abs(wanted[x]) - abs(wanted[x] - count) for x, count in counts.items())
+        if gain > 0 or not scored.issuperset(counts):
+            take(group, may_exceed=True)
     return chosen
 
 
@@ -136,10 +239,3 @@ def _places(recorded: Contents, found: Contents) -> np.ndarray:
     if np.array_equal(recorded.digests, found.digests) and (recorded.labels == found.labels).all():
         return np.arange(len(found.labels))
     return np.array([places[key] for key in zip(recorded.digests, recorded.labels)], int)
-
-
-def _split(data: ImageData, train: np.ndarray, validation: np.ndarray, how: str) -> ImageData:
-    whole = data.train
-    return replace(data, train=whole.subset(train), validation=whole.subset(validation)).held_out(
-        how
-    )

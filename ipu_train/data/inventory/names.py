@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import unicodedata
 from typing import NamedTuple
@@ -20,15 +21,30 @@ _SPLIT_OF = {word: split for split, words in _SPLIT_WORDS.items() for word in wo
 _CONTAINERS = """set sets data dataset datasets image images img imgs picture pictures pics photo
     photos file files folder dir split all raw original resized processed label labels class classes
     jpg jpeg png jpegimages annotation annotations mask masks part batch fold shard archive
-    input""".split()
+    input list lists""".split()
 _GLUED = re.compile(f"({'|'.join(_SPLIT_OF)})(?:{'|'.join(_CONTAINERS)})?")
 _ACCOMPANYING = frozenset(
     """doc docs documentation sample samples example examples asset assets figure figures preview
     previews papers readme thumbnails thumbs notebooks""".split()
 )
 _DERIVED = frozenset(
-    "masks trimaps annotations segmentation segmentations previews thumbnails thumbs".split()
+    """mask masks trimaps annotations segmentation segmentations gt groundtruth truth labels
+    previews thumbnails thumbs""".split()
 )
+_IMAGE_TITLE = re.compile(
+    r"(?:image|img|picture|photo|file|pic)?s?(?:file)?(?:id|name|path|code)?s?|fname"
+)
+_CLASS_TITLE = re.compile(
+    r"(?:true|image)?(?:label|class|classe|categor(?:y|ie)|target|species|breed|diagnosis|dx|tag)"
+    r"s?(?:id|name|index|idx)?s?"
+)
+_SUBJECTS = """patient lesion subject case study series exam scan slide specimen participant donor
+    person individual animal writer speaker clip video sequence track session observation group"""
+_SUBJECT_TITLE = re.compile(
+    f"(?:{'|'.join(_SUBJECTS.split())})(?:instance)?(?:u?u?id|name|number|num|no|nr|code|key)?|pid"
+)
+_SPLIT_FILE = re.compile(r"partition|setid|train.*(?:test|val).*split|^(?:split|fold)s?$")
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:e-?\d+)?", re.IGNORECASE)
 _JOINT = re.compile(r"(?<=[^\W_])(?:[\s_]+-[\s_]+|[\s_]+|-)(?=[^\W_])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 
@@ -75,6 +91,42 @@ def plain_split(name: str) -> str | None:
     """The split of a name that says nothing else, such as `Training` or `val_images`."""
     found = split_name(name)
     return found.split if found and not found.affix else None
+
+
+def stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def is_split_file(path: str) -> bool:
+    """Whether a file's name says that it tells the split of every image."""
+    return bool(_SPLIT_FILE.search(stem(path).lower()))
+
+
+def named_split(path: str) -> str | None:
+    """The one split that a file's name says that it holds."""
+    named = split_name(stem(path))
+    return named.split if named and not is_split_file(path) else None
+
+
+def names_images(title: str) -> bool:
+    return bool(title) and bool(_IMAGE_TITLE.fullmatch("".join(words(title))))
+
+
+def names_files(title: str) -> bool:
+    """Whether a column's title says so more surely than `id` or `name` does."""
+    return names_images(title) and loosely(title).rstrip("s") not in ("id", "name", "code")
+
+
+def names_classes(title: str) -> bool:
+    return bool(_CLASS_TITLE.fullmatch("".join(words(title))))
+
+
+def names_subjects(title: str) -> bool:
+    return bool(_SUBJECT_TITLE.fullmatch("".join(words(title))))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def is_container(name: str) -> bool:

@@ -2,23 +2,57 @@
 
 from __future__ import annotations
 
+import codecs
+import csv
+import io
 import os
 from dataclasses import dataclass
+from typing import Mapping
 
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice, text
 from ipu_train.errors import UserError
 
+NONE = "none"
+
+
+class Rows(str):
+    """A value of `labels` that carries its table as CSV, since a program gave it."""
+
+    csv: str
+
+
+def _table(raw: object) -> str:
+    rows, buffer = Rows("labels.csv"), io.StringIO()
+    if hasattr(raw, "to_csv"):
+        raw.to_csv(buffer, index=getattr(raw, "index").name is not None)  # noqa: B009
+    elif isinstance(raw, (list, tuple)) and raw and all(isinstance(x, Mapping) for x in raw):
+        writer = csv.DictWriter(buffer, list({key: None for row in raw for key in row}))
+        writer.writeheader()
+        writer.writerows(raw)
+    else:
+        return text(raw)
+    rows.csv = buffer.getvalue()
+    return rows
+
+
+def _encoding(raw: object) -> str:
+    try:
+        b"a\0\0\0".decode(text(raw), "replace")
+    except LookupError:
+        raise ValueError("expected a name such as utf-8, windows-1251 or shift_jis") from None
+    return codecs.lookup(text(raw)).name
+
 
 @dataclass(frozen=True)
 class FolderSettings:
-    """They may change on resuming, since the run compares the images and classes that they give."""
+    """Most may change on resuming, since the run compares the images and classes that they give."""
 
     labels: str | None = option(
         None,
-        text,
-        "A CSV or TSV table of the images and their classes, with paths relative to dataset-path. "
-        "An obvious one is found without this option.",
+        _table,
+        "A table of the images and their classes, splits or groups: CSV, TSV, JSON or xlsx, with "
+        "paths relative to dataset-path. An obvious one is found without this option.",
         may_change=True,
     )
     label_column: str | None = option(
@@ -27,11 +61,31 @@ class FolderSettings:
         "The header, or the number from 1, of the table's column that holds the class.",
         may_change=True,
     )
+    group_column: str | None = option(
+        None,
+        text,
+        "The table's column that names each image's subject, such as a patient. A subject is held "
+        "out whole. none says that there are no subjects, in tables or in folders.",
+    )
+    split_column: str | None = option(
+        None,
+        text,
+        "NAME=VALUE validates on the rows that have this value in that column, as for a column of "
+        "folds. none ignores every split that the folders and tables give.",
+        may_change=True,
+    )
+    encoding: str | None = option(
+        None,
+        _encoding,
+        "The tables' encoding, such as windows-1251. By default it is guessed.",
+        may_change=True,
+    )
     folder_layout: str = option(
         "auto",
-        Choice("auto", "classes", "splits"),
+        Choice("auto", "classes", "splits", "groups"),
         "Settles what the folders in dataset-path are. classes makes each one a class, whatever "
-        "its name. splits makes those with names such as train and test splits.",
+        "its name. splits makes those with names such as train and test splits. groups makes each "
+        "one a subject or a fold, with the classes inside.",
         may_change=True,
     )
     validation_path: str | None = option(
@@ -42,7 +96,7 @@ class FolderSettings:
     )
 
     def table_path(self, root: str) -> str:
-        """`labels` may be relative to the working directory or to the data."""
+        """Finds `labels`, which may be relative to the working directory or to the data."""
         given = os.path.expanduser(self.labels or "")
         for path in (given, os.path.join(root, given)):
             if os.path.exists(path):

@@ -6,16 +6,15 @@ import collections
 import os
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Iterator
+from typing import Collection, Iterator
 
 from ipu_train.data.images.formats import is_image
 from ipu_train.errors import UserError
 
 MAX_FILES = 20_000_000
 MAX_DEPTH = 64
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+UNREAD_TABLE_SUFFIXES = (".xls", ".ods", ".parquet", ".mat", ".npy", ".pkl", ".pickle")
 
-_UNREAD_TABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".mat")
 # Links that lead to one folder by ever more ways would multiply the work.
 _MOST_VISITS = 8
 _CLUTTER = {
@@ -26,12 +25,11 @@ _CLUTTER = {
 
 @dataclass(eq=False)
 class Folder:
-    """`images` and `tables` are the paths directly in it. `count` covers its subfolders too."""
+    """`images` are the paths directly in it. `count` covers its subfolders too."""
 
     path: str
     identity: tuple[int, int]
     images: list[str] = field(default_factory=list)
-    tables: list[str] = field(default_factory=list)
     children: list[Folder] = field(default_factory=list)
     count: int = 0
 
@@ -50,23 +48,30 @@ class Folder:
         for child in self.children:
             yield from child.and_below()
 
+    def all_images(self) -> list[str]:
+        return [path for folder in self.and_below() for path in folder.images]
+
 
 class Tree:
-    """`left_aside` counts, by reason, the files that are neither images nor possible tables.
+    """A folder's images. `left_aside` gives the reason for each other file, by its path.
 
-    Of those, `unread_tables` could hold labels.
+    Of those, `tables` have one of the `table_suffixes`, and `unread_tables` could hold labels too.
     """
 
-    def __init__(self, root: str, excluded: str | None = None) -> None:
-        self.left_aside: collections.Counter[str] = collections.Counter()
+    def __init__(
+        self, root: str, table_suffixes: Collection[str] = (), excluded: str | None = None
+    ) -> None:
+        self.left_aside: dict[str, str] = {}
+        self.tables: list[str] = []
         self.unread_tables: list[str] = []
+        self._table_suffixes = table_suffixes
         self._excluded = excluded and os.path.realpath(excluded)
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
         self._files = 0
         self.root = self._walk(root, [os.path.realpath(root)])
 
     def images(self) -> list[str]:
-        return sorted((x for folder in self.root.and_below() for x in folder.images), key=by_name)
+        return sorted(self.root.all_images(), key=by_name)
 
     def _walk(self, path: str, real_paths: list[str]) -> Folder:
         status = os.stat(path)
@@ -81,17 +86,18 @@ class Tree:
             )
         for entry in entries:
             suffix = os.path.splitext(entry.name)[1].lower()
-            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
-                self.left_aside["hidden, or made by the system"] += _count_files(entry)
+            if entry.name.startswith((".", "~$")) or entry.name.lower() in _CLUTTER:
+                self.left_aside.update((x, "hidden, or made by the system") for x in _files(entry))
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 self._enter(entry, folder, real_paths)
             elif is_image(entry):
                 folder.images.append(entry.path)
-            elif suffix in TABLE_SUFFIXES and os.path.isfile(entry):
-                folder.tables.append(entry.path)
             else:
-                self.left_aside[not_an_image(entry.name)] += 1
-                self.unread_tables += [entry.path] * (suffix in _UNREAD_TABLE_SUFFIXES)
+                kind = suffix if suffix[1:].isalnum() and len(suffix) < 7 else "other"
+                self.left_aside[entry.path] = f"not an image ({kind})"
+                if suffix in (*self._table_suffixes, *UNREAD_TABLE_SUFFIXES) and entry.is_file():
+                    is_read = suffix in self._table_suffixes
+                    (self.tables if is_read else self.unread_tables).append(entry.path)
         folder.count = len(folder.images) + sum(child.count for child in folder.children)
         return folder
 
@@ -102,7 +108,7 @@ class Tree:
             self._visits[status.st_dev, status.st_ino] += 1
             leads_up = any(os.path.commonpath([real, above]) == real for above in real_paths)
             if leads_up or self._visits[status.st_dev, status.st_ino] > _MOST_VISITS:
-                self.left_aside["a link back to a folder that is read already"] += 1
+                self.left_aside[entry.path] = "a link back to a folder that is read already"
                 return
         if real != self._excluded:
             parent.children.append(self._walk(entry.path, [*real_paths, real]))
@@ -113,12 +119,7 @@ def by_name(path: str) -> list[str]:
     return path.split(os.sep)
 
 
-def not_an_image(path: str) -> str:
-    suffix = os.path.splitext(path)[1].lower()
-    return f"not an image ({suffix if suffix[1:6].isalnum() and len(suffix) < 7 else 'other'})"
-
-
-def _count_files(entry: os.DirEntry[str]) -> int:
+def _files(entry: os.DirEntry[str]) -> list[str]:
     if not entry.is_dir(follow_symlinks=False):
-        return 1
-    return sum(len(files) for _, _, files in os.walk(entry.path))
+        return [entry.path]
+    return [os.path.join(path, name) for path, _, names in os.walk(entry.path) for name in names]

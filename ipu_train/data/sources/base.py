@@ -15,7 +15,6 @@ from ipu_train.errors import UserError
 class Request:
     """`known_classes` and `split` (`validation` or `test`) are for scoring a trained model.
 
-    With `format_1_seed`, a folder is read and split as a run of stored format 1 with that seed did.
     Without `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder.
     """
 
@@ -27,7 +26,6 @@ class Request:
     folders: FolderSettings
     known_classes: Sequence[str] | None = None
     split: str = "validation"
-    format_1_seed: int | None = None
     keeps_pixels: bool = True
     decodes_directly: bool = True
     downloads: bool = True

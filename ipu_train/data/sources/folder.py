@@ -13,9 +13,9 @@ from ipu_train.errors import UserError
 
 
 def load(request: Request) -> ImageData:
-    from ipu_train.data.inventory.reading import load_folder
+    from ipu_train.data.inventory.taking import take_inventory
 
-    return load_folder(request)
+    return take_inventory(request).as_data()
 
 
 def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) -> None:

@@ -19,12 +19,12 @@ _CLASSES = numbered_classes(1000)
 
 def load(request: Request) -> ImageData:
     root = request.root
-    for place in (root, root / "imagenet", root / "imagenet-data"):
+    place = records_in(root)
+    if place and request.split == "test":
+        raise no_test_split(request)
+    if place:
         train, validation = _shards(place, "train"), _shards(place, "validation")
-        if train.size or validation.size:
-            if request.split == "test":
-                raise no_test_split(request)
-            return ImageData(train, validation, _CLASSES, (f"the records in {place}",) * 2)
+        return ImageData(train, validation, _CLASSES, (f"the records in {place}",) * 2)
     if not any(plain_split(path.name) for path in root.glob("*") if path.is_dir()):
         raise UserError(
             f"There is no ImageNet in {root}, and it cannot be downloaded. Point --dataset-path at "
@@ -34,11 +34,21 @@ def load(request: Request) -> ImageData:
     return folder.load(request)
 
 
+def records_in(root: Path) -> Path | None:
+    """The folder of the TFRecord shards, if there are any."""
+    places = (root, root / "imagenet", root / "imagenet-data")
+    return next((x for x in places if _paths(x, "train") or _paths(x, "validation")), None)
+
+
+def _paths(place: Path, split: str) -> list[Path]:
+    pattern = f"{split}-*-of-*[0-9]"
+    return sorted(place.glob(pattern)) or sorted(place.glob(f"{split}/{pattern}"))
+
+
 def _shards(place: Path, split: str) -> Split:
     from ipu_train.data.tfrecords import ImageNetShards
 
-    pattern = f"{split}-*-of-*[0-9]"
-    paths = sorted(place.glob(pattern)) or sorted(place.glob(f"{split}/{pattern}"))
+    paths = _paths(place, split)
     if paths and len(paths) != int(paths[0].name.rpartition("-")[2]):
         log.warning("Only %d of the shards named like %s are there.", len(paths), paths[0])
     return ImageNetShards(paths, len(_CLASSES))

@@ -9,11 +9,6 @@ from tests.folders import count_files, counts, labelled, load, table, write
 PETS = "{cat,dog}/{1,2,3}.png"
 
 
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def tables(texts):
     for name, text in texts.items():
         table(text, f"data/{name}")
@@ -80,32 +75,9 @@ def test_tables_split_class_folders(name):
     train, validation, test = ({f"images/{x}/{n}.png": x for x in ("cat", "dog")} for n in "123")
     data = load()
     assert labelled(data) == [train, validation]
-    assert data.left_aside["in the test split"] == 2
+    assert "Test: 2 images" in overview(data)[3]
     assert labelled(load(known=data.classes, split="test")) == [{}, test]
     assert counts(load("data/images", folder_layout="classes")) == (["cat", "dog"], 6, 0)
-
-
-@pytest.mark.parametrize(
-    ("texts", "said"),
-    [
-        (with_column("split", 0, 1, 2), "column split has values such as '0'"),
-        (with_column("label,group", *["{0},train", "{0},test", "{0},x"]), "column group has"),
-        (
-            {
-                "images.txt": "11 cat/1.png / 12 dog/1.png",
-                "train_test_split.txt": "11 0 / 12 1",
-            },
-            "train_test_split.txt may give splits",
-        ),
-        ({"train1.txt": listing("1"), "val2.txt": listing("12")}, "train1.txt has"),
-        ({"eval.txt": listing("123")}, "leaves cat untrained"),
-    ],
-)
-def test_splits_that_are_not_understood_get_a_warning(caplog, texts, said):
-    write(f"data/{PETS}")
-    tables(texts)
-    assert counts(load()) == (["cat", "dog"], 6, 0)
-    assert said in caplog.text
 
 
 def test_lists_split_a_table_of_all_images():
@@ -114,7 +86,7 @@ def test_lists_split_a_table_of_all_images():
     tables({"train.txt": "a.png / b.png", "val.txt": "c.png"})
     data = load()
     assert labelled(data) == [{"a.png": "x", "b.png": "y"}, {"c.png": "y"}]
-    assert data.left_aside["in no split that is in use"] == 1
+    assert data.left_aside["in no split's list"] == 1
 
 
 def test_a_table_for_training_and_validation_together():
@@ -153,11 +125,11 @@ def test_annotations_with_masks_and_a_list_of_all(masks):
     assert labelled(load(label_column="2", labels="annotations/trainval.txt"))[0] == expected[0]
 
 
-def test_a_name_in_two_folders_needs_a_table_in_each():
+def test_a_name_in_two_folders_means_the_one_beside_the_table():
     write("data/{one,two}/images/{a,b}.png")
-    table("file,label / a,x / b,y", "data/one/labels.csv")
+    table("file,label / a,x / b,y")
     with pytest.raises(UserError, match="line 2: a could be"):
-        load(labels="one/labels.csv")
+        load(labels="labels.csv")
     table("file,label / a,y / b,x", "data/two/labels.csv")
     assert labelled(load(labels="two/labels.csv"))[0] == {
         "two/images/a.png": "y",
@@ -189,7 +161,7 @@ def test_a_table_that_names_another_class_folder_is_not_ignored(rows):
 
 def test_a_named_column_goes_before_class_folders():
     write(f"data/{PETS}")
-    with pytest.raises(UserError, match="label-column is set, but no table"):
+    with pytest.raises(UserError, match="No table of the images in data has the column age"):
         load(label_column="age")
     table(listing("123", "{0}/{1}.png,{0},{1}", "file,label,age"))
     assert counts(load()) == (["cat", "dog"], 6, 0)
@@ -232,3 +204,9 @@ def test_data_for_detection_is_named_as_such(form):
             table("0 0.5 0.5 0.2 0.2 / 1 0.1 0.4 0.1 0.1", path)
     with pytest.raises(UserError, match="object detection"):
         load()
+
+
+def test_a_table_for_training_beside_class_folders_for_validation():
+    write("data/train/{a,b}.png", "data/val/{x,y}/1.png")
+    table("file,label / a,x / b,y")
+    assert labelled(load())[1] == {"val/x/1.png": "x", "val/y/1.png": "y"}

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Collection, Sequence
 
 from ipu_train.data.inventory import names
-from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely, plain_split
+from ipu_train.data.inventory.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
 from ipu_train.data.inventory.walking import Folder
 
 
 def split_of(folder: Folder) -> str | None:
     found = names.split_name(folder.name)
     return found and found.split
+
+
+def splits_by_folder(folder: Folder, split: str | None = None) -> dict[str, str | None]:
+    """The split that each folder lies in by the folders' names, whatever gives the classes."""
+    splits, are_named = {folder.path: split}, are_splits(folder.subfolders)
+    for child in folder.children:
+        is_part = are_named or plain_split(child.name) in (VALIDATION, TEST, UNLABELLED)
+        splits.update(splits_by_folder(child, split or (split_of(child) if is_part else None)))
+    return splits
+
+
+def are_subjects(folder_names: Collection[str]) -> bool:
+    """Whether they are numbered patients, clips, folds or the like."""
+    kinds = {" ".join(x for x in names.words(name) if x.isalpha()) for name in folder_names}
+    return len(kinds) == 1 and any(x == "fold" or names.names_subjects(x) for x in kinds)
 
 
 def are_splits(folders: Sequence[Folder]) -> bool:

@@ -17,7 +17,7 @@ from ipu_train.data.inventory import holdout
 from ipu_train.runs.data_record import DataRecord, digest
 from tests.application.test_runs import signal_at
 from tests.commands import final_state, short_run, summary, write_mnist, write_pictures
-from tests.folders import load, write
+from tests.folders import load, table, write
 from tests.support import assert_all_close
 
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 1}
@@ -118,26 +118,41 @@ def test_init_from_inherits_the_split_through_any_change(cli, source):
     assert (summary()["validation_examples"], summary()["validation_overlap"]) == (10, 0)
 
 
-def test_what_any_earlier_stage_trained_on_counts_as_overlap(cli):
+def test_what_any_earlier_stage_trained_on_is_not_scored(cli):
     write_pictures(Path("first"))
     write_pictures(Path("data/train"), seed=1)
     shutil.copytree("first", "data/val")
     cli.train(**{**OWN, "dataset_path": "first"}, run_dir="a")
     cli.train(**{**OWN, "dataset_path": "data/train"}, init_from="a", run_dir="b")
-    assert "16 of the 20 scored images" in cli.train(**OWN, init_from="b").err
+    assert "16 file(s) not scored" in cli.train(**OWN, init_from="b").err
+    assert (held_out(), summary()["validation_overlap"]) == (held_out("a"), 0)
+    assert evaluate(cli)[0]["validation_examples"] == 4
 
 
-def test_copies_of_training_images_are_counted_everywhere(cli):
+def test_copies_of_validation_images_are_not_trained_on_and_the_run_resumes(cli):
     write_pictures(Path("data/train"))
     write_pictures(Path("data/val"), count=2, seed=1)
     shutil.copy("data/train/red/1.png", "data/val/red/copy.png")
     Image.open("data/train/blue/2.png").save("data/val/red/converted.bmp")
-    outcome, warning = cli.train(**OWN), "2 of the 6 scored images are copies of training images"
-    assert "of which 2 were trained on" in outcome.out
-    assert "1 image(s) have copies in different classes" in outcome.err
-    scores, log = evaluate(cli)
-    assert scores["validation_overlap"] == summary()["validation_overlap"] == 2
-    assert all(warning in x for x in (outcome.err, log, Path("run/report.html").read_text()))
+    log, said = cli.train(**OWN).err, "2 file(s) kept out of training, as copies of validation"
+    assert "1 image(s) have copies in different classes" in log
+    assert said in log
+    assert said in Path("run/report.html").read_text()
+    scores, _ = evaluate(cli)
+    assert scores["validation_overlap"] == summary()["validation_overlap"] == 0
+    assert (scores["validation_examples"], len(record().train.labels)) == (6, 18)
+    assert "18 images" in cli.train(**{**OWN, "num_epochs": 2}).err
+    Path("data/train/red/1.png").unlink()
+    Path("data/train/blue/2.png").unlink()
+    cli("evaluate", "run", "--dataset-path=data/train").refused("can be scored")
+
+
+def test_a_run_whose_images_are_grouped_anew_is_another_run(cli):
+    paths = write("data/{a,b}/{0,1,2,3,4,5,6,7,8,9}.png")
+    cli.train(**OWN)
+    rows = (f"{path[5:]},{number % 10 // 5}" for number, path in enumerate(paths))
+    table(" / ".join(["file,patient", *rows]))
+    cli(*short_run(**OWN)).refused("in one group now")
 
 
 def test_a_table_run_is_evaluated_from_elsewhere_but_its_table_is_not_lent(cli, monkeypatch):

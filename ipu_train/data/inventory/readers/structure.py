@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Collection, Dict, List, Sequence
 
 from ipu_train.data.inventory import names
+from ipu_train.data.inventory.claims import UnclearError
 from ipu_train.data.inventory.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
-from ipu_train.data.inventory.shapes import (
+from ipu_train.data.inventory.readers.shapes import (
     are_splits,
+    are_subjects,
     has_classes,
     holds_splits,
     split_of,
@@ -20,7 +22,6 @@ from ipu_train.data.inventory.shapes import (
     unwrapped,
 )
 from ipu_train.data.inventory.walking import Folder
-from ipu_train.errors import UserError
 
 ClassFolders = Dict[str, List[Folder]]
 
@@ -28,10 +29,6 @@ ClassFolders = Dict[str, List[Folder]]
 _NEGLIGIBLE = 0.05
 _AS_CLASSES = "If these folders are the classes, give --folder-layout classes."
 _NO_CLASS = ("unknown", "unsorted", "unclassified")
-
-
-class UnclearError(UserError):
-    """The folders do not tell the classes. A label table still may."""
 
 
 @dataclass
@@ -46,14 +43,14 @@ class Structure:
     """`places` has each split that was found. Data that is not split is all under `TRAIN`.
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
-    `left_aside` gives the reason for some folders that are no part of any place. `hint` tells of
-    another way in which the classes may be meant.
+    `left_aside` gives the reason for some folders that are no part of any place. `subjects` has
+    the folder above each class folder, where those are patients or folds.
     """
 
     def __init__(self, root: Folder, layout: str, known: Collection[str] | None) -> None:
         self.places: dict[str, Place] = {}
         self.left_aside: dict[Folder, str] = {}
-        self.hint: str | None = None
+        self.subjects: dict[Folder, str] = {}
         self._layout = layout
         self._known = {loosely(name) for name in known or ()}
         if layout == "classes":
@@ -140,6 +137,8 @@ class Structure:
                 break
             inner = only
         classes = inner.subfolders
+        if self._are_groups(classes):
+            return Place(inner.path, self._inside_groups(classes))
         if not self._are_known(classes) and all(_may_hold_loose_images(x.name) for x in classes):
             return Place(folder.path)
         return Place(inner.path, _as_classes(self._labelled(self._without_copies(classes), 0)))
@@ -175,6 +174,8 @@ class Structure:
         in_split = folders is None
         folders = self._without_copies(top.subfolders if folders is None else folders)
         folders = self._labelled(folders, 2)
+        if self._are_groups(folders):
+            return self._inside_groups(folders)
         if self._are_known(folders) or (in_split and self._layout == "splits"):
             return _as_classes(folders)
         try:
@@ -184,14 +185,19 @@ class Structure:
             remedy = _AS_CLASSES.replace("layout classes", "layout splits")
             text = f"{top.path} is the training split. {error}".replace(_AS_CLASSES, remedy)
             raise (UnclearError(text) if in_split else error) from None
-        nested = [x for x in folders if has_classes(x)]
-        if len(nested) > len(folders) / 2:
-            self.hint = (
-                f"The classes are {_listed(folders)}, with all that their subfolders hold. If "
-                f"folders such as {unwrapped(nested[0]).subfolders[0].path} are the classes, "
-                "give a table as --labels, or one upper folder as --dataset-path."
-            )
         return _as_classes(folders)
+
+    def _are_groups(self, folders: Sequence[Folder]) -> bool:
+        if self._layout != "auto" or not are_subjects([x.name for x in folders]):
+            return self._layout == "groups"
+        held = [name for x in folders for name in subfolder_names(x)]
+        is_flat = not any(x.images or are_splits(x.subfolders) for x in folders)
+        return is_flat and len(held) > len(set(held)) > 1 and not self._are_known(folders)
+
+    def _inside_groups(self, folders: Sequence[Folder]) -> ClassFolders:
+        inside = {inner: x.name for x in folders for inner in unwrapped(x).subfolders}
+        self.subjects.update(inside)
+        return _as_classes(self._labelled(list(inside), 2))
 
     def _labelled(self, folders: list[Folder], least: int) -> list[Folder]:
         """Less a folder `Unlabeled`, if at `least` that many are left."""
@@ -238,15 +244,18 @@ def _check_classes(top: Folder, folders: Sequence[Folder]) -> None:
     data_sets = [x for x in folders if are_splits(unwrapped(x).subfolders)]
     containers = [x for x in folders if names.is_container(x.name)]
     parts = [x for x in folders if plain_split(x.name) not in (None, TRAIN)]
-    held = collections.Counter(name for x in folders for name in subfolder_names(x))
-    shared = sorted(name for name, count in held.items() if count > len(folders) / 2)
+    inner = (y.name for x in folders for y in unwrapped(x).subfolders)
+    held = collections.Counter(loosely(x) for x in inner if not names.is_derived(x))
+    shared = [name for name, count in held.items() if count > len(folders) / 2]
     if data_sets or any(map(has_classes, containers)):
         raise _several_data_sets(data_sets or list(filter(has_classes, containers)))
-    if len(shared) > 1:
+    if len(shared) > 1 and not are_subjects(shared):
         raise UnclearError(
             f"{_listed(folders)} in {top.path} hold folders of the same names, so either level "
-            f"could be the classes. {_AS_CLASSES} If they are splits, give one as --dataset-path "
-            "and another as --validation-path. Otherwise give a table as --labels."
+            "could be the classes. If they are versions of the same images, name one, as in "
+            f"--dataset-path {shlex.quote(folders[0].path)}. If they are splits, give another as "
+            "--validation-path too. If they are subjects or folds, give --folder-layout groups. "
+            f"{_AS_CLASSES}"
         )
     all_split_names = all(map(split_of, folders)) and len(set(map(split_of, folders))) > 1
     if all_split_names or all(_is_no_class(x.name) for x in folders):

@@ -8,17 +8,12 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.inventory import layout, walking
+from ipu_train.data.inventory import walking
 from tests.commands import run_python, short_run
-from tests.folders import count_files, counts, labelled, load, table, write
+from tests.folders import accounted_for, count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
 ONE_EACH = "{cat,dog}/1.png"
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 # Each has three training images of a cat and three of a dog, and then the validation images.
@@ -63,7 +58,7 @@ def test_a_layout_is_understood_and_every_file_is_accounted_for(name):
     data = load()
     assert counts(data) == (["cat", "dog"], 6, validation)
     assert all(name in path.lower() for side in labelled(data) for path, name in side.items())
-    assert 6 + validation + sum(data.left_aside.values()) == count_files()
+    assert accounted_for(data) == count_files()
 
 
 @pytest.mark.parametrize(
@@ -146,10 +141,11 @@ def test_the_folders_can_be_declared_classes():
     assert counts(load("other", folder_layout="classes")) == (["test", "train"], 2, 0)
 
 
-def test_a_tree_of_two_levels_gets_a_hint(caplog):
-    write("data/animals/{cat,dog}/1.png", "data/plants/{oak,rose}/1.png")
-    assert counts(load()) == (["animals", "plants"], 4, 0)
-    assert "data/animals/cat are the classes" in caplog.text
+def test_the_log_shows_how_a_tree_of_two_levels_is_read():
+    write("data/animals/{cat,dog}/{1,2}.png", "data/plants/{oak,rose}/{1,2}.png")
+    data = load()
+    assert counts(data) == (["animals", "plants"], 8, 0)
+    assert "in 4 group(s), such as data/animals/cat/1.png and" in data.inventory.notes[0]
 
 
 def test_links_give_each_image_once_or_a_refusal():
@@ -175,13 +171,15 @@ def test_the_log_and_inspect_say_what_was_understood(cli):
         "2 classes: cat, dog.",
         "Training: 6 images (1 to 5 a class) from data/train.",
         "Validation: 2 images (1 a class) from data/train, held out by their content.",
+        "Grouped by exact copies: 2 images in 1 group(s), such as data/train/cat/1.png and "
+        "data/train/cat/6.png.",
         "Left aside: 3 file(s) in data/test, where nothing gives them a class.",
         "Left aside: 1 file(s) not an image (.dcm).",
     ]
     log = cli.train(dataset="folder", dataset_path="data", global_batch_size=4, num_epochs=1).err
     code = "import sys; from ipu_train import cli; assert not cli.main(['inspect', 'data'])"
     shown = run_python(f"{code}; assert 'tensorflow' not in sys.modules")
-    assert shown.splitlines()[:5] == said
+    assert shown.splitlines()[:6] == said
     assert "\n".join(said) in log
     for line in ("cat has 5.0 times", "Sizes: all 4 x 4", "cat/1.png = data/train/cat/6.png"):
         assert line in shown
@@ -214,12 +212,12 @@ def test_cifars_python_version_is_named_and_not_unpickled(cli, monkeypatch, root
 
 def test_limits(monkeypatch):
     write("data/{a,b,c}/1.png")
-    monkeypatch.setattr("ipu_train.data.inventory.reading.MAX_CLASSES", 2)
+    monkeypatch.setattr("ipu_train.data.inventory.taking.MAX_CLASSES", 2)
     with pytest.raises(UserError, match=r"3 class.* at most 2"):
         load()
     monkeypatch.setattr(walking, "MAX_FILES", 4)
     with pytest.raises(UserError, match="over 4 files"):
-        layout.Layout("data", None)
+        load()
 
 
 class RandomDownload:

@@ -6,15 +6,10 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.inventory import table_lines
+from ipu_train.data.inventory.tables import sheets
 from tests.folders import counts, labelled, load, table, write
 
 CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb c.png": "café"}
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def saved(separator=",", header=("filename", "label"), spell=str, above="", below="", end="\n"):
@@ -54,10 +49,6 @@ SAVED = {
     "row names": b"".join(
         number + line
         for number, line in zip((b"", b"7 ", b"8 ", b"9 "), saved(" ").encode().splitlines(True))
-    ),
-    "stray quotes": b"".join(
-        b"%s,%s\n" % (line, note)
-        for note, line in zip((b"note", b'"old', b'"', b'5" wide'), saved().encode().splitlines())
     ),
     "two lines in a cell": saved().replace("\n", ',"a,\n8,b"\n').encode(),
     "empty columns": saved().replace("\n", ",,\n").encode(),
@@ -164,13 +155,14 @@ def test_a_table_and_class_folders():
             "line 4: .* no class z",
         ),
         ('file,label / a.png,x / b.png," / one/c.png,y', "line 3: a quotation mark"),
-        ("file,x,y,z / a.png,1,0,0 / b.png,0,l,0 / one/c.png,0,0,1", "line 3: 'l' in column y"),
+        ("file,x,y,z / a.png,1,0,0 / b.png,0,l,0 / one/c.png,0,0,1", "line 3: no class is marked"),
         ("file,y,kind / a.png,1,p / b.png,2,q", "line 2: .* y, kind .* --label-column"),
         ("Pets with class / a.png 1 2 / b.png 2 2", "line 2: .* --label-column"),
         ("a.png big dog train / b.png cat val", "line 2: it has 3 cells"),
         ("file,label,colour / a.png,,red / b.png,,blue", "not a label table"),
         ("just,words", "not a label table"),
-        ("PK\x03\x04", "Save its sheet as CSV"),
+        ('file,note,label / a.png,"old,p / b.png,",q', "line 2: a quotation mark"),
+        ("file,x,y,kind / a.png,3,1,p / b.png,4,2,q", "x, y, kind .* --label-column"),
     ],
 )
 def test_a_fault_in_a_table_names_its_line(text, message):
@@ -183,7 +175,10 @@ def test_a_fault_in_a_table_names_its_line(text, message):
 @pytest.mark.parametrize(
     ("text", "classes"),
     [
-        ("file,x,y,kind / a,3,1,p / b,4,2,q", "p q"),
+        ("file,xmin,width,kind / a,3,1,p / b,4,2,q", "p q"),
+        ("file,bus,train / a,1,0 / b,0,1", "bus train"),
+        ("file,person / a,ann / b,bob", "ann bob"),
+        ("file,patient,kind / a,ann,p / b,bob,q", "p q"),
         ("file,label / a,p / b,q / c, / d, / c, / d,", "p q"),
         ("file,y / a,1 / b,2", "1 2"),
         ("file,label,is_blurred / a,1,0 / b,0,1", "1 0"),
@@ -193,7 +188,6 @@ def test_a_fault_in_a_table_names_its_line(text, message):
         ("file,label / a,p / b,q / c,NA / d,?", "p q"),
         ("file,label / a,+ / b,- / c,? / d,Unlabeled", "+ - ?"),
         ("file,p,q,Unlabeled / a,1,0,0 / b,0,1,0 / c,0,0,1", "p q"),
-        ('file,note,label / a,"old,p / b,",q / c,",p / d,,q', "p q p q"),
         ('"p" "q" "r" / "a" 1 0 0 / "b" 0 1 0', None),
     ],
 )
@@ -236,10 +230,10 @@ def test_a_sign_makes_another_class(trained, scored):
         load()
 
 
-def test_json_lines_are_read_and_a_workbook_is_named():
+def test_json_lines_are_read_and_another_format_is_named():
     write("data/{a,b}.png")
-    Path("data/labels.xlsx").touch()
-    with pytest.raises(UserError, match=r"data/labels.xlsx .* save it as CSV"):
+    Path("data/labels.ods").touch()
+    with pytest.raises(UserError, match=r"data/labels.ods .* save it as CSV"):
         load()
     rows = '{"file_name": "a.png", "label": 3} / {"label": 5, "file_name": "b.png"}'
     table(rows, "data/metadata.jsonl")
@@ -262,6 +256,6 @@ def test_the_column_can_be_named_and_missing_images_skipped():
 def test_too_many_rows(monkeypatch):
     write("data/{a,b}.png")
     table("file,label / a.png,x / b.png,y")
-    monkeypatch.setattr(table_lines, "MAX_ROWS", 2)
+    monkeypatch.setattr(sheets, "MAX_ROWS", 2)
     with pytest.raises(UserError, match="over 2 rows"):
         load()

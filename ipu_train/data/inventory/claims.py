@@ -1,0 +1,64 @@
+"""What a reader reports: the classes, splits and subjects that one source gives the images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Sequence
+
+from ipu_train.errors import UserError
+
+
+class UnclearError(UserError):
+    """A source can be read in several ways. Another may still tell what is needed."""
+
+
+class Claim(NamedTuple):
+    """`images` are all that a table's `cell` may mean, so a sound claim has one."""
+
+    images: Sequence[str]
+    label: str | None
+    split: str | None
+    line: int = 0
+    cell: str = ""
+
+
+class Subjects(NamedTuple):
+    """A key by path, which images of one subject share. `name` is for the log.
+
+    What `is_certain` is kept out of training even where the data gives the split.
+    """
+
+    name: str
+    keys: dict[str, str]
+    is_certain: bool = True
+
+
+@dataclass
+class Report:
+    """All that one table, or the names of the folders, say.
+
+    Attributes:
+        path: The table or the top folder.
+        split: The one that the table's name or folder gives.
+        columns: Those that give the images and classes, in words. Empty if it gives no classes.
+        is_sure: False if a column gives the classes only for want of any other.
+        splits_by_column: Whether its splits stand in its rows, and so overrule the folders'.
+        ids: Each image by its number, for a table that only numbers them.
+        label_fault: What is wrong with its classes. It matters once they are needed.
+        split_fault: Why a split that it gives cannot be read.
+        places: For the folders, where each split's classes are.
+        left_aside: The reason for each file that it rules out.
+    """
+
+    path: str
+    claims: list[Claim] = field(default_factory=list)
+    subjects: list[Subjects] = field(default_factory=list)
+    split: str | None = None
+    columns: str = ""
+    is_sure: bool = True
+    splits_by_column: bool = False
+    ids: dict[str, Sequence[str]] = field(default_factory=dict)
+    label_fault: UserError | None = None
+    split_fault: UserError | None = None
+    places: dict[str, str] = field(default_factory=dict)
+    left_aside: dict[str, str] = field(default_factory=dict)

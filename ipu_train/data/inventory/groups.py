@@ -1,0 +1,95 @@
+"""Grouping the images that must not be on both sides of a split: copies, and those of a subject.
+
+Too wide a group cannot raise a score. So each reason to group is followed, except in a class that
+could then not be both trained and scored.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Sequence
+
+import numpy as np
+
+from ipu_train.data.images.likeness import near_copies
+from ipu_train.data.inventory.claims import Subjects
+from ipu_train.data.inventory.components import Pairs, components, pairs_by_key
+from ipu_train.data.inventory.inventory import Inventory
+from ipu_train.data.inventory.names import TRAIN
+
+log = logging.getLogger(__name__)
+
+# A class has to keep this much of its training images, and of the share that is to be held out.
+_FAIR_PART = 0.25
+_MOST_CLASSES_NAMED = 5
+
+
+def grouped(inventory: Inventory, subjects: Sequence[Subjects], share: float) -> Inventory:
+    """The inventory with its groups. `share` of it is to be held out, unless it has a split."""
+    facts, paths = inventory.facts, inventory.pictures.paths
+    grouping = _Grouping(inventory, share)
+    order = np.argsort(facts["digest"])  # So that the files' names have no say.
+    pairs = near_copies(facts["thumbnail"][order], facts["hash"][order], inventory.labels[order])
+    alike = grouping.join("near copies", order[pairs])
+    for each in subjects:
+        if each.keys and (each.is_certain or not grouping.is_split):
+            grouping.join(each.name, pairs_by_key(map(each.keys.get, paths)))
+    return replace(inventory, groups=grouping.groups, are_recognizable=~alike, notes=grouping.notes)
+
+
+class _Grouping:
+    def __init__(self, inventory: Inventory, share: float) -> None:
+        self.notes: list[str] = []
+        self.groups = np.arange(len(inventory.labels))
+        self._inventory, self._labels = inventory, inventory.labels
+        self._is_trained = inventory.splits == TRAIN
+        self.is_split = not self._is_trained.all()
+        self._share = 0 if self.is_split else share
+        self._adopt("exact copies", pairs_by_key(inventory.facts["pixel_digest"].tolist()))
+
+    def join(self, name: str, pairs: Pairs) -> np.ndarray:
+        """Joins the pairs' groups. Tells for each image whether its class had to be left out."""
+        is_unfair = self._unfair(self._joined(pairs)) & ~self._unfair(self.groups)
+        if is_unfair.any():
+            classes = [self._inventory.classes[x] for x in np.flatnonzero(is_unfair).tolist()]
+            more = ", ..." if len(classes) > _MOST_CLASSES_NAMED else ""
+            log.warning(
+                "Grouping by %s is dropped in %d class(es), where too few images would be left %s: "
+                "%s. Images of one group may be on both sides there, and raise the score.",
+                *(name, len(classes), "to train on" if self.is_split else "to hold out"),
+                ", ".join(classes[:_MOST_CLASSES_NAMED]) + more,
+            )
+            # Pairs may lead through a class that is left out, so the others are paired anew.
+            whole = components(len(self.groups), pairs) + 1
+            pairs = pairs_by_key(np.where(is_unfair[self._labels], 0, whole).tolist())
+        self._adopt(name, pairs)
+        return is_unfair[self._labels]
+
+    def _adopt(self, name: str, pairs: Pairs) -> None:
+        if (self.groups[pairs[0]] != self.groups[pairs[1]]).any():
+            members = np.unique(pairs)
+            count = len(np.unique(components(len(self.groups), pairs)[members]))
+            example = " and ".join(self._inventory.pictures.paths[x] for x in pairs[:, 0])
+            self.notes.append(
+                f"Grouped by {name}: {len(members):,} images in {count:,} group(s), such as "
+                f"{example}."
+            )
+            self.groups = self._joined(pairs)
+
+    def _joined(self, pairs: Pairs) -> np.ndarray:
+        return components(len(self.groups), self.groups[pairs])[self.groups]
+
+    def _unfair(self, groups: np.ndarray) -> np.ndarray:
+        """For each class, whether too little of it would be left to train on, or to hold out."""
+        count, is_trained = len(self._inventory.classes), self._is_trained
+        sizes = np.bincount(self._labels[is_trained], minlength=count)
+        stays = is_trained & ~np.isin(groups, groups[~is_trained])
+        if not self._share:
+            return np.bincount(self._labels[stays], minlength=count) < _FAIR_PART * sizes
+        cells, counts = np.unique(
+            groups.astype(np.int64) * count + self._labels, return_counts=True
+        )
+        largest = np.zeros(count, int)
+        np.maximum.at(largest, cells % count, counts)
+        return sizes - largest < _FAIR_PART * self._share * sizes

@@ -1,0 +1,247 @@
+"""The one step that merges what the folders and the tables claim, or refuses where they differ."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import shlex
+from dataclasses import dataclass, field, replace
+from typing import Collection, Mapping, Sequence
+
+from ipu_train.data.inventory.claims import Claim, Report, UnclearError
+from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.inventory.settings import NONE, FolderSettings
+from ipu_train.data.inventory.tables.split_columns import OR_NONE
+from ipu_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Part:
+    """One split. `labels` gives each image's class by its path, and `origins` where each class
+    was first seen. `missing` has a problem for each row whose image is not there."""
+
+    source: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+
+
+class Merger:
+    """Gives a split only when it is asked for, so that a fault in an unused one stops nothing.
+
+    `known` are the classes of a model that is to be scored. `used` has the tables that were heeded.
+    """
+
+    def __init__(
+        self,
+        folders: Report,
+        tables: Sequence[Report],
+        settings: FolderSettings,
+        known: Collection[str] | None,
+    ) -> None:
+        self.used = {x.path for x in tables if x.subjects or x.ids}
+        self._folders, self._settings = folders, settings
+        self._by_folder = {x.images[0]: x for x in folders.claims}
+        is_asked = settings.label_column or (settings.labels and tables[0].columns)
+        is_heeded = settings.folder_layout != "classes" or settings.labels or settings.split_column
+        self._tables = [_less_placeholders(x) for x in tables] if is_asked or is_heeded else []
+        labelled = [x for x in self._tables if x.columns]
+        self._labelled = [x for x in labelled if x.is_sure] or labelled
+        trained = {x.label for x in folders.claims if x.label and not x.split}
+        scored = {loosely(x.label) for x in folders.claims if x.label and x.split}
+        self._classes = {loosely(name): name for name in (*trained, *(known or ()))}
+        # Folders that differ between the splits, as those of patients do, are no classes.
+        are_apart = labelled and len(scored) > 1 and scored.isdisjoint(self._classes)
+        # A lone folder may merely hold a table's images, whatever its name.
+        is_lone = labelled and len(trained or scored) == 1
+        self._tables_label = bool(is_asked or folders.label_fault or is_lone or are_apart)
+        if self._tables_label and not known:
+            self._classes = {
+                loosely(y.label): y.label for x in labelled for y in x.claims if y.label
+            }
+        self._splits = self._merged_splits()
+        if not self._tables_label and not settings.labels:
+            self._check_agreement()
+
+    def part(self, split: str) -> Part | None:
+        """None if nothing gives a class to any image of that split."""
+        part, sources = Part(), []
+        for path, claim in self._by_folder.items():
+            if claim.label and self._splits[path] == split:
+                is_respelled = claim.split and self._settings.split_column == NONE
+                name = self._classes.get(loosely(claim.label)) if is_respelled else None
+                part.labels[path] = name = name or claim.label
+                part.origins.setdefault(name, path)
+                sources.append(self._folders.places[claim.split or TRAIN])
+        # Folders and tables may each give the classes of a split for which the other has none.
+        has_classes = any(loosely(name) in self._classes for name in part.origins)
+        if self._tables_label:
+            part = self._from_tables(split) or (part if has_classes and split != TRAIN else Part())
+        elif not has_classes:
+            part = self._from_tables(split) or part
+        if not (part.labels or part.missing):
+            return None
+        lists = {x.path: None for x in self._stating if any(y.split == split for y in x.claims)}
+        self.used.update(lists)
+        others = " and ".join(x for x in lists if x not in part.source)
+        source = part.source or " and ".join(dict.fromkeys(sources))
+        return replace(part, source=f"{source}, as listed in {others}" if others else source)
+
+    def check_splits_are_used(self) -> None:
+        """For data in which no split was found: refuses it if any source seems to give one."""
+        for table in self._tables if self._settings.split_column != NONE else ():
+            if table.split_fault:
+                raise table.split_fault
+
+    def left_aside(self, used: Collection[str]) -> dict[str, str]:
+        """The reason for each image that is not `used`, and for each table with a fault."""
+        rows = {path: x for table in self._labelled for x in table.claims for path in x.images}
+        reasons = {
+            x.path: f"named {x.path}{str(x.label_fault)[len(x.path) :].rstrip('.')}"
+            for x in self._tables
+            if x.label_fault
+        }
+        for path in self._by_folder.keys() - used:
+            split, own = self._splits[path], self._by_folder[path]
+            if (path in rows and rows[path].label) or (own.label and not self._tables_label):
+                reason = f"in the {split} split" if split else "in no split's list"
+            elif own.split in (VALIDATION, TEST) and path not in self._folders.left_aside:
+                place = self._folders.places.get(own.split, f"the {own.split} split")
+                reason = f"in {place}, where nothing gives them a class"
+            elif self._tables_label:
+                reason = (
+                    "without a class in the table" if path in rows else "not in the label table"
+                )
+            else:
+                reason = self._folders.left_aside.get(path, "in no class folder")
+            reasons[path] = reason
+        return reasons
+
+    @property
+    def _stating(self) -> list[Report]:
+        """The tables whose splits count."""
+        chosen = self._settings.split_column
+        return [x for x in self._tables if chosen != NONE and (x.splits_by_column or not chosen)]
+
+    def _merged_splits(self) -> dict[str, str | None]:
+        """A table goes before a folder. An image that is listed twice is only scored.
+
+        Where tables list the training images too, an image in no list is in no split.
+        """
+        stated: dict[str, dict[str, Report]] = collections.defaultdict(dict)
+        for table, claim in ((x, y) for x in self._stating for y in x.claims if y.split):
+            if len(claim.images) > 1 and not claim.label and claim.split != TRAIN:
+                raise _ambiguous(table, claim, self._folders.path)
+            for path in claim.images if len(claim.images) == 1 else ():
+                stated[path].setdefault(claim.split or TRAIN, table)
+        _refuse_folds(self._stating, stated)
+        labelled = {x for x, claim in self._by_folder.items() if claim.label}
+        labelled.update(x for y in self._labelled for z in y.claims if z.label for x in z.images)
+        are_held_out = {bool(x.keys() - {TRAIN}) for path, x in stated.items() if path in labelled}
+        rest = None if are_held_out == {True, False} else TRAIN
+        splits: dict[str, str | None] = {}
+        for path in {*self._by_folder, *labelled}:
+            said, own = stated.get(path, {}), self._by_folder.get(path)
+            split = next((x for x in (VALIDATION, TEST, TRAIN) if x in said), rest)
+            is_firm = split in said and (split != TRAIN or said[TRAIN].splits_by_column)
+            by_folder = own and self._settings.split_column != NONE and own.split
+            splits[path] = by_folder if by_folder and by_folder != TRAIN and not is_firm else split
+        return splits
+
+    def _from_tables(self, split: str) -> Part | None:
+        is_sure = any(x.is_sure for x in self._labelled)
+        for table in (x for x in self._tables if (x.split or TRAIN) == split):
+            # Beside a sure table, an unclear one describes the images in some other way.
+            if table.label_fault and not (is_sure and isinstance(table.label_fault, UnclearError)):
+                raise table.label_fault
+        part, sources = Part(), {}
+        first_seen: dict[str, tuple[Report, Claim]] = {}
+        for table, claim in ((x, y) for x in self._labelled for y in x.claims if y.label):
+            unmatched = claim.split or table.split if self._settings.split_column != NONE else None
+            own = self._splits[claim.images[0]] if len(claim.images) == 1 else unmatched or TRAIN
+            if own != split or not claim.label:
+                continue
+            where, sources[table.path] = f"{table.path}, line {claim.line}", table.columns
+            if not claim.images:
+                part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"
+                continue
+            if len(claim.images) > 1:
+                raise _ambiguous(table, claim, self._folders.path)
+            first_table, first = first_seen.setdefault(claim.images[0], (table, claim))
+            if first.label != claim.label:
+                remedy = "Keep one" if first_table is table else "Name one table with --labels"
+                raise UserError(
+                    f"{where}: {claim.cell} is {claim.label} here, but {first.label} in "
+                    f"{first_table.path}, line {first.line}. {remedy}."
+                )
+            part.labels[claim.images[0]] = claim.label
+            part.origins.setdefault(claim.label, where)
+        self.used.update(sources)
+        part.source = " and ".join(f"{path} ({columns})" for path, columns in sources.items())
+        return part if sources else None
+
+    def _check_agreement(self) -> None:
+        """Refuses folders such as `day1` and `day2`, if a table gives the images other classes."""
+        classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
+        classes = {path: name for path, name in classes.items() if name in self._classes}
+        for table in (x for x in self._labelled if x.is_sure or not x.subjects):
+            rows = [x for x in table.claims if x.label and len(x.images) == 1]
+            pairs = {x.line: (classes.get(x.images[0]), loosely(x.label or "")) for x in rows}
+            pairs = {line: pair for line, pair in pairs.items() if pair[0]}
+            labels = {label for _, label in pairs.values()}
+            shared = labels & self._classes.keys()
+            # Numbers may count the folders from another start.
+            has_same_names = labels == shared or not all(map(str.isdecimal, shared))
+            by_folder: dict[str | None, str] = {x: x for x in shared} if has_same_names else {}
+            by_label = {label: name for name, label in by_folder.items()}
+            for line, (name, label) in pairs.items():
+                agreed = by_label.setdefault(label, name), by_folder.setdefault(name, label)
+                if agreed != (name, label) and (has_same_names or len(pairs) > len(classes) / 2):
+                    raise UserError(
+                        f"{table.path}, line {line}: the table's classes are not those of the "
+                        f"folders. Give --labels {shlex.quote(table.path)} for the table's, or "
+                        "--folder-layout classes for the folders'."
+                    )
+
+
+def _less_placeholders(table: Report) -> Report:
+    """Competitions give all their test images one class, such as -1."""
+    claims = table.claims
+    for split in (VALIDATION, TEST):
+        labels = [x.label for x in claims if (x.split or table.split) == split and x.label]
+        is_constant = len(set(labels)) == 1 < len(labels) and not table.splits_by_column
+        is_class = any(x.label == "-1" and x.split == TRAIN for x in claims)
+        if is_constant or (set(labels) == {"-1"} and not is_class):
+            log.warning(
+                "%s gives every %s image the class %s, so it is taken for a placeholder. If that "
+                "is their class, give the split in a column.",
+                *(table.path, split, labels[0]),
+            )
+            claims = [x._replace(label=None) if x.split in (split, None) else x for x in claims]
+    return replace(table, claims=claims)
+
+
+def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
+    """Several lists for one split, with images that change sides, are several splits."""
+    for split in (VALIDATION, TEST):
+        lists = {
+            frozenset(y.images[0] for y in x.claims if y.split == split and y.images)
+            for x in tables
+        }
+        twice = next((x for x, said in stated.items() if {TRAIN, split} <= said.keys()), None)
+        if twice and len(lists - {frozenset()}) > 1:
+            training = (x.path for x in tables if any(y.split == TRAIN for y in x.claims))
+            raise UserError(
+                f"{twice} is for training in {stated[twice][TRAIN].path}, but for {split} in "
+                f"{stated[twice][split].path}, so the tables give several splits. Name the "
+                f"training table of one, as in --labels {shlex.quote(min(training))}. {OR_NONE}"
+            )
+
+
+def _ambiguous(table: Report, claim: Claim, root: str) -> UserError:
+    return UserError(
+        f"{table.path}, line {claim.line}: {claim.cell} could be {claim.images[0]} or "
+        f"{claim.images[1]}. Write its path from {root} on, or give one folder as --dataset-path."
+    )

@@ -1,0 +1,1 @@
+"""Each reader reports what one source claims about the images, and decides nothing else."""

@@ -1,0 +1,24 @@
+"""What files' names claim: the source image from which a tool made altered copies."""
+
+from __future__ import annotations
+
+import re
+from typing import Mapping
+
+from ipu_train.data.inventory.claims import Subjects
+from ipu_train.data.inventory.names import stem
+
+_ALTERED = re.compile(
+    r"(.+?)(?:_[a-z]{3,4})?\.rf\.\w+"  # Roboflow
+    r"|.+?_original_(.+)\.\w+_[0-9a-f-]{36}"  # Augmentor
+    r"|(.+?)(?:[ _-]+(?:aug|augmented|flip|flipped|mirror|rot|rotated|copy)[ _-]?\d*)+",
+    re.IGNORECASE,
+)
+
+
+def source_images(labels: Mapping[str, int]) -> Subjects:
+    """Takes each image's class by its path. Names such as `1.jpg` repeat in other classes."""
+    matches = {path: _ALTERED.fullmatch(stem(path)) for path in labels}
+    keys = {x: f"{labels[x]}/{y[y.lastindex or 0] if y else stem(x)}" for x, y in matches.items()}
+    sources = {keys[path] for path, match in matches.items() if match}
+    return Subjects("their source image's name", {x: y for x, y in keys.items() if y in sources})

@@ -1,0 +1,125 @@
+"""What the folders claim: each image's class and split, its subject, and which are masks."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Collection, Iterator, Sequence
+
+from ipu_train.data.inventory.claims import Claim, Report, Subjects, UnclearError
+from ipu_train.data.inventory.names import TRAIN, is_container, is_derived, loosely, stem
+from ipu_train.data.inventory.readers.shapes import splits_by_folder
+from ipu_train.data.inventory.readers.structure import Place, Structure
+from ipu_train.data.inventory.walking import Folder
+from ipu_train.errors import UserError
+
+_MASK = "a mask or another image made from the photo"
+_MASK_SUFFIX = re.compile(r"[ _.-](?:mask|seg|segmentation|gt|label|trimap)(?:[_-]?\d+)?$", re.I)
+
+
+def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Report:
+    """Makes a claim for each image, with no class if its folders give none.
+
+    `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
+    """
+    report, by_names = Report(root.path), splits_by_folder(root)
+    claims = {x: Claim([x], None, by_names[os.path.dirname(x)]) for x in root.all_images()}
+    try:
+        structure = Structure(root, layout, known)
+    except UnclearError as error:
+        return Report(root.path, list(claims.values()), label_fault=error)
+    report.places = {split: place.path for split, place in structure.places.items()}
+    report.label_fault = _lack_of_classes(structure.places, root.path, known)
+    for folder, reason in structure.left_aside.items():
+        report.left_aside.update(dict.fromkeys(folder.all_images(), reason))
+    subjects = Subjects("their folders", {})
+    for split, place in structure.places.items():
+        repeated = _repeated_by_links(place)
+        report.left_aside.update(dict.fromkeys(repeated, "in a folder that a link leads to again"))
+        for name, folder in ((x, y) for x, folders in place.classes.items() for y in folders):
+            masks = _masks(folder)
+            report.left_aside.update(dict.fromkeys(masks, _MASK))
+            for path, subject in _subjects(folder, structure.subjects.get(folder), masks):
+                label = None if path in masks or path in repeated else name
+                claims[path] = Claim([path], label, None if split == TRAIN else split)
+                subjects.keys[path] = subject
+    report.claims, report.subjects = list(claims.values()), [subjects]
+    return report
+
+
+def _lack_of_classes(
+    places: dict[str, Place], root: str, known: Collection[str] | None
+) -> UnclearError | None:
+    """Training needs two. A model is scored on any of its own."""
+    place, own = places.get(TRAIN), set(map(loosely, known or ()))
+    is_scored = any(loosely(name) in own for x in places.values() for name in x.classes)
+    if is_scored or (place and len(place.classes) > 1):
+        return None
+    if place is None:
+        return UnclearError(
+            f"{root} has no training split, such as train/. Name the folder to train on as "
+            "--dataset-path."
+        )
+    found = f"only the folder {min(place.classes)}" if place.classes else "no class folders"
+    other = f" If the folders in {root} are the classes, give --folder-layout classes."
+    return UnclearError(
+        f"{place.path} has {found}, and two or more classes are needed. Put each class in a "
+        f"folder, as in {os.path.join(place.path, 'cat', '1.jpg')}, or give a table of the "
+        f"images and their classes as --labels FILE.{other if len(places) > 1 else ''}"
+    )
+
+
+def _subjects(folder: Folder, above: str | None, masks: set[str]) -> Iterator[tuple[str, str]]:
+    """Each image of a class, with the name of the first folder that sets it apart from others."""
+    if above:
+        yield from ((path, above) for path in folder.all_images())
+        return
+    yield from ((path, "") for path in folder.images)
+    inner = [x for x in folder.subfolders if not masks.issuperset(x.all_images())]
+    for child in folder.subfolders:
+        is_wrapper = child.subfolders or is_container(child.name) or child.name == folder.name
+        is_lone = len(inner) == 1 and not folder.images
+        yield from _subjects(child, None if is_lone and is_wrapper else child.name, masks)
+
+
+def _masks(top: Folder) -> set[str]:
+    """Those of a class's images that are named after a photo, or lie in `masks/` beside photos."""
+    masks: set[str] = set()
+    for folder in top.and_below():
+        others = [x for x in folder.subfolders if not is_derived(x.name)]
+        derived = [x for x in folder.subfolders if is_derived(x.name)]
+        marked = [x for x in folder.images if _MASK_SUFFIX.search(stem(x))]
+        if derived or marked:
+            photos = {
+                stem(x) for x in (*folder.images, *(y for x in others for y in x.all_images()))
+            }
+            masks.update(x for x in marked if _photo_name(x) in photos)
+            is_plain = any(is_container(x.name) for x in others)
+            for paths in (x.all_images() for x in derived):
+                masks.update(paths if is_plain or _mostly_named_as(paths, photos) else ())
+    return masks
+
+
+def _photo_name(mask: str) -> str:
+    return _MASK_SUFFIX.sub("", stem(mask))
+
+
+def _mostly_named_as(paths: Sequence[str], photos: set[str]) -> bool:
+    return sum(_photo_name(x) in photos for x in paths) > len(paths) / 2
+
+
+def _repeated_by_links(place: Place) -> set[str]:
+    """The images of folders that are reached a second time."""
+    seen: dict[tuple[int, int], tuple[str, Folder]] = {}
+    repeated: set[str] = set()
+    for name, folders in place.classes.items():
+        for folder in (inner for outer in folders for inner in outer.and_below()):
+            first_name, first = seen.setdefault(folder.identity, (name, folder))
+            if first is not folder and folder.identity[1] and folder.count:
+                if first_name != name:
+                    raise UserError(
+                        f"{first.path} and {folder.path} are one folder, so its images would be in "
+                        f"the classes {first_name} and {name}. Remove the link."
+                    )
+                repeated.update(folder.images)
+    return repeated

@@ -1,0 +1,147 @@
+"""What one table claims: each image's class, split and subject."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Iterator, Mapping, Sequence
+
+from ipu_train.data.inventory.claims import Claim, Report, Subjects
+from ipu_train.data.inventory.matching import ImageIndex
+from ipu_train.data.inventory.names import (
+    is_number,
+    is_split_file,
+    named_split,
+    names_classes,
+    names_subjects,
+    plain_split,
+    stem,
+    words,
+)
+from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.inventory.tables import FORMATS, delimited
+from ipu_train.data.inventory.tables.cells import NO_VALUE
+from ipu_train.data.inventory.tables.grid import Grid, read_grid
+from ipu_train.data.inventory.tables.label_columns import Labels, read_labels
+from ipu_train.data.inventory.tables.sheets import MAX_BYTES, TableFile
+from ipu_train.data.inventory.tables.split_columns import OR_NONE, read_splits
+from ipu_train.errors import UserError
+
+_PREDICT_HEADER = ["path", "label", "probability"]
+# In a table of more than this for each image, a number fits an image's name only by chance.
+_BYTES_FOR_IMAGE, _BYTES_BESIDES = 1 << 10, 1 << 20
+
+
+class TableReader:
+    """Reads the tables of one folder of images. `ids` stand for images in tables of splits."""
+
+    def __init__(self, index: ImageIndex, settings: FolderSettings) -> None:
+        self.ids: dict[str, Sequence[str]] = {}
+        self._index, self._settings = index, settings
+
+    def read(self, path: str, is_given: bool = False, text: str | None = None) -> list[Report]:
+        """Gives a report for each sheet that names images. The user may have `is_given` it."""
+        size = len(text) if text else os.path.getsize(path)
+        takes_numbers = is_given or size < _BYTES_BESIDES + _BYTES_FOR_IMAGE * len(self._index)
+        own_split = named_split(path)
+        ids = self.ids if own_split or is_split_file(path) else {}
+
+        def find(cell: str) -> Sequence[str]:
+            is_name = takes_numbers or not is_number(cell)
+            return ids.get(cell) or (self._index.find(cell, path, own_split) if is_name else ())
+
+        read = FORMATS.get(os.path.splitext(path)[1].lower(), delimited.read)
+        reports = []
+        try:
+            if size > MAX_BYTES:
+                raise UserError(f"it is over {MAX_BYTES >> 30} GiB, which is the most for a table.")
+            for sheet in read(TableFile(path, self._settings.encoding, find, text)):
+                grid = read_grid(sheet, find)
+                if grid and (is_given or grid.titles != _PREDICT_HEADER):
+                    split = plain_split(sheet.name) or own_split
+                    reports.append(self._report(path, grid, split, ids))
+        except UserError as error:
+            split = own_split or self._index.split_of(path)
+            return [Report(path, split=split, label_fault=_located(path, error))]
+        return reports
+
+    def _report(
+        self, path: str, grid: Grid, named: str | None, ids: Mapping[str, Sequence[str]]
+    ) -> Report:
+        settings, names = self._settings, grid.columns[grid.image_column]
+        report = Report(path, split=named or self._index.split_of(path))
+        if is_split_file(path) and grid.titles == ["", ""]:
+            grid = replace(grid, titles=["image", stem(path)][:: -1 if grid.image_column else 1])
+        chosen = grid.column_named(settings.label_column) if settings.label_column else None
+        splits = read_splits(grid, [chosen], settings.split_column)
+        labels, subjects = None, dict(self._subject_columns(grid, [chosen, *splits.columns]))
+        numbering = _numbering(grid)
+        # A table of nothing else gives classes by a column such as `person`.
+        for taken in ([*subjects], [x for x in subjects if _is_surely_subject(grid.titles[x])]):
+            try:
+                labels = labels or self._labels(grid, [*taken, *splits.columns, *numbering])
+            except UserError as error:
+                report.label_fault = _located(path, error)
+                break
+        blank = [None] * len(names)
+        rows = zip(grid.numbers, names, labels.values if labels else blank, splits.values or blank)
+        for line, name, label, split in rows:
+            images = ids.get(name) or self._index.find(name, path, split or named, label)
+            report.claims.append(Claim(images, label, split or named, line, name))
+        named_group = settings.group_column and grid.column_named(settings.group_column)
+        for column, is_certain in subjects.items():
+            if settings.group_column and column != named_group:
+                continue
+            keyed = zip(report.claims, grid.columns[column])
+            keys = {image: x for claim, x in keyed if x not in NO_VALUE for image in claim.images}
+            report.subjects.append(Subjects(f"column {grid.name_of(column)}", keys, is_certain))
+        if labels:
+            images_in = grid.name_of(grid.image_column)
+            report.columns = f"images in column {images_in}, classes in {labels.source}"
+            report.is_sure = labels.is_sure or not (any(grid.titles) and grid.is_header_sure)
+        elif numbering:
+            report.ids = {x: claim.images for x, claim in zip(grid.columns[0], report.claims)}
+        report.splits_by_column = splits.values is not None
+        fault = splits.fault or (splits.values and grid.fault and f"{grid.fault} {OR_NONE}")
+        report.split_fault = UserError(f"{path}, {fault}") if fault else None
+        return report
+
+    def _labels(self, grid: Grid, taken: list[int]) -> Labels | None:
+        if grid.fault:
+            raise UserError(grid.fault)
+        chosen = self._settings.label_column if len(grid.columns) > 1 else None
+        return read_labels(grid, taken, chosen, self._index.folder_names)
+
+    def _subject_columns(self, grid: Grid, taken: list[int | None]) -> Iterator[tuple[int, bool]]:
+        """Each with whether it is certain. Any column of ids may be a subject's."""
+        chosen = self._settings.group_column
+        named = grid.column_named(chosen) if chosen else None
+        for column, title in enumerate(grid.titles):
+            is_free = column not in (grid.image_column, *taken) and not names_classes(title)
+            if column == named or (is_free and names_subjects(title)):
+                yield column, True
+            elif is_free and _is_id(title):
+                yield column, False
+
+
+def _is_id(title: str) -> bool:
+    return words(title)[1:][-1:] in (["id"], ["uid"], ["uuid"])
+
+
+def _is_surely_subject(title: str) -> bool:
+    return _is_id(title) or bool({"patient", "lesion", "group"}.intersection(words(title)))
+
+
+def _numbering(grid: Grid) -> list[int]:
+    """The first column, if it only numbers the images in the second."""
+    first = grid.columns[0]
+    is_index = (
+        grid.image_column == 1 and len(grid.columns) == 2 and not names_classes(grid.titles[0])
+    )
+    return (
+        [0] if is_index and "".join(first).isdecimal() and len(set(first)) == len(first) > 2 else []
+    )
+
+
+def _located(path: str, error: UserError) -> UserError:
+    return type(error)(f"{path}{',' if str(error).startswith('line') else ':'} {error}")

@@ -1,0 +1,146 @@
+"""Which of a data set's tables and lists are heeded."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from dataclasses import replace
+
+from ipu_train.data.inventory.claims import Report
+from ipu_train.data.inventory.matching import ImageIndex
+from ipu_train.data.inventory.names import (
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VALIDATION,
+    is_split_file,
+    named_split,
+    plain_split,
+    stem,
+    words,
+)
+from ipu_train.data.inventory.readers.table import TableReader
+from ipu_train.data.inventory.settings import NONE, FolderSettings, Rows
+from ipu_train.data.inventory.tables.split_columns import OR_NONE
+from ipu_train.data.inventory.walking import UNREAD_TABLE_SUFFIXES, Tree
+from ipu_train.errors import UserError
+
+_NO_LABELS = re.compile("submission|readme|licen[cs]e", re.IGNORECASE)
+_SAMPLE = re.compile(r"(?:sample|example|dummy)(?!s)", re.IGNORECASE)
+_TRAIN_AND_VALIDATION = re.compile(r"train(?:ing)?[\W_]*val", re.IGNORECASE)
+# A folder with more has a text for each image, such as its caption or its boxes.
+_MOST_TABLES_IN_FOLDER = 20
+
+
+def read_tables(tree: Tree, settings: FolderSettings) -> list[Report]:
+    """Reports on the table that `labels` names, and on those that are found in the folder."""
+    if not (tree.tables or tree.unread_tables or settings.labels):
+        return _checked([], settings, tree.root.path)
+    index = ImageIndex(tree.root)
+    reader, paths = TableReader(index, settings), _possible_tables(tree, index)
+    if not settings.labels:
+        return _checked(_found(reader, paths, tree.unread_tables), settings, tree.root.path)
+    given = _given(reader, settings, tree.root.path)
+    path = given[0].path
+    if given[0].splits_by_column and given[0].subjects:
+        return _checked(given, settings, tree.root.path)
+    # `train1.csv` brings its `val1.csv`, and `train/labels.csv` its `val/labels.csv`.
+    folder = os.path.dirname(path)
+    beside = [os.path.join(folder, name) for name in os.listdir(folder or ".")]
+    covered = {given[0].split or TRAIN, None, UNLABELLED}
+    covered |= {VALIDATION} if _TRAIN_AND_VALIDATION.search(stem(path)) else set()
+    kin = [
+        other
+        for other in sorted({*paths, *([] if isinstance(settings.labels, Rows) else beside)})
+        if _less_split(other) == _less_split(path)
+        and (named_split(other) or index.split_of(other)) not in covered
+        and not given[0].splits_by_column
+    ]
+    given += [report for other in kin for report in reader.read(other)]
+    states_split = given[0].splits_by_column or any(x.claims for x in given[1:])
+    rest = [x for x in paths if x != path and x not in kin]
+    for report in _found(reader, rest, tree.unread_tables):
+        claims = [] if states_split else [x._replace(label=None) for x in report.claims]
+        fault = None if states_split else report.split_fault
+        given.append(
+            replace(report, claims=claims, columns="", label_fault=None, split_fault=fault)
+        )
+    return _checked(given, settings, tree.root.path)
+
+
+def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Report]:
+    if isinstance(settings.labels, Rows):
+        path, text = "the table of labels=", settings.labels.csv
+    else:
+        path, text = settings.table_path(root), None
+    if not (text or os.path.isfile(path)) or path.lower().endswith(UNREAD_TABLE_SUFFIXES):
+        raise UserError(f"{path} is not a table in a format that is read. Save it as CSV.")
+    reports = reader.read(path, True, text)
+    if not any(x.columns or x.split or x.splits_by_column or x.subjects for x in reports):
+        raise next(filter(None, (x.label_fault or x.split_fault for x in reports)), None) or (
+            UserError(
+                f"{path} is not a label table for {root}. From line 1 on, each row needs the name "
+                "or path of an image in that folder, and its class."
+            )
+        )
+    for fault in filter(None, (x.label_fault for x in reports)):
+        raise fault
+    return reports
+
+
+def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Report]:
+    """Tables of splits come last, since they may go by another table's ids."""
+    reports: list[Report] = []
+    for path in sorted(paths, key=lambda x: bool(named_split(x) or is_split_file(x))):
+        found = reader.read(path)
+        reader.ids.update(pair for report in found for pair in report.ids.items())
+        reports += found
+    if any(x.columns and not _SAMPLE.search(stem(x.path)) for x in reports):
+        reports = [x for x in reports if not _SAMPLE.search(stem(x.path))]
+    understood = {x.path for x in reports if x.claims and not is_split_file(x.path)}
+    understood |= {x.path for x in reports if x.splits_by_column or x.split_fault}
+    others = [x for x in (*paths, *unread) if x not in understood and os.path.getsize(x)]
+    for path in others:
+        # Images for testing are often not at hand, and a lone `eval.txt` may be anything.
+        split, peers = plain_split(stem(path)), others if named_split(path) == TEST else paths
+        is_paired = path in unread or any(named_split(x) == TRAIN for x in peers)
+        if is_split_file(path) or (split in (VALIDATION, TEST) and is_paired):
+            why = "its format is not read" if path in unread else "no images are found in it"
+            fault = UserError(
+                f"{path} seems to give a split, but {why}. Add --split-column none to ipu-train "
+                "inspect --output FILE.csv, put the split in that table, and give it as --labels. "
+                f"Alone, {OR_NONE}"
+            )
+            reports.append(Report(path, split_fault=fault))
+    return reports
+
+
+def _checked(reports: list[Report], settings: FolderSettings, root: str) -> list[Report]:
+    """Refuses an option for a column that no table has."""
+    uses = (
+        (settings.label_column, any(x.columns for x in reports)),
+        (settings.group_column, any(x.subjects for x in reports)),
+        (settings.split_column, any(x.splits_by_column for x in reports)),
+    )
+    for column in (name for name, is_used in uses if name not in (None, NONE) and not is_used):
+        faults = (fault for x in reports for fault in (x.label_fault, x.split_fault) if fault)
+        raise next(faults, None) or UserError(
+            f"No table of the images in {root} has the column {column}. Check its name, or name "
+            "the table with --labels."
+        )
+    return reports
+
+
+def _possible_tables(tree: Tree, index: ImageIndex) -> list[str]:
+    paths = [x for x in tree.tables if not _NO_LABELS.search(stem(x))]
+    paths = [x for x in paths if named_split(x) != UNLABELLED]
+    counts = collections.Counter(map(os.path.dirname, paths))
+    of_images = {x for x in paths if index.find(stem(x), x)}
+    crowded = {x for x in paths if counts[os.path.dirname(x)] > _MOST_TABLES_IN_FOLDER}
+    skipped = (of_images if len(of_images) > 1 else set()) | crowded
+    return [x for x in paths if x not in skipped or named_split(x) or x.lower().endswith(".csv")]
+
+
+def _less_split(path: str) -> list[str]:
+    return [word for word in words(os.path.basename(path)) if not plain_split(word)]

@@ -1,0 +1,128 @@
+"""Which of a table's columns give the class."""
+
+from __future__ import annotations
+
+import re
+from typing import Collection, NamedTuple, Sequence
+
+from ipu_train.data.inventory.claims import UnclearError
+from ipu_train.data.inventory.names import (
+    is_number,
+    means_no_class,
+    names_classes,
+    names_images,
+    words,
+)
+from ipu_train.data.inventory.tables.cells import MARKS, are_marks, class_names
+from ipu_train.data.inventory.tables.grid import Grid
+from ipu_train.errors import UserError, suggestion
+
+_MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|width|height)")
+_MOST_COLUMNS_SHOWN = 8
+
+
+class Labels(NamedTuple):
+    """A class or None for each row, from `column` unless they are one-hot.
+
+    A column that was merely the last one left is not `is_sure`.
+    """
+
+    values: Sequence[str | None]
+    source: str
+    is_sure: bool
+    column: int | None = None
+
+
+def read_labels(
+    grid: Grid, taken: Collection[int], chosen: str | None, folders: Collection[str]
+) -> Labels | None:
+    """Finds the classes in the columns that are not `taken`. None if no column could hold them.
+
+    `chosen` is the option `label-column`. `folders` are the names of those in the data.
+    """
+
+    def from_column(column: int, is_sure: bool, others: Sequence[int] = ()) -> Labels:
+        values, blanks = class_names(grid.columns[column], grid.numbers, folders)
+        source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
+        source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
+        return Labels(values, source, is_sure, column)
+
+    if chosen is not None:
+        return from_column(_chosen_column(grid, chosen), True)
+    titles = grid.titles if grid.is_header_sure else [""] * len(grid.titles)
+    free = [
+        column
+        for column, (title, cells) in enumerate(zip(titles, grid.columns))
+        if column not in (grid.image_column, *taken)
+        and not (names_images(title) and len(set(cells)) > 2)
+        and not _MEASURE_TITLE.fullmatch("".join(words(title)))
+        and (title or not any(titles))
+        and any(cells)
+    ]
+    named = [column for column in free if names_classes(titles[column])]
+    if not named and any(names_classes(x) for n, x in enumerate(titles) if n != grid.image_column):
+        return None  # The column of classes is empty, and no other stands in for it.
+    marks = [x for x in free if titles[x] and are_marks(grid.columns[x])]
+    # Among many one-hot columns, `target` may be the name of a class.
+    if len(marks) > (2 if named else 1) and (not named or are_one_hot(grid, free)):
+        return _one_hot(grid, marks, marks == free)
+    worded = [x for x in named or free if not all(map(is_number, set(grid.columns[x]) - {""}))]
+    kinds = [len(set(grid.columns[x])) for x in named]
+    if named and len(set(zip(*(grid.columns[x] for x in named)))) == min(kinds):
+        named = (worded or named)[:1]  # A name and a number for the same class.
+    if not any(titles) and worded == free[:1]:
+        free = worded  # The numbers after it are such as a box.
+    choices = named or free
+    if not choices:
+        return None
+    if len(choices) > 1 or not (named or _look_like_classes(grid.columns[choices[0]])):
+        which = "any of the columns" if len(choices) > 1 else "it is unclear whether column"
+        raise UnclearError(
+            f"line {grid.numbers[0]}: {which} {_listed(grid, choices)} could be the class. Name "
+            "the column with --label-column."
+        )
+    return from_column(choices[0], bool(named), [x for x in free if x != choices[0]])
+
+
+def are_one_hot(grid: Grid, columns: Sequence[int]) -> bool:
+    rows = set(zip(*(grid.columns[column] for column in columns)))
+    return all(are_marks(row) and sum(MARKS[x.lower()] for x in row) <= 1 for row in rows)
+
+
+def _listed(grid: Grid, columns: Sequence[int]) -> str:
+    shown = ", ".join(map(grid.name_of, columns[:_MOST_COLUMNS_SHOWN]))
+    return f"{shown}, ..." if len(columns) > _MOST_COLUMNS_SHOWN else shown
+
+
+def _chosen_column(grid: Grid, chosen: str) -> int:
+    column, titles = grid.column_named(chosen), grid.titles
+    if column is None:
+        known = f" It has {', '.join(titles[:12])}." if any(titles) else " Give its number, from 1."
+        raise UnclearError(f"no column is named {chosen}.{suggestion(chosen, titles) or known}")
+    return column
+
+
+def _look_like_classes(cells: Sequence[str]) -> bool:
+    distinct = set(cells)
+    has_fractions = any(is_number(x) and not re.fullmatch(r"-?\d+(,000)?", x) for x in distinct)
+    return not has_fractions and len(distinct) <= max(0.9 * len(cells), 10)
+
+
+def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> Labels:
+    """Unless the columns are alone in the table, they could be any yes-or-no attributes."""
+    values = []
+    for number, *cells in zip(grid.numbers, *(grid.columns[column] for column in marks)):
+        marked = [grid.titles[x] for x, cell in zip(marks, cells) if MARKS[cell.lower()]]
+        if len(marked) > 1:
+            raise (UserError if is_alone else UnclearError)(
+                f"line {number}: the image is marked as {marked[0]} and as {marked[1]}. That is "
+                "multi-label, but each needs one class. To learn one column, name it with "
+                "--label-column."
+            )
+        if not (marked or is_alone):
+            raise UnclearError(
+                f"line {number}: no class is marked, and other columns could hold it. Name one "
+                "with --label-column, or remove the other columns."
+            )
+        values.append(marked[0] if marked and not means_no_class(marked[0]) else None)
+    return Labels(values, f"{len(marks)} one-hot columns", True)

@@ -1,0 +1,63 @@
+"""What a table's format is given, and what it gives."""
+
+from __future__ import annotations
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
+
+from ipu_train.errors import UserError
+from ipu_train.files import decode_text
+
+MAX_ROWS = 20_000_000
+MAX_BYTES = 2 << 30
+SAMPLED_ROWS = 300
+
+_HEAD_BYTES = 1 << 18
+
+#: From a cell to the images that it may mean.
+Find = Callable[[str], Sequence[str]]
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class Sheet(NamedTuple):
+    """One table of a file. `separator` is the one between its cells, if it is text."""
+
+    lines: Iterable[Line]
+    name: str = ""
+    separator: str = ""
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table at `path`, or with `given_text`, one that a program gave."""
+
+    path: str
+    encoding: str | None
+    find: Find
+    given_text: str | None = None
+
+    def text(self, only_head: bool = False) -> str:
+        """The head shows whether a file is about the images, before all of it is read."""
+        text = self.given_text
+        if text is None:
+            with open(self.path, "rb") as file:
+                data = file.read(_HEAD_BYTES if only_head else -1)
+            text = decode_text(data, None if only_head else self.path, self.encoding)
+        return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def numbered(rows: Iterable[tuple[int, Iterable[object]]]) -> Iterator[Line]:
+    """Turns values into trimmed text, and drops empty rows and each row's empty last cells."""
+    for number, row in rows:
+        if number > MAX_ROWS:
+            raise UserError(f"it has over {MAX_ROWS:,} rows, which is the most for a table.")
+        cells = ["" if x is None else unicodedata.normalize("NFC", str(x)).strip() for x in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Line(number, cells)
