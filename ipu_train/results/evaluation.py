@@ -19,6 +19,8 @@ from ipu_train.runtime.base import Runtime
 log = logging.getLogger(__name__)
 
 _SCORED_AT_ONCE = 256
+# The AUC needs a number for every image and class.
+_MOST_CLASSES_FOR_AUC = 200
 # Logits and labels.
 _Batch = Tuple[np.ndarray, np.ndarray]
 
@@ -54,7 +56,7 @@ def evaluate(
 
     def scored(logits: np.ndarray, mean: np.ndarray, labels: np.ndarray) -> np.ndarray:
         trained = objective(labels, logits) if objective else np.zeros(len(labels))
-        return np.c_[_score(logits, labels), _ranks(mean, labels), trained]
+        return np.c_[_score(logits, labels), _ranks(mean, labels), trained, _log_odds(logits)]
 
     results = _regrouped(runtime.infer(architecture, weights, batches))
     gathered = views.gathered(results) if views else ((x, x, labels) for x, labels in results)
@@ -66,9 +68,8 @@ def evaluate(
     columns = cluster.add(table.ravel()).reshape(table.shape)[: split.size].T
     labels, predicted, rank = columns[:3].astype(int)
     tta_rank = columns[5].astype(int) if views else None
-    evaluation = Evaluation(
-        labels, predicted, rank, columns[3], columns[4], tta_rank, columns[6] if objective else None
-    )
+    optional = tta_rank, columns[6] if objective else None, columns[7:]
+    evaluation = Evaluation(labels, predicted, rank, columns[3], columns[4], *optional)
     if evaluation.not_finite:
         log.warning(
             "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
@@ -91,6 +92,16 @@ def _score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     loss = np.where(is_finite, -np.log(np.maximum(probabilities[rows, labels], 1e-300)), np.nan)
     confidence = np.nan_to_num(probabilities[rows, predicted])
     return np.stack([labels, predicted, _ranks(logits, labels), confidence, loss], axis=1)
+
+
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of each class against the rest. Unlike probabilities, they do not all round to 1."""
+    if logits.shape[1] > _MOST_CLASSES_FOR_AUC:
+        return logits[:, :0]
+    own = np.maximum(softmax(logits), 1e-300)
+    # Subtracting from 1 would lose what is left beside a class that is all but certain.
+    small = np.where(own > 0.6, 0, own).sum(axis=1, keepdims=True)
+    return np.log(own) - np.log(np.where(own > 0.6, small, 1 - own))
 
 
 def _ranks(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

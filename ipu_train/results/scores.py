@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, Sequence
 
 import numpy as np
 
+from ipu_train.results import estimates
+
 NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
 
-_Z_FOR_95_PERCENT = 1.959964
 _MOST_CLASSES_NAMED = 10
 
 
@@ -20,7 +20,7 @@ class Evaluation:
 
     An image whose logits are not finite has the last rank, and NaN for its loss. `tta_rank` is the
     rank with test-time augmentation, if there was any. `objective` is the loss that training
-    minimizes, if that was asked for.
+    minimizes, if that was asked for. `log_odds` has a row for each class, unless they are many.
     """
 
     labels: np.ndarray
@@ -30,6 +30,7 @@ class Evaluation:
     loss: np.ndarray
     tta_rank: np.ndarray | None = None
     objective: np.ndarray | None = None
+    log_odds: np.ndarray | None = None
 
     @property
     def accuracy(self) -> float:
@@ -59,15 +60,24 @@ class Evaluation:
         return int(np.isnan(self.loss).sum())
 
     def scores(self) -> dict[str, Any]:
-        return {
-            "validation_accuracy": self.accuracy,
-            **({} if self.tta_rank is None else {"validation_tta_accuracy": self.tta_accuracy}),
-            "validation_accuracy_interval": wilson_interval(self.accuracy, len(self.labels)),
-            "validation_balanced_accuracy": self.balanced_accuracy,
-            "validation_top5_accuracy": float(np.mean((self.rank < 5) & ~np.isnan(self.loss))),
-            "validation_loss": self.mean_loss,
-            "validation_examples": len(self.labels),
+        """Each score, followed by its 95% interval."""
+        count, (examples, _, right) = len(self.labels), self._counts(0)
+        recalls = (right[examples > 0] / examples[examples > 0]).tolist()
+        top5 = float(np.mean((self.rank < 5) & ~np.isnan(self.loss)))
+        is_finite, tta = not self.not_finite, self.tta_accuracy
+        named = {
+            "accuracy": estimates.share(self.accuracy, count),
+            **({} if tta is None else {"tta_accuracy": estimates.share(tta, count)}),
+            "balanced_accuracy": estimates.mean_share(recalls, examples[examples > 0].tolist()),
+            "top5_accuracy": estimates.share(top5, count),
+            "auc": estimates.auc(self.log_odds if is_finite else None, self.labels),
+            "calibration_error": estimates.calibration_error(self.confidence, self.rank == 0),
+            "loss": estimates.mean(self.loss) if is_finite else estimates.UNKNOWN,
         }
+        scores: dict[str, Any] = {}
+        for name, (value, interval) in named.items():
+            scores.update({f"validation_{name}": value, f"validation_{name}_interval": interval})
+        return {**scores, "validation_examples": count}
 
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         """A share of no images is None. `accuracy` is another name for `recall`."""
@@ -107,14 +117,6 @@ class Evaluation:
         groups = self.labels, self.predicted, self.labels[self.rank == 0]
         examples, predicted, right = (np.bincount(x, minlength=length) for x in groups)
         return examples, predicted, right
-
-
-def wilson_interval(share: float, count: int) -> list[float]:
-    """The 95% interval of Wilson (1927), which holds for few images and near 100% too."""
-    spread = _Z_FOR_95_PERCENT**2 / count
-    half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    low, high = ((share + spread / 2 + x) / (1 + spread) for x in (-half_width, half_width))
-    return [max(min(low, share), 0.0), min(max(high, share), 1.0)]
 
 
 def _share(part: int, whole: int) -> float | None:

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import ipu_train
+from ipu_train.results.estimates import wilson_interval
 from ipu_train.results.evaluation import _score
-from ipu_train.results.scores import Evaluation, wilson_interval
+from ipu_train.results.scores import Evaluation
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory

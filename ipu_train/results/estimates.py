@@ -1,0 +1,78 @@
+"""Scores with their 95% intervals, which allow for the number of scored images."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+_Z_FOR_95_PERCENT = 1.959964
+_BINS = 10
+_RESAMPLES = 200
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: list[float] | None
+
+
+UNKNOWN = Estimate(None, None)
+
+
+def mean_share(shares: Sequence[float], counts: Sequence[int]) -> Estimate:
+    """Of shares of `counts` images. Their Wilson intervals combine as in Zou and Donner (2008)."""
+    bounds = np.array([wilson_interval(x, count) for x, count in zip(shares, counts)])
+    below, above = np.linalg.norm(bounds - np.c_[shares], axis=0) / len(shares)
+    centre = float(np.mean(shares))
+    return Estimate(centre, [max(float(centre - below), 0.0), min(float(centre + above), 1.0)])
+
+
+def share(value: float, count: int) -> Estimate:
+    return Estimate(value, wilson_interval(value, count))
+
+
+def mean(values: np.ndarray) -> Estimate:
+    """For values of at least 0."""
+    centre = float(np.mean(values, dtype=np.float64))
+    margin = _Z_FOR_95_PERCENT * float(np.std(values, dtype=np.float64)) / math.sqrt(len(values))
+    return Estimate(centre, [max(centre - margin, 0.0), centre + margin])
+
+
+def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
+    """The area under the ROC curve of each class against the rest, averaged over the classes.
+
+    `scores` has a row for each class. The interval takes the largest variance that an area can
+    have, which is that of a share of the smaller side's images.
+    """
+    present = np.unique(labels)
+    if scores is None or not len(scores) or len(present) < 2:
+        return UNKNOWN
+    areas, counts = [], []
+    for label in present[1:] if len(scores) == 2 else present:
+        own, others = scores[label, labels == label], np.sort(scores[label, labels != label])
+        beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
+        areas.append(beaten.mean() / len(others))
+        counts.append(min(len(own), len(others)))
+    return mean_share(areas, counts)
+
+
+def calibration_error(confidence: np.ndarray, is_right: np.ndarray) -> Estimate:
+    """The mean gap between confidence and accuracy, in bins of confidence (Naeini et al., 2015)."""
+    bins, gaps = np.minimum(confidence * _BINS, _BINS - 1).astype(int), confidence - is_right
+
+    def error(chosen: np.ndarray) -> float:
+        return float(np.abs(np.bincount(bins[chosen], gaps[chosen])).sum() / len(gaps))
+
+    value, generator = error(np.arange(len(gaps))), np.random.default_rng(0)
+    resampled = [error(generator.integers(0, len(gaps), len(gaps))) for _ in range(_RESAMPLES)]
+    margin = float(np.quantile(np.abs(np.subtract(resampled, value)), 0.95))
+    return Estimate(value, [max(value - margin, 0.0), min(value + margin, 1.0)])
+
+
+def wilson_interval(share: float, count: int) -> list[float]:
+    """The 95% interval of Wilson (1927), which holds for few images and near 100% too."""
+    spread = _Z_FOR_95_PERCENT**2 / count
+    half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    low, high = ((share + spread / 2 + x) / (1 + spread) for x in (-half_width, half_width))
+    return [max(min(low, share), 0.0), min(max(high, share), 1.0)]
