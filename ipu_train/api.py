@@ -171,7 +171,8 @@ class Run:
             start_tensorflow(settings.runtime, None, settings.data.synthetic_data)
             from ipu_train.training.scoring import score_run
 
-            return score_run(self._directory, self._open(given, checkpoint), settings, split)
+            trained = self._open(given, checkpoint)
+            return score_run(self._directory, trained, settings, split, checkpoint)
 
     def export(self, output: PathLike, checkpoint: PathLike | None = None, **options: Any) -> Path:
         """Writes a model from `images` in 0-255 to `probabilities`, checked against this one.

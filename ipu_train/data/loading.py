@@ -14,7 +14,7 @@ from ipu_train.data.sources.base import Request
 from ipu_train.data.sources.cifar import CIFAR10
 from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import SEEN, ArraySplit, ImageData
-from ipu_train.data.transforms.base import Transform
+from ipu_train.data.transforms.base import Crop, Transform
 from ipu_train.errors import UserError, reading_files
 from ipu_train.lazy import np
 
@@ -35,7 +35,9 @@ def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
 def request_for(settings: DataSettings, **wanted: Any) -> Request:
     root = Path(settings.dataset_path).expanduser()
     share, skip, size = settings.validation_share, settings.skip_unreadable, settings.input_shape[0]
-    return Request(settings.dataset, root, size, share, skip, settings.folders, **wanted)
+    crops = settings.centre_share or any(isinstance(x, Crop) for x in chosen_transforms(settings))
+    folders = settings.folders
+    return Request(settings.dataset, root, size, share, skip, folders, squeezes=not crops, **wanted)
 
 
 def refuse_passed_over_images(settings: DataSettings) -> None:

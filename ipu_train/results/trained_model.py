@@ -57,7 +57,7 @@ class TrainedModel:
             stored = directory.read_manifest().architecture
             architecture = Architecture.from_mapping(stored, directory.manifest)
             own = Architecture.from_mapping(chosen.architecture, checkpoint)
-            # Format 1 does not name a checkpoint's run.
+            # A checkpoint need not name its run.
             if _lasting(own) != _lasting(architecture):
                 raise UserError(f"{checkpoint} is not a checkpoint of {directory.path}.")
             log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)

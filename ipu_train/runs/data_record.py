@@ -112,7 +112,7 @@ class DataRecord:
         return hashlib.sha256(b"/".join(x.astype("<u8").tobytes() for x in parts)).hexdigest()
 
     def has_fingerprint(self, wanted: str, classes: Sequence[str]) -> bool:
-        """A fingerprint is taken before any image is held out, except by the rule of format 1."""
+        """Whether these are the images of a fingerprint, taken before or after holding out."""
         whole = Contents.joined([self.train, self.validation]), Contents.of([], [], [])
         return any(
             fingerprint(classes, *x) == wanted for x in (whole, (self.train, self.validation))

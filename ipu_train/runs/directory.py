@@ -43,6 +43,7 @@ class Manifest:
         chosen_by: The images that choose its best checkpoint: `validation`, a share of those for
             `training`, or `none`.
         recalibrates_checkpoints: Whether each checkpoint gets its statistics as a final model does.
+        has_record: Whether the directory has a `DataRecord`.
         format_version: The one that it was read in.
     """
 
@@ -57,15 +58,8 @@ class Manifest:
     left_unset: list[str] = field(default_factory=list)
     chosen_by: str = "validation"
     recalibrates_checkpoints: bool = True
+    has_record: bool = True
     format_version: int = formats.FORMAT_VERSION
-
-    @property
-    def has_record(self) -> bool:
-        return self.format_version > 1
-
-    @property
-    def began_in_format_1(self) -> bool:
-        return self.run_id is None
 
 
 class RunDirectory:
@@ -74,6 +68,7 @@ class RunDirectory:
         self.config = path / "config.yml"
         self.manifest = path / "run.json"
         self.data_record = path / "data-record.npz"
+        self.labels = path / "given-labels.csv"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.report = path / "report.html"
@@ -151,8 +146,13 @@ class RunDirectory:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
-    def start(self, options: Mapping[str, Any], manifest: Manifest, record: DataRecord) -> None:
-        """Records what is about to run, and sets the results of a shorter run aside."""
+    def start(
+        self, options: Mapping[str, Any], manifest: Manifest, record: DataRecord, table: str | None
+    ) -> None:
+        """Records what is about to run, and sets the results of a shorter run aside.
+
+        `table` holds labels that a program gave, which are in no file yet.
+        """
         if self._lock is None:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -173,14 +173,18 @@ class RunDirectory:
         # ours from its first file on.
         if self.holds_run:
             record.write(self.data_record)
-        manifest = replace(
-            manifest, record_checksum=record.checksum, format_version=formats.FORMAT_VERSION
-        )
+        manifest, options = replace(manifest, record_checksum=record.checksum), dict(options)
+        if table:
+            options["labels"] = os.path.realpath(self.labels)
+            paths = {**(manifest.data_paths or {}), "labels": options["labels"]}
+            manifest = replace(manifest, data_paths=paths)
         write_text(self.manifest, json.dumps(asdict(manifest)))
         if not self.holds_run:
             record.write(self.data_record)
-        recipe = {name: value for name, value in options.items() if name != "run-dir"}
-        write_text(self.config, yaml.safe_dump(recipe, sort_keys=False))
+        if table:
+            write_text(self.labels, table)
+        del options["run-dir"]
+        write_text(self.config, yaml.safe_dump(options, sort_keys=False))
 
     def set_aside(self, *paths: Path) -> None:
         """Moves those that exist to a new folder in `earlier/`, so that nothing overwrites them."""
@@ -205,7 +209,7 @@ class RunDirectory:
             return f"{self.path} is a file, not a run directory."
         spared = [] if profiles else [self.profile]
         if self._has_manifest():  # The run was killed before it wrote its config.yml.
-            spared += [self.manifest, self.data_record]
+            spared += [self.manifest, self.data_record, self.labels]
         paths = [x for x in (*self._own_files(), self.checkpoints) if x not in spared]
         for path in filter(os.path.lexists, paths):
             return f"{self.path} is not a run, and its {path.name} would be overwritten."
@@ -230,7 +234,7 @@ class RunDirectory:
 
     def _own_files(self) -> list[Path]:
         named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]
-        return [*named, *map(self.path.joinpath, _RESULTS)]
+        return [*named, self.labels, *map(self.path.joinpath, _RESULTS)]
 
     def _has_manifest(self) -> bool:
         try:

@@ -32,7 +32,8 @@ def upgraded_manifest(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The content of `run.json`. An older run goes on by the rules that it began with."""
     if stored["format_version"] > 2:
         return dict(stored)
-    return {**stored, "chosen_by": "validation", "recalibrates_checkpoints": False}
+    rules = {"chosen_by": "validation", "recalibrates_checkpoints": False}
+    return {**stored, **rules, "has_record": stored["format_version"] > 1}
 
 
 def upgraded_history(stored: Mapping[str, Any]) -> dict[str, Any]:

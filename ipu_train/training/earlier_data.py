@@ -31,8 +31,8 @@ def as_it_was_read(
 ) -> ImageData:
     """The data of such a run. If the user has changed it, it is the data as it is now."""
     classes = manifest.architecture["classes"]
-    if record is None or manifest.began_in_format_1:
-        return as_format_1(settings, seed)
+    if record is None or manifest.run_id is None:
+        return _as_format_1(settings, seed)
     try:
         data = load_data(settings, seed, decodes_directly=False)
     except UserError:
@@ -51,7 +51,7 @@ def by_content(settings: DataSettings, manifest: Manifest, record: DataRecord) -
         return earlier.by_content(request_for(settings), record, manifest.architecture["classes"])
 
 
-def as_format_1(settings: DataSettings, seed: int, **wanted: bool) -> ImageData:
+def _as_format_1(settings: DataSettings, seed: int, **wanted: bool) -> ImageData:
     request = request_for(settings, **wanted)
     with reading_files():
         has_records = settings.dataset == "imagenet" and imagenet.records_in(request.root)
@@ -72,6 +72,11 @@ def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord
     if data and data.is_held_out:
         _warn(directory)
     return holdout.record_of(data, None) if data else None
+
+
+def record_of_recipe(settings: DataSettings, seed: int) -> DataRecord:
+    """For a checkpoint of format 1 that is scored by its own recipe, which has its seed."""
+    return holdout.record_of(_as_format_1(settings, seed), None)
 
 
 def change_without_record(
@@ -100,7 +105,7 @@ def _stored_data(directory: RunDirectory, folder: str | None) -> ImageData | Non
     if folder and os.path.isdir(folder):
         with contextlib.suppress(UserError):
             settings, seed = replace(stored.data, dataset_path=folder), stored.run.seed or 0
-            data = as_format_1(settings, seed, keeps_pixels=False, downloads=False)
+            data = _as_format_1(settings, seed, keeps_pixels=False, downloads=False)
             return data if _has_counts_of(directory.read_manifest(), data) else None
     return None
 

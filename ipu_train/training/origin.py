@@ -18,12 +18,15 @@ from ipu_train.runs.directory import MODEL_FILES, RunDirectory
 
 @dataclass(frozen=True)
 class Origin:
-    """The weights may be known to be `is_ours` even where their run's `directory` is not found."""
+    """The weights may be known to be `is_ours` even where their run's `directory` is not found.
+
+    A checkpoint `is_unmarked` if it does not name its run.
+    """
 
     source: str | None = None
     directory: RunDirectory | None = None
     is_ours: bool = False
-    has_format_1: bool = False
+    is_unmarked: bool = False
     pixel_range: PixelRange | None = None
 
     @classmethod
@@ -48,8 +51,9 @@ class Origin:
                 return cls(str(source), directory, True, False, _range(manifest.architecture))
         if header is None:
             return cls(str(source))
-        is_old = header.get("run_id") is None
-        return cls(str(source), None, True, is_old, _range(header["architecture"]))
+        return cls(
+            str(source), None, True, not header.get("run_id"), _range(header["architecture"])
+        )
 
     @property
     def is_unknown(self) -> bool:

@@ -29,6 +29,7 @@ class Plan:
         directory: Where the run is written.
         options: What the run stores as `config.yml`. The device and the precision are as asked.
         manifest: What it stores as `run.json`.
+        table: The labels as CSV, if a program gave them.
         resumed: The checkpoint that it goes on from.
         start: The weights that `init-from` names, unless the run is resumed.
         is_pretrained: Whether a new run has trained features, from `start` or from its own code.
@@ -45,6 +46,7 @@ class Plan:
     directory: RunDirectory
     options: Mapping[str, Any]
     manifest: Manifest
+    table: str | None
     resumed: Checkpoint | None
     start: StartingWeights | None
     is_pretrained: bool
@@ -66,6 +68,9 @@ class Plan:
     @property
     def trains(self) -> bool:
         return self.timetable.total_updates > 0
+
+    def store(self) -> None:
+        self.directory.start(self.options, self.manifest, self.data.record, self.table)
 
 
 @dataclass(frozen=True)

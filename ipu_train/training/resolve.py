@@ -11,8 +11,10 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from ipu_train.config.option import filled, values_of
 from ipu_train.data.images.pixel_range import PixelRange
+from ipu_train.data.inventory import holdout
 from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
 from ipu_train.data.pipeline import TrainingStream
+from ipu_train.data.splits import ImageData, Split
 from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
@@ -51,7 +53,8 @@ def resolve(asked: Settings, recipe_name: str, devices: Devices) -> Iterator[Pla
     from_data = sized_options(asked)
     if from_data:
         origin = on_every_worker(cluster, lambda: Origin.of(asked.model.init_from))
-        asked = sized(asked, on_every_worker(cluster, lambda: finder.training_images(origin)))
+        images = on_every_worker(cluster, lambda: finder.new_split(origin))
+        asked = sized(asked, _training_and_choosing(asked, images, None)[0].size)
     with contextlib.ExitStack() as locks:
 
         def find() -> Standing:
@@ -110,7 +113,9 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
             architecture = start.adapt(architecture, asked.model.pixel_norm)
     if architecture.spec.is_users_code and trains:
         check_forward_pass(architecture)
-    split = data.images.train
+    split, choosing = _training_and_choosing(settings, data.images, standing.manifest)
+    if choosing and choosing is not data.images.validation:
+        log.info("%d training images are set aside to decide when to stop.", choosing.size)
     timetable = Timetable.of(settings.run, settings.logs, batch.global_batch_size, split.size)
     stream = TrainingStream(
         split,
@@ -129,6 +134,7 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
         directory=standing.directory,
         options=options,
         manifest=_manifest(asked, standing, architecture, data),
+        table=getattr(settings.data.folders.labels, "csv", None),
         resumed=stored,
         start=start,
         is_pretrained=start is not None or loaded.kernels,
@@ -136,7 +142,7 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
         data=data,
         data_name=settings.data.description,
         stream=stream,
-        choosing=data.images.validation,
+        choosing=choosing,
         views=Views.of_settings(settings.data) if settings.scoring.tta else None,
         architecture=architecture,
         timetable=timetable,
@@ -147,6 +153,32 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
         logs=settings.logs,
         runtime=replace(devices.settings, batch=batch),
     )
+
+
+def _chosen_by(settings: Settings, images: ImageData, stored: Manifest | None) -> str:
+    """Which images choose the best checkpoint and the stop. A folder's test images never do."""
+    if stored:
+        return stored.chosen_by
+    if not images.validates_on_test:
+        return "validation"
+    return "training" if settings.scoring.patience and settings.run.training else "none"
+
+
+def _training_and_choosing(
+    settings: Settings, images: ImageData, stored: Manifest | None
+) -> tuple[Split, Split | None]:
+    chosen_by = _chosen_by(settings, images, stored)
+    if chosen_by == "validation":
+        return images.train, images.validation
+    training, choosing = images.train, None
+    if chosen_by == "training":
+        training, choosing = holdout.share_of(images.train, settings.data.validation_share)
+    if settings.scoring.patience and settings.run.training and not (choosing and choosing.size):
+        raise UserError(
+            "patience must not go by the test images, and the run has set no others aside. Leave "
+            "it out, or start a new run that has a val/ folder or a validation-share above 0."
+        )
+    return training, choosing
 
 
 def _suited_to_own_model(
@@ -172,17 +204,19 @@ def _manifest(
     asked: Settings, standing: Standing, architecture: Architecture, data: RunData
 ) -> Manifest:
     """A resumed run keeps the rules that it began with."""
-    facts: dict[str, Any] = {
-        "architecture": architecture.to_mapping(),
-        "training_examples": data.images.train.size,
-        "data_folder": data_folder(asked.data),
-        "model_fingerprint": fingerprint(architecture) if architecture.spec.is_users_code else None,
-        "data_fingerprint": data.fingerprint,
-        "data_paths": absolute_paths(asked.data),
-        "run_id": standing.run_id,
-        "left_unset": sorted({*asked.left_unset, *standing.inherited} - {"seed"}),
-    }
-    return replace(standing.manifest, **facts) if standing.manifest else Manifest(**facts)
+    stored = standing.manifest
+    return Manifest(
+        architecture.to_mapping(),
+        training_examples=data.images.train.size,
+        data_folder=data_folder(asked.data),
+        model_fingerprint=fingerprint(architecture) if architecture.spec.is_users_code else None,
+        data_fingerprint=data.fingerprint,
+        data_paths=absolute_paths(asked.data),
+        run_id=standing.run_id,
+        left_unset=sorted({*asked.left_unset, *standing.inherited} - {"seed"}),
+        chosen_by=_chosen_by(asked, data.images, stored),
+        recalibrates_checkpoints=stored.recalibrates_checkpoints if stored else True,
+    )
 
 
 def _log_unapplied(asked: Settings, decided: Settings, devices: Devices) -> None:

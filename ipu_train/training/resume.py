@@ -257,7 +257,7 @@ def _check_output_folder(directory: RunDirectory, settings: Settings, run_id: st
         return
     folder = checkpoints.kept_folder(given, worker=0)
     before = stored_settings(directory).logs.checkpoint_output_dir if directory.holds_run else None
-    # Format 1 and damaged files do not say whose they are.
+    # Damaged files, and those of a run without an id, do not say whose they are.
     was_ours = before is not None and _is_same(checkpoints.kept_folder(before, 0), folder)
     is_taken = any(
         checkpoints.of_other_runs(x, run_id, trusts_unmarked=was_ours)

@@ -53,8 +53,7 @@ def _train(job: Job) -> dict[str, Any]:
     plan, cluster, directory = job.plan, job.runtime.cluster, job.plan.directory
     trainer = Trainer(job)
     timings = profile(job, trainer.update) if plan.logs.profile else None
-    stored = plan.options, plan.manifest, plan.data.record
-    on_every_worker(cluster, lambda: directory.start(*stored) if cluster.is_chief else None)
+    on_every_worker(cluster, lambda: plan.store() if cluster.is_chief else None)
     if timings and cluster.is_chief:
         log.info("\n%s", timings)
         directory.set_aside(directory.profile)

@@ -19,10 +19,10 @@ from ipu_train.errors import UserError
 from ipu_train.runs.data_record import Contents, DataRecord, fingerprint
 from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.training.earlier_data import (
-    as_format_1,
     as_it_was_read,
     change_without_record,
     is_earlier,
+    record_of_recipe,
     record_of_run,
 )
 from ipu_train.training.origin import Origin, weights_digest
@@ -79,17 +79,17 @@ class DataFinder:
             return Change("images on both sides of its split are in one group now", is_same_folder)
         return None
 
-    def training_images(self, origin: Origin) -> int:
-        """How many a new run would have."""
+    def new_split(self, origin: Origin) -> ImageData:
+        """The images as a new run would have them."""
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
-        return holdout.hold_out(self._found(), self._settings.validation_share, earlier).train.size
+        return holdout.hold_out(self._found(), self._settings.validation_share, earlier)
 
     def for_new_run(self, seed: int, origin: Origin, trains: bool = True) -> RunData:
         found = self._found(seed)
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
         is_unknown = origin.is_unknown or (earlier is None and _reads_folders(origin.directory))
-        if origin.has_format_1 and not (trains or found.is_split):  # Its own recipe has its seed.
-            earlier = holdout.record_of(as_format_1(self._settings, seed), None)
+        if origin.is_unmarked and not (trains or found.is_split):
+            earlier = record_of_recipe(self._settings, seed)
         data = holdout.hold_out(found, self._settings.validation_share, earlier)
         record = holdout.record_of(data, earlier)
         record = replace(

@@ -23,12 +23,17 @@ from ipu_train.runtime.failures import explained_failures
 from ipu_train.training.earlier_data import by_content, is_earlier, record_of_run
 from ipu_train.training.run_data import overlap_of
 from ipu_train.training.settings import Settings
+from ipu_train.training.stored_options import stored_settings
 
 log = logging.getLogger(__name__)
 
 
 def score_run(
-    directory: RunDirectory, trained: TrainedModel, settings: Settings, split: str
+    directory: RunDirectory,
+    trained: TrainedModel,
+    settings: Settings,
+    split: str,
+    checkpoint: object,
 ) -> dict[str, Any]:
     architecture, path = trained.architecture, directory.path
     if settings.data.input_shape != architecture.input_shape:
@@ -46,6 +51,12 @@ def score_run(
     if record and record.validation.labels.size:
         _warn_of_missing_images(directory, settings, data, record, split)
     data = holdout.for_scoring(data, record)
+    if split == "test" and _has_chosen(directory, checkpoint, data, record):
+        raise UserError(
+            f"These test images validated {path}, and so chose this model: they cannot give it a "
+            "test score. Leave --split test out for its validation score, or score the final model "
+            "of a run without patience."
+        )
     make_ready(settings.data, data, architecture.pixel_range, validates=True)
     for line in overview(data)[1:] if settings.data.source.reads_folders else ():
         log.info("%s", line)
@@ -86,6 +97,20 @@ def _data(
         return found
     is_other = record and holdout.missing_from(data, record)
     return (record and is_other and by_content(settings.data, manifest, record)) or data
+
+
+def _has_chosen(
+    directory: RunDirectory, checkpoint: object, data: ImageData, record: DataRecord | None
+) -> bool:
+    """Whether the images to score picked the best checkpoint, or stopped the run."""
+    stopped = "stopped_at_epoch" in (directory.results()[0] or {})
+    is_chosen = checkpoint == "best" or (stopped and checkpoint in (None, "last"))
+    if not is_chosen or directory.read_manifest().chosen_by != "validation":
+        return False
+    if record is None:
+        return not stored_settings(directory).data.source.reads_folders
+    validated = holdout.contents_of(data.validation).are_among(record.validation.all_digests)
+    return bool(2 * validated.sum() > len(validated))
 
 
 def _warn_of_missing_images(

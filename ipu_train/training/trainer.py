@@ -240,7 +240,7 @@ class Trainer:
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
-        scores = {**moment, **self._scores(evaluation)}
+        scores = {**moment, **self._scores(evaluation), "score": self._merit(weights, evaluation)}
         self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
         if self._plan.scoring.mlperf_logging:
             line = {
@@ -253,16 +253,25 @@ class Trainer:
             log.info(":::MLLOG %s", json.dumps(line))
         return evaluation
 
+    def _merit(self, weights: model_weights.Weights, validated: Evaluation) -> float | None:
+        """What decides the best checkpoint and the stop, or None if no images may decide."""
+        plan, chosen = self._plan, None
+        if plan.choosing is plan.data.images.validation:
+            chosen = validated
+        elif plan.choosing:
+            chosen = self._job.evaluate(weights, plan.choosing)
+        if chosen is None:
+            return None
+        is_balanced = plan.runtime.loss.class_balance != "none"
+        return chosen.balanced_accuracy if is_balanced else chosen.accuracy
+
     def _scores(self, evaluation: Evaluation) -> dict[str, Any]:
-        """`score` decides which checkpoint is the best."""
-        is_balanced = self._plan.runtime.loss.class_balance != "none"
         return {
             "accuracy": evaluation.accuracy,
             **({"tta_accuracy": evaluation.tta_accuracy} if self._plan.views else {}),
             "balanced_accuracy": evaluation.balanced_accuracy,
             "loss": evaluation.mean_loss,
             "objective": evaluation.mean_objective,
-            "score": evaluation.balanced_accuracy if is_balanced else evaluation.accuracy,
         }
 
     def _log(self) -> None:

@@ -56,6 +56,6 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, Any]:
         validations = [{**x, "accuracy": x["validation_accuracy"]} for x in scored]
         summary.update(time_to_target(validations, scoring.target_accuracy))
     if runtime.cluster.is_chief:
-        plan.directory.start(plan.options, plan.manifest, data.record)
+        plan.store()
         plan.directory.write_summary(summary)
     return summary

@@ -74,6 +74,7 @@ def test_patience_and_the_best_checkpoint(cli):
     write_pictures(Path("data/train"))
     write_pictures(Path("data/val"), ["red", "blue"], seed=1)
     options = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 50}
+    options["image_size"] = 16
     outcome = cli.train(**options, patience=4, recalibrate_batches=4, lr_warmup_params="null")
     accuracies = [event["validation_accuracy"] for event in events()]
     best = int(np.argmax(accuracies))

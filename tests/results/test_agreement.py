@@ -9,6 +9,8 @@ import tensorflow as tf
 from PIL import Image
 
 from ipu_train.compat.common import KERAS_3
+from ipu_train.data.images.decoding import Decoding
+from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export import metadata
 from ipu_train.results.prediction import Predictor
@@ -75,6 +77,18 @@ def test_preprocessing_gives_pillows_pixels(size):
     gaps = np.abs(np.int32(Preprocessing(16, 16)(tf.constant(pixels))) - np.int32(expected))
     assert gaps.max() <= 1
     assert gaps.mean() < 0.02
+
+
+def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
+    names = awkward_photos()
+    for name in set(names) - {"deep.png"}:
+        decoding = Decoding(8, squeezes=True)
+        whole = read_picture(name, Decoding(None)).pixels
+        kept, expected = (
+            np.int32(Preprocessing(8, 8)(x)) for x in (read_picture(name, decoding).pixels, whole)
+        )
+        assert np.abs(kept - expected).max() <= 1
+        assert np.abs(kept - expected).mean() < 0.05
 
 
 def test_an_earlier_runs_export_still_takes_the_whole_centre_square():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ipu_train.data.images.pixel_range import Levels, PixelRange
 
-_LARGE_SIDE = 1024
+_SMALL_SIDE, _LARGE_SIDE = 224, 1024
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Decoding:
 
     If it `is_direct`, an image comes at twice the input size, which is enough to crop. Runs of
     earlier formats go on with the pixels that they had: at 1,024, for TensorFlow to reduce.
-    With `stretches`, a deep image fills 0-255 by itself, in place of a `pixel_range`.
+    With `stretches`, a deep image fills 0-255 by itself, in place of a `pixel_range`. With
+    `squeezes`, a larger one is the model's input at once, as `Preprocessing` gives them.
     """
 
     input_size: int | None
@@ -23,11 +24,17 @@ class Decoding:
     pixel_range: PixelRange | None = None
     is_direct: bool = True
     stretches: bool = False
+    squeezes: bool = False
 
     @property
     def shorter_side(self) -> int | None:
         """What that of a larger image is reduced to."""
         return self.input_size and max(2 * self.input_size, 0 if self.is_direct else _LARGE_SIDE)
+
+    @property
+    def rough_side(self) -> int | None:
+        """How far the quick steps may reduce it, which shift its pixels a little."""
+        return self.shorter_side and max(self.shorter_side, _SMALL_SIDE)
 
     def range_for(self, levels: Levels) -> PixelRange | None:
         is_stretched = self.stretches and levels.low < levels.high

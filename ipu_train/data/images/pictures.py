@@ -42,10 +42,11 @@ class Picture(NamedTuple):
     size: tuple[int, int]
     levels: Levels
     kind: str
+    squeezed: Image.Image | None
 
     @property
     def pixels(self) -> np.ndarray:
-        return np.atleast_3d(np.asarray(self.image))
+        return np.atleast_3d(np.asarray(self.squeezed or self.image))
 
 
 def read_picture(path: str, decoding: Decoding) -> Picture:
@@ -98,13 +99,13 @@ def _decode(path: str, decoding: Decoding) -> Picture:
     side = decoding.shorter_side
     try:
         with open(path, "rb") as file:
-            image, size, values = open_image(file, side, decoding.is_direct)
+            image, size, values = open_image(file, decoding.rough_side, decoding.is_direct)
             kind = "mended" if "was_mended" in image.info else str(image.format)
             levels = Levels() if values is None else levels_of(values)
             if values is not None:
                 image = _narrowed(image, values, decoding.range_for(levels))
-            if decoding.is_direct and side:
-                image = _averaged(image, min(image.size) // (_REDUCING_GAP * side))
+            if decoding.is_direct and decoding.rough_side:
+                image = _averaged(image, min(image.size) // (_REDUCING_GAP * decoding.rough_side))
             shown, file_digest = as_shown(image), _file_digest(file)
     except _TOO_LARGE_FOR_PILLOW:
         raise
@@ -112,19 +113,31 @@ def _decode(path: str, decoding: Decoding) -> Picture:
         raise UnreadableError(_NO_MEMORY) from None
     except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
         raise UnreadableError(getattr(error, "strerror", None) or str(error).strip()) from None
+    squeezed = None
     if side and side < min(shown.size):
+        squeezed = _squeezed(shown, decoding)
         width, height = (round(x * (side / min(shown.size))) for x in shown.size)
         shown = shown.resize((width, height), Image.Resampling.LANCZOS, None, _REDUCING_GAP)
     shown = shown if decoding.channels == 3 else shown.convert("L")
     content = shown.tobytes() if values is None else np.ascontiguousarray(values, np.float32)
     rows = shown.height if values is None else len(values)
-    return Picture(shown, file_digest, digest([b"%d" % rows, content]), size, levels, kind)
+    return Picture(
+        shown, file_digest, digest([b"%d" % rows, content]), size, levels, kind, squeezed
+    )
 
 
 def _decode_past_pillows_limit(task: tuple[str, Decoding]) -> Picture:
     Image.MAX_IMAGE_PIXELS = None
     picture = _decode(*task)
     return picture._replace(image=picture.image.copy())
+
+
+def _squeezed(image: Image.Image, decoding: Decoding) -> Image.Image | None:
+    size = decoding.input_size
+    if not (decoding.squeezes and size):
+        return None
+    narrowed = image.resize((size, image.height), Image.Resampling.BILINEAR)
+    return narrowed.resize((size, size), Image.Resampling.BILINEAR)
 
 
 def _averaged(image: Image.Image, factor: int) -> Image.Image:

@@ -99,7 +99,7 @@ def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scann
         except UnreadableError as error:
             scanned.problems[place] = str(error)
             continue
-        scanned.facts[place] = (*picture[1:], *likeness_of(picture.image), 0)
+        scanned.facts[place] = (*picture[1:-1], *likeness_of(picture.image), 0)
         if with_pixels and np.isnan(picture.levels.least):
             scanned.pixels[place] = picture.pixels
     return scanned

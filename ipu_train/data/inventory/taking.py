@@ -137,7 +137,8 @@ def checked(request: Request, classes: Sequence[str], parts: Mapping[str, Part])
     missing = {where: problem for part in needed for where, problem in part.missing.items()}
     report_unreadable(missing, request.skip_unreadable)
     rows = [(*row, split) for split, part in parts.items() for row in _in_order(part, classes)]
-    decoding = Decoding(request.input_size, is_direct=request.decodes_directly)
+    direct = request.decodes_directly
+    decoding = Decoding(request.input_size, is_direct=direct, squeezes=direct and request.squeezes)
     store = PictureStore([path for path, _, _ in rows], decoding)
     keep = store.keep if request.keeps_pixels else None
     facts, problems = scan(str(request.root), store.paths, decoding, keep)

@@ -16,6 +16,7 @@ class Request:
     """`known_classes` and `split` (`validation` or `test`) are for scoring a trained model.
 
     Without `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder.
+    With `squeezes`, no image is ever cropped, so it may be kept at the input size.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Request:
     split: str = "validation"
     keeps_pixels: bool = True
     decodes_directly: bool = True
+    squeezes: bool = False
     downloads: bool = True
 
 

@@ -65,6 +65,7 @@ def write_report(
     page = _TEMPLATES.get_template("report.html.jinja").render(
         title=f"{subject.architecture.name} on {subject.data_name}",
         summary=summary,
+        chosen_by_validation=directory.read_manifest().chosen_by == "validation",
         overview=subject.overview,
         warnings=subject.warnings,
         curves=_curves(read_events(directory.metrics), validations),
