@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.measuring import Measured, run_python, spread, train
+from benchmarks.measuring import Measured, run_python, train
 
 # A title, the images and classes of the two sets, and whether a table gives the classes.
 GROWTH = {
@@ -33,51 +31,6 @@ def write_data(folder: Path, images: int, classes: int, size: tuple[int, int], t
         rows.append(f"{path.name},{label}")
     if table:
         (folder / "labels.csv").write_text("\n".join(rows))
-
-
-def time_scan(folder: str, fingerprints: bool) -> None:
-    """Prints the seconds that a run takes to check a folder, decode it and split it."""
-    import tensorflow as tf
-
-    from ipu_train.config.recipes import from_python
-    from ipu_train.config.resolve import resolve
-    from ipu_train.data.images import pictures, scanning
-    from ipu_train.data.inventory import holdout
-    from ipu_train.data.loading import load_data
-    from ipu_train.data.settings import DataSettings
-
-    if not fingerprints:
-        unmeasured: Any = pictures, scanning
-        unmeasured[0].digest = unmeasured[0]._file_digest = unmeasured[1]._stamp = lambda *_: 0
-        unmeasured[1]._Cache.save = lambda *_: None
-    options = {"dataset": "folder", "dataset_path": folder, "image_size": 128}
-    settings = resolve(DataSettings, [from_python(options, "benchmark")])
-    tf.constant(0)
-    start = time.perf_counter()
-    data = load_data(settings, 0)
-    if fingerprints:
-        holdout.fingerprint_of(data)
-        holdout.record_of(holdout.hold_out(data, 0.2), None)
-    print(time.perf_counter() - start)
-
-
-def fingerprint_cost(scratch: Path, rounds: int) -> None:
-    print("| Images | First scan over one without fingerprints | Second scan over the first |")
-    print("|---|---|---|")
-    for count, size in ((10_000, (32, 32)), (1_000, (500, 376))):
-        folder = scratch / f"scan-{count}"
-        write_data(folder, count, 10, size, table=False)
-        costs, savings = [], []
-        for number in range(rounds):
-            cache = str(scratch / f"cache-{count}-{number}")
-            code = "from benchmarks.large_data import *; time_scan({!r}, {})".format
-            plain, first, second = (
-                float(run_python(["-c", code(str(folder), x)], XDG_CACHE_HOME=cache).output)
-                for x in (False, True, True)
-            )
-            costs.append(first / plain)
-            savings.append(second / first)
-        print(f"| {count:,} of {size[0]}x{size[1]} | {spread(costs)} | {spread(savings)} |")
 
 
 def growth(scratch: Path, names: list[str]) -> None:
@@ -103,14 +56,10 @@ def growth(scratch: Path, names: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=(*GROWTH, "fingerprints"))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", choices=GROWTH)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.only != "fingerprints":
-            growth(Path(scratch), [arguments.only] if arguments.only else list(GROWTH))
-        if arguments.only not in GROWTH:
-            fingerprint_cost(Path(scratch), arguments.repeats)
+        growth(Path(scratch), [arguments.only] if arguments.only else list(GROWTH))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from PIL import Image
 from ipu_train.data.inventory.components import Pairs, components
 from ipu_train.runs.data_record import THUMBNAIL_SIDE
 
+_SIZE = THUMBNAIL_SIDE, THUMBNAIL_SIDE
 # Each image meets its neighbours in this many orders of the hashes, each by shuffled bits.
 _ORDERS, _NEIGHBOURS = 24, 2
 _MOST_DIFFERENT_BITS = 14
@@ -25,14 +26,19 @@ _CERTAIN, _LIKELY, _APART = 0.05, (0.08, 0.13, 0.2), 2.0
 _PAIRS_AT_ONCE = 4096
 
 
-def likeness_of(image: Image.Image) -> tuple[np.ndarray, int]:
-    """An image's grey thumbnail, and a hash of it that its mirror image shares."""
-    size, half = (THUMBNAIL_SIDE, THUMBNAIL_SIDE), THUMBNAIL_SIDE // 2
-    thumbnail = np.asarray(image.convert("L").resize(size, Image.Resampling.BILINEAR))
-    left, right = thumbnail[:, :half], thumbnail[:, : half - 1 : -1]
-    folded = np.concatenate([np.maximum(left, right), np.minimum(left, right)[:, ::-1]], axis=1)
-    bits = imagehash.phash(Image.frombytes("L", size, folded.tobytes()), highfreq_factor=2).hash
-    return thumbnail, int.from_bytes(np.packbits(bits).tobytes(), "big")
+def thumbnail_of(image: Image.Image) -> np.ndarray:
+    small = image.convert("L").resize(_SIZE, Image.Resampling.BILINEAR)
+    return np.frombuffer(small.tobytes(), np.uint8).reshape(_SIZE)
+
+
+def hashes_of(thumbnails: np.ndarray) -> np.ndarray:
+    """A hash for each, which its mirror image shares, since it is folded down the middle first."""
+    half = THUMBNAIL_SIDE // 2
+    left, right = thumbnails[..., :half], thumbnails[..., : half - 1 : -1]
+    folded = np.concatenate([np.maximum(left, right), np.minimum(left, right)[..., ::-1]], axis=2)
+    images = (Image.frombytes("L", _SIZE, x.tobytes()) for x in folded)
+    bits = [imagehash.phash(image, highfreq_factor=2).hash for image in images]
+    return np.packbits(bits).view(">u8")
 
 
 def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) -> Pairs:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from ipu_train.cpu import usable_cores
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.likeness import likeness_of
+from ipu_train.data.images.likeness import hashes_of, thumbnail_of
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import Levels
 from ipu_train.data.images.workers import mapped
@@ -99,9 +99,10 @@ def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scann
         except UnreadableError as error:
             scanned.problems[place] = str(error)
             continue
-        scanned.facts[place] = (*picture[1:-1], *likeness_of(picture.image), 0)
+        scanned.facts[place] = (*picture[1:-1], thumbnail_of(picture.image), 0, 0)
         if with_pixels and np.isnan(picture.levels.least):
             scanned.pixels[place] = picture.pixels
+    scanned.facts["hash"] = hashes_of(scanned.facts["thumbnail"])
     return scanned
 
 

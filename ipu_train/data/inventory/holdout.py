@@ -208,6 +208,8 @@ def _choose(
     scored: set[int] = set()
 
     def take(group: list[int], may_exceed: bool) -> bool:
+        if wanted[labels[group[0]]] <= 0 and not may_exceed:
+            return False
         counts = collections.Counter(labels[index] for index in group)
         for label, count in counts.items():
             if count >= remaining[label] or (count > wanted[label] and not may_exceed):
@@ -225,7 +227,7 @@ def _choose(
     members = sorted(_members(groups, order), key=lambda group: not is_due[group[0]])
     passed_over = [group for group in members if not take(group, is_due[group[0]])]
     # A group that is too large is still taken if a class needs it, or if it nears the share.
-    for group in sorted(passed_over, key=len):
+    for group in sorted((x for x in passed_over if len(x) > 1), key=len):
         counts = collections.Counter(labels[index] for index in group)
         gain = sum(abs(wanted[x]) - abs(wanted[x] - count) for x, count in counts.items())
         if gain > 0 or not scored.issuperset(counts):

@@ -94,7 +94,8 @@ def plain_split(name: str) -> str | None:
 
 
 def stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
+    name = path[max(path.rfind("/"), path.rfind(os.sep)) + 1 :]
+    return name.rpartition(".")[0] or name
 
 
 def is_split_file(path: str) -> bool:

@@ -19,6 +19,8 @@ _ALTERED = re.compile(
 def source_images(labels: Mapping[str, int]) -> Subjects:
     """Takes each image's class by its path. Names such as `1.jpg` repeat in other classes."""
     matches = {path: _ALTERED.fullmatch(stem(path)) for path in labels}
-    keys = {x: f"{labels[x]}/{y[y.lastindex or 0] if y else stem(x)}" for x, y in matches.items()}
-    sources = {keys[path] for path, match in matches.items() if match}
-    return Subjects("their source image's name", {x: y for x, y in keys.items() if y in sources})
+    sources = {x: f"{labels[x]}/{y[y.lastindex or 0]}" for x, y in matches.items() if y}
+    originals = {path: f"{labels[path]}/{stem(path)}" for path in labels} if sources else {}
+    named = set(sources.values())
+    keys = {**{path: key for path, key in originals.items() if key in named}, **sources}
+    return Subjects("their source image's name", keys)
