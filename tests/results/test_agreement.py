@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageCms
 
 from ipu_train.compat.common import KERAS_3
 from ipu_train.data.images.decoding import Decoding
@@ -77,6 +77,16 @@ def test_preprocessing_gives_pillows_pixels(size):
     gaps = np.abs(np.int32(Preprocessing(16, 16)(tf.constant(pixels))) - np.int32(expected))
     assert gaps.max() <= 1
     assert gaps.mean() < 0.02
+
+
+def test_the_readme_follows_a_colour_profile(cli):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
+    Image.new("RGBA", (16, 16), (200, 90, 10, 200)).save("swapped.png", icc_profile=swapped)
+    architecture = untrained("toy_model", centre_share=None, decodes_directly=True).architecture
+    expected = read_picture("swapped.png", architecture.decoding).pixels
+    assert expected[0, 0, 0] < expected[0, 0, 2]
+    np.testing.assert_allclose(as_the_readme_says("swapped.png", architecture)[0], expected, 0, 1)
 
 
 def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
