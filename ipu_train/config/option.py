@@ -24,7 +24,7 @@ ABBREVIATIONS = {"model": "model-name", "gradient-accumulation": "gradient-accum
 @dataclass(frozen=True)
 class Option:
     name: str
-    default: Any
+    default: object
     parse: Parser
     help: str
     group: str
@@ -33,7 +33,12 @@ class Option:
 
 
 def option(
-    default: Any, parse: Parser, help: str, *, may_change: bool = False, poplar_only: bool = False
+    default: object,
+    parse: Parser,
+    help: str,
+    *,
+    may_change: bool = False,
+    poplar_only: bool = False,
 ) -> Any:
     """`may_change`: a resumed run may differ in it. `poplar_only`: emulation cannot apply it."""
     metadata = {
@@ -129,7 +134,7 @@ def _flag(field: dataclasses.Field[Any]) -> str:
     return field.name.replace("_", "-")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, str):

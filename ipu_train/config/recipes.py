@@ -26,7 +26,7 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 class Given:
     """An option's value as written, and where."""
 
-    raw: Any
+    raw: object
     where: str
 
 
@@ -34,7 +34,7 @@ class Given:
 Overrides = Dict[str, Given]
 
 
-def from_python(options: Mapping[str, Any], where: str) -> Overrides:
+def from_python(options: Mapping[str, object], where: str) -> Overrides:
     """Keyword arguments, as the text that a recipe would hold. `Given` values pass as they are."""
     overrides: Overrides = {}
     for keyword, value in options.items():
@@ -45,7 +45,7 @@ def from_python(options: Mapping[str, Any], where: str) -> Overrides:
     return overrides
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
     if isinstance(value, Mapping):
         return {str(key): _as_text(item) for key, item in value.items()}

@@ -19,20 +19,20 @@ _TRUE = ("true", "t", "yes", "y", "on", "1")
 _FALSE = ("false", "f", "no", "n", "off", "0")
 
 
-def text(raw: Any) -> str:
+def text(raw: object) -> str:
     if not isinstance(raw, str) or not raw.strip():
         raise ValueError("expected one word or phrase")
     return raw.strip()
 
 
-def boolean(raw: Any) -> bool:
+def boolean(raw: object) -> bool:
     word = str(raw).strip().lower()
     if word not in _TRUE + _FALSE:
         raise ValueError("expected true or false")
     return word in _TRUE
 
 
-def _decimal(raw: Any, expected: str) -> Decimal:
+def _decimal(raw: object, expected: str) -> Decimal:
     try:
         numerator, slash, denominator = text(raw).partition("/")
         value = Decimal(numerator) / Decimal(denominator) if slash else Decimal(numerator)
@@ -46,7 +46,7 @@ def _decimal(raw: Any, expected: str) -> Decimal:
 def integer(least: int = 1, most: int = 2**31 - 1) -> Parser:
     expected = f"a whole number from {least} to {most}"
 
-    def parse(raw: Any) -> int:
+    def parse(raw: object) -> int:
         value = _decimal(raw, expected)
         if not least <= value <= most or value != value.to_integral_value():
             raise ValueError(f"expected {expected}")
@@ -64,7 +64,7 @@ def number(least: float = 0, most: float = math.inf, below: float = math.inf) ->
     else:
         expected = f"a number of at least {least:g}"
 
-    def parse(raw: Any) -> float:
+    def parse(raw: object) -> float:
         value = float(_decimal(raw, expected))
         if not least <= value <= most or value >= below:
             raise ValueError(f"expected {expected}")
@@ -74,7 +74,7 @@ def number(least: float = 0, most: float = math.inf, below: float = math.inf) ->
 
 
 def or_auto(parse: Parser) -> Parser:
-    def parse_or_auto(raw: Any) -> Any:
+    def parse_or_auto(raw: object) -> Any:
         try:
             return "auto" if str(raw).strip().lower() == "auto" else parse(raw)
         except ValueError as error:
@@ -83,7 +83,7 @@ def or_auto(parse: Parser) -> Parser:
     return parse_or_auto
 
 
-def positive(raw: Any) -> float:
+def positive(raw: object) -> float:
     value = float(_decimal(raw, "a number above 0"))
     if value <= 0:
         raise ValueError("expected a number above 0")
@@ -97,7 +97,7 @@ class Choice:
         self.names = names
         self._known = {**{name.lower(): name for name in names}, **(synonyms or {})}
 
-    def __call__(self, raw: Any) -> str:
+    def __call__(self, raw: object) -> str:
         word = str(raw).strip().lower().replace("-", "_")
         for spelling, name in self._known.items():
             if spelling.replace("-", "_") == word:
@@ -111,7 +111,7 @@ class ListOf:
     def __init__(self, item: Parser) -> None:
         self._item = item
 
-    def __call__(self, raw: Any) -> tuple[Any, ...]:
+    def __call__(self, raw: object) -> tuple[Any, ...]:
         if isinstance(raw, str):
             bracketed = raw.lstrip().startswith("[")
             raw = parse_inline(raw) if bracketed else raw.replace(",", " ").split()
@@ -123,7 +123,7 @@ class ListOf:
 def mapping(**fields: Parser) -> Parser:
     """A mapping with some of these keys, given in the recipe or as inline YAML or JSON."""
 
-    def parse(raw: Any) -> dict[str, Any]:
+    def parse(raw: object) -> dict[str, Any]:
         if isinstance(raw, str):
             raw = parse_inline(raw)
         if not isinstance(raw, dict):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -89,7 +89,9 @@ class TrainingStream:
         if not lacks_partner:
             return batches
 
-        def without_partner(taken: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+        def without_partner(
+            taken: tf.Tensor, batch: tuple[tf.Tensor, ...]
+        ) -> tuple[tf.Tensor, ...]:
             update = (first_update + taken // len(slots)) % self.updates_per_epoch
             slot = tf.gather(tf.constant(list(slots), tf.int64), taken % len(slots))
             first = (update * self.global_batch_size + slot * size) % 2
@@ -124,7 +126,7 @@ def _load(
 ) -> tf.data.Dataset:
     """From batches of indices and each transform's draws to batches of (images, targets)."""
 
-    def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[Any, ...]:
+    def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
         picture, label = split.decode(index)
         for transform, own in zip(transforms, draws):
             if isinstance(transform, Crop):
@@ -132,7 +134,9 @@ def _load(
         return (picture if split.preprocessed else preprocessing(picture), label, *draws)
 
     @tf.autograph.experimental.do_not_convert
-    def transformed(images: tf.Tensor, targets: tf.Tensor, *draws: tf.Tensor) -> tuple[Any, ...]:
+    def transformed(
+        images: tf.Tensor, targets: tf.Tensor, *draws: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
         for transform, own in zip(transforms, draws):
             if isinstance(transform, BatchTransform):
                 images, targets = transform.apply(images, targets, own, num_classes)

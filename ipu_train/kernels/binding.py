@@ -87,7 +87,7 @@ def _load(library: Path) -> Any:
     return module
 
 
-def _refuse_second_order(*_: Any) -> NoReturn:
+def _refuse_second_order(*_: object) -> NoReturn:
     raise UserError(
         "The model takes the gradient of a gradient, which our CPU kernels do not have. "
         "Give --cpu-kernels tensorflow."

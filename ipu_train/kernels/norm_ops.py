@@ -6,10 +6,11 @@ Each computes `activation(norm(images) + shortcut)` for images [batch, height, w
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_train.compat import keras
 from ipu_train.kernels.binding import NativeKernels, shaped
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.kernels import values_per_channel
@@ -39,7 +40,7 @@ def normalize_by_batch(
 
 def normalize_by_statistics(
     kernels: NativeKernels,
-    layer: Any,
+    layer: keras.layers.Layer,
     images: tf.Tensor,
     shortcuts: Sequence[tf.Tensor] = (),
     activation: str = "linear",
@@ -72,7 +73,7 @@ def _normalize(
     settings = {"epsilon": epsilon, "activation": ACTIVATIONS.index(activation)}
 
     @tf.custom_gradient
-    def run(x: tf.Tensor, *others: tf.Tensor) -> Any:
+    def run(x: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
         own, added = others[: len(trained)], others[len(trained) :]
         arguments = {**dict(zip(names, vectors)), **dict(zip(names[2:], own)), **settings}
         y = shaped(kernels.run("Normalize", x.dtype, x=x, shortcuts=added, **arguments), x.shape)

@@ -5,7 +5,7 @@ Images are [batch, height, width, channels], and all but the batch must be known
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -44,12 +44,14 @@ class Window(NamedTuple):
         return {"strides": list(self.strides), "paddings": list(self.paddings)}
 
 
-def filter_key(kernel: Any, strides: Sequence[int], backward: bool) -> tuple[int, bool, bool]:
+def filter_key(
+    kernel: tf.Variable, strides: Sequence[int], backward: bool
+) -> tuple[int, bool, bool]:
     return id(kernel), max(strides) > 1, backward
 
 
 def prepare_filter(
-    kernels: NativeKernels, kernel: Any, strides: Sequence[int], backward: bool
+    kernels: NativeKernels, kernel: tf.Variable, strides: Sequence[int], backward: bool
 ) -> tf.Tensor:
     """The kernel in the layout that `filter.h` describes, for one direction."""
     values = tf.stop_gradient(_stored(kernel))
@@ -60,8 +62,8 @@ def prepare_filter(
 def convolve(
     kernels: NativeKernels,
     images: tf.Tensor,
-    kernel: Any,
-    bias: Any,
+    kernel: tf.Variable,
+    bias: tf.Variable | None,
     window: Window,
     needs_both: bool = True,
 ) -> tf.Tensor:
@@ -76,7 +78,9 @@ def convolve(
         return prepare_filter(kernels, w, window.strides, backward) if found is None else found
 
     @tf.custom_gradient
-    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> Any:
+    def run(
+        x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor
+    ) -> tuple[tf.Tensor, Callable[..., object]]:
         arguments = {"x": x, "filter": w, **window.attributes}
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
@@ -101,12 +105,18 @@ def convolve(
 
 
 def convolve_depthwise(
-    kernels: NativeKernels, images: tf.Tensor, kernel: Any, bias: Any, window: Window
+    kernels: NativeKernels,
+    images: tf.Tensor,
+    kernel: tf.Variable,
+    bias: tf.Variable | None,
+    window: Window,
 ) -> tf.Tensor:
     """As `tf.nn.depthwise_conv2d` with one filter a channel, and the sum with `bias`."""
 
     @tf.custom_gradient
-    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> Any:
+    def run(
+        x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor
+    ) -> tuple[tf.Tensor, Callable[..., object]]:
         arguments = {"x": x, "filter": w, **window.attributes}
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
@@ -127,7 +137,7 @@ def max_pool(
     attributes = {"size": list(window.size), **window.attributes}
 
     @tf.custom_gradient
-    def run(x: tf.Tensor) -> Any:
+    def run(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
         y, winners = kernels.run(
             "MaxPool", dtype, x=x, pads_with_zeros=pads_with_zeros, **attributes
         )
@@ -151,19 +161,19 @@ def average_pool(kernels: NativeKernels, images: tf.Tensor, window: Window) -> t
         return shaped(kernels.run("AveragePoolBackward", dtype, **arguments), shape)
 
     @tf.custom_gradient
-    def run(x: tf.Tensor) -> Any:
+    def run(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
         y = kernels.run("AveragePool", dtype, x=x, **attributes)
         return shaped(y, window.result(x, shape[3])), backward
 
     return run(images)
 
 
-def _stored(weight: Any) -> tf.Tensor:
+def _stored(weight: tf.Variable) -> tf.Tensor:
     # Inside a layer's call, Keras would hand over a copy in the compute dtype.
     return tf.convert_to_tensor(keras_api.stored_value(weight))
 
 
-def _weights(kernel: Any, bias: Any) -> list[tf.Tensor]:
+def _weights(kernel: tf.Variable, bias: tf.Variable | None) -> list[tf.Tensor]:
     return [_stored(weight) for weight in (kernel, bias) if weight is not None]
 
 

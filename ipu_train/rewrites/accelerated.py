@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import tensorflow as tf
 
@@ -35,14 +35,18 @@ def accelerated(
     """
     trained = set(map(id, model.trainable_weights if training else ()))
 
-    def takes_norm(layer: Any) -> bool:
+    def takes_norm(layer: keras.layers.Layer) -> bool:
         if not _takes_norm(kernels, training, layer):
             return False
         # The kernel for a frozen norm has no gradient for a weight that was thawed on its own.
         return layer.trainable or trained.isdisjoint(map(id, layer.weights))
 
     def normalize(
-        layer: Any, mode: Any, images: tf.Tensor, shortcuts: Sequence[tf.Tensor], activation: str
+        layer: keras.layers.Layer,
+        mode: bool | None,
+        images: tf.Tensor,
+        shortcuts: Sequence[tf.Tensor],
+        activation: str,
     ) -> tf.Tensor | None:
         assert kernels is not None
         if layer.trainable and (tf.is_tensor(mode) or bool(mode) != training):
@@ -51,7 +55,7 @@ def accelerated(
         run = norm_ops.normalize_by_batch if by_batch else norm_ops.normalize_by_statistics
         return run(kernels, layer, images, shortcuts, activation)
 
-    def call_of(layer: Any) -> NativeCall | None:
+    def call_of(layer: keras.layers.Layer) -> NativeCall | None:
         return native_call(layer, kernels, first) if kernels else None
 
     result, first = model, _first_trained(model)
@@ -97,7 +101,7 @@ def _first_trained(model: keras.Model) -> set[int]:
     return layers
 
 
-def _takes_norm(kernels: NativeKernels | None, training: bool, layer: Any) -> bool:
+def _takes_norm(kernels: NativeKernels | None, training: bool, layer: keras.layers.Layer) -> bool:
     kind = BatchNormIPU if training else keras.layers.BatchNormalization
     return (
         kernels is not None
@@ -109,7 +113,9 @@ def _takes_norm(kernels: NativeKernels | None, training: bool, layer: Any) -> bo
     )
 
 
-def _run_natively(dtype: str, native: NativeCall, call: Any, inputs: Any) -> tf.Tensor:
+def _run_natively(
+    dtype: str, native: NativeCall, call: Callable[..., tf.Tensor], inputs: tf.Tensor
+) -> tf.Tensor:
     is_images = tf.is_tensor(inputs) and inputs.dtype == dtype and inputs.shape.rank == 4
     if is_images and inputs.shape[1:].is_fully_defined():
         return native(inputs, None)
@@ -117,7 +123,11 @@ def _run_natively(dtype: str, native: NativeCall, call: Any, inputs: Any) -> tf.
 
 
 def _normalize_alone(
-    normalize: Any, call: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
+    normalize: Callable[..., tf.Tensor],
+    call: Callable[..., tf.Tensor],
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
 ) -> tf.Tensor:
     outputs = normalize(training, inputs, (), "linear") if mask is None else None
     if outputs is not None:
@@ -125,12 +135,14 @@ def _normalize_alone(
     return call(inputs, training=training, **({} if mask is None else {"mask": mask}))
 
 
-def _is_narrow_projection(layer: Any) -> bool:
+def _is_narrow_projection(layer: keras.layers.Layer) -> bool:
     height, width, channels, _ = layer.kernel.shape
     return height == width == 1 and max(layer.strides) > 1 and channels < _AVX2_CHANNELS
 
 
-def _project_without_stride(layer: Any, call: Any, inputs: tf.Tensor) -> tf.Tensor:
+def _project_without_stride(
+    layer: keras.layers.Layer, call: Callable[..., tf.Tensor], inputs: tf.Tensor
+) -> tf.Tensor:
     """With the stride, oneDNN's AVX2 kernel gets this filter's gradient wrong."""
     if inputs.shape.rank != 4:
         return call(inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.compat.poplar import is_pipelined
@@ -132,7 +132,9 @@ def _copy_frozen(original: Layer, copy: Layer) -> None:
                 keras_api.copy_trainable_flag(source, target)
 
 
-def _copy_stages(originals: Sequence[Any], copies: Sequence[Any]) -> None:
+def _copy_stages(
+    originals: Sequence[keras.layers.Layer], copies: Sequence[keras.layers.Layer]
+) -> None:
     """Between two lists of the SDK's pipeline stage assignments."""
     for original, copy in zip(originals, copies):
         if original.is_nested_model:

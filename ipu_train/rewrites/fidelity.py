@@ -29,7 +29,7 @@ def own_methods(model: keras.Model) -> list[str]:
     return sorted(x for x in replaced - _CONSTRUCTION if x == "__call__" or not x.startswith("__"))
 
 
-def carry_attributes(original: Any, copy: Any) -> None:
+def carry_attributes(original: keras.layers.Layer, copy: keras.layers.Layer) -> None:
     """Gives an unbuilt copy of a user's layer the arguments that its config has left out."""
     for source, target in zip(all_layers(original), all_layers(copy)):
         if type(source) is type(target) and not is_keras_own(type(source)):
@@ -39,7 +39,7 @@ def carry_attributes(original: Any, copy: Any) -> None:
                         setattr(target, attribute, vars(source)[attribute])
 
 
-def difference(original: Any, copy: Any) -> str | None:
+def difference(original: keras.layers.Layer, copy: keras.layers.Layer) -> str | None:
     """How a built copy of a layer fails to be the same, beyond the values of its weights."""
     sources, targets = all_layers(original), all_layers(copy)
     if [type(x) for x in sources] != [type(x) for x in targets]:
@@ -76,7 +76,7 @@ def _nodes(model: keras.Model) -> list[Any]:
     return [] if isinstance(model, keras.Sequential) else keras_api.graph_nodes(model)
 
 
-def _weights_behind(value: Any, follow: bool = True) -> Iterator[Any]:
+def _weights_behind(value: object, follow: bool = True) -> Iterator[Any]:
     """What a value holds, with the weights of its layers and whatever its functions refer to."""
     if isinstance(value, (list, tuple, dict)):
         for each in value.values() if isinstance(value, dict) else value:
@@ -97,7 +97,7 @@ def _argument_names(kind: type) -> set[str]:
     return names - {"name", "dtype", "trainable"}
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     atoms = (type(None), numbers.Number, str, np.ndarray, np.generic, tf.Tensor)
     return all(
         isinstance(x, atoms) or (callable(x) and not isinstance(x, keras.layers.Layer))
@@ -105,11 +105,11 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _shapes(layer: Any) -> list[tuple[int, ...]]:
+def _shapes(layer: keras.layers.Layer) -> list[tuple[int, ...]]:
     return [tuple(weight.shape) for weight in layer.weights]
 
 
-def _settings(layer: Any) -> dict[str, str]:
+def _settings(layer: keras.layers.Layer) -> dict[str, str]:
     """Less names, and whatever holds a further layer, which is compared by itself."""
     return {
         name: repr(value)

@@ -59,7 +59,7 @@ def is_same_model(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) ->
 def training_graph(model: keras.Model, name: str) -> Any:
     """The graph of a training forward pass with the model's own losses. It is not run."""
 
-    def forward(images: tf.Tensor, key: tf.Tensor) -> Any:
+    def forward(images: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         with KeyedDraws(0, key).in_force(model):
             return model(images, training=True), model.losses
 

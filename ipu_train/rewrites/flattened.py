@@ -10,7 +10,14 @@ import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api, sublayers
 from ipu_train.model.layers.noise import BEFORE_HEAD, NoisePlacer
-from ipu_train.rewrites.graph import Readers, call_operation, is_plain_call, rebuilt, run_nodes
+from ipu_train.rewrites.graph import (
+    Apply,
+    Readers,
+    call_operation,
+    is_plain_call,
+    rebuilt,
+    run_nodes,
+)
 from ipu_train.rewrites.swapping import equals, understands
 
 _SMALLEST_PROBABILITY = 1e-30
@@ -25,7 +32,7 @@ def flattened(model: keras.Model) -> keras.Model:
     """
     owners: dict[str, Any] = {"images": None}
 
-    def apply(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def apply(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
         operation = node.operation
         if not _can_open(operation, args, kwargs):
             numbered = (f"{operation.name}_{n}" for n in itertools.count(2))
@@ -34,7 +41,7 @@ def flattened(model: keras.Model) -> keras.Model:
             keras_api.rename(operation, name)
             return operation(*args, **kwargs)
 
-        def in_mode(inner: Node, args: Sequence[Any], own: Mapping[str, Any]) -> Any:
+        def in_mode(inner: Node, args: Sequence[object], own: Mapping[str, object]) -> tf.Tensor:
             inherits = own.get("training") is None and keras_api.takes_training(inner.operation)
             mode = {"training": kwargs.get("training")} if inherits else {}
             return apply(inner, args, {**own, **{k: v for k, v in mode.items() if v is not None}})
@@ -45,8 +52,8 @@ def flattened(model: keras.Model) -> keras.Model:
     return rebuilt(model, apply)
 
 
-def with_noise(model: keras.Model, noise: NoisePlacer, head: Any) -> keras.Model:
-    def apply(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def with_noise(model: keras.Model, noise: NoisePlacer, head: keras.layers.Layer) -> keras.Model:
+    def apply(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
         if node.operation is head:
             args = [noise.after(args[0], BEFORE_HEAD), *args[1:]]
         return noise.after(call_operation(node, args, kwargs), node.operation.name)
@@ -81,7 +88,9 @@ def giving_logits(model: keras.Model, undoes_sigmoid: bool = True) -> keras.Mode
     return model
 
 
-def _can_open(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _can_open(
+    operation: keras.layers.Layer, args: Sequence[object], kwargs: Mapping[str, object]
+) -> bool:
     if not keras_api.is_plain_graph_model(operation) or len(args) != 1:
         return False
     given = {key for key, value in kwargs.items() if value is not None}
@@ -113,8 +122,8 @@ def _ends_in_sigmoid(model: keras.Model) -> bool:
     return bool(operation.type == "Sigmoid")
 
 
-def _logarithm_after(last: Node) -> Any:
-    def apply(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _logarithm_after(last: Node) -> Apply:
+    def apply(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
         outputs = call_operation(node, args, kwargs)
         if node is not last:
             return outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
@@ -44,7 +44,9 @@ class Float16Rounding:
 def in_float16(model: keras.Model, rounding: Float16Rounding) -> keras.Model:
     """Changes the model's layers. Each still computes for itself, whatever its class."""
 
-    def rounded(layer: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+    def rounded(
+        layer: keras.layers.Layer, call: Callable[..., tf.Tensor], *args: object, **kwargs: object
+    ) -> tf.Tensor:
         weights = {id(x) for x in own_weights(layer)} if isinstance(layer, _MULTIPLYING) else ()
         saved = {key: x for key, x in vars(layer).items() if id(x) in weights}
         vars(layer).update({key: rounding(keras_api.tf_variable(x)) for key, x in saved.items()})
@@ -59,7 +61,7 @@ def in_float16(model: keras.Model, rounding: Float16Rounding) -> keras.Model:
     return model
 
 
-def _is_exact(layer: Any) -> bool:
+def _is_exact(layer: keras.layers.Layer) -> bool:
     if type(layer) is layers.Activation:
         return layer.activation in (keras.activations.relu, keras.activations.linear)
     return type(layer) in _EXACT or keras_api.is_graph_model(layer)

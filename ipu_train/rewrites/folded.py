@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api
 from ipu_train.normalization.batch_norm import BatchNormIPU
@@ -50,7 +51,7 @@ def folded(model: keras.Model) -> keras.Model:
             norm_after[id(node)] = following
     merged = {id(norm) for norm in norm_after.values()}
 
-    def apply(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def apply(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
         if id(node) in norm_after:
             return _with_norm(node.operation, norm_after[id(node)].operation, args[0])
         return args[0] if id(node) in merged else call_operation(node, args, kwargs)
@@ -75,7 +76,7 @@ def _is_norm(node: Node) -> bool:
     )
 
 
-def _with_norm(layer: Any, norm: Any, inputs: Any) -> Any:
+def _with_norm(layer: keras.layers.Layer, norm: keras.layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
     if isinstance(norm, BatchNormIPU):
         gamma, beta = norm.scale_and_offset()
     else:

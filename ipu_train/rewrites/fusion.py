@@ -4,7 +4,7 @@ follow it, and a convolution or a max pool with the padding before it."""
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import tensorflow as tf
 
@@ -24,7 +24,13 @@ class FusedNorm(keras.layers.Layer):
     run.
     """
 
-    def __init__(self, norm: Any, add: Any, last: Any, normalize: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        norm: keras.layers.Layer,
+        add: keras.layers.Layer,
+        last: keras.layers.Layer,
+        normalize: Callable[..., tf.Tensor],
+    ) -> None:
         super().__init__(name=norm.name, dtype=norm.dtype_policy)
         self.norm = norm
         self.add = add
@@ -34,7 +40,10 @@ class FusedNorm(keras.layers.Layer):
         self.built = True
 
     def call(
-        self, inputs: Sequence[tf.Tensor], training: Any = None, mask: Any = None
+        self,
+        inputs: Sequence[tf.Tensor],
+        training: bool | None = None,
+        mask: tf.Tensor | None = None,
     ) -> tf.Tensor:
         images, *shortcuts = inputs
         # The symbolic graph need not show a mask, or a shortcut that all images share.
@@ -47,17 +56,17 @@ class FusedNorm(keras.layers.Layer):
         outputs = outputs if self.add is None else self.add([outputs, *shortcuts])
         return outputs if self.last is None else self.last(outputs)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+    def compute_mask(self, inputs: object, mask: object = None) -> None:
         """Where there is one, the layers inside have put it on the output."""
 
-    def compute_output_shape(self, input_shape: Sequence[Any]) -> Any:
+    def compute_output_shape(self, input_shape: Sequence[tf.TensorShape]) -> tf.TensorShape:
         return input_shape[0]
 
 
 class FusedPadding(keras.layers.Layer):
     """Takes the input of `padding`, and gives the output of the `node` that reads it."""
 
-    def __init__(self, padding: Any, node: Node, native: NativeCall) -> None:
+    def __init__(self, padding: keras.layers.Layer, node: Node, native: NativeCall) -> None:
         super().__init__(name=node.operation.name, dtype=node.operation.dtype_policy)
         self.layer = node.operation
         self._run = lambda images: native(images, tf.nest.flatten(padding.padding))
@@ -67,15 +76,15 @@ class FusedPadding(keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return self._run(inputs)
 
-    def compute_output_shape(self, input_shape: Sequence[Any]) -> Any:
+    def compute_output_shape(self, input_shape: tf.TensorShape) -> tf.TensorShape:
         return (input_shape[0], *self._image_shape)
 
 
 def fused(
     model: keras.Model,
-    takes_norm: Callable[[Any], bool],
-    normalize: Callable[..., Any],
-    native_call: Callable[[Any], NativeCall | None],
+    takes_norm: Callable[[keras.layers.Layer], bool],
+    normalize: Callable[..., tf.Tensor],
+    native_call: Callable[[keras.layers.Layer], NativeCall | None],
 ) -> keras.Model:
     """A new model that shares the layers of `model`."""
     nodes = keras_api.graph_nodes(model)
@@ -90,7 +99,7 @@ def fused(
         policy = getattr(reader.operation, "compute_dtype", None)
         return reader if policy == node.operation.compute_dtype else None
 
-    def replace(chain: Sequence[Node], layer: Any, inputs: Any) -> None:
+    def replace(chain: Sequence[Node], layer: keras.layers.Layer, inputs: object) -> None:
         replaced.update(dict.fromkeys(map(id, chain)))
         flat = tf.nest.flatten(inputs)
         replaced[id(chain[-1])] = Node(layer, [inputs], {}, flat, chain[-1].outputs)

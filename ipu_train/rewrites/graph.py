@@ -13,15 +13,15 @@ from ipu_train.compat import Node, keras, keras_api
 Apply = Callable[[Node, Sequence[Any], Mapping[str, Any]], Any]
 
 
-def call_operation(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_operation(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
     return node.operation(*args, **kwargs)
 
 
 def run_nodes(
     nodes: Sequence[Node],
-    inputs: Sequence[Any],
-    values: Sequence[Any],
-    outputs: Sequence[Any],
+    inputs: Sequence[tf.Tensor],
+    values: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
     apply: Apply = call_operation,
 ) -> list[Any]:
     """What `outputs` become when `values` take the place of `inputs`."""
@@ -36,8 +36,8 @@ def run_nodes(
 
 def model_of(
     nodes: Sequence[Node],
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
     name: str,
     apply: Apply = call_operation,
 ) -> keras.Model:

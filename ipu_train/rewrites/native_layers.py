@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Container, Optional, Sequence
+from typing import Callable, Container, Optional, Sequence
 
 import tensorflow as tf
 
@@ -45,7 +45,7 @@ _AS_FAST_ALONE = ("relu", "relu6")
 _WIDEST_AGAINST_BFLOAT16 = 64
 
 
-def activation_of(layer: Any) -> str | None:
+def activation_of(layer: keras.layers.Layer) -> str | None:
     """Its name in `norm_ops.ACTIVATIONS`, if the layer is one of those."""
     if understands(layer, layers.ReLU, _RELU):
         return "relu" if layer.max_value is None else "relu6"
@@ -54,12 +54,12 @@ def activation_of(layer: Any) -> str | None:
     return None
 
 
-def is_plain_convolution(layer: Any) -> bool:
+def is_plain_convolution(layer: keras.layers.Layer) -> bool:
     return understands(layer, layers.Conv2D, _CONVOLUTION) and layer.built
 
 
 def native_call(
-    layer: Any, kernels: NativeKernels, first: Container[int] = ()
+    layer: keras.layers.Layer, kernels: NativeKernels, first: Container[int] = ()
 ) -> NativeCall | None:
     """`first` has the ids of layers before which nothing is trained."""
     if not kernels.takes(layer.compute_dtype) or layer.dtype != "float32":
@@ -85,13 +85,13 @@ def native_call(
     return None
 
 
-def absorbs_padding(layer: Any) -> bool:
+def absorbs_padding(layer: keras.layers.Layer) -> bool:
     """Whether its `native_call`, if it has one, can do the work of a `ZeroPadding2D` before it."""
     kinds = (layers.Conv2D, layers.DepthwiseConv2D, layers.MaxPooling2D)
     return type(layer) in kinds and layer.padding == "valid"
 
 
-def _name_of(function: Any) -> str | None:
+def _name_of(function: object) -> str | None:
     """By identity, since anybody's function may have one of these names."""
     for name, aliases in _FUNCTIONS.items():
         if any(
@@ -101,7 +101,7 @@ def _name_of(function: Any) -> str | None:
     return None
 
 
-def _is_better_in_bfloat16(layer: Any) -> bool:
+def _is_better_in_bfloat16(layer: keras.layers.Layer) -> bool:
     if layer.compute_dtype != "bfloat16" or not has_bfloat16():
         return False
     # Winograd's method saves more than oneDNN gains from bfloat16, even with AMX.
@@ -111,7 +111,10 @@ def _is_better_in_bfloat16(layer: Any) -> bool:
 
 
 def _window(
-    layer: Any, size: Sequence[int], images: tf.Tensor, zeros: Sequence[int] | None = None
+    layer: keras.layers.Layer,
+    size: Sequence[int],
+    images: tf.Tensor,
+    zeros: Sequence[int] | None = None,
 ) -> Window:
     window = Window(size, layer.strides, zeros or (0, 0, 0, 0))
     return window.padded_the_same(images) if layer.padding == "same" else window
@@ -119,9 +122,9 @@ def _window(
 
 def _convolve(
     kernels: NativeKernels,
-    layer: Any,
+    layer: keras.layers.Layer,
     convolve: Callable[..., tf.Tensor],
-    kernel: Callable[[], Any],
+    kernel: Callable[[], tf.Tensor],
     images: tf.Tensor,
     zeros: Sequence[int] | None,
 ) -> tf.Tensor:
@@ -135,7 +138,10 @@ def _convolve(
 
 
 def _max_pool(
-    kernels: NativeKernels, layer: Any, images: tf.Tensor, zeros: Sequence[int] | None
+    kernels: NativeKernels,
+    layer: keras.layers.Layer,
+    images: tf.Tensor,
+    zeros: Sequence[int] | None,
 ) -> tf.Tensor:
     window = _window(layer, layer.pool_size, images, zeros)
     return window_ops.max_pool(kernels, images, window, pads_with_zeros=zeros is not None)

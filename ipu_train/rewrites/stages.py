@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Sequence
+
+import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api
 from ipu_train.errors import UserError, suggestion
@@ -15,11 +17,11 @@ class Stage:
     """Consecutive nodes, and the symbolic tensors that cross their two borders."""
 
     nodes: Sequence[Node]
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+    inputs: Sequence[tf.Tensor]
+    outputs: Sequence[tf.Tensor]
 
     @property
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[keras.layers.Layer]:
         return [node.operation for node in self.nodes]
 
     def as_model(self, name: str) -> keras.Model:
@@ -60,7 +62,7 @@ def without_shared_layers(stages: Sequence[Stage]) -> list[Stage]:
     return joined
 
 
-def crossing_tensors(model: keras.Model, nodes: Sequence[Node]) -> list[list[Any]]:
+def crossing_tensors(model: keras.Model, nodes: Sequence[Node]) -> list[list[tf.Tensor]]:
     """The tensors that are made before each node and still needed, and then the outputs."""
     last_read = {id(x): index for index, node in enumerate(nodes) for x in node.inputs}
     last_read.update({id(x): len(nodes) for x in model.outputs})

@@ -6,20 +6,22 @@ import functools
 import inspect
 from typing import Any, Callable, Mapping
 
+import tensorflow as tf
+
 from ipu_train.compat import keras
 
 Check = Callable[[Any], bool]
 
 
-def anything(_: Any) -> bool:
+def anything(_: object) -> bool:
     return True
 
 
-def is_off(value: Any) -> bool:
+def is_off(value: object) -> bool:
     return not value
 
 
-def equals(*allowed: Any) -> Check:
+def equals(*allowed: object) -> Check:
     return lambda value: (tuple(value) if isinstance(value, list) else value) in allowed
 
 
@@ -60,7 +62,7 @@ def normalizes_last_axis(layer: keras.layers.Layer) -> bool:
     return list(layer.input_spec.axes) in ([-1], [layer.input_spec.ndim - 1])
 
 
-def override_call(layer: Any, replacement: Callable[..., Any]) -> None:
+def override_call(layer: keras.layers.Layer, replacement: Callable[..., tf.Tensor]) -> None:
     """From now on the layer runs `replacement(call, *args, **kwargs)`, given its former `call`.
 
     It keeps its class and weights, so this reaches into subclassed models too.
@@ -68,7 +70,7 @@ def override_call(layer: Any, replacement: Callable[..., Any]) -> None:
     call = layer.call
 
     @functools.wraps(call)
-    def overridden(*args: Any, **kwargs: Any) -> Any:
+    def overridden(*args: object, **kwargs: object) -> tf.Tensor:
         return replacement(call, *args, **kwargs)
 
     overridden.__signature__ = inspect.signature(call)  # type: ignore[attr-defined]

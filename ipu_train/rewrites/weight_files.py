@@ -28,7 +28,7 @@ def exchange_files_with_stock(model: keras.Model) -> None:
         override(model, "load_weights", _load)
 
 
-def _save(model: Any, save: Any, args: Any, kwargs: Any) -> Any:
+def _save(model: keras.Model, save: Any, args: Any, kwargs: Any) -> Any:
     path = _path_in(args, kwargs)
     with (
         _in_stock_order(model) if keras_api.saves_older_h5(path, kwargs) else contextlib.ExitStack()
@@ -39,7 +39,7 @@ def _save(model: Any, save: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _load(model: Any, load: Any, args: Any, kwargs: Any) -> Any:
+def _load(model: keras.Model, load: Any, args: Any, kwargs: Any) -> Any:
     path = _path_in(args, kwargs)
     if not (os.path.isfile(path) and h5py.is_hdf5(path)):
         return load(*args, **kwargs)

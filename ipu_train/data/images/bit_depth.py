@@ -10,7 +10,7 @@ import re
 from typing import IO, Any, Callable
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageFile, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 _16_BIT_COLOUR = re.compile(r"((?:RGB[AX]?|[RGBA]);16)([BLN])")
@@ -121,7 +121,7 @@ def _grey_values(image: Image.Image, bits: int, is_signed: bool) -> np.ndarray:
     return values
 
 
-def _correct_tiles(image: Any) -> None:
+def _correct_tiles(image: ImageFile.ImageFile) -> None:
     if image.format == "TIFF":
         _correct_tiff(image)
     elif image.format == "PPM" and _ppm_white(image) > 255:
@@ -153,15 +153,15 @@ def _obeys_raw_modes(image: Any) -> bool:
     return not (image.format == "TIFF" and image.use_load_libtiff and _is_planar(image.tag_v2))
 
 
-def _is_planar(tags: Any) -> bool:
+def _is_planar(tags: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
     return tags.get(Tag.PlanarConfiguration) == 2
 
 
-def _tiff_sample(tags: Any) -> tuple[int, int]:
+def _tiff_sample(tags: TiffImagePlugin.ImageFileDirectory_v2) -> tuple[int, int]:
     return max(tags.get(Tag.BitsPerSample, (1,))), max(tags.get(Tag.SampleFormat, (1,)))
 
 
-def _described(tags: Any) -> str:
+def _described(tags: TiffImagePlugin.ImageFileDirectory_v2) -> str:
     (bits, kind), count = _tiff_sample(tags), tags.get(Tag.SamplesPerPixel, 1)
     numbers = {_SIGNED: "signed integers", _FLOAT: "floats"}.get(kind, "unsigned integers")
     is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
@@ -188,6 +188,6 @@ def _set_raw_modes(image: Any, changed: Callable[[str], str]) -> None:
     ]
 
 
-def _like(tile: Any, *fields: Any) -> Any:
+def _like(tile: Any, *fields: object) -> Any:
     """A tile is a plain tuple in Pillow 10, and a named one since."""
     return getattr(tile, "_make", tuple)(fields)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 from ipu_train.data.inventory.settings import FolderSettings
 from ipu_train.data.splits import ImageData
@@ -48,7 +48,7 @@ class Source:
     sizes: tuple[int, int]
     pixel_norm: str
     centre_share: float | None = None
-    augmentation: Mapping[str, Any] = field(default_factory=dict)
+    augmentation: Mapping[str, object] = field(default_factory=dict)
     reads_folders: bool = False
     image_fit: str = "squeeze"
 
