@@ -20,7 +20,7 @@ READY_TO_TEST := $(VENV)/.requirements-dev
 POPLAR_READY := $(POPLAR_VENV)/.requirements
 endif
 
-.PHONY: train test test-poplar lint benchmark sdk-packages
+.PHONY: train test test-poplar test-ipu doctor lint benchmark sdk-packages
 
 train: $(READY)
 	$(RUN) train.py $(ARGS)
@@ -31,8 +31,14 @@ test: $(READY_TO_TEST)
 test-poplar: $(POPLAR_READY)
 	$(RUN_POPLAR) -m pytest -p xdist -n 2 --dist worksteal $(ARGS)
 
+test-ipu: $(POPLAR_READY)
+	$(RUN_POPLAR) -m pytest -m ipu $(ARGS)
+
+doctor: $(READY)
+	$(RUN) train.py doctor $(ARGS)
+
 # The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
-test test-poplar: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+test test-poplar test-ipu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 
 lint: $(VENV)/.requirements-dev
 	$(VENV)/bin/ruff check .

@@ -1,10 +1,14 @@
 import contextlib
 import gc
+import importlib.util
+import math
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
+from ipu_train.runtime.host import software_versions
 from ipu_train.runtime.onednn import choose_kernels
 from tests.imports import on_import
 
@@ -12,31 +16,61 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Runs in this process are compared bit for bit with runs of the command.
 choose_kernels()
 
+_IPUS = pytest.StashKey()
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
         choices=("double", "ipu", "ipu-model"),
-        default="double",
-        help="What the IPU tests run on: the SDK's double, or the real SDK.",
+        default="ipu" if _has_sdk() else "double",
+        help="What the IPU tests run on: IPUs where the SDK is installed, or else its double.",
     )
     parser.addoption("--slow", action="store_true", help="Also run the slower tests.")
 
 
+def _has_sdk():
+    return (
+        Path(importlib.util.find_spec("tensorflow").origin)
+        .parent.joinpath("python", "ipu")
+        .is_dir()
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    config.addinivalue_line(
+        "markers", "ipu: uses an IPU, as each test with the fixture device does"
+    )
     device = config.getoption("--device")
     if device == "ipu-model":
         os.environ["TF_POPLAR_FLAGS"] = "--use_ipu_model"
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
     importers = ("tensorflow", "keras", "tests.ipu_double")
-    stack.enter_context(on_import(importers, lambda: _set_up_tensorflow(device)))
-    if device != "double":
-        try:
-            from tensorflow.python import ipu  # noqa: F401
-        except ImportError:
-            raise pytest.UsageError(f"--device {device} needs the Poplar SDK.") from None
+    if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
+        stack.enter_context(on_import(importers, lambda: _set_up_tensorflow(device)))
+    if device == "double":
+        return
+    try:
+        from ipu_train.runtime.ipu.config import count_ipus
+    except ImportError:
+        raise pytest.UsageError(f"--device {device} needs the Poplar SDK.") from None
+    # The IPU Model has as many as a pipeline asks for.
+    config.stash[_IPUS] = count_ipus() if device == "ipu" else math.inf
+    config.option.markexpr = config.option.markexpr or "ipu"
+    # Workers of xdist would compete for the IPUs.
+    config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+
+
+def pytest_report_header(config):
+    device = config.getoption("--device")
+    names = {"double": "the SDK's double, on the CPU", "ipu-model": "the IPU Model"}
+    return [
+        *software_versions(),
+        f"IPU tests: {names.get(device) or f'{config.stash[_IPUS]} IPU(s)'}",
+    ]
 
 
 def _set_up_tensorflow(device):
@@ -50,7 +84,11 @@ def _set_up_tensorflow(device):
         ipu_double.install()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "_ipus" in item.fixturenames:
+            item.add_marker("ipu")
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[x for x in items if "slow" in x.keywords])
         items[:] = [x for x in items if "slow" not in x.keywords]
@@ -86,17 +124,42 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def device(request):
+def device(request, _ipus):
+    """The value of `--device` for a run on IPUs."""
     chosen = request.config.getoption("--device")
-    if chosen == "double":
-        request.getfixturevalue("machine")
     return "ipu" if chosen == "double" else chosen
+
+
+@pytest.fixture
+def _ipus(request, monkeypatch):
+    """Skips the test at the moment when it asks for more IPUs than there are."""
+    if request.config.getoption("--device") == "double":
+        request.getfixturevalue("machine")
+        return
+    from tensorflow.python.ipu.config import IPUConfig
+
+    configure, present = IPUConfig.configure_ipu_system, request.config.stash[_IPUS]
+    if not present:
+        pytest.skip("no IPU is attached")
+
+    def configure_or_skip(config, *args, **kwargs):
+        count = config.auto_select_ipus
+        count = count if isinstance(count, int) else sum(count)
+        if count > present:
+            pytest.skip(f"needs {count} IPUs, and there are {present}")
+        return configure(config, *args, **kwargs)
+
+    monkeypatch.setattr(IPUConfig, "configure_ipu_system", configure_or_skip)
+    # Counting them asks for too many on purpose.
+    monkeypatch.setattr("ipu_train.runtime.ipu.config.count_ipus", lambda: present)
 
 
 @pytest.fixture
 def machine(request):
     if request.config.getoption("--device") != "double":
         pytest.skip("reads the double's records")
+    if sys.version_info >= (3, 9):
+        pytest.skip("Poplar stack only")
     from tests.ipu_double import machine
 
     machine.reset()

@@ -17,7 +17,8 @@ ipu-train [train] [--config NAME_OR_FILE] [--OPTION VALUE ...]
        ipu-train inspect PATH [--OPTION VALUE ...]
        ipu-train evaluate RUN_DIR [--OPTION VALUE ...]
        ipu-train predict RUN_DIR IMAGE_OR_FOLDER ...
-       ipu-train export RUN_DIR --output PATH"""
+       ipu-train export RUN_DIR --output PATH
+       ipu-train doctor [--device NAME]"""
 _DESCRIPTION = """\
 Trains an image classifier by a recipe. Flags override the recipe's options. Results go to
 runs/RECIPE, and the same command resumes a run that was stopped. Each command has a --help."""

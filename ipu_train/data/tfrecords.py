@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import os
 import struct
 from pathlib import Path
 from typing import Sequence
@@ -23,14 +24,17 @@ class ImageNetShards(Split):
     """Reads records by offset, so that the order is a true shuffle and a run resumes anywhere."""
 
     def __init__(self, paths: Sequence[Path], num_classes: int) -> None:
-        self._paths = paths
         self._num_classes = num_classes
         checksums = array.array("Q")
-        self._offsets = [_record_offsets(path, checksums) for path in paths]
+        offsets = [np.array(_record_offsets(path, checksums)[:-1]) for path in paths]
         self.contents = Contents.of(checksums, checksums, [UNREAD_LABEL] * len(checksums))
-        self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
-        self.size = int(self._firsts[-1])
-        for path, first in zip(paths, self._firsts):
+        self.size = len(checksums)
+        counts = [len(x) for x in offsets]
+        with tf.device("CPU:0"):
+            self._paths = tf.constant([os.fsencode(path) for path in paths], tf.string)
+            self._shards = tf.constant(np.repeat(np.arange(len(paths)), counts))
+            self._offsets = tf.constant(np.concatenate([np.zeros(0, np.int64), *offsets]))
+        for path, first in zip(paths, np.cumsum([0, *counts])):
             try:
                 self.decode(tf.constant(first))
             except tf.errors.OpError:
@@ -40,21 +44,32 @@ class ImageNetShards(Split):
                 ) from None
 
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        record = tf.ensure_shape(tf.numpy_function(self._read, [index], tf.string), [])
+        path = tf.gather(self._paths, tf.gather(self._shards, index))
+        record = _record_at(path, tf.gather(self._offsets, index))
         picture, label = _parse(record, "image/encoded", "image/class/label", channels=3)
         in_range = (label >= 1) & (label <= self._num_classes)
         check = tf.debugging.Assert(in_range, ["image/class/label counts from 1, but is", label])
         with tf.control_dependencies([check]):
             return picture, label - 1
 
-    def _read(self, index: np.ndarray) -> np.ndarray:
-        shard = int(np.searchsorted(self._firsts, index, "right")) - 1
-        position = int(index - self._firsts[shard])
-        start, end = self._offsets[shard][position : position + 2]
-        with self._paths[shard].open("rb") as file:
-            file.seek(start + _HEADER.size)
-            # As an object, since NumPy's own strings lose trailing zero bytes.
-            return np.array(file.read(end - start - _HEADER.size - _FOOTER_BYTES), object)
+
+def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    """Read by TensorFlow, so that the threads do not wait for Python's lock."""
+    if not hasattr(tf.raw_ops, "TFRecordDatasetV2"):  # TensorFlow 2.6 cannot start at an offset.
+        return tf.ensure_shape(tf.numpy_function(_read_in_python, [path, offset], tf.string), [])
+    records = tf.raw_ops.TFRecordDatasetV2(
+        filenames=path, compression_type="", buffer_size=0, byte_offsets=offset
+    )
+    dataset = tf.data.experimental.from_variant(records, tf.TensorSpec([], tf.string))
+    return dataset.take(1).get_single_element()
+
+
+def _read_in_python(path: np.ndarray | bytes, offset: int) -> np.ndarray:
+    with open(np.asarray(path).item(), "rb") as file:
+        file.seek(offset)
+        length, _ = _HEADER.unpack(file.read(_HEADER.size))
+        # As an object, since NumPy's own strings lose trailing zero bytes.
+        return np.array(file.read(length), object)
 
 
 def find_tfds(root: Path, name: str) -> list[list[Path]] | None:

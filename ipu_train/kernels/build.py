@@ -13,9 +13,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ipu_train.cpu import cpu_flags
 from ipu_train.errors import RunError
@@ -29,6 +30,8 @@ _FLAGS_BY_DTYPE = {"float32": (), "bfloat16": ("-DBFLOAT16",)}
 _NO_EXPORTS = "{ local: *; };"
 _C_API = "tensorflow/c/kernels.h"
 _FRAMEWORK = "libtensorflow_framework.so.2"
+
+_cache_is_read_only = threading.Event()
 
 
 class BuildError(Exception):
@@ -51,6 +54,16 @@ def in_background(dtype: str) -> Future[Path]:
     return ThreadPoolExecutor(1).submit(library, dtype)
 
 
+@contextlib.contextmanager
+def leaving_the_cache_alone() -> Iterator[None]:
+    """Kernels that the cache lacks are compiled into a temporary folder."""
+    _cache_is_read_only.set()
+    try:
+        yield
+    finally:
+        _cache_is_read_only.clear()
+
+
 def library(dtype: str = "float32", extra_flags: Sequence[str] = ()) -> Path:
     """The compiled kernels for activations of this type, from the cache if they are there."""
     compiler, headers = _compiler(), _tensorflow_headers()
@@ -64,7 +77,8 @@ def library(dtype: str = "float32", extra_flags: Sequence[str] = ()) -> Path:
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.so"
     with contextlib.suppress(RunError, RuntimeError):  # No home, or none that we may write to.
-        return _compiled(compiler, flags, cache_folder() / name)
+        if not _cache_is_read_only.is_set() or _is_whole(cache_folder() / name):
+            return _compiled(compiler, flags, cache_folder() / name)
     try:
         scratch = tempfile.mkdtemp()
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)

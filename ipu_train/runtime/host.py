@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
+import platform
 import shlex
 import sys
+from importlib import metadata
+from pathlib import Path
 
+from ipu_train import __version__
 from ipu_train.config.recipes import Given, Overrides
 from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import build
+from ipu_train.lazy import tf
 from ipu_train.logs import silenced_stderr
 from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
 from ipu_train.runtime.settings import RuntimeSettings
+
+
+def software_versions() -> list[str]:
+    """Lines for a bug report. Graphcore's wheels carry the SDK's version in their own."""
+    packages = []
+    for name in ("tensorflow", "tensorflow-cpu", "keras", "ipu-tensorflow-addons", "numpy"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            packages.append(f"{name} {metadata.version(name)}")
+    sdk = Path(os.environ.get("POPLAR_SDK_ENABLED", "")).name or "not enabled"
+    return [
+        f"ipu-train {__version__}, Python {platform.python_version()}, {platform.platform()}",
+        ", ".join(packages),
+        f"Poplar SDK: {sdk}",
+    ]
 
 
 def poprun_options() -> Overrides:
@@ -37,6 +57,8 @@ def start_tensorflow(
         choose_kernels(trained)
     # Otherwise a lane hands each oneDNN kernel to another thread, and waits for it.
     os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
+    # Otherwise the first op takes all of every GPU's memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if settings is not None:
         _add_poplar_flags(settings, synthetic_data)
         if settings.device in ("auto", "cpu") and build.wanted(settings.cpu_kernels):
@@ -45,8 +67,16 @@ def start_tensorflow(
                 build.in_background("bfloat16")
         if settings.deterministic:
             os.environ["TF_DETERMINISTIC_OPS"] = "1"
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0" or "tensorflow" in sys.modules:
-        return
+    if (
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+        and "tensorflow" not in sys.modules
+    ):
+        _import_quietly()
+    # From Ampere on, a GPU would multiply float32 with 10 bits of mantissa.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+
+
+def _import_quietly() -> None:
     # Some lines are written before that setting is read, straight to the file descriptor.
     with silenced_stderr():
         # Loading makes a million objects, all of which stay: searching them for garbage takes

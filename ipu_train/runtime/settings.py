@@ -196,6 +196,13 @@ class RuntimeSettings:
     deterministic: bool = option(
         False, boolean, "Use only deterministic kernels on a GPU or IPU.", may_change=True
     )
+    xla: str = option(
+        "auto",
+        Choice("auto", "on", "off", synonyms={"true": "on", "false": "off"}),
+        "Whether XLA compiles the training step on a GPU. auto does without it where the model "
+        "draws random numbers or does not compile. deterministic and recomputation turn it off.",
+        may_change=True,
+    )
     cpu_kernels: str = option(
         "auto",
         Choice("auto", "native", "tensorflow"),

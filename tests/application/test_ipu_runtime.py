@@ -176,7 +176,7 @@ def test_the_options_reach_the_sdk(cli, machine):
         **dict.fromkeys(("half_partials", "stable_norm", "conv_dithering", "fp_exceptions"), True),
         accelerator_side_reduction=True,
     )
-    (training, validation), (model,) = machine.configs, machine.fitted
+    (_, training, validation), (model,) = machine.configs, machine.fitted
     expected = {
         "auto_select_ipus": [2],
         "allow_recompute": True,

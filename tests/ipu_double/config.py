@@ -89,6 +89,7 @@ class Machine:
     """What is attached, how it was launched, and a record of what ran."""
 
     attached_ipus: int = 64
+    busy: bool = False
     poprun: "tuple[int, int] | None" = None  # Replicas, and IPUs per replica.
     instances: Instances = field(default_factory=Instances)
     programs: list = field(default_factory=list)  # The nodes of each compiled function.
@@ -156,6 +157,8 @@ class IPUConfig(_Category):
                 raise tf.errors.InvalidArgumentError(None, None, "no devices were found")
             if count > machine.attached_ipus or count & (count - 1):
                 raise tf.errors.FailedPreconditionError(None, None, f"No device has {count} IPUs.")
+            if machine.busy and values["device_connection.type"] is DeviceConnectionType.ALWAYS:
+                raise tf.errors.InternalError(None, None, "Could not find an available device.")
         machine.configs.append(copy.deepcopy(values))
 
 

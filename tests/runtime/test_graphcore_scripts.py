@@ -50,7 +50,6 @@ def test_poprun_sets_the_replicas_and_the_global_batch_stays(cli, monkeypatch):
     assert launched["global-batch-size"] == alone["global-batch-size"]
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 9), reason="Poplar stack only")
 def test_every_checkpoint_is_scored_in_every_log_though_the_run_was_stopped(
     cli, device, monkeypatch
 ):

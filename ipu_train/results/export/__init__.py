@@ -5,6 +5,7 @@ Each format is a file with `SUFFIX`, which is empty for a folder, and `write(req
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -42,7 +43,9 @@ def export(request: Request) -> None:
             # Converting may take minutes, and a kill in that time is to leave nothing here.
             with tempfile.TemporaryDirectory(prefix="ipu-train-export-") as scratch:
                 written = Path(scratch, f"model{chosen.SUFFIX}")
-                chosen.write(request, written)
+                # A GPU would put its own layouts and kernels into the export and its check.
+                with contextlib.nullcontext() if request.runtime.on_ipu else tf.device("CPU:0"):
+                    chosen.write(request, written)
                 _refuse_existing(output, chosen)
                 _move(written, target)
     except tf.errors.OpError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from typing import Any, Sequence
@@ -9,12 +10,14 @@ from typing import Any, Sequence
 import tensorflow as tf
 from tensorflow.python import ipu
 
-from ipu_train.errors import UserError
+from ipu_train.errors import RunError, UserError
+from ipu_train.runtime.failures import BUSY, BUSY_ADVICE
 from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
 _DEEPEST_INFEED = 255
+_MOST_IPUS = 256
 
 
 class NoIpuError(UserError):
@@ -72,8 +75,17 @@ def make_config(settings: RuntimeSettings, training: bool) -> Any:
     return config
 
 
-def attach(config: Any, settings: RuntimeSettings, replicas: int, ipus_per_replica: int) -> None:
-    """Selects the IPUs and configures them, through PopDist under `poprun`."""
+def attach(
+    config: Any,
+    settings: RuntimeSettings,
+    replicas: int,
+    ipus_per_replica: int,
+    announces: bool = False,
+) -> None:
+    """Selects the IPUs and configures them, through PopDist under `poprun`.
+
+    If it `announces`, the log says when they are busy.
+    """
     count = replicas * ipus_per_replica
     if settings.poplar.compile_only and not settings.poplar.executable_cache_path:
         raise UserError("compile-only needs executable-cache-path, to keep what it compiles.")
@@ -97,6 +109,8 @@ def attach(config: Any, settings: RuntimeSettings, replicas: int, ipus_per_repli
     else:
         config.auto_select_ipus = count
     try:
+        if announces and config.device_connection.type is ipu.config.DeviceConnectionType.ON_DEMAND:
+            _announce_waiting(config, count)
         # TensorFlow lists IPUs even where there are none, so this is the only test for them.
         config.configure_ipu_system()
     except tf.errors.InvalidArgumentError as error:
@@ -105,10 +119,43 @@ def attach(config: Any, settings: RuntimeSettings, replicas: int, ipus_per_repli
             "ipu-model or cpu."
         ) from None
     except tf.errors.OpError as error:
+        if BUSY in error.message:
+            raise RunError(f"No {count} IPU(s) are free. {BUSY_ADVICE}") from None
         raise UserError(
             f"Cannot get {count} IPU(s): {error.message.strip()} Lower num-replicas; the global "
             "batch can stay."
         ) from None
+
+
+def _announce_waiting(config: Any, count: int) -> None:
+    """The SDK waits for busy IPUs in silence. Only an attempt to take them tells of it."""
+    connection, kinds = config.device_connection, ipu.config.DeviceConnectionType
+    connection.type = kinds.ALWAYS
+    try:
+        config.configure_ipu_system()
+    except tf.errors.InternalError as error:
+        if BUSY not in error.message:
+            raise
+        log.warning(
+            "No %d IPU(s) are free; gc-monitor shows who has them. The run compiles, and then "
+            "waits for them for up to an hour. --on-demand false stops at once.",
+            count,
+        )
+    finally:
+        connection.type = kinds.ON_DEMAND
+
+
+def count_ipus() -> int:
+    """The most IPUs that one run can have here, whether or not they are free. It takes none."""
+    count = 0
+    with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError):
+        while count < _MOST_IPUS:
+            config = ipu.config.IPUConfig()
+            config.device_connection.type = ipu.config.DeviceConnectionType.ON_DEMAND
+            config.auto_select_ipus = more = 2 * count or 1
+            config.configure_ipu_system()
+            count = more
+    return count
 
 
 def attach_for_compiling(settings: RuntimeSettings) -> None:

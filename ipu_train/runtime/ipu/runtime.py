@@ -38,9 +38,8 @@ class IpuRuntime(Runtime):
         cluster = _join_popdist(settings) if distributed else Cluster()
         _validation_layout(settings, distributed)  # A mistake is refused before any waiting.
         config = ipu_config.make_config(settings, training=True)
-        ipu_config.attach(
-            config, settings, settings.batch.num_replicas, settings.pipeline.ipus_per_replica
-        )
+        replicas, ipus = settings.batch.num_replicas, settings.pipeline.ipus_per_replica
+        ipu_config.attach(config, settings, replicas, ipus, announces=True)
         if distributed:
             from tensorflow.python.ipu.distributed.popdist_strategy import PopDistStrategy
 
@@ -97,6 +96,7 @@ class IpuRuntime(Runtime):
 
         with self.strategy.scope():
             self._set_training_options()
+            log.info("Compiling for the IPUs, which can take many minutes.")
             # One counts per replica, the other over this instance's replicas.
             self.model.compile(self.optimizer, loss, steps_per_execution=report_period * count)
             self.model.fit(

@@ -13,19 +13,22 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.config.option import options_of, values_of
 from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.kernels.binding import NativeKernels, open_kernels
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
+from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_kernels
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.runtime import objective
 from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
+from ipu_train.runtime.failures import gist
+from ipu_train.runtime.portable import xla
 from ipu_train.runtime.portable.forward import Forward
 from ipu_train.runtime.portable.inference import Inference
 from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
@@ -33,6 +36,8 @@ from ipu_train.runtime.portable.layout import Layout, plan_layout
 from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
+
+_UPDATES_PER_GPU_REPORT = 16
 
 
 class PortableRuntime(Runtime):
@@ -48,15 +53,16 @@ class PortableRuntime(Runtime):
                 busy = layout.lanes * local_replicas >= cores
                 tf.config.threading.set_intra_op_parallelism_threads(1 if busy else cores)
                 tf.config.threading.set_inter_op_parallelism_threads(max(cores, 2))
+        # TensorFlow 2.6 has only the variable that `start_tensorflow` sets, and reads it once.
+        if on_gpu and settings.deterministic:
+            getattr(tf.config.experimental, "enable_op_determinism", lambda: None)()
         strategy, cluster = tf.distribute.get_strategy(), Cluster()
         if workers > 1:
             log.info("Waiting for all %d workers of TF_CONFIG.", workers)
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
             cluster = cluster_of(strategy)
         elif local_replicas > 1:
-            devices = [f"{kind}:{index}" for index in range(local_replicas)]
-            reduction = None if on_gpu else tf.distribute.ReductionToOneDevice()
-            strategy = tf.distribute.MirroredStrategy(devices, reduction)
+            strategy = _mirrored(kind, local_replicas)
         return Devices(cls, settings, strategy, cluster)
 
     def __init__(
@@ -72,10 +78,15 @@ class PortableRuntime(Runtime):
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
     ) -> None:
-        take_update = self._compile_update(stream, updates)
-        for update in updates:
-            if not listener(Progress(update + 1, *take_update().numpy().tolist())):
-                return
+        # Each report makes a GPU wait for the host.
+        period = _UPDATES_PER_GPU_REPORT if self._on_gpu else 1
+        unreported = []
+        for update, metrics in zip(updates, self._updates(stream, updates)):
+            unreported.append(metrics)
+            if (update + 1) % period == 0 or (update + 1) % report_period == 0:
+                means, unreported = np.array(unreported, np.float64).mean(axis=0), []
+                if not listener(Progress(update + 1, *means.tolist())):
+                    return
 
     def infer(
         self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
@@ -129,6 +140,10 @@ class PortableRuntime(Runtime):
     def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
         self._log_emulation()
         model = deferred_classifier(architecture, policy=self._policy(), **kwargs)
+        if self._on_gpu and self.settings.deterministic:
+            # The fused kernel has no deterministic gradient for a norm in inference mode.
+            for norm in (x for x in all_layers(model) if isinstance(x, BatchNormIPU)):
+                norm.fused = False
         if self._kernels and uses_kernels(model, self._kernels):
             log.info("Using the native CPU kernels.")
         elif self._kernels:
@@ -141,31 +156,60 @@ class PortableRuntime(Runtime):
     def _weight_rounding(self) -> str:
         return "nearest" if self.settings.numerics.stochastic_rounding == "OFF" else "stochastic"
 
-    def _compile_update(self, stream: TrainingStream, updates: range) -> Callable[[], tf.Tensor]:
+    def _updates(self, stream: TrainingStream, updates: range) -> Iterator[tf.Tensor]:
+        """Takes an update for each set of metrics that it yields."""
+        choice = xla.choice_for(self.settings)
+        take_update = self._compile_update(stream, updates, choice)
+        try:
+            metrics = take_update()
+        except xla.FAILURES as error:
+            if choice != "auto":
+                raise
+            log.info("XLA is off, since the first update failed with it: %s", gist(error))
+            take_update = self._compile_update(stream, updates, "off")
+            metrics = take_update()
+        while True:
+            yield metrics
+            metrics = take_update()
+
+    def _compile_update(
+        self, stream: TrainingStream, updates: range, use_xla: str
+    ) -> Callable[[], tf.Tensor]:
         layout, batch = self.layout, self.layout.batch
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
         variables, forward = self.model.trainable_variables, self._forward
         packing = Packing([[1 + len(objective.METRICS)], *(v.shape for v in variables)])
+
+        def lane(replica: int, index: int) -> tuple[tf.data.Iterator, int]:
+            slots = layout.slots(first_replica + replica, index)
+            batches = stream.numbered(batch.micro_batch_size, slots, updates)
+            if self._on_gpu:
+                batches = batches.apply(tf.data.experimental.prefetch_to_device(_gpu(replica), 2))
+            return iter(batches), len(slots)
+
         lanes_by_replica = [
-            [
-                (iter(stream.numbered(batch.micro_batch_size, slots, updates)), len(slots))
-                for slots in (layout.slots(replica, lane) for lane in range(layout.lanes))
-            ]
-            for replica in range(first_replica, first_replica + local_replicas)
+            [lane(replica, index) for index in range(layout.lanes)]
+            for replica in range(local_replicas)
         ]
+
+        def apply(*gradients: tf.Tensor) -> None:
+            self.optimizer.apply_gradients(zip(gradients, variables))
 
         def replica_update() -> tf.Tensor:
             replica = tf.get_static_value(
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
-            step = self._compile_micro_step(forward, variables, packing)
+            own, step = lanes_by_replica[replica % local_replicas], self._step(variables, packing)
             with forward.with_fixed_weights():
-                lanes = [run_lane(step, *x) for x in lanes_by_replica[replica % local_replicas]]
+                step = xla.compiled(step, use_xla, own[0][0].element_spec)
+                lanes = [run_lane(step, *x) for x in own]
             share = 1 / batch.gradient_accumulation_count
             means = [tf.add_n(list(totals)) * share for totals in zip(*lanes)]
             metrics, *gradients = packing.unpack(means)
-            self.optimizer.apply_gradients(zip(gradients, variables))
+            # Replicas exchange their gradients inside the update, where XLA cannot follow.
+            in_xla = use_xla != "off" and batch.num_replicas == 1
+            (xla.compiled(apply, use_xla, gradients) if in_xla else apply)(*gradients)
             return metrics
 
         @tf.function(autograph=False)
@@ -174,18 +218,13 @@ class PortableRuntime(Runtime):
 
         return take_update
 
-    def _compile_micro_step(
-        self, forward: Forward, variables: Sequence[Any], packing: Packing
-    ) -> Step:
+    def _step(self, variables: Sequence[Any], packing: Packing) -> Step:
+        """From a micro-batch to its metrics and gradients."""
         settings, replicas = self.settings, self.layout.batch.num_replicas
 
-        # XLA is a cliff on a CPU, and would merge recomputed activations with the first ones.
-        @tf.function(
-            autograph=False, jit_compile=self._on_gpu and not settings.pipeline.recomputation
-        )
         def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
-                logits, own_losses = forward(images, key=number)
+                logits, own_losses = self._forward(images, key=number)
                 losses = objective.example_losses(settings.loss, labels, logits, self.class_sizes)
                 loss = tf.reduce_mean(losses)
                 loss = sum(own_losses, loss)
@@ -231,10 +270,21 @@ class PortableRuntime(Runtime):
             log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
 
 
+@functools.lru_cache(maxsize=None)
+def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
+    """One for all runs of a process, since the collective keys of two strategies can clash."""
+    reduction = None if kind == "GPU" else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(count)], reduction)
+
+
 def _layout_and_cores(settings: RuntimeSettings) -> tuple[Layout, int]:
     kind = settings.device.upper()
     cores = 1 if kind == "GPU" else usable_cores()
     return plan_layout(settings.batch, configured_workers(), _count_devices(kind), cores), cores
+
+
+def _gpu(index: int) -> str:
+    return f"/device:GPU:{index}"
 
 
 def _count_devices(kind: str) -> int:
