@@ -106,7 +106,9 @@ def test_a_model_that_xla_cannot_compile_trains_without_it(cli, gpu):
 
 
 def test_determinism_uses_no_op_that_lacks_it(cli, gpu):
-    cli.train(device="gpu", deterministic=True, model_name="models.py:frozen", xla="on", num_epochs=1)
+    cli.train(
+        device="gpu", deterministic=True, model_name="models.py:frozen", xla="on", num_epochs=1
+    )
     gpu.determinism.assert_called_once()
     ops = {op.type for op in gpu.functions["step"].graph.get_operations()}
     assert (in_xla(gpu), "MaxPoolGrad" in ops, "FusedBatchNormGradV3" in ops) == (
