@@ -1,0 +1,127 @@
+num-epochs: 2
+fit-batch: false
+weight-updates-per-epoch: 3
+training: true
+seed: 7
+dataset: folder
+dataset-path: run/images
+labels: null
+label-column: null
+group-column: null
+split-column: null
+encoding: null
+folder-layout: auto
+validation-path: null
+synthetic-data: null
+image-size: 4
+image-fit: squeeze
+shuffle: true
+validation-share: 0.2
+skip-unreadable: false
+pixel-range: null
+pipeline-num-parallel: null
+random-crop: false
+min-crop-area: 0.05
+crop-padding: 0
+crop-fill: black
+flip: false
+alternate-flips: false
+auto-augment: none
+random-erasing: 0.0
+mixup: 0.0
+cutmix: 0.0
+model-name: toy_model_bn
+spiking-params: null
+hf-params: null
+norm-layer:
+  name: custom_batch_norm
+  momentum: 0.97
+pixel-norm: imagenet
+recalibrate-batches: 0
+init-from: null
+fit-head: false
+freeze-backbone: false
+freeze-batch-norm: false
+layer-decay: 1.0
+noise-injector: null
+noise-multiplier: null
+optimizer: sgd
+optimizer-params:
+  momentum: 0.9
+  nesterov: true
+l2-regularization: 0.0005
+weight-decay: 0.0
+clip-norm: 0.0
+weight-ema: 0.0
+l1l2-avg: null
+learning-rate: 0.03
+lr-schedule: const
+lr-schedule-params:
+  initial_learning_rate: 0.0001
+lr-warmup-params:
+  warmup_mode: shift
+  warmup_epochs: 1.0
+lr-staircase: false
+validation: true
+tta: false
+patience: null
+target-accuracy: 0.759
+sweep: false
+mlperf-logging: false
+checkpoint-input-dir: null
+logs-per-epoch: 1.0
+ckpts-per-epoch: 1.0
+first-ckpt-epoch: 0.0
+checkpoint-output-dir: null
+ckpt-all-instances: false
+clean-dir: false
+profile: false
+tensorboard: false
+wandb: false
+wandb-run-name: null
+wandb-tags: []
+device: cpu
+deterministic: false
+cpu-kernels: auto
+micro-batch-size: 4
+num-replicas: 1
+gradient-accumulation-count: 4
+global-batch-size: 16
+dbn-replica-group-size: 1
+validation-micro-batch-size: null
+precision: '32.32'
+loss-scaling: 0.0
+auto-loss-scaling: false
+stochastic-rounding: 'ON'
+nanoo: false
+fp-exceptions: false
+label-smoothing: 0.1
+class-balance: none
+confidence-penalty: 0.0
+pipeline-splits: []
+pipeline-stages: null
+device-mapping: []
+pipeline-schedule: Grouped
+recomputation: false
+pipeline-validation-model: false
+available-memory-proportion: []
+half-partials: false
+stable-norm: false
+optimizer-state-offloading: true
+internal-exchange-optimization-target: null
+scheduling-algorithm: CHOOSE_BEST
+max-cross-replica-buffer-size: 0
+max-reduce-many-buffer-size: 0
+min-remote-tensor-size: 128
+conv-dithering: false
+gather-conv-output: false
+on-demand: true
+compile-only: false
+executable-cache-path: null
+ipu-version: ipu2
+prefetch-depth: 1
+accelerator-side-reduction: false
+validation-num-replicas: null
+eight-bit-transfer: false
+accelerator-side-preprocess: false
+fused-preprocessing: false
