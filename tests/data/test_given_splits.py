@@ -143,3 +143,10 @@ def test_versions_of_the_same_images_are_refused_with_remedies_that_work():
     chosen = remedy(refusal(root="both"), "dataset-path")["dataset_path"]
     assert counts(load(chosen)) == (["cat", "dog"], 6, 0)
     assert set(labelled(load("both", folder_layout="groups"), "both")[0].values()) == {"cat", "dog"}
+
+
+def test_a_misspelled_split_is_refused_even_beside_a_test_folder():
+    write("data/test/{cat,dog}/1.png")
+    column("split", "val", "train")
+    Path("data/meta.csv").write_text(Path("data/meta.csv").read_text().replace("train", "trian", 1))
+    assert "line 4: 'trian' is not train, val or test" in refusal()

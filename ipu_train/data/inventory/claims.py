@@ -45,7 +45,7 @@ class Report:
         splits_by_column: Whether its splits stand in its rows, and so overrule the folders'.
         ids: Each image by its number, for a table that only numbers them.
         label_fault: What is wrong with its classes. It matters once they are needed.
-        split_fault: Why a split that it gives cannot be read.
+        split_fault: Why its split cannot be read. An unclear one matters if there is no other.
         places: For the folders, where each split's classes are.
         left_aside: The reason for each file that it rules out.
     """
@@ -62,3 +62,10 @@ class Report:
     split_fault: UserError | None = None
     places: dict[str, str] = field(default_factory=dict)
     left_aside: dict[str, str] = field(default_factory=dict)
+
+    def ambiguity(self, claim: Claim, root: str) -> UserError:
+        return UserError(
+            f"{self.path}, line {claim.line}: {claim.cell} could be {claim.images[0]} or "
+            f"{claim.images[1]}. Write its path from {root} on, or give one folder as "
+            "--dataset-path."
+        )

@@ -13,7 +13,7 @@ import numpy as np
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.inventory.holdout import all_contents, contents_of
-from ipu_train.data.inventory.merging import Part
+from ipu_train.data.inventory.merging.classes import Part
 from ipu_train.data.inventory.names import TRAIN, VALIDATION
 from ipu_train.data.inventory.taking import checked
 from ipu_train.data.inventory.walking import Folder, Tree

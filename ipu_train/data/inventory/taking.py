@@ -18,7 +18,7 @@ from ipu_train.data.images.store import PictureStore
 from ipu_train.data.inventory.claims import Subjects
 from ipu_train.data.inventory.groups import grouped
 from ipu_train.data.inventory.inventory import Inventory
-from ipu_train.data.inventory.merging import Merger, Part
+from ipu_train.data.inventory.merging.classes import Merger, Part
 from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely, stem
 from ipu_train.data.inventory.readers.exports import source_images
 from ipu_train.data.inventory.readers.folders import read_folders

@@ -24,7 +24,7 @@ from ipu_train.data.inventory.tables.cells import NO_VALUE
 from ipu_train.data.inventory.tables.grid import Grid, read_grid
 from ipu_train.data.inventory.tables.label_columns import Labels, read_labels
 from ipu_train.data.inventory.tables.sheets import MAX_BYTES, TableFile
-from ipu_train.data.inventory.tables.split_columns import OR_NONE, read_splits
+from ipu_train.data.inventory.tables.split_columns import read_splits
 from ipu_train.errors import UserError
 
 _PREDICT_HEADER = ["path", "label", "probability"]
@@ -102,8 +102,8 @@ class TableReader:
         elif numbering:
             report.ids = {x: claim.images for x, claim in zip(grid.columns[0], report.claims)}
         report.splits_by_column = splits.values is not None
-        fault = splits.fault or (splits.values and grid.fault and f"{grid.fault} {OR_NONE}")
-        report.split_fault = UserError(f"{path}, {fault}") if fault else None
+        fault = UserError(grid.fault) if splits.values and grid.fault else splits.fault
+        report.split_fault = _located(path, fault) if fault else None
         return report
 
     def _labels(self, grid: Grid, taken: list[int]) -> Labels | None:

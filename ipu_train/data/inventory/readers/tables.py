@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import replace
 
-from ipu_train.data.inventory.claims import Report
+from ipu_train.data.inventory.claims import Report, UnclearError
 from ipu_train.data.inventory.matching import ImageIndex
 from ipu_train.data.inventory.names import (
     TEST,
@@ -107,7 +107,7 @@ def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Rep
         is_paired = path in unread or any(named_split(x) == TRAIN for x in peers)
         if is_split_file(path) or (split in (VALIDATION, TEST) and is_paired):
             why = "its format is not read" if path in unread else "no images are found in it"
-            fault = UserError(
+            fault = UnclearError(
                 f"{path} seems to give a split, but {why}. Add --split-column none to ipu-train "
                 "inspect --output FILE.csv, put the split in that table, and give it as --labels. "
                 f"Alone, {OR_NONE}"

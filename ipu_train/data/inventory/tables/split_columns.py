@@ -7,6 +7,7 @@ import re
 import shlex
 from typing import Collection, NamedTuple, Sequence
 
+from ipu_train.data.inventory.claims import UnclearError
 from ipu_train.data.inventory.names import (
     TEST,
     TRAIN,
@@ -37,7 +38,7 @@ class Splits(NamedTuple):
 
     columns: Collection[int] = ()
     values: Sequence[str | None] | None = None
-    fault: str | None = None
+    fault: UserError | None = None
 
 
 def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -> Splits:
@@ -52,7 +53,7 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     titled = [x for x in free if _TITLES.intersection(words(grid.titles[x]))]
     if named is not None and has_value:
         return Splits([named, *titled], _by_value(grid, named, value))
-    fault = None
+    fault: UserError | None = None
     for column in free if named is None else [named]:
         cells, title = grid.columns[column], grid.name_of(column)
         counts = collections.Counter(x for x in cells if x not in NO_VALUE)
@@ -61,20 +62,20 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
         # Alone, `TS` or `unassigned` may mean anything.
         if not odd and (len(found) > 1 or any(map(plain_split, counts))):
             return Splits([column, *titled], [splits.get(cell) for cell in cells])
-        if odd and (len(found) > 1 or (found and column in titled)):
+        if odd and any(map(plain_split, counts)) and (len(found) > 1 or column in titled):
             line = grid.numbers[cells.index(odd[0])]
-            fault = f"line {line}: {odd[0]!r} is not train, val or test. Correct it."
+            fault = UserError(f"line {line}: {odd[0]!r} is not train, val or test. {OR_NONE}")
             titled.append(column)
         elif (column in titled or column == named) and 1 < len(counts) <= _MOST_FOLDS:
             rarest = min(sorted(counts), key=counts.__getitem__)
             listed = ", ".join(f"{x} ({counts[x]:,} images)" for x in sorted(counts)[:5])
-            fault = fault or (
+            fault = fault or UnclearError(
                 f"column {title} gives splits or folds: {listed}. Say which one validates, as in "
-                f"--split-column {shlex.quote(f'{title}={rarest}')}."
+                f"--split-column {shlex.quote(f'{title}={rarest}')}. {OR_NONE}"
             )
     flags = _flags(grid, [x for x in free if grid.titles[x] and are_marks(free[x])])
     if not flags:
-        return Splits(titled, None, fault and f"{fault} {OR_NONE}")
+        return Splits(titled, None, fault)
     rest = next((x for x in (TRAIN, VALIDATION, TEST) if x not in flags.values()), None)
     values = [
         next((split for x, split in flags.items() if MARKS[free[x][row].lower()]), rest)

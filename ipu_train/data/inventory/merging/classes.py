@@ -1,17 +1,16 @@
-"""The one step that merges what the folders and the tables claim, or refuses where they differ."""
+"""Merging the classes that the folders and the tables claim, for each split."""
 
 from __future__ import annotations
 
-import collections
 import logging
 import shlex
 from dataclasses import dataclass, field, replace
-from typing import Collection, Mapping, Sequence
+from typing import Collection, Sequence
 
 from ipu_train.data.inventory.claims import Claim, Report, UnclearError
+from ipu_train.data.inventory.merging.splits import merged_splits, stating_splits
 from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely
 from ipu_train.data.inventory.settings import NONE, FolderSettings
-from ipu_train.data.inventory.tables.split_columns import OR_NONE
 from ipu_train.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -61,20 +60,14 @@ class Merger:
             self._classes = {
                 loosely(y.label): y.label for x in labelled for y in x.claims if y.label
             }
-        self._splits = self._merged_splits()
+        self._stating = stating_splits(self._tables, settings.split_column)
+        self._splits = merged_splits(folders, self._tables, settings.split_column)
         if not self._tables_label and not settings.labels:
             self._check_agreement()
 
     def part(self, split: str) -> Part | None:
         """None if nothing gives a class to any image of that split."""
-        part, sources = Part(), []
-        for path, claim in self._by_folder.items():
-            if claim.label and self._splits[path] == split:
-                is_respelled = claim.split and self._settings.split_column == NONE
-                name = self._classes.get(loosely(claim.label)) if is_respelled else None
-                part.labels[path] = name = name or claim.label
-                part.origins.setdefault(name, path)
-                sources.append(self._folders.places[claim.split or TRAIN])
+        part = self._from_folders(split)
         # Folders and tables may each give the classes of a split for which the other has none.
         has_classes = any(loosely(name) in self._classes for name in part.origins)
         if self._tables_label:
@@ -86,12 +79,11 @@ class Merger:
         lists = {x.path: None for x in self._stating if any(y.split == split for y in x.claims)}
         self.used.update(lists)
         others = " and ".join(x for x in lists if x not in part.source)
-        source = part.source or " and ".join(dict.fromkeys(sources))
-        return replace(part, source=f"{source}, as listed in {others}" if others else source)
+        return replace(part, source=f"{part.source}, as listed in {others}") if others else part
 
     def check_splits_are_used(self) -> None:
         """For data in which no split was found: refuses it if any source seems to give one."""
-        for table in self._tables if self._settings.split_column != NONE else ():
+        for table in self._stating:
             if table.split_fault:
                 raise table.split_fault
 
@@ -119,36 +111,17 @@ class Merger:
             reasons[path] = reason
         return reasons
 
-    @property
-    def _stating(self) -> list[Report]:
-        """The tables whose splits count."""
-        chosen = self._settings.split_column
-        return [x for x in self._tables if chosen != NONE and (x.splits_by_column or not chosen)]
-
-    def _merged_splits(self) -> dict[str, str | None]:
-        """A table goes before a folder. An image that is listed twice is only scored.
-
-        Where tables list the training images too, an image in no list is in no split.
-        """
-        stated: dict[str, dict[str, Report]] = collections.defaultdict(dict)
-        for table, claim in ((x, y) for x in self._stating for y in x.claims if y.split):
-            if len(claim.images) > 1 and not claim.label and claim.split != TRAIN:
-                raise _ambiguous(table, claim, self._folders.path)
-            for path in claim.images if len(claim.images) == 1 else ():
-                stated[path].setdefault(claim.split or TRAIN, table)
-        _refuse_folds(self._stating, stated)
-        labelled = {x for x, claim in self._by_folder.items() if claim.label}
-        labelled.update(x for y in self._labelled for z in y.claims if z.label for x in z.images)
-        are_held_out = {bool(x.keys() - {TRAIN}) for path, x in stated.items() if path in labelled}
-        rest = None if are_held_out == {True, False} else TRAIN
-        splits: dict[str, str | None] = {}
-        for path in {*self._by_folder, *labelled}:
-            said, own = stated.get(path, {}), self._by_folder.get(path)
-            split = next((x for x in (VALIDATION, TEST, TRAIN) if x in said), rest)
-            is_firm = split in said and (split != TRAIN or said[TRAIN].splits_by_column)
-            by_folder = own and self._settings.split_column != NONE and own.split
-            splits[path] = by_folder if by_folder and by_folder != TRAIN and not is_firm else split
-        return splits
+    def _from_folders(self, split: str) -> Part:
+        part, places = Part(), set()
+        for path, claim in self._by_folder.items():
+            if claim.label and self._splits[path] == split:
+                # A split's folder that is trained on after all may spell a class in its own way.
+                is_pooled = claim.split and split == TRAIN
+                name = (is_pooled and self._classes.get(loosely(claim.label))) or claim.label
+                part.labels[path] = name
+                part.origins.setdefault(name, path)
+                places.add(self._folders.places[claim.split or TRAIN])
+        return replace(part, source=" and ".join(sorted(places)))
 
     def _from_tables(self, split: str) -> Part | None:
         is_sure = any(x.is_sure for x in self._labelled)
@@ -168,7 +141,7 @@ class Merger:
                 part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"
                 continue
             if len(claim.images) > 1:
-                raise _ambiguous(table, claim, self._folders.path)
+                raise table.ambiguity(claim, self._folders.path)
             first_table, first = first_seen.setdefault(claim.images[0], (table, claim))
             if first.label != claim.label:
                 remedy = "Keep one" if first_table is table else "Name one table with --labels"
@@ -221,27 +194,3 @@ def _less_placeholders(table: Report) -> Report:
             )
             claims = [x._replace(label=None) if x.split in (split, None) else x for x in claims]
     return replace(table, claims=claims)
-
-
-def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
-    """Several lists for one split, with images that change sides, are several splits."""
-    for split in (VALIDATION, TEST):
-        lists = {
-            frozenset(y.images[0] for y in x.claims if y.split == split and y.images)
-            for x in tables
-        }
-        twice = next((x for x, said in stated.items() if {TRAIN, split} <= said.keys()), None)
-        if twice and len(lists - {frozenset()}) > 1:
-            training = (x.path for x in tables if any(y.split == TRAIN for y in x.claims))
-            raise UserError(
-                f"{twice} is for training in {stated[twice][TRAIN].path}, but for {split} in "
-                f"{stated[twice][split].path}, so the tables give several splits. Name the "
-                f"training table of one, as in --labels {shlex.quote(min(training))}. {OR_NONE}"
-            )
-
-
-def _ambiguous(table: Report, claim: Claim, root: str) -> UserError:
-    return UserError(
-        f"{table.path}, line {claim.line}: {claim.cell} could be {claim.images[0]} or "
-        f"{claim.images[1]}. Write its path from {root} on, or give one folder as --dataset-path."
-    )

@@ -1,0 +1,74 @@
+"""Merging the splits that the folders and the tables claim."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+from typing import Mapping, Sequence
+
+from ipu_train.data.inventory.claims import Report, UnclearError
+from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.inventory.settings import NONE
+from ipu_train.data.inventory.tables.split_columns import OR_NONE
+from ipu_train.errors import UserError
+
+
+def stating_splits(tables: Sequence[Report], chosen: str | None) -> list[Report]:
+    """The tables whose splits count. `chosen` is the option `split-column`."""
+    return [x for x in tables if chosen != NONE and (x.splits_by_column or not chosen)]
+
+
+def merged_splits(
+    folders: Report, tables: Sequence[Report], chosen: str | None
+) -> dict[str, str | None]:
+    """Each image's split. A table goes before a folder, and one that is listed twice is scored.
+
+    Where tables list the training images too, an image in no list is in no split.
+    """
+    stated = _stated(stating_splits(tables, chosen), folders.path)
+    claims = [claim for report in (folders, *tables) for claim in report.claims]
+    labelled = {path for claim in claims if claim.label for path in claim.images}
+    are_held_out = {bool(stated[path].keys() - {TRAIN}) for path in labelled & stated.keys()}
+    unlisted = None if are_held_out == {True, False} else TRAIN
+    by_folder = {x.images[0]: x.split for x in folders.claims if chosen != NONE}
+
+    def split_of(path: str) -> str | None:
+        said, own = stated.get(path, {}), by_folder.get(path)
+        split = next((x for x in (VALIDATION, TEST, TRAIN) if x in said), unlisted)
+        # `train.csv` may give the classes of `val/` too.
+        is_firm = split in said and (split != TRAIN or said[TRAIN].splits_by_column)
+        return split if is_firm or own in (None, TRAIN) else own
+
+    return {path: split_of(path) for claim in claims for path in claim.images}
+
+
+def _stated(tables: Sequence[Report], root: str) -> dict[str, dict[str, Report]]:
+    """For each image, the splits that it is said to be in, and a table that says so."""
+    stated: dict[str, dict[str, Report]] = collections.defaultdict(dict)
+    for table in tables:
+        if table.split_fault and not isinstance(table.split_fault, UnclearError):
+            raise table.split_fault
+        for claim in table.claims:
+            if claim.split and len(claim.images) == 1:
+                stated[claim.images[0]].setdefault(claim.split, table)
+            elif claim.images and not claim.label and claim.split in (VALIDATION, TEST):
+                raise table.ambiguity(claim, root)
+    _refuse_folds(tables, stated)
+    return stated
+
+
+def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
+    """Several lists for one split, with images that change sides, are several splits."""
+    for split in (VALIDATION, TEST):
+        lists = {
+            frozenset(y.images[0] for y in x.claims if y.split == split and y.images)
+            for x in tables
+        }
+        twice = next((x for x, said in stated.items() if {TRAIN, split} <= said.keys()), None)
+        if twice and len(lists - {frozenset()}) > 1:
+            training = (x.path for x in tables if any(y.split == TRAIN for y in x.claims))
+            raise UserError(
+                f"{twice} is for training in {stated[twice][TRAIN].path}, but for {split} in "
+                f"{stated[twice][split].path}, so the tables give several splits. Name the "
+                f"training table of one, as in --labels {shlex.quote(min(training))}. {OR_NONE}"
+            )
