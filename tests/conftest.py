@@ -59,7 +59,8 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device {device} needs the Poplar SDK.") from None
     # The IPU Model has as many as a pipeline asks for.
     config.stash[_IPUS] = count_ipus() if device == "ipu" else math.inf
-    config.option.markexpr = config.option.markexpr or "ipu"
+    if not (config.option.markexpr or config.option.file_or_dir):
+        config.option.markexpr = "ipu"
     # Workers of xdist would compete for the IPUs.
     config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
 

@@ -5,8 +5,9 @@ import tensorflow as tf
 
 from ipu_train.errors import RunError
 from ipu_train.runtime.cluster import Cluster
+from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
-from tests.commands import short_run
+from tests.commands import settings_of, short_run
 
 STACK = 'Graph execution error:\n\n  File "train.py", line 6, in <module>\n\n'
 
@@ -39,8 +40,9 @@ def test_a_worker_keeps_the_words_of_any_other_error():
             raise tf.errors.UnknownError(None, None, "a new fault")
 
 
-def test_busy_ipus_are_announced_before_the_wait(cli, machine):
-    assert "are free" not in cli.train(device="ipu", num_epochs=1, run_dir="free").err
+def test_busy_ipus_are_announced_before_the_wait(cli, machine, caplog):
+    open_devices(settings_of(device="ipu").runtime)
+    assert "are free" not in caplog.text
     machine.busy = True
     log = cli.train(device="ipu", num_epochs=1).err
     assert log.index("warning: No 1 IPU(s) are free") < log.index("Compiling")

@@ -37,7 +37,9 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C lets a run finish its update, which needs its images.
+            # Ctrl-C lets a run finish its update, which needs its images. The flag is for Windows.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         assert process.stdin and process.stdout
         self._tasks, self._results = process.stdin, process.stdout

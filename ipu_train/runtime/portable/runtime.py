@@ -58,7 +58,7 @@ class PortableRuntime(Runtime):
             getattr(tf.config.experimental, "enable_op_determinism", lambda: None)()
         strategy, cluster = tf.distribute.get_strategy(), Cluster()
         if workers > 1:
-            log.info("Waiting for all %d workers of TF_CONFIG.", workers)
+            log.info("Waiting for all %d workers of TF_CONFIG, on every interface.", workers)
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
             cluster = cluster_of(strategy)
         elif local_replicas > 1:
