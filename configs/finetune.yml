@@ -1,20 +1,24 @@
-# ResNet-18 from ImageNet weights, on your own images. Needs only --dataset-path.
+# A head on a frozen DINOv2, for your own images. Needs only --dataset-path.
 dataset: folder
-model-name: resnet18
-init-from: imagenet
+model-name: dinov2_small_multipool
+init-from: pretrained
+image-size: 224
 fit-head: true
-freeze-batch-norm: true
-image-size: 128
-num-epochs: auto
-micro-batch-size: 16
-global-batch-size: 32
-fit-batch: true
 class-balance: logits
+tune-below: 0.8
+validation-micro-batch-size: 4
+
+# The rest applies where further layers are trained.
+freeze-batch-norm: true
+layer-decay: 0.8
+num-epochs: auto
+micro-batch-size: 8
+global-batch-size: 16
+fit-batch: true
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
 optimizer: adamw
-learning-rate: 2e-4
+learning-rate: 1e-4
 weight-decay: 0.01
 lr-schedule: cosine
 lr-warmup-params: {warmup_mode: mask, warmup_share: 1/12}
 label-smoothing: 0.1
-validation-micro-batch-size: 16

@@ -55,7 +55,7 @@ def train(
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once a checkpoint is saved.
 
     Example:
-        run = ipu_train.train("finetune", dataset_path="photos", num_epochs=3)
+        run = ipu_train.train("finetune", dataset_path="photos")
         print(run.summary["validation_accuracy"])
     """
     with logging_to_stderr():
@@ -150,6 +150,21 @@ class Run:
         """
         return classify(self, images, False, checkpoint)[1]
 
+    def embed(self, images: Any, checkpoint: PathLike | None = None) -> np.ndarray:
+        """The features that the head classifies images by, as for a search or a clustering.
+
+        Args:
+            images: As for `predict`.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+
+        Returns:
+            Features, of shape [images, width].
+
+        Example:
+            features = run.embed("photos/cat")
+        """
+        return classify(self, images, False, checkpoint, embeds=True)[1]
+
     def evaluate(
         self, split: str = "validation", checkpoint: PathLike | None = None, **options: Any
     ) -> dict[str, Any]:
@@ -174,13 +189,21 @@ class Run:
             trained = self._open(given, checkpoint)
             return score_run(self._directory, trained, settings, split, checkpoint)
 
-    def export(self, output: PathLike, checkpoint: PathLike | None = None, **options: Any) -> Path:
+    def export(
+        self,
+        output: PathLike,
+        checkpoint: PathLike | None = None,
+        quantize: str | None = None,
+        **options: Any,
+    ) -> Path:
         """Writes a model from `images` in 0-255 to `probabilities`, checked against this one.
 
         Args:
             output: A new `.onnx` or `.tflite` file, which takes images of the training size. Or a
                 new or empty folder, for a SavedModel, which takes any size, and image files too.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+            quantize: `int8` for a file of 8-bit weights, if the held-out accuracy holds. It needs
+                the run's images.
             **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
 
         Returns:
@@ -190,12 +213,21 @@ class Run:
             session = onnxruntime.InferenceSession(run.export("model.onnx"))
         """
         given, path = from_python(options, "Run.export"), Path(output).expanduser()
+        if quantize not in (None, "int8"):
+            raise UserError(f"quantize must be int8, not {quantize!r}.")
+        if quantize and path.suffix.lower() not in (".onnx", ".tflite"):
+            raise UserError("--quantize needs an --output that ends in .onnx or .tflite.")
         with logging_to_stderr():
             settings = stored_options.export_settings(self._directory, given)
             start_tensorflow()
             from ipu_train.results.export import Request, export
+            from ipu_train.training.scoring import scored_data
 
-            export(Request(self._open(given, checkpoint), path, settings.runtime))
+            trained, data = self._open(given, checkpoint), None
+            if quantize:
+                scoring = stored_options.evaluation_settings(self._directory, {})
+                data, _ = scored_data(self._directory, trained, scoring, "validation")
+            export(Request(trained, path, settings.runtime, data))
         return path
 
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:
@@ -221,13 +253,17 @@ class Run:
 
 
 def classify(
-    run: Run, pictures: Any, skip_unreadable: bool, checkpoint: PathLike | None
+    run: Run,
+    pictures: Any,
+    skip_unreadable: bool,
+    checkpoint: PathLike | None,
+    embeds: bool = False,
 ) -> tuple[list[Any], np.ndarray]:
-    """As `Run.predict`, with the pictures that the rows stand for."""
+    """As `Run.predict` or `Run.embed`, with the pictures that the rows stand for."""
     directory = run._directory
     # The run may have gone on since the model was built.
     times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
-    version = checkpoint, times
+    version = checkpoint, times, embeds
     with logging_to_stderr():
         if run._predictor is None or run._predictor[0] != version:
             trained = run._open({}, checkpoint)
@@ -235,7 +271,7 @@ def classify(
 
             run._predictor = (
                 version,
-                Predictor(trained, stored_options.prediction_kernels(directory)),
+                Predictor(trained, stored_options.prediction_kernels(directory), embeds),
             )
         return run._predictor[1].predict(pictures, skip_unreadable)
 

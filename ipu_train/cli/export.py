@@ -24,7 +24,14 @@ def main(argv: Sequence[str]) -> None:
         required=True,
         help="A new .onnx or .tflite file, or a new folder for a SavedModel.",
     )
+    parser.add_argument(
+        "--quantize",
+        choices=["int8"],
+        help="For .onnx or .tflite: a quarter of the size. It is calibrated on the run's training "
+        "images, and kept only if the held-out accuracy holds.",
+    )
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
-    output = api.load_run(arguments.run).export(arguments.output, arguments.checkpoint, **given)
+    run = api.load_run(arguments.run)
+    output = run.export(arguments.output, arguments.checkpoint, arguments.quantize, **given)
     print(f"Exported to {output}.")

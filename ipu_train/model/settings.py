@@ -18,7 +18,7 @@ from ipu_train.config.values import (
     text,
 )
 from ipu_train.errors import UserError
-from ipu_train.model.families import BUILT_IN, hugging_face, model_name, spec_of
+from ipu_train.model.families import BUILT_IN, dinov2, hugging_face, model_name, spec_of
 from ipu_train.model.spec import DEFERRED_MOMENTUM, ModelSpec
 
 _NORM_KEYS = {
@@ -33,6 +33,8 @@ _NOISE: dict[str, Parser] = {
     "backwards": boolean,
     "after": ListOf(text),
 }
+# Whoever gives one of these expects the network to be trained.
+_OF_TRAINING = frozenset(("num-epochs", "learning-rate", "layer-decay", "patience"))
 # Each family that has parameters, by the dataclass that declares its one option.
 _SPECS = (*BUILT_IN.values(), hugging_face.spec("hf:NAME"))
 _FAMILIES = {spec.parameters: spec for spec in _SPECS if spec.parameters}
@@ -106,8 +108,16 @@ class ModelSettings:
     fit_head: bool = option(
         False,
         boolean,
-        "If init-from needs a new head, or your own function loads trained weights, start the head "
-        "from a logistic regression on the frozen features, and not at random.",
+        "If init-from needs a new head, or your own function loads trained weights, fit the head "
+        "to the frozen features before training, so that it does not start at random.",
+    )
+    tune_below: float | None = option(
+        None,
+        number(most=1),
+        "With fit-head, fit and calibrate the head on all training images, and train further only "
+        "if its cross-validated accuracy is below this. That training is kept only if it beats the "
+        "head on training images that it has not seen. 0 never tries it, 1 always does, and null "
+        "trains with no such test.",
     )
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."
@@ -132,6 +142,11 @@ class ModelSettings:
         return spec_of(self.model_name)
 
     @property
+    def tunes(self) -> bool:
+        """Whether training has to beat the fitted head."""
+        return self.fit_head and self.tune_below is not None
+
+    @property
     def parameters(self) -> dict[str, Any]:
         """Those of the chosen family."""
         own = dict(zip(_FAMILIES, self.family_parameters)).get(self.spec.parameters or object)
@@ -140,7 +155,11 @@ class ModelSettings:
     @staticmethod
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
         if "init-from" in given and not given["init-from"]:
-            values["freeze-batch-norm"] = None
+            values.update({"freeze-batch-norm": None, "layer-decay": 1.0})
+            if values["model-name"] == dinov2.MULTIPOOL:  # It is of no use without its weights.
+                values.update({"model-name": "resnet18", "image-size": 128})
+        if values["tune-below"] is not None and not _OF_TRAINING.isdisjoint(given):
+            values["tune-below"] = 1.0
         for declaration in _FAMILIES:
             (name,) = options_of(declaration)
             if "model-name" in given and spec_of(given["model-name"]).parameters is not declaration:

@@ -23,6 +23,7 @@ from ipu_train.files import as_cell
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.evaluation import softmax
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.rewrites.backbone import Backbone
 from ipu_train.runtime.portable.inference import Inference
 
 log = logging.getLogger(__name__)
@@ -33,17 +34,28 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Predictor:
-    def __init__(self, trained: TrainedModel, cpu_kernels: str = "auto") -> None:
-        self._architecture = trained.architecture
+    """Gives probabilities, or if it `embeds`, the features that the head takes."""
+
+    def __init__(
+        self, trained: TrainedModel, cpu_kernels: str = "auto", embeds: bool = False
+    ) -> None:
+        self._architecture, self._embeds = trained.architecture, embeds
+        model = trained.keras_model()
+        self._width = len(trained.architecture.classes)
+        if embeds:
+            backbone = Backbone.of(model, trained.architecture.spec.head)
+            if backbone is None:
+                raise UserError("embed needs a functional model whose head is called once.")
+            model, self._width = backbone.model, sum(backbone.widths)
         on_gpu = bool(tf.config.get_visible_devices("GPU"))
         kernels = None if on_gpu else open_kernels(cpu_kernels, usable_cores())
-        self._inference = Inference(trained.keras_model(), kernels)
+        self._inference = Inference(model, kernels)
 
     def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
-        """The paths and arrays that were classified, and a row of probabilities for each."""
+        """The paths and arrays that were classified, and a row of results for each."""
         channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
         items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
-        rows = [np.zeros((0, len(self._architecture.classes)))]
+        rows = [np.zeros((0, self._width), np.float32)]
         while batch := list(itertools.islice(items, _BATCH)):
             images = []
             for item in batch:
@@ -62,7 +74,8 @@ class Predictor:
                 )
                 classified.append(item)
             if images and (skip_unreadable or not problems):
-                rows.append(softmax(self._inference(tf.stack(images)).numpy()))
+                outputs = self._inference(tf.stack(images)).numpy().reshape(len(images), -1)
+                rows.append(outputs if self._embeds else softmax(outputs))
         report_unreadable(problems, skip_unreadable)
         warn_of_lost_levels(np.array(levels), bounds)
         return classified, np.concatenate(rows)

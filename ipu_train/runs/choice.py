@@ -33,6 +33,10 @@ def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -
         return Checkpoint.read(path)
     foreign = checkpoints.of_other_runs(directory.checkpoints, run_id)
     last = checkpoints.newest_whole(directory.checkpoints, foreign)
+    if last is None and directory.final_weights.is_file():
+        final = Checkpoint.read(directory.final_weights)
+        if final.update == 0:  # A run that only fitted its head has had no other model.
+            return final
     if last is None:
         raise UserError(f"{directory.path} has kept no checkpoint. Leave checkpoint out.")
     if choice == "last":

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 MODEL_FILES = ("model.keras", "model.h5")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz")
+_RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "suspect-labels.csv")
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,13 @@ class RunDirectory:
         self.summary = path / "summary.json"
         self.report = path / "report.html"
         self.profile = path / "profile.txt"
+        self.suspect_labels = path / "suspect-labels.csv"
+        # Under `tune-below`: the features so far, and the frozen model that a trial has to beat.
+        self.features = path / "features.bin"
+        self.tuning = path / "tuning.npz"
         self.checkpoints = path / "checkpoints"
-        # For a model that brings its own layers, whose saved file Keras may not load alone.
+        # For a model that brings its own layers, whose saved file Keras may not load alone, and
+        # for a run that took no update, and so has no checkpoint.
         self.final_weights = path / "final-weights.npz"
         self._lock: filelock.BaseFileLock | None = None
 
@@ -234,7 +239,8 @@ class RunDirectory:
 
     def _own_files(self) -> list[Path]:
         named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]
-        return [*named, self.labels, *map(self.path.joinpath, _RESULTS)]
+        named += [self.labels, self.features, self.tuning]
+        return [*named, *map(self.path.joinpath, _RESULTS)]
 
     def _has_manifest(self) -> bool:
         try:

@@ -22,7 +22,7 @@ from ipu_train.results.scores import Evaluation
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.runtime.objective import example_losses
-from ipu_train.training.head_fit import fitted_head
+from ipu_train.training.head_fit import starting_head
 from ipu_train.training.plan import Plan
 from ipu_train.training.timetable import learning_rate_schedule
 
@@ -60,8 +60,8 @@ def build(plan: Plan, devices: Devices) -> Job:
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
     has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))
-    if plan.is_pretrained and has_new_head and plan.model.fit_head:
-        _load_the_chiefs(job, _fitted_head)
+    if plan.is_pretrained and has_new_head and plan.model.fit_head and not plan.model.tunes:
+        _load_the_chiefs(job, lambda _: starting_head(plan, job.weights()))
     if plan.architecture.spec.first_weights and not (plan.start or plan.resumed):
         _load_the_chiefs(job, _first_weights)
     return job
@@ -91,11 +91,6 @@ def _build_model(job: Job) -> bool:
     head = "its own head" if is_whole else "a new head"
     log.info("Starting from %s, with %s.", plan.start.source, head)
     return not is_whole
-
-
-def _fitted_head(job: Job) -> Weights:
-    is_balanced = job.plan.runtime.loss.class_balance != "none"
-    return fitted_head(job.plan.architecture, job.weights(), job.plan.stream.split, is_balanced)
 
 
 def _first_weights(job: Job) -> Weights:

@@ -15,6 +15,7 @@ from ipu_train.errors import RunError
 from ipu_train.files import replacing
 from ipu_train.model.weights import Weights
 from ipu_train.results.scores import NO_SCORES, Evaluation
+from ipu_train.results.suspects import Suspects
 from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
@@ -22,6 +23,7 @@ from ipu_train.runs.choice import best_validation
 from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
 from ipu_train.training.final_weights import final_weights
+from ipu_train.training.head_fit import Tuning
 from ipu_train.training.plan import Plan
 from ipu_train.training.signals import Interrupted
 from ipu_train.training.trainer import Trainer
@@ -31,12 +33,15 @@ log = logging.getLogger(__name__)
 _MOST_SAMPLED_IMAGES = 256
 
 
-def finish(job: Job, trainer: Trainer) -> dict[str, Any]:
+def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
     """Scores the final weights, writes the results, and gives the summary."""
     plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            weights = final_weights(job, trainer.update, trainer.counter("iterations"))
+            if trainer.update:
+                weights = final_weights(job, trainer.update, trainer.counter("iterations"))
+                tuning = tuning and tuning.judged(plan, weights, cluster)
+            weights = tuning.weights if tuning else weights
             evaluation = trainer.score_final(weights)
         _check_finite(job, weights, evaluation)
         trainer.finish(weights)
@@ -45,13 +50,19 @@ def finish(job: Job, trainer: Trainer) -> dict[str, Any]:
     if unpredicted:
         log.warning("%s", unpredicted)
         warnings.append(unpredicted)
+    if tuning:
+        summary["tuning"] = tuning.summary
     if cluster.is_chief:
         model = stock_classifier(plan.architecture, weights)
         _save_model(plan, trainer.update, model, weights)
         statistic = plan.architecture.spec.statistic
         if statistic:
             summary[statistic.key] = statistic.measure(model, _sample_batches(plan))
-        _write_report(plan, warnings, summary, trainer.history.validations, evaluation)
+        suspects = tuning.suspects if tuning else None
+        if suspects:
+            suspects.write(plan.directory.suspect_labels, plan.stream.split, summary["classes"])
+            plan.directory.features.unlink(missing_ok=True)
+        _write_report(plan, warnings, suspects, summary, trainer.history.validations, evaluation)
         trainer.prune(is_over=True)
         plan.directory.write_summary(summary)  # This marks the run as finished, so it comes last.
     for folder in trainer.checkpoint_folders if plan.logs.clean_dir else ():
@@ -76,7 +87,7 @@ def _summary(plan: Plan, trainer: Trainer, evaluation: Evaluation | None) -> dic
     }
     if evaluation:
         summary.update(_best(plan, history.validations), per_class=evaluation.per_class(classes))
-    if trainer.update < plan.timetable.total_updates:
+    if 0 < trainer.update < plan.timetable.total_updates:
         summary["stopped_at_epoch"] = plan.timetable.epoch(trainer.update)
     if plan.scoring.reports_target:
         summary.update(time_to_target(history.validations, plan.scoring.target_accuracy))
@@ -123,11 +134,13 @@ def _check_finite(job: Job, weights: Weights, evaluation: Evaluation | None) -> 
         raise diverged(f"the outputs for {evaluation.not_finite} validation images are not finite")
 
 
-def _write_report(plan: Plan, warnings: list[str], *results: Any) -> None:
+def _write_report(
+    plan: Plan, warnings: list[str], suspects: Suspects | None, *results: Any
+) -> None:
     try:
         from ipu_train.results.report import Subject, write_report
 
-        shown = plan.data.images.validation, plan.options, plan.data.overview, warnings
+        shown = plan.data.images, plan.options, plan.data.overview, warnings, suspects
         write_report(plan.directory, Subject(plan.architecture, plan.data_name, *shown), *results)
     except Exception as error:  # The model and the summary are worth more than any page.
         log.warning(
@@ -138,7 +151,7 @@ def _write_report(plan: Plan, warnings: list[str], *results: Any) -> None:
 
 def _save_model(plan: Plan, update: int, model: keras.Model, weights: Weights) -> None:
     architecture, directory = plan.architecture, plan.directory
-    if architecture.spec.brings_own_layers:
+    if architecture.spec.brings_own_layers or not update:
         state = {f"weights/{name}": values for name, values in weights.items()}
         position = update, plan.timetable.epoch(update)
         final = Checkpoint(architecture.to_mapping(), *position, {}, state, plan.manifest.run_id)

@@ -1,120 +1,135 @@
-"""Starting a new head from a logistic regression on the frozen features (Kumar et al., 2022).
-
-A random head's gradients would first undo some of what the rest of the network knows.
-"""
+"""A run's fitted head, and under `tune-below`, its choice between that head and more training."""
 
 from __future__ import annotations
 
+import json
 import logging
+from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
 
-from ipu_train.compat import keras, keras_api
-from ipu_train.data.inventory.holdout import contents_of
-from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import Split
-from ipu_train.model.architecture import Architecture
-from ipu_train.model.weights import Weights, head_names, head_of
-from ipu_train.results.evaluation import softmax
-from ipu_train.rewrites.classifier import stock_classifier
-from ipu_train.rewrites.graph import model_of
+from ipu_train.data.pipeline import TrainingStream
+from ipu_train.files import replacing
+from ipu_train.frozen.fit import HeadFitter, Score
+from ipu_train.model.weights import Weights
+from ipu_train.results.suspects import Suspects
+from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runtime.cluster import Cluster, on_every_worker
+from ipu_train.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_MOST_IMAGES = 1_000
-_FEWEST_PER_CLASS = 5
-_MOST_PRODUCTS = 10**10
-_BATCH = 16
-_STEPS = 200
-# The L2 penalty on the summed loss, for features of unit spread.
-_PENALTY = 100.0
+# A head that training goes on from needs fewer images than one that may be final.
+_IMAGES_FOR_A_START, _IMAGES_FOR_A_RESULT = 1_000, 50_000
+_FEWEST_JUDGES = 10
 
 
-def fitted_head(
-    architecture: Architecture, weights: Weights, split: Split, balanced: bool
-) -> Weights:
-    """The head's new weights. None are given for a head that is not linear in its inputs."""
-    model, classes = stock_classifier(architecture, weights), len(architecture.classes)
-    names, head = head_names(model, architecture.spec.head), head_of(model, architecture.spec.head)
-    nodes = keras_api.graph_nodes(model)
-    calls = [place for place, node in enumerate(nodes) if node.operation is head]
-    indices = _sample(split, classes)
-    kernel, *bias = (weights[name] for name in names)
-    if len(calls) != 1 or len(bias) > 1 or len(indices) * kernel.size > _MOST_PRODUCTS:
-        return _not_fitted()
-    backbone = model_of(nodes[: calls[0]], model.inputs, nodes[calls[0]].inputs[:1], "backbone")
-    log.info("Fitting the head to the features of %d images.", len(indices))
-    batches = plain_batches(split, architecture.preprocessing, indices, min(_BATCH, len(indices)))
-    images = tf.cast(next(iter(batches))[0], tf.float32)
-    if not _is_linear(model, backbone, images, kernel.reshape(-1, classes), sum(bias)):
-        return _not_fitted()
-    extract = tf.function(
-        lambda x: backbone(tf.cast(x, tf.float32), training=False), autograph=False
-    )
-    features, labels = (
-        np.concatenate(x)[: len(indices)] for x in zip(*((extract(x), y) for x, y in batches))
-    )
-    # The sample is capped by class, so the classes get their true shares back unless balanced.
-    counts = np.bincount(labels, minlength=classes)
-    shares = np.ones(classes) if balanced else _class_sizes(split, counts)
-    fitted = logistic_regression(
-        features.reshape(len(labels), -1),
-        labels,
-        shares[labels] / counts[labels],
-        classes,
-        bool(bias),
-    )
-    return {name: x.reshape(weights[name].shape) for name, x in zip(names, fitted)}
+def starting_head(plan: Plan, weights: Weights) -> Weights:
+    """A random head's gradients would undo some of what the network knows (Kumar et al., 2022)."""
+    fit = _fitter(plan, weights).fit(plan.stream.split, _IMAGES_FOR_A_START)
+    return fit.head if fit else {}
 
 
-def logistic_regression(
-    features: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: int, has_bias: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and bias that minimize the weighted cross-entropy, by Nesterov's method."""
-    weights = weights / weights.sum()
-    mean = weights @ features * has_bias
-    spread = np.sqrt(weights @ np.mean((features - mean) ** 2, axis=1)) or 1.0
-    inputs = np.c_[(features - mean) / spread, np.full(len(labels), float(has_bias))]
-    penalty = np.r_[np.full(features.shape[1], _PENALTY / len(labels)), 0][:, None]
-    # The cross-entropy's curvature in the logits is at most a half.
-    step = 1 / (np.linalg.norm(inputs * np.sqrt(weights)[:, None], 2) ** 2 / 2 + penalty.max())
-    solution = ahead = np.zeros((inputs.shape[1], classes))
-    for count in range(_STEPS):
-        errors = softmax(inputs @ ahead)
-        errors[np.arange(len(labels)), labels] -= 1
-        moved = ahead - step * (inputs.T @ (errors * weights[:, None]) + penalty * ahead)
-        solution, ahead = moved, moved + count / (count + 3) * (moved - solution)
-    kernel = solution[:-1] / spread
-    return kernel.astype(np.float32), (solution[-1] - mean @ kernel).astype(np.float32)
+@dataclass(frozen=True)
+class Tuning:
+    """The frozen network with its fitted head, and the trial of more training, if there is one.
+
+    A trial starts from `trial_head` and trains on all images but the `judges`. Its model is chosen
+    if it beats that head's score on them, `to_beat`.
+    """
+
+    weights: Weights
+    trial_head: Weights
+    judges: np.ndarray
+    suspects: Suspects
+    accuracy: float
+    to_beat: Score
+    reason: str
+    chosen: str = "head"
+
+    @classmethod
+    def begin(cls, plan: Plan, weights: Weights, cluster: Cluster) -> Tuning | None:
+        """The chief fits the head, or reads what a resumed run has stored. All workers get it."""
+        path = plan.directory.tuning
+
+        def as_chief() -> bytes:
+            if plan.resumed:
+                return Checkpoint.read(path).to_bytes() if path.is_file() else b""
+            tuning = cls._fitted(plan, weights) if plan.is_pretrained else None
+            stored = tuning._stored(plan).to_bytes() if tuning else b""
+            if tuning and tuning.has_trial:
+                with replacing(path) as partial:
+                    partial.write_bytes(stored)
+            return stored
+
+        own = on_every_worker(cluster, as_chief if cluster.is_chief else bytes)
+        stored = cluster.broadcast(own)
+        return cls._of(Checkpoint.from_bytes(stored, str(path))) if stored else None
+
+    @property
+    def has_trial(self) -> bool:
+        return len(self.judges) > 0
+
+    @property
+    def summary(self) -> dict[str, object]:
+        facts = {"cross_validated_accuracy": self.accuracy, "suspects": len(self.suspects.images)}
+        return {"chosen": self.chosen, "reason": self.reason, **facts}
+
+    def without_judges(self, stream: TrainingStream) -> TrainingStream:
+        others = np.setdiff1d(np.arange(stream.split.size), self.judges)
+        return replace(stream, split=stream.split.subset(others))
+
+    def judged(self, plan: Plan, trained: Weights, cluster: Cluster) -> Tuning:
+        """With the `trained` weights, calibrated, if they have won the trial."""
+        fitter = _fitter(plan, trained)
+        own = fitter.score(plan.stream.split, self.judges) if cluster.is_chief else ()
+        score = Score(*json.loads(cluster.broadcast(json.dumps(own).encode())))
+        wins = score.loss < self.to_beat.loss and score.accuracy >= self.to_beat.accuracy
+        reason = (
+            f"On {len(self.judges)} training images that neither saw, the trained network has an "
+            f"accuracy of {score.accuracy:.1%} and a loss of {score.loss:.3f}, and the head alone "
+            f"{self.to_beat.accuracy:.1%} and {self.to_beat.loss:.3f}. So the model is the "
+            f"{'trained network' if wins else 'frozen network with the fitted head'}."
+        )
+        log.info("%s", reason)
+        if not wins:
+            return replace(self, reason=reason)
+        weights = {**trained, **fitter.calibrated_head(score)}
+        return replace(self, weights=weights, reason=reason, chosen="network")
+
+    @classmethod
+    def _fitted(cls, plan: Plan, weights: Weights) -> Tuning | None:
+        split, limit = plan.stream.split, plan.model.tune_below or 0
+        fit = _fitter(plan, weights).fit(split, _IMAGES_FOR_A_RESULT, plan.directory.features)
+        if fit is None:
+            return None
+        judges = fit.judges[:0]
+        if limit < 1 and fit.accuracy >= limit:
+            why = f"That reaches tune-below {limit:g}, so no other layer is trained"
+        elif len(fit.judges) < (_FEWEST_JUDGES if limit < 1 else 1):
+            why = "Too few images could test more training, so no other layer is trained"
+        else:
+            judges = fit.judges
+            why = f"With tune-below {limit:g}, more training is tried, and {len(judges)} judge it"
+        reason = f"The fitted head's cross-validated accuracy is {fit.accuracy:.1%}. {why}."
+        log.info("%s", reason)
+        known = fit.suspects, fit.accuracy, fit.to_beat, reason
+        return cls({**weights, **fit.head}, fit.trial_head, judges, *known)
+
+    def _stored(self, plan: Plan) -> Checkpoint:
+        groups = {"weights": self.weights, "trial": self.trial_head}
+        groups.update(suspects=self.suspects._asdict(), images={"judges": self.judges})
+        arrays = {f"{x}/{name}": y for x, group in groups.items() for name, y in group.items()}
+        facts = {"accuracy": self.accuracy, "to_beat": self.to_beat, "reason": self.reason}
+        return Checkpoint(plan.manifest.architecture, 0, 0, facts, arrays, plan.manifest.run_id)
+
+    @classmethod
+    def _of(cls, stored: Checkpoint) -> Tuning:
+        arrays = stored.weights, stored.arrays_in("trial"), stored.state["images/judges"]
+        facts = {**stored.history, "to_beat": Score(*stored.history["to_beat"])}
+        return cls(*arrays, Suspects(**stored.arrays_in("suspects")), **facts)
 
 
-def _sample(split: Split, classes: int) -> np.ndarray:
-    """The same number from each class, as far as it has them, chosen by content."""
-    contents, most = contents_of(split), max(_MOST_IMAGES, _FEWEST_PER_CLASS * classes)
-    if not len(contents.labels) or contents.labels.min() < 0:
-        return np.linspace(0, split.size - 1, min(split.size, most)).astype(int)
-    order = np.lexsort((contents.digests, contents.labels))
-    labels = contents.labels[order]
-    place_in_class = np.arange(len(order)) - np.searchsorted(labels, labels)
-    return order[np.argsort(place_in_class, kind="stable")[:most]]
-
-
-def _class_sizes(split: Split, sampled: np.ndarray) -> np.ndarray:
-    labels = contents_of(split).labels
-    is_known = len(labels) and labels.min() >= 0
-    return np.bincount(labels, minlength=len(sampled)) if is_known else sampled
-
-
-def _is_linear(
-    model: keras.Model, backbone: keras.Model, images: tf.Tensor, kernel: np.ndarray, bias: object
-) -> bool:
-    features = np.reshape(backbone(images, training=False), (len(images), -1))
-    return features.shape[1] == len(kernel) and np.allclose(
-        features @ kernel + bias, model(images, training=False), 1e-3, 1e-3
-    )
-
-
-def _not_fitted() -> Weights:
-    log.info("fit-head is not applied: it needs a plain linear head of moderate size.")
-    return {}
+def _fitter(plan: Plan, weights: Weights) -> HeadFitter:
+    is_balanced = plan.runtime.loss.class_balance != "none"
+    return HeadFitter(plan.architecture, weights, is_balanced, plan.runtime.cpu_kernels)

@@ -9,13 +9,15 @@ from typing import Any
 
 from ipu_train.compat import releasing_gradients
 from ipu_train.files import write_text
+from ipu_train.model import weights as model_weights
 from ipu_train.runs.journal import Journal, check_extras
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.training.build import Job, build
 from ipu_train.training.finish import compile_programs, finish
-from ipu_train.training.plan import Finished
+from ipu_train.training.head_fit import Tuning
+from ipu_train.training.plan import Finished, Plan
 from ipu_train.training.profile import profile
 from ipu_train.training.resolve import resolve
 from ipu_train.training.settings import Settings
@@ -58,20 +60,28 @@ def _train(job: Job) -> dict[str, Any]:
         log.info("\n%s", timings)
         directory.set_aside(directory.profile)
         write_text(directory.profile, timings)
-    log.info(
-        "%s %s on %s in %s: %d updates of %d images, seed %d.",
-        f"Resuming from update {trainer.update}:" if plan.resumed else "Training",
-        plan.architecture.name,
-        plan.data_name,
-        directory.path,
-        plan.timetable.total_updates,
-        plan.stream.global_batch_size,
-        plan.stream.seed,
-    )
+    tuning = Tuning.begin(plan, job.weights(), cluster) if plan.model.tunes else None
+    if tuning and not plan.resumed:
+        model_weights.load(job.runtime.model, tuning.trial_head)
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
             journal = Journal(directory, plan.logs.mirrors, plan.options, trainer.last_logged)
             trainer.journal = stack.enter_context(journal)
         stack.enter_context(trainer.stop)
-        trainer.train()
-        return finish(job, trainer)
+        if tuning is None or tuning.has_trial:
+            _announce(plan, trainer.update)
+            trainer.train(tuning.without_judges(plan.stream) if tuning else plan.stream)
+        return finish(job, trainer, tuning)
+
+
+def _announce(plan: Plan, update: int) -> None:
+    log.info(
+        "%s %s on %s in %s: %d updates of %d images, seed %d.",
+        f"Resuming from update {update}:" if plan.resumed else "Training",
+        plan.architecture.name,
+        plan.data_name,
+        plan.directory.path,
+        plan.timetable.total_updates,
+        plan.stream.global_batch_size,
+        plan.stream.seed,
+    )

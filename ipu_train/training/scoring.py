@@ -42,22 +42,13 @@ def score_run(
             "Give a dataset of that kind."
         )
     runtime = open_runtime(settings.runtime)
-    data = _data(directory, settings, trained, split)
-    if len(data.classes) != len(architecture.classes):
-        raise UserError(
-            f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."
-        )
-    record = _record(directory, settings, data)
-    if record and record.validation.labels.size:
-        _warn_of_missing_images(directory, settings, data, record, split)
-    data = holdout.for_scoring(data, record)
+    data, record = scored_data(directory, trained, settings, split)
     if split == "test" and _has_chosen(directory, checkpoint, data, record):
         raise UserError(
             f"These test images validated {path}, and so chose this model: they cannot give it a "
             "test score. Leave --split test out for its validation score, or score the final model "
             "of a run without patience."
         )
-    make_ready(settings.data, data, architecture.pixel_range, validates=True)
     for line in overview(data)[1:] if settings.data.source.reads_folders else ():
         log.info("%s", line)
     overlap, warnings = (
@@ -75,6 +66,24 @@ def score_run(
         log.warning("%s", unpredicted)
     per_class = evaluation.per_class(architecture.classes)
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
+
+
+def scored_data(
+    directory: RunDirectory, trained: TrainedModel, settings: Settings, split: str
+) -> tuple[ImageData, DataRecord | None]:
+    """The run's images, ready to be read, and the record that has kept its held-out ones apart."""
+    architecture, path = trained.architecture, directory.path
+    data = _data(directory, settings, trained, split)
+    if len(data.classes) != len(architecture.classes):
+        raise UserError(
+            f"{path} knows {len(architecture.classes)} classes, not {len(data.classes)}."
+        )
+    record = _record(directory, settings, data)
+    if record and record.validation.labels.size:
+        _warn_of_missing_images(directory, settings, data, record, split)
+    data = holdout.for_scoring(data, record)
+    make_ready(settings.data, data, architecture.pixel_range, validates=True)
+    return data, record
 
 
 def _data(

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 # The images that a run sees grow with the root of the data's size, through this point.
 _IMAGES, _EPOCHS = 2_000, 6
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30
+_SHARE_AFTER_A_FINAL_HEAD = 1 / 3
 
 
 def sized_options(settings: Settings) -> set[str]:
@@ -25,8 +26,10 @@ def sized(settings: Settings, training_images: int) -> Settings:
     """Shrinking each micro-batch, and not their number, keeps the layout on the devices."""
     run, batch = settings.run, settings.runtime.batch
     if run.num_epochs == "auto":
-        epochs = round(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)))
-        run = replace(run, num_epochs=min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))
+        epochs = min(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)), _MOST_EPOCHS)
+        if settings.model.tunes and settings.model.init_from:
+            epochs *= _SHARE_AFTER_A_FINAL_HEAD
+        run = replace(run, num_epochs=max(round(epochs), _FEWEST_EPOCHS))
     size = training_images * batch.micro_batch_size // batch.global_batch_size
     if run.fit_batch and 0 < size < batch.micro_batch_size:
         log.info("With %d training images, a micro-batch has %d.", training_images, size)

@@ -11,6 +11,7 @@ from typing import Any, ContextManager, Iterator
 
 import numpy as np
 
+from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
@@ -68,7 +69,7 @@ class Trainer:
         patience = self._plan.scoring.patience
         return patience is not None and self.history.validations_without_gain >= patience
 
-    def train(self) -> None:
+    def train(self, stream: TrainingStream) -> None:
         """Takes the remaining updates. The last one's event waits for `finish`."""
         job, timetable = self._job, self._plan.timetable
         updates = range(self.update, timetable.total_updates)
@@ -81,7 +82,7 @@ class Trainer:
             self._clock = time.perf_counter()
             if updates:
                 job.runtime.train(
-                    job.plan.stream, updates, timetable.report_period(self.update), self._listen
+                    stream, updates, timetable.report_period(self.update), self._listen
                 )
         if self.update < timetable.total_updates and not self.is_out_of_patience:
             raise Interrupted(self.stop.signal, self.update)
@@ -111,7 +112,7 @@ class Trainer:
             self._show_scores(self.history.validations[-1])
             if self.journal and self._plan.scoring.of_checkpoints:
                 self.journal.amend([self._validation_event(self.history.validations[-1])])
-        if self._saved_update == self.update:
+        if 0 < self._saved_update == self.update:
             self._save(weights)
 
     @contextlib.contextmanager
@@ -323,7 +324,7 @@ class Trainer:
         plan = self._plan
         if self.checkpoint_folders:
             state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
-            goes_on = averages or self.update < plan.timetable.total_updates
+            goes_on = averages or plan.model.tunes or self.update < plan.timetable.total_updates
             for name, values in (used or {}).items():
                 if averages or not np.array_equal(values, state[f"weights/{name}"]):
                     state[f"{'averaged' if goes_on else 'weights'}/{name}"] = values

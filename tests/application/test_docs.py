@@ -16,10 +16,9 @@ from PIL import Image
 import ipu_train
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
-from ipu_train.model.architecture import Architecture
-from ipu_train.model.weights import named_variables, read
 from scripts import options_page
 from tests.commands import flags, summary, write_pictures
+from tests.hub_models import Network
 from tests.support import ROOT, needs_keras_3
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,15 +75,11 @@ def test_the_library_example():
 
 
 def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
-    """As written, but small, and with random weights in place of the download."""
-    source = Architecture("resnet18", (8, 8, 3), range(1000), {"name": "batch_norm"}, "imagenet")
-    weights = read(named_variables(source.build(seed=0)))
-    monkeypatch.setattr("ipu_train.model.starting.hub.read_tensors", lambda _: None)
-    monkeypatch.setattr("ipu_train.model.families.resnet.from_pytorch", lambda _: weights)
+    """As written, but with a tiny network in place of the download."""
     write_pictures(Path("photos"), ("cat", "dog"), count=20)
     journey = block_with("finetune", "README.md", "sh")
     train, *others, export = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())
-    small = flags(image_size=16, num_epochs=1, device="cpu", ckpts_per_epoch=0)
+    small = flags(model_name=Network("dinov2").save("tiny"), device="cpu")
     assert "a new head" in cli.ok(*train, *small).err
     scores, table = (cli.ok(*command).out for command in others)
     assert list(json.loads(scores)["per_class"]) == ["cat", "dog"]

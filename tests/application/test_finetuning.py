@@ -12,7 +12,6 @@ from ipu_train.data.loading import chosen_transforms
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runtime import objective
 from ipu_train.runtime.settings import LossSettings
-from ipu_train.training import head_fit
 from ipu_train.training.sizing import sized
 from tests.commands import events, final_state, settings_of, short_run, summary, write_pictures
 from tests.support import ROOT, assert_all_close, needs_keras_2, varied
@@ -22,7 +21,7 @@ OWN = {"dataset": "folder", "dataset_path": "data", "validation": True}
 
 @pytest.mark.parametrize(
     ("images", "epochs", "batch"),
-    [(5, 30, 4), (16, 30, 16), (320, 15, 32), (2000, 6, 32), (50000, 2, 32)],
+    [(5, 10, 4), (16, 10, 16), (320, 5, 16), (2000, 2, 16), (50000, 2, 16)],
 )
 def test_the_recipe_suits_the_size_of_the_data(cli, images, epochs, batch):
     settings = sized(settings_of(**cli.options("--config=finetune")), images)
@@ -44,24 +43,6 @@ def test_a_sized_run_is_found_again_and_a_change_of_its_data_is_named(cli):
     assert "finished already" in cli.ok("--config=run/config.yml", "--run-dir=run").err
     write_pictures(Path("data"), count=9)
     cli(*short_run(**options)).refused("The data has changed")
-
-
-@pytest.mark.parametrize("has_bias", [True, False])
-def test_the_regression_reaches_the_minimum_of_its_weighted_loss(has_bias):
-    generator = np.random.default_rng(0)
-    labels = np.repeat([0, 1, 2], [40, 9, 3])
-    features = np.float64(varied((52, 6))) + generator.normal(0, 1, (3, 6))[labels]
-    weights = 1 / np.bincount(labels)[labels] / 3
-    kernel, bias = head_fit.logistic_regression(features, labels, weights, 3, has_bias)
-    centred = features - has_bias * weights @ features
-    penalty = head_fit._PENALTY / 52 * weights @ np.mean(centred**2, axis=1)
-    variables = [tf.Variable(np.float64(x)) for x in (kernel, bias)]
-    with tf.GradientTape() as tape:
-        logits = features @ variables[0] + variables[1]
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        loss = tf.reduce_sum(weights * losses) + penalty / 2 * tf.reduce_sum(variables[0] ** 2)
-    assert all(np.abs(x).max() < 1e-3 for x in tape.gradient(loss, variables[: 1 + has_bias]))
-    assert has_bias or not bias.any()
 
 
 @pytest.mark.parametrize(

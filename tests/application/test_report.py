@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ipu_train.data.splits import ArraySplit
+from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.evaluation import _score
 from ipu_train.results.report import Subject, write_report
@@ -52,7 +52,14 @@ def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count)
     architecture = Architecture("toy_model", (4, 4, 1), classes, {}, "unit")
     images = ArraySplit(np.zeros((5, 4, 4, 1), np.uint8), labels)
     files = SimpleNamespace(report=tmp_path / "report.html", metrics=tmp_path / "metrics.jsonl")
-    write_report(files, Subject(architecture, "data", images, {}, [], []), scores, [], evaluation)
+    files.read_manifest = lambda: SimpleNamespace(chosen_by="validation")
+    write_report(
+        files,
+        Subject(architecture, "data", ImageData(images, images, architecture.classes), {}, [], []),
+        scores,
+        [],
+        evaluation,
+    )
     rows = [
         re.findall("<td.*?>(.*?)</td>", x) for x in files.report.read_text("utf-8").split("<tr>")
     ]

@@ -14,6 +14,7 @@ from ipu_train.model.starting.pytorch import Tensors
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
 
+MULTIPOOL = "dinov2_small_multipool"
 _PATCH = 14
 _LEAST_SIDE = 224
 _REPOSITORY = "facebook/dinov2-small"
@@ -79,5 +80,5 @@ _small = partial(dinov2, patch=_PATCH)
 SPECS = [
     published_spec("dinov2_small", _small, _PATCH, _REPOSITORY, vit.from_pytorch),
     # It enlarges a small image, so no map is smaller than that.
-    published_spec("dinov2_small_multipool", multipool, 4, _REPOSITORY, _multipool_weights),
+    published_spec(MULTIPOOL, multipool, 4, _REPOSITORY, _multipool_weights),
 ]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Mapping
+from typing import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.cpu import usable_cores
 from ipu_train.logs import silenced_stderr
-from ipu_train.results.export import fixed_size, metadata
+from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import check
 from ipu_train.results.export.request import Request
 
@@ -23,18 +26,35 @@ def write(request: Request, path: Path) -> None:
     architecture, model = request.model.architecture, request.model.keras_model()
     module, source = fixed_size.traced(architecture, model), str(path.with_name("source"))
     tf.saved_model.save(module, source, module.serve)
-    try:
-        with silenced_stderr():
-            converted = tf.lite.TFLiteConverter.from_saved_model(source).convert()
-    except Exception as error:  # The converter's error class is not public.
-        raise fixed_size.not_convertible("LiteRT", _reason(error)) from None
     entries = metadata.entries(architecture)
-    path.write_bytes(_labelled(converted, entries))
-    # Interpreters give no access to metadata, so LiteRT's convention is an archive at the end.
-    with zipfile.ZipFile(path, "a") as archive:
+
+    def converted(batches: Iterable[np.ndarray] | None = None, quantizes: bool = True) -> bytes:
+        try:
+            with silenced_stderr():
+                converter = tf.lite.TFLiteConverter.from_saved_model(source)
+                if quantizes:
+                    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+                if batches is not None:
+                    converter.representative_dataset = lambda: ([x] for x in batches)
+                plain = converter.convert()
+        except Exception as error:  # The converter's error class is not public.
+            raise fixed_size.not_convertible("LiteRT", _reason(error)) from None
+        return _with_archive(_labelled(plain, entries), entries)
+
+    content = converted(quantizes=False)
+    check(architecture, model, _load(content))
+    if request.int8_data:
+        content = int8.quantized(request, content, converted, _load)
+    path.write_bytes(content)
+
+
+def _with_archive(content: bytes, entries: Mapping[str, str]) -> bytes:
+    """Interpreters give no access to metadata, so LiteRT's convention is an archive at the end."""
+    file = io.BytesIO(content)
+    with zipfile.ZipFile(file, "a") as archive:
         for name, text in entries.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.json"), text)
-    check(architecture, model, lambda images: _run(path.read_bytes(), images))
+    return file.getvalue()
 
 
 def _reason(error: Exception) -> str:
@@ -64,11 +84,23 @@ def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
     return bytes(builder.Output())
 
 
-def _run(content: bytes, images: np.ndarray) -> np.ndarray:
+def _load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+    with _interpreting():
+        interpreter = tf.lite.Interpreter(model_content=content, num_threads=usable_cores())
+        runner = interpreter.get_signature_runner()
+
+    def run(images: np.ndarray) -> np.ndarray:
+        with _interpreting():
+            return runner(images=images)["probabilities"]
+
+    return run
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
     try:
         with silenced_stderr(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It recommends a package that we can do without.
-            interpreter = tf.lite.Interpreter(model_content=content)
-            return interpreter.get_signature_runner()(images=images)["probabilities"]
+            yield
     except (RuntimeError, ValueError) as error:
         raise fixed_size.not_convertible("LiteRT", fixed_size.first_line(error)) from None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Callable, Iterable
 
 import numpy as np
 
 from ipu_train.errors import UserError
 from ipu_train.logs import silenced_stderr
-from ipu_train.results.export import fixed_size, metadata
+from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import check
 from ipu_train.results.export.request import Request
 
@@ -21,7 +23,7 @@ _OPSET = 17
 def write(request: Request, path: Path) -> None:
     try:
         import onnx
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import tf2onnx  # noqa: F401
     except ImportError:
         raise UserError(_missing_extra()) from None
@@ -35,11 +37,40 @@ def write(request: Request, path: Path) -> None:
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
             onnx.helper.set_model_props(converted, metadata.entries(architecture))
             content = converted.SerializeToString()
-            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+            served = _load(content)
     except Exception as error:  # Neither library has a class for its errors.
         raise fixed_size.not_convertible("ONNX", fixed_size.first_line(error)) from None
-    check(architecture, model, lambda images: session.run(["probabilities"], {"images": images})[0])
+    check(architecture, model, served)
+    if request.int8_data:
+        content = int8.quantized(request, content, partial(_quantize, content, path), _load)
     path.write_bytes(content)
+
+
+def _load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(["probabilities"], {"images": images})[0]
+
+
+def _quantize(content: bytes, path: Path, batches: Iterable[np.ndarray] | None) -> bytes:
+    """Unsigned and by channel: ONNX Runtime's defaults lose far more accuracy."""
+    from onnxruntime import quantization
+
+    source, unsigned = path.with_name("float32.onnx"), quantization.QuantType.QUInt8
+    source.write_bytes(content)
+    shared = {"per_channel": True, "weight_type": unsigned}
+    with silenced_stderr():
+        if batches is None:
+            quantization.quantize_dynamic(source, path, ["MatMul", "Gemm"], **shared)
+        else:
+            feeds = ({"images": images} for images in batches)
+            reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+            kinds = ["Conv", "MatMul", "Gemm"]
+            quantization.quantize_static(
+                source, path, reader, activation_type=unsigned, op_types_to_quantize=kinds, **shared
+            )
+    return path.read_bytes()
 
 
 def _converted(function: Any) -> Any:

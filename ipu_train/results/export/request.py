@@ -5,14 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from ipu_train.data.splits import ImageData
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runtime.settings import RuntimeSettings
 
 
 @dataclass(frozen=True)
 class Request:
-    """`output` is the path that the user gave. `runtime` is where the model is to be served."""
+    """`output` is the path that the user gave. `runtime` is where the model is to be served.
+
+    With `int8_data`, the export is quantized: calibrated and checked on those images.
+    """
 
     model: TrainedModel
     output: Path
     runtime: RuntimeSettings
+    int8_data: ImageData | None = None

@@ -12,11 +12,12 @@ import jinja2
 import numpy as np
 
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import Split
+from ipu_train.data.splits import ImageData, Split
 from ipu_train.files import write_text
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.report import charts
 from ipu_train.results.scores import Evaluation
+from ipu_train.results.suspects import Suspects
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, read_events
 
@@ -48,10 +49,11 @@ class Subject:
 
     architecture: Architecture
     data_name: str
-    validation: Split
+    data: ImageData
     options: Mapping[str, Any]
     overview: Sequence[str]
     warnings: Sequence[str]
+    suspects: Suspects | None = None
 
 
 def write_report(
@@ -72,6 +74,7 @@ def write_report(
         statistic=statistic,
         statistic_chart=statistic and charts.bars(summary[statistic.key]),
         validation=_validation(evaluation, subject) if evaluation else None,
+        suspects=_suspects(subject),
         options={name: json.dumps(value) for name, value in subject.options.items()},
     )
     write_text(directory.report, page)
@@ -106,29 +109,44 @@ def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
         else:
             chart = charts.confusion_matrix(shares)
     confused = [(classes[x], classes[y], n) for (x, y), n in pairs.most_common() if x != y]
+    order = evaluation.mistakes()[:_MISTAKES_NAMED]
+    wrong = (
+        order,
+        *(x[order] for x in (evaluation.labels, evaluation.predicted, evaluation.confidence)),
+    )
     return {
         "confusion_table": table,
         "confusion_chart": chart,
         "confusions": confused[:_MISTAKES_SHOWN],
-        "mistakes": _mistakes(evaluation, subject),
+        "mistakes": _mistakes(subject, subject.data.validation, *wrong),
         "mistake_count": len(evaluation.mistakes()),
     }
 
 
-def _mistakes(evaluation: Evaluation, subject: Subject) -> list[dict[str, Any]]:
-    """The worst first. Only those have their image."""
-    wrong, classes = evaluation.mistakes()[:_MISTAKES_NAMED], subject.architecture.classes
-    if not len(wrong):
+def _suspects(subject: Subject) -> list[dict[str, Any]]:
+    if subject.suspects is None:
         return []
-    worst, preprocessing = wrong[:_MISTAKES_SHOWN], subject.architecture.preprocessing
-    images, _ = next(iter(plain_batches(subject.validation, preprocessing, worst, len(worst))))
+    return _mistakes(subject, subject.data.train, *(x[:_MISTAKES_SHOWN] for x in subject.suspects))
+
+
+def _mistakes(
+    subject: Subject, split: Split, indices: np.ndarray, *columns: np.ndarray
+) -> list[dict[str, Any]]:
+    """`columns` are the labels, the predictions and their confidence. The first have pictures."""
+    if not len(indices):
+        return []
+    worst, architecture = indices[:_MISTAKES_SHOWN], subject.architecture
+    images, _ = next(iter(plain_batches(split, architecture.preprocessing, worst, len(worst))))
+    pictures = map(charts.picture, images.numpy())
     return [
         {
             "image": picture,
-            "name": subject.validation.name(index),
-            "label": classes[evaluation.labels[index]],
-            "predicted": classes[evaluation.predicted[index]],
-            "confidence": evaluation.confidence[index],
+            "name": split.name(index),
+            "label": architecture.classes[label],
+            "predicted": architecture.classes[predicted],
+            "confidence": confidence,
         }
-        for index, picture in itertools.zip_longest(wrong, map(charts.picture, images.numpy()))
+        for picture, index, label, predicted, confidence in itertools.zip_longest(
+            pictures, indices, *columns
+        )
     ]

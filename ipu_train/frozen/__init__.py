@@ -1,0 +1,1 @@
+"""Fitting a head to the features of a frozen network."""

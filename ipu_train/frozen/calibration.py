@@ -1,0 +1,74 @@
+"""Scaling logits so that their probabilities come true as often as they say (Guo et al., 2017)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+# A pull towards zero, which keeps a few images from choosing among the sets of logits by luck.
+_PENALTY = 0.3
+_ROUNDS = 8
+_MOST_MISLABELLED = 0.15
+
+
+class Calibration(NamedTuple):
+    """A factor for each set of logits, and the mean cross-entropy of their sum."""
+
+    factors: np.ndarray
+    loss: float
+
+
+def calibrate(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, offsets: np.ndarray | float = 0.0
+) -> Calibration:
+    """The factors, none below 0, with which the sum of several sets of logits fits labels best.
+
+    With one set, its factor is the inverse of a temperature.
+
+    Args:
+        logits: `[sets, images, classes]`, for images that no set was fitted to.
+        labels: Each image's class.
+        weights: How much each image counts.
+        offsets: What is added to each class's logit, unscaled.
+    """
+    count = len(labels)
+    logits = logits - logits.mean(axis=2, keepdims=True, dtype=np.float64)
+    spreads = np.maximum(logits.std(axis=(1, 2)), 1e-12)
+    logits /= spreads[:, None, None]
+    shares, penalty = weights / weights.sum(), _PENALTY / count
+    # As in Platt's method, no label is certain. Otherwise no mistake would mean no doubt at all.
+    doubt = 1 / (count + 2)
+    targets = np.full(logits.shape[1:], doubt / logits.shape[2])
+    targets[np.arange(count), labels] += 1 - doubt
+
+    def loss_and_gradient(factors: np.ndarray) -> tuple[float, np.ndarray]:
+        log_shares = log_softmax(np.tensordot(factors, logits, 1) + offsets, axis=1)
+        loss = penalty * factors @ factors / 2 - shares @ np.sum(targets * log_shares, axis=1)
+        errors = (np.exp(log_shares) - targets) * shares[:, None]
+        return loss, penalty * factors + np.tensordot(logits, errors, 2)
+
+    start, bounds = np.ones(len(logits)) / len(logits), [(0, None)] * len(logits)
+    best = minimize(loss_and_gradient, start, jac=True, bounds=bounds)
+    return Calibration(best.x / spreads, float(best.fun))
+
+
+def calibrate_despite_mislabelling(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, offsets: np.ndarray
+) -> Calibration:
+    """As `calibrate`, if an unknown share of the labels is wrong at random.
+
+    A few wrong labels would make every probability timid. Expectation-maximization finds their
+    share, and counts each image by the chance that its label is right.
+    """
+    is_right, wrong_share = np.ones(len(labels)), _MOST_MISLABELLED / 3
+    for _ in range(_ROUNDS):
+        calibration = calibrate(logits, labels, weights * is_right, offsets)
+        mixed = np.tensordot(calibration.factors, logits, 1) + offsets
+        own = np.exp(log_softmax(mixed, axis=1)[np.arange(len(labels)), labels])
+        right, wrong = (1 - wrong_share) * own, wrong_share * (1 - own) / (mixed.shape[1] - 1)
+        is_right = right / (right + wrong + 1e-30)
+        wrong_share = min(1 - is_right.mean(), _MOST_MISLABELLED)
+    return calibration

@@ -1,0 +1,125 @@
+"""`finetune`: the fitted head, and the trial of more training."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ipu_train
+from ipu_train.compat import keras
+from ipu_train.frozen.features import Extractor
+from ipu_train.training.head_fit import Tuning
+from ipu_train.training.trainer import Trainer
+from tests.commands import flags, summary, write_pictures
+from tests.hub_models import Network
+from tests.support import assert_all_close
+
+FINETUNE = {"dataset_path": "data", "device": "cpu", "precision": "32.32", "seed": 1}
+
+
+def finetune(run_dir="run", **options):
+    return ipu_train.train("finetune", **FINETUNE, run_dir=run_dir, **options)
+
+
+def nearly_blind(input_shape, num_classes):
+    """Its trained features see the red channel, and nothing else until they are trained more."""
+    layers = [keras.layers.Conv2D(2, 1, name="mix"), keras.layers.GlobalAveragePooling2D()]
+    model = keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_classes)])
+    model.get_layer("mix").set_weights([np.reshape([1, 0.5, 0, 0, 0, 0], (1, 1, 3, 2)), np.ones(2)])
+    return model
+
+
+def write_blue_tints():
+    """Red tells the classes apart two times in three, and blue always."""
+    generator = np.random.default_rng(0)
+    for number in range(150):
+        colour = [generator.normal(100 + 20 * (number % 2), 20), 99, 40 + 150 * (number % 2)]
+        pixels = np.uint8(colour + generator.uniform(0, 30, (8, 8, 3)))
+        Path("data", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(Path("data", "ab"[number % 2], f"{number}.png"))
+
+
+def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monkeypatch):
+    write_pictures(Path("data/train"), "abc", count=15)
+    write_pictures(Path("data/val"), "abc", count=5, seed=1)
+    shutil.move("data/train/a/0.png", "data/train/b/=wrong.png")
+    network = Network("dinov2")
+    name = network.save("tiny")
+    command = flags(config="finetune", **FINETUNE, model_name=name, run_dir="run")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ipu_train.frozen.fit.cross_validate", lambda *_: 1 / 0)
+        finetune(model_name=name)
+    monkeypatch.setattr(Extractor, "_batches", None)
+    assert "no other layer is trained" in cli.ok(*command).err
+    result = summary()
+    assert (result["validation_accuracy"], result["weight_updates"]) == (1, 0)
+    assert result["tuning"]["cross_validated_accuracy"] == pytest.approx(1 - 1 / 48)
+    assert not Path("run/features.bin").exists()
+
+    header, row = csv.reader(Path("run/suspect-labels.csv").read_text().splitlines())
+    assert header == ["path", "label", "suggested", "probability"]
+    assert (Path(row[0]).name, *row[1:3]) == ("=wrong.png", "b", "a")
+    assert "=wrong.png" in Path("run/report.html").read_text("utf-8")
+    best = json.loads(cli.ok("evaluate", "run", "--checkpoint=best", "--device=cpu").out)
+    assert best["validation_loss"] == pytest.approx(result["validation_loss"])
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    assert_all_close([ipu_train.load_run("run").embed(pixels)], [network.features(pixels)], 1e-4)
+
+
+BLIND = {"model_name": nearly_blind, "init_from": None, "image_size": 8, "num_epochs": 4}
+
+
+def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, monkeypatch):
+    write_blue_tints()
+    seen, train, judged = {}, Trainer.train, Tuning.judged
+
+    def noting_stream(self, stream):
+        seen["trained"] = set(map(stream.split.name, range(stream.split.size)))
+        train(self, stream)
+
+    def noting_judges(self, plan, *arguments):
+        seen["judges"] = set(map(plan.stream.split.name, self.judges))
+        return judged(self, plan, *arguments)
+
+    monkeypatch.setattr(Trainer, "train", noting_stream)
+    monkeypatch.setattr(Tuning, "judged", noting_judges)
+    result = finetune(**BLIND, learning_rate=0.2, tune_below=0.8).summary
+    assert result["tuning"]["cross_validated_accuracy"] < 0.8
+    assert (result["tuning"]["chosen"], result["validation_accuracy"]) == ("network", 1)
+    assert (len(seen["trained"] - seen["judges"]), len(seen["judges"])) == (96, 24)
+
+
+@pytest.mark.slow
+def test_training_that_does_not_beat_the_head_is_dropped_also_on_a_resume(cli):
+    write_blue_tints()
+    head = finetune("head", **BLIND, tune_below=0)
+    options = {**BLIND, "learning_rate": 0}
+    for _ in range(2):
+        run = finetune(**options)
+        assert (run.summary["tuning"]["chosen"], run.summary["weight_updates"]) == ("head", 28)
+        assert_all_close([run.predict("data")], [head.predict("data")], 0)
+        Path("run/summary.json").unlink()
+
+
+@pytest.mark.slow
+def test_a_stopped_trial_resumes_to_the_same_model(cli):
+    write_blue_tints()
+    options = {**BLIND, "learning_rate": 0.2, "lr_schedule": "const", "lr_warmup_params": None}
+    unbroken = finetune("unbroken", **options)
+    finetune(**{**options, "num_epochs": 2})
+    assert_all_close([finetune(**options).predict("data")], [unbroken.predict("data")], 0)
+
+
+def test_which_flags_ask_for_training(cli):
+    def options(*arguments):
+        chosen = cli.options("--config=finetune", *arguments)
+        return chosen["model-name"], chosen["tune-below"], chosen["layer-decay"]
+
+    assert options() == ("dinov2_small_multipool", 0.8, 0.8)
+    assert options("--num-epochs=3")[1] == options("--learning-rate=1e-5")[1] == 1
+    assert options("--num-epochs=3", "--tune-below=null")[1] is None
+    assert options("--init-from=null")[::2] == ("resnet18", 1)
