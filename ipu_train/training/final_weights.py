@@ -43,12 +43,12 @@ def final_weights(job: Job, update: int, applied: int) -> Weights:
     return _settled(job, applied, batches)
 
 
-def midway_weights(job: Job, update: int, applied: int) -> Weights:
-    """The weights that a run would save if it ended here."""
-    plan = job.plan
-    is_due = plan.manifest.recalibrates_checkpoints or plan.scoring.patience
-    batches = _recalibration_batches(job, update, applied)
-    batches = batches if is_due or plan.optimizer.weight_ema else 0
+def midway_weights(job: Job, update: int, applied: int) -> Weights | None:
+    """The weights that a run would save if it ended here, unless they are the latest ones."""
+    plan, batches = job.plan, _recalibration_batches(job, update, applied)
+    recalibrates = batches and (plan.manifest.recalibrates_checkpoints or plan.scoring.patience)
+    if not (recalibrates or plan.optimizer.weight_ema):
+        return None
     if not plan.runtime.on_ipu:
         return _settled(job, applied, batches)
     # Training is inside the IPU's scope, which takes over data sets. A new thread is outside.

@@ -85,6 +85,10 @@ class Trainer:
                     stream, updates, timetable.report_period(self.update), self._listen
                 )
         if self.update < timetable.total_updates and not self.is_out_of_patience:
+            # The state is saved by now. This makes the checkpoint a model that is fit for use.
+            used = midway_weights(job, self.update, self.counter("iterations"))
+            if used:
+                self._save(used)
             raise Interrupted(self.stop.signal, self.update)
         with self.saving_if_stopped():
             if self.update < timetable.total_updates:
@@ -178,7 +182,7 @@ class Trainer:
             with self.abandoning():
                 used = midway_weights(self._job, self.update, self.counter("iterations"))
                 if self._validates_midway:
-                    self._validate(self._now(), used)
+                    self._validate(self._now(), used or self._job.weights())
         if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):

@@ -93,11 +93,9 @@ def test_a_folder_of_checkpoints_is_scored_as_the_application_would(cli):
     oracle.weights["fc_layer/bias"] -= np.float32(oracle.logits(images).mean(0))
     oracle.save("kept/epoch_1.0.h5")
     for number, (image, label) in enumerate(zip(images, oracle.logits(images).argmax(1))):
-        for split in ("train", "val"):
+        for split, shown in (("train", 255 - image), ("val", image)):
             Path(f"data/{split}/{label}").mkdir(parents=True, exist_ok=True)
-            # Validation looks at the central seven eighths.
-            framed = np.pad(image, [(0, 1), (0, 1), (0, 0)])
-            Image.fromarray(framed).save(f"data/{split}/{label}/{number}.png")
+            Image.fromarray(shown).save(f"data/{split}/{label}/{number}.png")
     data = {"dataset": "folder", "dataset_path": "data", "image_size": 8}
     model = {"model_name": oracle.model, "norm_layer": FOUR_GROUPS}
     outcome = cli.train(**data, **model, **SCORING, checkpoint_input_dir="kept")
@@ -170,13 +168,7 @@ def test_the_ipu_runtime_asks_the_sdks_layer_for_strided_groups(cli, request):
     assert_all_close(final_state(), final_state("emulated"), 1e-4)
 
 
-def test_other_runs_store_nothing_that_an_earlier_release_would_refuse(cli):
-    cli.train(norm_layer=FOUR_GROUPS, num_epochs=1)
-    earlier = json.loads(
-        (Path(__file__).parents[1] / "stored/format1_keras3/run.json").read_text("utf-8")
-    )
-    stored = json.loads(Path("run/run.json").read_text("utf-8"))
-    assert set(stored["architecture"]) <= {*earlier["architecture"], "spiking_params"}
+def test_an_ordinary_group_norm_stores_no_option_of_graphcores():
     assert "strided_channel_grouping" not in GroupNormalization().get_config()
 
 

@@ -62,7 +62,7 @@ def test_evaluate_predict_and_export_agree(cli):
     assert served.max(1) == pytest.approx([float(row[2]) for row in predictions], abs=1e-4)
     cli("export", "run", "--output", "served").refused("exists already")
 
-    write_pictures(Path("new"), CLASSES[:1], count=7)
+    write_pictures(Path("new"), CLASSES[:1], count=7, seed=1)
     scores = json.loads(cli.ok("evaluate", "run", "--device=cpu", "--dataset-path", "new").out)
     assert [x["examples"] for x in scores["per_class"].values()] == [7, 0]
 

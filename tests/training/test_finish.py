@@ -1,5 +1,6 @@
 """What a run leaves: checkpoints that are scored as final models, in a small, whole directory."""
 
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,14 @@ from ipu_train.runs import checkpoints
 from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.history import History
+from tests.application.test_runs import signal_at
 from tests.commands import events, final_state, short_run, summary, write_pictures
 from tests.support import assert_all_close
 
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}
 
 
-def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli):
+def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli, monkeypatch):
     write_pictures(Path("data"))
     options = {**OWN, "recalibrate_batches": None, "lr_schedule": "const"}
     options.update(weight_updates_per_epoch=1, micro_batch_size=8)
@@ -27,6 +29,10 @@ def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli):
     assert events()[0]["validation_loss"] == expected
     scores = ipu_train.load_run("run").evaluate(checkpoint="update-00000001.npz", device="cpu")
     assert scores["validation_loss"] == expected
+
+    signal_at(monkeypatch, 1, signal.SIGTERM)
+    assert cli(*short_run(**options, ckpts_per_epoch=0, run_dir="stopped")).status == 143
+    assert ipu_train.load_run("stopped").evaluate(device="cpu")["validation_loss"] == expected
 
 
 def test_the_loss_chart_has_the_same_loss_for_training_and_validation(cli, monkeypatch):
