@@ -38,6 +38,7 @@ def classes_from(*names, encoding="utf-8", **options):
         ("images/{1,2}.png", "Ground Truth/{a,b}.png"),
         ("scans/{1,2}.png", "lung_masks/{1,2}_mask.png"),
         ("{1,2}.png", "{1_mask,2_mask_1}.png"),
+        ("{1,2}.png", "mask_{1,2}.png"),
     ],
 )
 def test_masks_are_left_aside_and_counted(photos, masks):
@@ -89,6 +90,15 @@ def test_cells_with_several_tags_are_refused(names):
 )
 def test_names_that_stay_classes(names):
     assert classes_from(*names) == sorted(names)
+
+
+def test_a_column_of_tags_needs_less_evidence():
+    write("data/{1,2,3}.png")
+    table("image_name,tags / 1,clear primary / 2,clear primary water / 3,haze primary")
+    with pytest.raises(UserError, match="multi-label"):
+        load()
+    table("image_name,tags / 1,golden retriever / 2,labrador retriever / 3,pug")
+    assert len(load().classes) == 3
 
 
 def test_na_is_refused_where_it_could_be_either():

@@ -31,7 +31,7 @@ def refusal(**options):
 
 
 @pytest.mark.parametrize("marks", [(1, 0), (True, False), ("yes", "no"), ("1.0", "0.0")])
-@pytest.mark.parametrize("title", ["test", "holdout", "Is_Valid", "train"])
+@pytest.mark.parametrize("title", ["test", "holdout", "held_out", "Is_Valid", "train"])
 def test_a_column_of_yes_and_no(title, marks):
     column(title, *marks[:: -1 if title == "train" else 1])
     assert sides() == [TRAINED, SCORED]
@@ -89,15 +89,16 @@ def test_a_split_by_the_ids_of_another_file():
     assert sides(**remedy(refusal(), "split-column")) == [TRAINED, SCORED]
 
 
-def test_of_several_numbered_splits_one_has_to_be_named():
+@pytest.mark.parametrize("form", ["labels/{}{}.txt", "folds/fold{1}/{0}.csv"])
+def test_of_several_numbered_splits_one_has_to_be_named(form):
     for number in range(1, 11):
         scored = [x for x in PATHS if (int(x[-5]) - number + 1) % 5 < 2]
-        table(" / ".join(scored), f"data/labels/test{number}.txt")
-        table(" / ".join(sorted({*PATHS} - {*scored})), f"data/labels/train{number}.txt")
+        table(" / ".join(scored), f"data/{form.format('test', number)}")
+        table(" / ".join(sorted({*PATHS} - {*scored})), f"data/{form.format('train', number)}")
     assert sides(**remedy(refusal(), "labels")) == [TRAINED, SCORED]
 
 
-@pytest.mark.parametrize("name", ["test_list.mat", "setid.mat", "val.parquet", "splits.txt"])
+@pytest.mark.parametrize("name", ["test_list.mat", "setid.mat", "val.parquet", "splits.yaml"])
 def test_a_split_that_cannot_be_read_is_settled_by_the_inventory(cli, name):
     Path("data", name).write_bytes(b"MATLAB 5.0 MAT-file")
     assert name in refusal()
@@ -150,3 +151,22 @@ def test_a_misspelled_split_is_refused_even_beside_a_test_folder():
     column("split", "val", "train")
     Path("data/meta.csv").write_text(Path("data/meta.csv").read_text().replace("train", "trian", 1))
     assert "line 4: 'trian' is not train, val or test" in refusal()
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"train_patients.txt": "P1 / P2", "test_patients.txt": "P3"},
+        {"patients.csv": "patient_id,split / P1,train / P3,test"},
+        {
+            "all.csv": " / ".join(
+                ["n,part,file", *(f"{x}00,{x},{y}" for x in ("train", "test") for y in PATHS)]
+            )
+        },
+    ],
+)
+def test_a_split_of_patients_or_of_repeated_rows_is_not_replaced(texts):
+    for name, text in texts.items():
+        table(text, f"data/{name}")
+    assert "--split-column none" in refusal()
+    assert counts(load(split_column="none")) == (["cat", "dog"], 10, 0)

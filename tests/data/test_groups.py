@@ -93,7 +93,9 @@ def test_a_class_of_one_subfolder_is_split_by_image_and_the_log_says_so(caplog):
     assert "Grouping by their folders is dropped in 1 class(es)" in caplog.text
 
 
-@pytest.mark.parametrize("form", ["{}_jpg.rf.{:032x}.png", "{}_aug_{}.png", "{} - Copy {}.png"])
+@pytest.mark.parametrize(
+    "form", ["{}_jpg.rf.{:032x}.png", "{}_aug_{}.png", "{} - Copy ({}).png", "{}_hflip_0_{}.png"]
+)
 def test_an_exports_names_tell_the_source_image(form):
     names = [form.format(f"p{n}", 10 * n + copy) for n in range(10) for copy in range(3)]
     write(*(f"data/{label}/{name}" for label in "ab" for name in names))
@@ -231,3 +233,46 @@ def test_random_layouts_have_no_group_on_both_sides_and_read_back_from_their_tab
         assert len({(x["group"], x["split"]) for x in rows}) == len({x["group"] for x in rows})
         assert sides(labels="all.csv") == sides(labels=rows) == found, seed
         monkeypatch.chdir("..")
+
+
+def patients(header, cells):
+    """Twenty patients, each with two images of each class. `cells(patient, view)` has the rest."""
+    rows = [f"p{x}/{y}.png,{'ab'[y % 2]},{cells(x, y)}" for x in range(20) for y in range(4)]
+    write(*(f"data/{row.partition(',')[0]}" for row in rows))
+    table(" / ".join([f"file,label,{header}", *rows]))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("view_id,patient_id", lambda x, y: f"{y // 2},{'pP'[y % 2]}{x}"),
+        ("site_id,MRN", lambda x, y: f"{x % 2},{x}"),
+        ("note", lambda x, y: ""),
+    ],
+)
+def test_patients_are_held_out_whole_whatever_else_the_table_has(caplog, header, cells):
+    patients(header, cells)
+    _, validation = sides(labels="labels.csv")
+    assert (len(validation), len(keys(validation, lambda x: x.parent)), caplog.text) == (16, 4, "")
+
+
+def test_a_given_split_through_every_patient_is_refused():
+    patients("patient,split", lambda x, y: f"{x},{'train' if y < 2 else 'val'}")
+    with pytest.raises(UserError, match=r"--split-column none .* --group-column none"):
+        load(labels="labels.csv")
+    assert len(sides(labels="labels.csv", split_column="none")[1]) == 16
+    assert len(sides(labels="labels.csv", group_column="none")[1]) == 40
+
+
+def test_unknown_patients_are_not_one_patient():
+    patients("patient,split", lambda x, y: f"{x if x % 2 else 'Unknown'},{'train' if x else 'val'}")
+    assert list(map(len, sides(labels="labels.csv"))) == [76, 4]
+
+
+def test_a_lone_column_of_subjects_gives_the_classes_only_if_nothing_else_does(caplog):
+    paths = write("data/{1,2,3,4,5,6,7,8}.png", "folders/{a,b}/{1,2,3,4}.png")
+    rows = [f"{Path(x).name},w{n % 2},{'val' if n < 2 else 'train'}" for n, x in enumerate(paths)]
+    table(" / ".join(["image,individual_id,split", *rows[:8]]))
+    assert (load().classes, list(map(len, sides())), caplog.text) == (["w0", "w1"], [6, 2], "")
+    rows = [{"path": x[8:], "group": number // 2} for number, x in enumerate(paths[8:])]
+    assert load("folders", labels=rows).classes == ["a", "b"]

@@ -25,12 +25,14 @@ class Claim(NamedTuple):
 class Subjects(NamedTuple):
     """A key by path, which images of one subject share. `name` is for the log.
 
-    What `is_certain` is kept out of training even where the data gives the split.
+    Unless it `is_certain`, it may be a camera or a day. It then counts only for a held-out share,
+    and only if its groups are small enough for that. `column` is the table's that gives them.
     """
 
     name: str
     keys: dict[str, str]
     is_certain: bool = True
+    column: str | None = None
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Report:
         label_fault: What is wrong with its classes. It matters once they are needed.
         split_fault: Why its split cannot be read. An unclear one matters if there is no other.
         places: For the folders, where each split's classes are.
+        holders: For the folders, the subjects that they may be if a table gives the classes.
         left_aside: The reason for each file that it rules out.
     """
 
@@ -61,6 +64,7 @@ class Report:
     label_fault: UserError | None = None
     split_fault: UserError | None = None
     places: dict[str, str] = field(default_factory=dict)
+    holders: list[Subjects] = field(default_factory=list)
     left_aside: dict[str, str] = field(default_factory=dict)
 
     def ambiguity(self, claim: Claim, root: str) -> UserError:

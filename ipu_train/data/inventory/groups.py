@@ -17,11 +17,14 @@ from ipu_train.data.inventory.claims import Subjects
 from ipu_train.data.inventory.components import Pairs, components, pairs_by_key
 from ipu_train.data.inventory.inventory import Inventory
 from ipu_train.data.inventory.names import TRAIN
+from ipu_train.errors import UserError
 
 log = logging.getLogger(__name__)
 
 # A class has to keep this much of its training images, and of the share that is to be held out.
 _FAIR_PART = 0.25
+# Groups that may be no subjects are followed only if they are at most this many times the share.
+_NEAR_SHARE = 2
 _MOST_CLASSES_NAMED = 5
 
 
@@ -32,9 +35,10 @@ def grouped(inventory: Inventory, subjects: Sequence[Subjects], share: float) ->
     order = np.argsort(facts["digest"])  # So that the files' names have no say.
     pairs = near_copies(facts["thumbnail"][order], facts["hash"][order], inventory.labels[order])
     alike = grouping.join("near copies", order[pairs])
-    for each in subjects:
-        if each.keys and (each.is_certain or not grouping.is_split):
-            grouping.join(each.name, pairs_by_key(map(each.keys.get, paths)))
+    for each in (x for x in subjects if x.keys):
+        pairs = pairs_by_key(map(each.keys.get, paths))
+        if grouping.admits(each, pairs):
+            grouping.join(each.name, pairs)
     return replace(inventory, groups=grouping.groups, are_recognizable=~alike, notes=grouping.notes)
 
 
@@ -44,9 +48,32 @@ class _Grouping:
         self.groups = np.arange(len(inventory.labels))
         self._inventory, self._labels = inventory, inventory.labels
         self._is_trained = inventory.splits == TRAIN
+        self._sizes = np.bincount(self._labels[self._is_trained], minlength=len(inventory.classes))
         self.is_split = not self._is_trained.all()
         self._share = 0 if self.is_split else share
         self._adopt("exact copies", pairs_by_key(inventory.facts["pixel_digest"].tolist()))
+
+    def admits(self, subjects: Subjects, pairs: Pairs) -> bool:
+        """Whether to group by these subjects. Refuses a split that cuts most of a column's."""
+        own, joined = components(len(self.groups), pairs), self._joined(pairs)
+        if subjects.column and len(set(zip(own, self._labels))) == len(set(own)) == len(
+            self._sizes
+        ):
+            return False  # That column holds the classes.
+        is_unfair = self._unfair(joined) & ~self._unfair(self.groups)
+        if subjects.is_certain:
+            if self.is_split and subjects.column and is_unfair.mean() > 0.5:
+                raise UserError(
+                    f"By {subjects.name}, most subjects are on both sides of the given split, so "
+                    "its score would be too high. --split-column none holds out whole subjects in "
+                    "its place. If they are no subjects, give --group-column none."
+                )
+            return True
+        limits = np.maximum(_NEAR_SHARE * self._share * self._sizes, self._largest(self.groups))
+        are_small = (is_unfair | (self._largest(joined) > limits)).mean() <= 0.5
+        if subjects.column and self._share and not are_small:
+            self.notes.append(f"Not grouped by {subjects.name}, whose groups are too large.")
+        return bool(self._share and are_small)
 
     def join(self, name: str, pairs: Pairs) -> np.ndarray:
         """Joins the pairs' groups. Tells for each image whether its class had to be left out."""
@@ -82,14 +109,15 @@ class _Grouping:
 
     def _unfair(self, groups: np.ndarray) -> np.ndarray:
         """For each class, whether too little of it would be left to train on, or to hold out."""
-        count, is_trained = len(self._inventory.classes), self._is_trained
-        sizes = np.bincount(self._labels[is_trained], minlength=count)
-        stays = is_trained & ~np.isin(groups, groups[~is_trained])
-        if not self._share:
-            return np.bincount(self._labels[stays], minlength=count) < _FAIR_PART * sizes
-        cells, counts = np.unique(
-            groups.astype(np.int64) * count + self._labels, return_counts=True
-        )
-        largest = np.zeros(count, int)
-        np.maximum.at(largest, cells % count, counts)
-        return sizes - largest < _FAIR_PART * self._share * sizes
+        if not self.is_split:
+            return self._sizes - self._largest(groups) < _FAIR_PART * self._share * self._sizes
+        stays = self._is_trained & ~np.isin(groups, groups[~self._is_trained])
+        kept = np.bincount(self._labels[stays], minlength=len(self._sizes))
+        return kept < _FAIR_PART * self._sizes
+
+    def _largest(self, groups: np.ndarray) -> np.ndarray:
+        """For each class, the most of its images that are in one group."""
+        largest, count = np.zeros_like(self._sizes), len(self._sizes)
+        cells, sizes = np.unique(groups.astype(np.int64) * count + self._labels, return_counts=True)
+        np.maximum.at(largest, cells % count, sizes)
+        return largest

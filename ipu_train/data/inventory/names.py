@@ -35,13 +35,14 @@ _IMAGE_TITLE = re.compile(
     r"(?:image|img|picture|photo|file|pic)?s?(?:file)?(?:id|name|path|code)?s?|fname"
 )
 _CLASS_TITLE = re.compile(
-    r"(?:true|image)?(?:label|class|classe|categor(?:y|ie)|target|species|breed|diagnosis|dx|tag)"
+    r"(?:true|image)?(?:label|class|classe|categor(?:y|ie)|target|species|breed|diagnosis|dx|tag|choice)"
     r"s?(?:id|name|index|idx)?s?"
 )
 _SUBJECTS = """patient lesion subject case study series exam scan slide specimen participant donor
     person individual animal writer speaker clip video sequence track session observation group"""
 _SUBJECT_TITLE = re.compile(
-    f"(?:{'|'.join(_SUBJECTS.split())})(?:instance)?(?:u?u?id|name|number|num|no|nr|code|key)?|pid"
+    f"(?:{'|'.join(_SUBJECTS.split())})(?:instance)?(?:u?u?id|name|number|num|no|nb?r|(?:bar)?code|key)?"
+    "|pid|mrn|subj"
 )
 _SPLIT_FILE = re.compile(r"partition|setid|train.*(?:test|val).*split|^(?:split|fold)s?$")
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:e-?\d+)?", re.IGNORECASE)

@@ -64,13 +64,15 @@ class _Folder:
             advice = _about_archives(tree.left_aside) or (files and f" Its files: {files}.")
             raise UserError(f"{root} holds no images.{advice}")
         self._folders = read_folders(tree.root, settings.folder_layout, known)
-        tables = read_tables(tree, settings)
+        tables = read_tables(tree, settings, needs_classes=bool(self._folders.label_fault))
         self.merger = Merger(self._folders, tables, settings, known)
         by_tables = [x for table in tables for x in table.subjects]
         # A table of the inventory has settled the groups already.
-        self.is_settled = any(x.name == "column group" for x in by_tables)
+        self.is_settled = any(x.column == "group" for x in by_tables)
         is_named = settings.group_column or self.is_settled
-        self.subjects = by_tables if is_named else [*by_tables, *self._folders.subjects]
+        holders = self._folders.holders if self.merger.tables_give_classes else []
+        self.subjects = by_tables if is_named else [*by_tables, *holders, *self._folders.subjects]
+        self._given = f"{settings.labels} has no column of classes. " if settings.labels else ""
 
     def required(self, *splits: str) -> Part:
         """The first of these that there is, or a refusal that says why there is none."""
@@ -85,7 +87,8 @@ class _Folder:
                 "image. Crop the objects into a folder for each class, or give a table of the "
                 "images and their classes as --labels FILE."
             )
-        why = self._folders.label_fault or f"No image in {tree.root.path} is left to train on."
+        why = self._folders.label_fault and f"{self._given}{self._folders.label_fault}"
+        why = why or f"No image in {tree.root.path} is left to train on."
         unread = "".join(
             f" If {x} has the classes, save it as CSV." for x in tree.unread_tables[:1]
         )
@@ -171,11 +174,11 @@ def _spare_test(folder: _Folder, classes: Sequence[str]) -> dict[str, Part]:
 
 
 def _by_name(subjects: Sequence[Subjects]) -> list[Subjects]:
-    """Joins one column's keys from several tables."""
+    """Joins one column's keys from several tables. The certain ones come first."""
     joined: dict[str, Subjects] = {}
     for each in subjects:
         joined.setdefault(each.name, each._replace(keys={})).keys.update(each.keys)
-    return list(joined.values())
+    return sorted(joined.values(), key=lambda each: not each.is_certain)
 
 
 def _classes(train: Part) -> list[str]:

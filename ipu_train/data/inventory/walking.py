@@ -13,7 +13,7 @@ from ipu_train.errors import UserError
 
 MAX_FILES = 20_000_000
 MAX_DEPTH = 64
-UNREAD_TABLE_SUFFIXES = (".xls", ".ods", ".parquet", ".mat", ".npy", ".pkl", ".pickle")
+UNREAD_TABLE_SUFFIXES = (".xls", ".ods", ".parquet", ".mat", ".npy", ".pkl", ".yaml", ".yml")
 
 # Links that lead to one folder by ever more ways would multiply the work.
 _MOST_VISITS = 8

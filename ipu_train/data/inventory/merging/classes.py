@@ -44,8 +44,10 @@ class Merger:
         self._folders, self._settings = folders, settings
         self._by_folder = {x.images[0]: x for x in folders.claims}
         is_asked = settings.label_column or (settings.labels and tables[0].columns)
-        is_heeded = settings.folder_layout != "classes" or settings.labels or settings.split_column
-        self._tables = [_less_placeholders(x) for x in tables] if is_asked or is_heeded else []
+        self._tables = list(map(_less_placeholders, tables))
+        if settings.folder_layout == "classes" and not is_asked:
+            is_heeded = settings.labels or settings.split_column
+            self._tables = [replace(x, columns="") for x in self._tables if is_heeded]
         labelled = [x for x in self._tables if x.columns]
         self._labelled = [x for x in labelled if x.is_sure] or labelled
         trained = {x.label for x in folders.claims if x.label and not x.split}
@@ -55,14 +57,14 @@ class Merger:
         are_apart = labelled and len(scored) > 1 and scored.isdisjoint(self._classes)
         # A lone folder may merely hold a table's images, whatever its name.
         is_lone = labelled and len(trained or scored) == 1
-        self._tables_label = bool(is_asked or folders.label_fault or is_lone or are_apart)
-        if self._tables_label and not known:
+        self.tables_give_classes = bool(is_asked or folders.label_fault or is_lone or are_apart)
+        if self.tables_give_classes and not known:
             self._classes = {
                 loosely(y.label): y.label for x in labelled for y in x.claims if y.label
             }
         self._stating = stating_splits(self._tables, settings.split_column)
         self._splits = merged_splits(folders, self._tables, settings.split_column)
-        if not self._tables_label and not settings.labels:
+        if not self.tables_give_classes and not settings.labels:
             self._check_agreement()
 
     def part(self, split: str) -> Part | None:
@@ -70,7 +72,7 @@ class Merger:
         part = self._from_folders(split)
         # Folders and tables may each give the classes of a split for which the other has none.
         has_classes = any(loosely(name) in self._classes for name in part.origins)
-        if self._tables_label:
+        if self.tables_give_classes:
             part = self._from_tables(split) or (part if has_classes and split != TRAIN else Part())
         elif not has_classes:
             part = self._from_tables(split) or part
@@ -93,16 +95,16 @@ class Merger:
         reasons = {
             x.path: f"named {x.path}{str(x.label_fault)[len(x.path) :].rstrip('.')}"
             for x in self._tables
-            if x.label_fault
+            if x.label_fault and not isinstance(x.label_fault, UnclearError)
         }
         for path in self._by_folder.keys() - used:
             split, own = self._splits[path], self._by_folder[path]
-            if (path in rows and rows[path].label) or (own.label and not self._tables_label):
+            if (path in rows and rows[path].label) or (own.label and not self.tables_give_classes):
                 reason = f"in the {split} split" if split else "in no split's list"
             elif own.split in (VALIDATION, TEST) and path not in self._folders.left_aside:
                 place = self._folders.places.get(own.split, f"the {own.split} split")
                 reason = f"in {place}, where nothing gives them a class"
-            elif self._tables_label:
+            elif self.tables_give_classes:
                 reason = (
                     "without a class in the table" if path in rows else "not in the label table"
                 )
@@ -159,7 +161,9 @@ class Merger:
         """Refuses folders such as `day1` and `day2`, if a table gives the images other classes."""
         classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
         classes = {path: name for path, name in classes.items() if name in self._classes}
-        for table in (x for x in self._labelled if x.is_sure or not x.subjects):
+        for table in (
+            x for x in self._labelled if x.is_sure or not (x.subjects or x.splits_by_column)
+        ):
             rows = [x for x in table.claims if x.label and len(x.images) == 1]
             pairs = {x.line: (classes.get(x.images[0]), loosely(x.label or "")) for x in rows}
             pairs = {line: pair for line, pair in pairs.items() if pair[0]}

@@ -59,16 +59,22 @@ def _stated(tables: Sequence[Report], root: str) -> dict[str, dict[str, Report]]
 
 def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
     """Several lists for one split, with images that change sides, are several splits."""
+    training = sorted(x.path for x in tables if any(y.split == TRAIN for y in x.claims))
     for split in (VALIDATION, TEST):
-        lists = {
-            frozenset(y.images[0] for y in x.claims if y.split == split and y.images)
-            for x in tables
-        }
-        twice = next((x for x, said in stated.items() if {TRAIN, split} <= said.keys()), None)
-        if twice and len(lists - {frozenset()}) > 1:
-            training = (x.path for x in tables if any(y.split == TRAIN for y in x.claims))
+        lists = {frozenset(y.cell for y in x.claims if y.split == split) for x in tables}
+        listed = [path for path, said in stated.items() if split in said]
+        twice = [path for path in listed if TRAIN in stated[path]]
+        if not twice:
+            continue
+        first, second = (stated[twice[0]][x] for x in (TRAIN, split))
+        if first is second and len(twice) > max(len(listed) / 2, 1):
             raise UserError(
-                f"{twice} is for training in {stated[twice][TRAIN].path}, but for {split} in "
-                f"{stated[twice][split].path}, so the tables give several splits. Name the "
-                f"training table of one, as in --labels {shlex.quote(min(training))}. {OR_NONE}"
+                f"{first.path} has {len(twice):,} images both for training and for {split}, so it "
+                f"gives several splits. Keep the rows of one. {OR_NONE}"
+            )
+        if len(lists - {frozenset()}) > 1 and len(training) > 1:
+            raise UserError(
+                f"{twice[0]} is for training in {first.path}, but for {split} in {second.path}, so "
+                "the tables give several splits. Name the training table of one, as in --labels "
+                f"{shlex.quote(training[0])}. {OR_NONE}"
             )

@@ -11,7 +11,9 @@ from ipu_train.data.inventory.names import stem
 _ALTERED = re.compile(
     r"(.+?)(?:_[a-z]{3,4})?\.rf\.\w+"  # Roboflow
     r"|.+?_original_(.+)\.\w+_[0-9a-f-]{36}"  # Augmentor
-    r"|(.+?)(?:[ _-]+(?:aug|augmented|flip|flipped|mirror|rot|rotated|copy)[ _-]?\d*)+",
+    r"|(?:aug|augmented|copy of)[ _-](.+)"
+    r"|(.+?)(?:[ _-]+(?:aug|augmented|[hv]?flip|flipped|mirror|rot|rotated|crop|cropped|copy)"
+    r"[\d ()_-]*)+",
     re.IGNORECASE,
 )
 

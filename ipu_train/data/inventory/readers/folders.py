@@ -8,13 +8,16 @@ from typing import Collection, Iterator, Sequence
 
 from ipu_train.data.inventory.claims import Claim, Report, Subjects, UnclearError
 from ipu_train.data.inventory.names import TRAIN, is_container, is_derived, loosely, stem
-from ipu_train.data.inventory.readers.shapes import splits_by_folder
+from ipu_train.data.inventory.readers.shapes import are_subjects, splits_by_folder
 from ipu_train.data.inventory.readers.structure import Place, Structure
 from ipu_train.data.inventory.walking import Folder
 from ipu_train.errors import UserError
 
 _MASK = "a mask or another image made from the photo"
-_MASK_SUFFIX = re.compile(r"[ _.-](?:mask|seg|segmentation|gt|label|trimap)(?:[_-]?\d+)?$", re.I)
+_MASK_AFFIX = re.compile(
+    r"^(?:mask|seg|gt)[ _-]|[ _.-](?:mask|seg|segmentation|gt|label|trimap)(?:[_-]?\d+)?$", re.I
+)
+_HOLDERS = "the folders that hold them"
 
 
 def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Report:
@@ -27,7 +30,8 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
     try:
         structure = Structure(root, layout, known)
     except UnclearError as error:
-        return Report(root.path, list(claims.values()), label_fault=error)
+        holders = Subjects(_HOLDERS, {x: os.path.dirname(x) for x in claims}, False)
+        return Report(root.path, list(claims.values()), label_fault=error, holders=[holders])
     report.places = {split: place.path for split, place in structure.places.items()}
     report.label_fault = _lack_of_classes(structure.places, root.path, known)
     for folder, reason in structure.left_aside.items():
@@ -44,6 +48,8 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
                 claims[path] = Claim([path], label, None if split == TRAIN else split)
                 subjects.keys[path] = subject
     report.claims, report.subjects = list(claims.values()), [subjects]
+    names = {path: claim.label or "" for path, claim in claims.items()}
+    report.holders = [Subjects(_HOLDERS, names, are_subjects(set(names.values()) - {""}))]
     return report
 
 
@@ -88,7 +94,7 @@ def _masks(top: Folder) -> set[str]:
     for folder in top.and_below():
         others = [x for x in folder.subfolders if not is_derived(x.name)]
         derived = [x for x in folder.subfolders if is_derived(x.name)]
-        marked = [x for x in folder.images if _MASK_SUFFIX.search(stem(x))]
+        marked = [x for x in folder.images if _MASK_AFFIX.search(stem(x))]
         if derived or marked:
             photos = {
                 stem(x) for x in (*folder.images, *(y for x in others for y in x.all_images()))
@@ -101,7 +107,7 @@ def _masks(top: Folder) -> set[str]:
 
 
 def _photo_name(mask: str) -> str:
-    return _MASK_SUFFIX.sub("", stem(mask))
+    return _MASK_AFFIX.sub("", stem(mask))
 
 
 def _mostly_named_as(paths: Sequence[str], photos: set[str]) -> bool:

@@ -27,17 +27,21 @@ from ipu_train.data.inventory.tables.sheets import MAX_BYTES, TableFile
 from ipu_train.data.inventory.tables.split_columns import read_splits
 from ipu_train.errors import UserError
 
+_NO_SUBJECT = {*map(str.casefold, NO_VALUE), "unknown", "none", "-1", "-", "?"}
 _PREDICT_HEADER = ["path", "label", "probability"]
 # In a table of more than this for each image, a number fits an image's name only by chance.
 _BYTES_FOR_IMAGE, _BYTES_BESIDES = 1 << 10, 1 << 20
 
 
 class TableReader:
-    """Reads the tables of one folder of images. `ids` stand for images in tables of splits."""
+    """Reads the tables of one folder of images. `ids` stand for images in tables of splits.
 
-    def __init__(self, index: ImageIndex, settings: FolderSettings) -> None:
+    It `needs_classes` if the folders give none.
+    """
+
+    def __init__(self, index: ImageIndex, settings: FolderSettings, needs_classes: bool) -> None:
         self.ids: dict[str, Sequence[str]] = {}
-        self._index, self._settings = index, settings
+        self._index, self._settings, self._needs_classes = index, settings, needs_classes
 
     def read(self, path: str, is_given: bool = False, text: str | None = None) -> list[Report]:
         """Gives a report for each sheet that names images. The user may have `is_given` it."""
@@ -76,8 +80,8 @@ class TableReader:
         splits = read_splits(grid, [chosen], settings.split_column)
         labels, subjects = None, dict(self._subject_columns(grid, [chosen, *splits.columns]))
         numbering = _numbering(grid)
-        # A table of nothing else gives classes by a column such as `person`.
-        for taken in ([*subjects], [x for x in subjects if _is_surely_subject(grid.titles[x])]):
+        # A table of nothing else may give the classes by a column such as `whale_id`.
+        for taken in ([*subjects], []) if self._needs_classes else ([*subjects],):
             try:
                 labels = labels or self._labels(grid, [*taken, *splits.columns, *numbering])
             except UserError as error:
@@ -92,9 +96,10 @@ class TableReader:
         for column, is_certain in subjects.items():
             if settings.group_column and column != named_group:
                 continue
-            keyed = zip(report.claims, grid.columns[column])
-            keys = {image: x for claim, x in keyed if x not in NO_VALUE for image in claim.images}
-            report.subjects.append(Subjects(f"column {grid.name_of(column)}", keys, is_certain))
+            keyed = zip(report.claims, map(str.casefold, grid.columns[column]))
+            keys = {y: x for claim, x in keyed if x not in _NO_SUBJECT for y in claim.images}
+            title = grid.name_of(column)
+            report.subjects.append(Subjects(f"column {title}", keys, is_certain, title))
         if labels:
             images_in = grid.name_of(grid.image_column)
             report.columns = f"images in column {images_in}, classes in {labels.source}"
@@ -126,10 +131,6 @@ class TableReader:
 
 def _is_id(title: str) -> bool:
     return words(title)[1:][-1:] in (["id"], ["uid"], ["uuid"])
-
-
-def _is_surely_subject(title: str) -> bool:
-    return _is_id(title) or bool({"patient", "lesion", "group"}.intersection(words(title)))
 
 
 def _numbering(grid: Grid) -> list[int]:

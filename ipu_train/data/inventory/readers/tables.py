@@ -26,19 +26,22 @@ from ipu_train.data.inventory.tables.split_columns import OR_NONE
 from ipu_train.data.inventory.walking import UNREAD_TABLE_SUFFIXES, Tree
 from ipu_train.errors import UserError
 
-_NO_LABELS = re.compile("submission|readme|licen[cs]e", re.IGNORECASE)
+_NO_LABELS = re.compile(
+    "submission|readme|licen[cs]e|(?<![a-z])(?:logs?|results?|metrics)$", re.IGNORECASE
+)
 _SAMPLE = re.compile(r"(?:sample|example|dummy)(?!s)", re.IGNORECASE)
 _TRAIN_AND_VALIDATION = re.compile(r"train(?:ing)?[\W_]*val", re.IGNORECASE)
+_SPLIT_COLUMN = re.compile(rb".*[,;\t](?:split|subset|partition)[,;\s](?s:.*)[,;\t]train", re.I)
 # A folder with more has a text for each image, such as its caption or its boxes.
 _MOST_TABLES_IN_FOLDER = 20
 
 
-def read_tables(tree: Tree, settings: FolderSettings) -> list[Report]:
+def read_tables(tree: Tree, settings: FolderSettings, needs_classes: bool) -> list[Report]:
     """Reports on the table that `labels` names, and on those that are found in the folder."""
     if not (tree.tables or tree.unread_tables or settings.labels):
         return _checked([], settings, tree.root.path)
     index = ImageIndex(tree.root)
-    reader, paths = TableReader(index, settings), _possible_tables(tree, index)
+    reader, paths = TableReader(index, settings, needs_classes), _possible_tables(tree, index)
     if not settings.labels:
         return _checked(_found(reader, paths, tree.unread_tables), settings, tree.root.path)
     given = _given(reader, settings, tree.root.path)
@@ -103,9 +106,13 @@ def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Rep
     others = [x for x in (*paths, *unread) if x not in understood and os.path.getsize(x)]
     for path in others:
         # Images for testing are often not at hand, and a lone `eval.txt` may be anything.
-        split, peers = plain_split(stem(path)), others if named_split(path) == TEST else paths
-        is_paired = path in unread or any(named_split(x) == TRAIN for x in peers)
-        if is_split_file(path) or (split in (VALIDATION, TEST) and is_paired):
+        split, peers = named_split(path), others if named_split(path) == TEST else paths + unread
+        is_paired = any(
+            named_split(x) == TRAIN and _less_split(x) == _less_split(path) for x in peers
+        )
+        is_alone = path in unread and plain_split(stem(path))
+        is_listing = split in (VALIDATION, TEST) and (is_paired or is_alone)
+        if is_listing or is_split_file(path) or _has_split_column(path):
             why = "its format is not read" if path in unread else "no images are found in it"
             fault = UnclearError(
                 f"{path} seems to give a split, but {why}. Add --split-column none to ipu-train "
@@ -114,6 +121,11 @@ def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Rep
             )
             reports.append(Report(path, split_fault=fault))
     return reports
+
+
+def _has_split_column(path: str) -> bool:
+    with open(path, "rb") as file:
+        return bool(_SPLIT_COLUMN.match(file.read(1 << 12)))
 
 
 def _checked(reports: list[Report], settings: FolderSettings, root: str) -> list[Report]:
@@ -125,6 +137,7 @@ def _checked(reports: list[Report], settings: FolderSettings, root: str) -> list
     )
     for column in (name for name, is_used in uses if name not in (None, NONE) and not is_used):
         faults = (fault for x in reports for fault in (x.label_fault, x.split_fault) if fault)
+        faults = (fault for fault in faults if column != settings.group_column)
         raise next(faults, None) or UserError(
             f"No table of the images in {root} has the column {column}. Check its name, or name "
             "the table with --labels."
@@ -143,4 +156,4 @@ def _possible_tables(tree: Tree, index: ImageIndex) -> list[str]:
 
 
 def _less_split(path: str) -> list[str]:
-    return [word for word in words(os.path.basename(path)) if not plain_split(word)]
+    return [word for word in words(os.path.abspath(path)) if not plain_split(word)]

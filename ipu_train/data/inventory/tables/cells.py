@@ -24,21 +24,22 @@ def are_marks(cells: Iterable[str]) -> bool:
 
 
 def class_names(
-    cells: Sequence[str], numbers: Sequence[int], folders: Collection[str]
+    cells: Sequence[str], numbers: Sequence[int], folders: Collection[str], are_tags: bool
 ) -> tuple[list[str | None], str]:
     """Each cell's class or None, and the words that stood for none. `numbers` are their lines.
 
-    A cell that is the name of one of the `folders` is a class as it stands.
+    A cell that is the name of one of the `folders` is a class as it stands. The header may
+    say that the cells `are_tags`.
     """
-    cells = [cell.replace("\xa0", " ") for cell in cells]
+    cells = [f"{x}.0" if f"{x}.0" in folders else x.replace("\xa0", " ") for x in cells]
     lines = dict(zip(reversed(cells), reversed(numbers)))
-    doubted = sorted((x for x in lines if x not in folders or means_no_class(x)), key=lines.get)  # type: ignore[arg-type]
+    doubted = [x for x in dict.fromkeys(cells) if x not in folders or means_no_class(x)]
     blanks = _blanks(set(doubted), lines)
     names = [cell for cell in doubted if cell not in blanks]
     spellings: dict[str, str] = {}
     for name in names:
         if "\n" in name:
-            raise UserError(f"line {lines[name]}: a quotation mark is not closed.")
+            raise UserError(f"line {lines[name]}: a quotation mark is not closed on this line.")
         # Single letters may be classes in both cases.
         key = " ".join(name.casefold().split()) if len(name) > 1 else name
         first = spellings.setdefault(key, name)
@@ -47,7 +48,7 @@ def class_names(
                 f"line {lines[name]}: the class {name!r} is spelled {first!r} on line "
                 f"{lines[first]}. Spell it one way."
             )
-    for name in _with_several_tags(names)[:1]:
+    for name in _with_several_tags(names, are_tags)[:1]:
         raise UserError(
             f"line {lines[name]}: {name!r} is several tags. That is multi-label, but each image "
             "needs one class. Keep one tag in each cell or, if this is one class, join its words "
@@ -73,7 +74,7 @@ def _blanks(cells: set[str], lines: dict[str, int]) -> set[str]:
     return blanks
 
 
-def _with_several_tags(names: list[str]) -> list[str]:
+def _with_several_tags(names: list[str], are_tags: bool) -> list[str]:
     """The names that are lists, or whose words combine freely as those of a name do not."""
     several = [name for name in names if _LIST.search(name)]
     for separator in (r"\s*[;,+]\s*", r"\s+"):
@@ -87,5 +88,6 @@ def _with_several_tags(names: list[str]) -> list[str]:
         extended = [x for x, _ in added if len(tags[x]) > 2 or separator != r"\s+"]
         is_free = len({tag for _, tag in added}) > 1 and len(uses) <= 1.5 * len(names)
         found = set(joined + extended) if is_free else set(joined)
+        found = set(long) if are_tags and (added or len(uses) <= len(names)) else found
         several += [x for x in long if x in found] if len(found) >= len(long) / 4 else []
     return several

@@ -11,7 +11,7 @@ from ipu_train.data.inventory.matching import has_image_suffix
 from ipu_train.data.inventory.tables.sheets import SAMPLED_ROWS, Find, Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 
 _SEPARATORS = ",;\t| "
 

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Iterator, Sequence
 
-from ipu_train.data.inventory.names import plain_split
+from ipu_train.data.inventory.names import is_split_file, plain_split
 from ipu_train.data.inventory.tables.sheets import Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
@@ -48,7 +48,7 @@ def _rows(key: str, value: object, file: TableFile) -> list[object]:
         return [{"image": key, **value}]
     if isinstance(value, list) and not file.find(key):
         return [x if isinstance(x, dict) else {"image": x, "label": key} for x in value]
-    return [{"image": key, "label": value}]
+    return [{"image": key, "split" if is_split_file(file.path) else "label": value}]
 
 
 def _sheet(items: Sequence[object], name: str = "") -> Sheet:

@@ -42,7 +42,8 @@ def read_labels(
     """
 
     def from_column(column: int, is_sure: bool, others: Sequence[int] = ()) -> Labels:
-        values, blanks = class_names(grid.columns[column], grid.numbers, folders)
+        are_tags = "tags" in words(grid.titles[column])
+        values, blanks = class_names(grid.columns[column], grid.numbers, folders, are_tags)
         source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
         source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
         return Labels(values, source, is_sure, column)

@@ -48,7 +48,7 @@ class TableFile:
             with open(self.path, "rb") as file:
                 data = file.read(_HEAD_BYTES if only_head else -1)
             text = decode_text(data, None if only_head else self.path, self.encoding)
-        return text.replace("\ufeff", "").rstrip("\x1a")
+        return text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
 
 
 def numbered(rows: Iterable[tuple[int, Iterable[object]]]) -> Iterator[Line]:

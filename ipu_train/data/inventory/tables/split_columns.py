@@ -24,7 +24,7 @@ from ipu_train.errors import UserError
 
 OR_NONE = "--split-column none ignores the split, and holds out a share."
 
-_TITLES = frozenset(("split", "subset", "partition", "set", "usage", "fold", "folds", "kfold"))
+_TITLES = frozenset("split subset partition set usage fold folds kfold cv".split())
 _SPELLINGS = {
     **dict.fromkeys(("tr", "unassigned"), TRAIN),
     **dict.fromkeys(("va", "vl", "publictest"), VALIDATION),
@@ -50,14 +50,14 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     }
     name, has_value, value = (chosen or "").partition("=")
     named = grid.column_named(name) if name else None
-    titled = [x for x in free if _TITLES.intersection(words(grid.titles[x]))]
+    titled = [x for x in free if _names_splits(grid.titles[x])]
     if named is not None and has_value:
         return Splits([named, *titled], _by_value(grid, named, value))
     fault: UserError | None = None
     for column in free if named is None else [named]:
         cells, title = grid.columns[column], grid.name_of(column)
         counts = collections.Counter(x for x in cells if x not in NO_VALUE)
-        splits = {x: plain_split(x) or _SPELLINGS.get(loosely(x)) for x in counts}
+        splits = {x: _split_of(x) for x in counts}
         found, odd = set(splits.values()) - {None}, [x for x in counts if not splits[x]]
         # Alone, `TS` or `unassigned` may mean anything.
         if not odd and (len(found) > 1 or any(map(plain_split, counts))):
@@ -70,8 +70,8 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
             rarest = min(sorted(counts), key=counts.__getitem__)
             listed = ", ".join(f"{x} ({counts[x]:,} images)" for x in sorted(counts)[:5])
             fault = fault or UnclearError(
-                f"column {title} gives splits or folds: {listed}. Say which one validates, as in "
-                f"--split-column {shlex.quote(f'{title}={rarest}')}. {OR_NONE}"
+                f"column {title} gives splits or folds: {listed}. Say which validates, as in "
+                f"--split-column {shlex.quote(f'{title}={rarest}')}. The rest train. {OR_NONE}"
             )
     flags = _flags(grid, [x for x in free if grid.titles[x] and are_marks(free[x])])
     if not flags:
@@ -84,22 +84,33 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     return Splits([*flags, *titled], values)
 
 
+def _names_splits(title: str) -> bool:
+    return bool(_TITLES.intersection(words(title))) or {"train", "test"} <= set(words(title))
+
+
+def _split_of(cell: str) -> str | None:
+    return plain_split(cell) or _SPELLINGS.get(loosely(cell))
+
+
 def _by_value(grid: Grid, column: int, value: str) -> list[str]:
     cells, wanted = [loosely(cell) for cell in grid.columns[column]], loosely(value)
     if wanted not in cells:
         known = ", ".join(sorted(set(grid.columns[column]))[:10])
         raise UserError(f"no row has {value!r} in column {grid.name_of(column)}. It has {known}.")
-    others = {x: TEST if plain_split(x) == TEST else TRAIN for x in set(cells)}
+    others = {x: TEST if _split_of(x) == TEST else TRAIN for x in set(cells)}
     return [VALIDATION if cell == wanted else others[cell] for cell in cells]
 
 
 def _flags(grid: Grid, marks: list[int]) -> dict[int, str]:
     """The split of each yes-or-no column with a title such as `test` or `is_valid`."""
-    bare = {x: plain_split(grid.titles[x]) for x in marks}
+    bare = {x: plain_split(loosely(grid.titles[x])) for x in marks}
     # `train` may be a class, beside `bus`.
     if None in bare.values() and are_one_hot(grid, marks):
         bare = {}
-    prefixed = {x: re.fullmatch(r"(?:is|in|for)[\s_-]*(.+)", grid.titles[x].lower()) for x in marks}
+    prefixed = {
+        x: re.fullmatch(r"(?:is|in|(?:used?[\s_-]*)?for)[\s_-]*(.+)", grid.titles[x].lower())
+        for x in marks
+    }
     splits = {x: bare.get(x) or (found and plain_split(found[1])) for x, found in prefixed.items()}
     # An image that is marked for training and for scoring is scored.
     return {x: name for name in (VALIDATION, TEST, TRAIN) for x in splits if splits[x] == name}
