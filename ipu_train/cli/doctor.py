@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from typing import Sequence
+import os
+import tempfile
+from typing import Iterator, Sequence
 
 from ipu_train.cli.parser import FlagParser
 from ipu_train.config.resolve import resolve
@@ -28,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     settings = resolve(RuntimeSettings, [parser.parse(argv)[1]])
     print(*software_versions(), sep="\n", flush=True)
     log.setLevel(logging.WARNING)
-    with build.leaving_the_cache_alone():
+    with build.leaving_the_cache_alone(), _temporary_settings_folders():
         start_tensorflow(settings)
         from ipu_train.runtime import doctor
 
@@ -46,3 +49,16 @@ def main(argv: Sequence[str]) -> None:
     if failed:
         raise RunError(f"These checks failed: {', '.join(failed)}. Please report the output above.")
     print("Every check that ran has passed.")
+
+
+@contextlib.contextmanager
+def _temporary_settings_folders() -> Iterator[None]:
+    """Keras, and the Matplotlib that it loads, write to the home folder as they are imported."""
+    unset = {"KERAS_HOME", "MPLCONFIGDIR"} - set(os.environ)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(dict.fromkeys(unset, folder))
+        try:
+            yield
+        finally:
+            for name in unset:
+                del os.environ[name]
