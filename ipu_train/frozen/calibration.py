@@ -36,7 +36,8 @@ def calibrate(
     """
     count = len(labels)
     logits = logits - logits.mean(axis=2, keepdims=True, dtype=np.float64)
-    spreads = np.maximum(logits.std(axis=(1, 2)), 1e-12)
+    spreads = logits.std(axis=(1, 2))
+    spreads[spreads < 1e-9] = np.inf  # A set that is the same for every class gets the factor 0.
     logits /= spreads[:, None, None]
     shares, penalty = weights / weights.sum(), _PENALTY / count
     # As in Platt's method, no label is certain. Otherwise no mistake would mean no doubt at all.

@@ -75,6 +75,10 @@ def test_a_part_that_is_noise_gets_no_say():
     assert (noise @ kernel[:200]).std() < 0.15 * (features @ kernel[200:]).std(0).mean()
 
 
+def test_classes_of_one_size_get_no_term_for_rarity():
+    assert validated(*drawn([30] * 3)).recipe.rarity == 0
+
+
 def test_no_image_is_scored_by_a_head_that_saw_its_fold():
     generator = np.random.default_rng(0)
     features, labels = np.float32(generator.normal(0, 1, (60, 200))), np.arange(60) % 2
