@@ -90,7 +90,10 @@ class DataFinder:
         is_unknown = origin.is_unknown or (earlier is None and _reads_folders(origin.directory))
         if origin.is_unmarked and not (trains or found.is_split):
             earlier = record_of_recipe(self._settings, seed)
-        data = holdout.hold_out(found, self._settings.validation_share, earlier)
+        # Weights that are only scored keep the split that they were trained with, if this is it.
+        data = found if trains else holdout.for_scoring(found, earlier)
+        if trains or not data.train.size:
+            data = holdout.hold_out(found, self._settings.validation_share, earlier)
         record = holdout.record_of(data, earlier)
         record = replace(
             record,

@@ -268,3 +268,11 @@ def test_other_starting_weights_under_the_same_name_are_another_run(cli, source)
         cli(*short_run(**{**options, **changes})).refused(f"{source} holds other weights")
     assert "began with other weights" in cli.train(**options).err
     assert "runs/quickstart-2 is finished already" in cli.train(**options).err
+
+
+def test_checkpoints_are_scored_on_their_own_split_whatever_is_grouped_since(cli):
+    paths = write("data/{a,b}/{0,1,2,3,4,5,6,7,8,9}.png")
+    cli.train(**OWN)
+    table(" / ".join(["file,patient", *(f"{x[5:]},{n % 10 // 5}" for n, x in enumerate(paths))]))
+    cli.train(**OWN, training=False, checkpoint_input_dir="run", run_dir="scores")
+    assert held_out("scores") == held_out()
