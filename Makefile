@@ -4,6 +4,7 @@ PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) pyth
 
 VENV := .venv
 POPLAR_VENV := .venv-poplar
+BACKENDS_VENV := .venv-backends
 
 # With the Poplar SDK enabled, its interpreter holds Graphcore's TensorFlow and Keras: use that.
 ifneq ($(POPLAR_SDK_ENABLED),)
@@ -20,7 +21,7 @@ READY_TO_TEST := $(VENV)/.requirements-dev
 POPLAR_READY := $(POPLAR_VENV)/.requirements
 endif
 
-.PHONY: train test test-poplar test-ipu doctor lint benchmark sdk-packages
+.PHONY: train test test-poplar test-backends test-jax test-torch test-ipu doctor lint benchmark sdk-packages
 
 train: $(READY)
 	$(RUN) train.py $(ARGS)
@@ -36,6 +37,14 @@ test-ipu: $(POPLAR_READY)
 
 doctor: $(READY)
 	$(RUN) train.py doctor $(ARGS)
+
+test-backends: $(BACKENDS_VENV)/.requirements
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jax test-torch
+
+# The suite's main conftest.py needs the application's packages.
+test-jax test-torch: $(BACKENDS_VENV)/.requirements
+	KERAS_BACKEND=$(@:test-%=%) $(BACKENDS_VENV)/bin/python -m pytest \
+		--confcutdir tests/library/backends tests/library/backends $(ARGS)
 
 # The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
 test test-poplar test-ipu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
@@ -65,6 +74,11 @@ $(POPLAR_VENV)/.requirements: requirements-poplar.txt
 	$(PYTHON38) -m venv $(POPLAR_VENV)
 	$(POPLAR_VENV)/bin/python -m pip install --quiet -r requirements-poplar.txt \
 		tensorflow-cpu==2.6.3 keras==2.6.0
+	touch $@
+
+$(BACKENDS_VENV)/.requirements: requirements-backends.txt
+	$(PYTHON) -m venv $(BACKENDS_VENV)
+	$(BACKENDS_VENV)/bin/python -m pip install --quiet --no-compile -r requirements-backends.txt
 	touch $@
 
 sdk-packages:

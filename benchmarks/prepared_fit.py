@@ -1,4 +1,7 @@
-"""Compares the speed of `fit` after `prepare` with that of stock Keras, on the same networks."""
+"""Compares the speed of `fit` after `prepare` with that of stock Keras, on the same networks.
+
+It runs on the backend that `KERAS_BACKEND` names.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,6 @@ from typing import Callable
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import numpy as np
-import tensorflow as tf
 
 import ipu_train
 from benchmarks.measuring import spread
@@ -23,7 +25,18 @@ _MICRO_BATCH, _IMAGE, _CLASSES = 32, (32, 32, 3), 10
 
 
 def resnet20() -> keras.Model:
-    return ipu_train.to_stock_batch_norm(ipu_train.build_model("cifar_resnet20", _IMAGE, _CLASSES))
+    def normalized(x: keras.KerasTensor, filters: int, size: int, stride: int) -> keras.KerasTensor:
+        convolution = keras.layers.Conv2D(filters, size, stride, "same", use_bias=False)
+        return keras.layers.BatchNormalization()(convolution(x))
+
+    inputs = keras.Input(_IMAGE)
+    x = keras.ops.relu(normalized(inputs, 16, 3, 1))
+    for filters in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = filters // x.shape[-1]
+        branch = normalized(keras.ops.relu(normalized(x, filters, 3, stride)), filters, 3, 1)
+        x = keras.ops.relu(branch + (x if stride == 1 else normalized(x, filters, 1, stride)))
+    features = keras.layers.GlobalAveragePooling2D()(x)
+    return keras.Model(inputs, keras.layers.Dense(_CLASSES)(features))
 
 
 def dense() -> keras.Model:
@@ -39,9 +52,9 @@ def dense() -> keras.Model:
 
 # The network, its accumulation count, and the micro-batches in a round.
 CASES: dict[str, tuple[Callable[[], keras.Model], int, int]] = {
-    "ResNet-20, 4 micro-batches an update": (resnet20, 4, 24),
-    "ResNet-20, 1 micro-batch an update": (resnet20, 1, 24),
-    "Three dense layers, 4 micro-batches an update": (dense, 4, 240),
+    "ResNet-20, 4 micro-batches an update": (resnet20, 4, 8),
+    "ResNet-20, 1 micro-batch an update": (resnet20, 1, 8),
+    "Three dense layers, 4 micro-batches an update": (dense, 4, 120),
 }
 
 
@@ -52,15 +65,16 @@ def compiled(model: keras.Model, count: int, is_prepared: bool) -> keras.Model:
         batch = ipu_train.BatchConfig(_MICRO_BATCH, gradient_accumulation_count=count)
         optimizer = ipu_train.prepare(model, optimizer, batch)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer, loss, jit_compile=False)
+    model.compile(optimizer, loss)
     return model
 
 
 def images_per_second(model: keras.Model, steps: int) -> float:
     images = np.random.default_rng(0).normal(size=(_MICRO_BATCH, *_IMAGE)).astype("float32")
-    data = tf.data.Dataset.from_tensors((images, np.arange(_MICRO_BATCH) % _CLASSES)).repeat(steps)
+    labels = np.arange(steps * _MICRO_BATCH) % _CLASSES
+    images = np.tile(images, (steps, 1, 1, 1))
     start = time.perf_counter()
-    model.fit(data, verbose=0, shuffle=False)
+    model.fit(images, labels, _MICRO_BATCH, verbose=0, shuffle=False)
     return steps * _MICRO_BATCH / (time.perf_counter() - start)
 
 

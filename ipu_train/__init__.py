@@ -74,7 +74,7 @@ _register_on_demand()
 
 
 def __getattr__(name: str) -> Any:
-    # TensorFlow takes seconds to load, which `--help` and `--dry-run` should not pay.
+    # Keras takes seconds to load, which `--help` and `--dry-run` should not pay.
     if name in ("Run", "load_run", "train"):
         return getattr(importlib.import_module("ipu_train.api"), name)
     if name in __all__:

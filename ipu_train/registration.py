@@ -1,6 +1,8 @@
 """Lets Keras find our classes in a saved file after a mere `import ipu_train`.
 
 That import must not load TensorFlow, so the classes are loaded when Keras first asks for one.
+Keras has no plug-ins, and imports no module that a file names, so a program that imports it after
+`ipu_train` can be served only by an import hook. The hook removes itself once Keras is there.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The seam between Keras 2.6 (the Poplar SDK's) and Keras 3.
+"""The seam between Keras 2.6 (the Poplar SDK's) and Keras 3, and between the latter's `backends`.
 
 `keras2` and `keras3` define the same names, as do their `_optimizers` modules, and
 `tests/library/test_private_apis.py` pins what they assume. No other package touches a private API
@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ipu_train.compat import tree
+from ipu_train.compat.backends import Array, Variable, backend, ops
 from ipu_train.compat.common import (
     KERAS_3,
     Node,
@@ -19,16 +21,12 @@ from ipu_train.compat.common import (
     current_graph,
     forget_traces,
     in_loop_body,
-    in_recomputation,
     is_keras_own,
-    is_tape_recording,
     keras,
     model_being_loaded,
     releasing_gradients,
     replacing_outputs,
-    replica_variable,
     sublayers,
-    sum_over_replicas,
 )
 from ipu_train.compat.overriding import override, view_as
 from ipu_train.compat.poplar import is_ipu_strategy
@@ -41,26 +39,27 @@ else:
     from ipu_train.compat import keras2_optimizers as optimizer_api
 
 __all__ = [
+    "Array",
     "Node",
+    "Variable",
     "all_layers",
+    "backend",
     "become",
     "copies_of",
     "current_graph",
     "forget_traces",
     "in_loop_body",
-    "in_recomputation",
     "is_ipu_strategy",
     "is_keras_own",
-    "is_tape_recording",
     "keras",
     "keras_api",
     "model_being_loaded",
+    "ops",
     "optimizer_api",
     "override",
     "releasing_gradients",
     "replacing_outputs",
-    "replica_variable",
     "sublayers",
-    "sum_over_replicas",
+    "tree",
     "view_as",
 ]

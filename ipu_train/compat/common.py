@@ -1,4 +1,4 @@
-"""What both Keras generations need, and TensorFlow offers no public API for."""
+"""What both Keras generations need, and neither offers a public API for."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import traceback
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import keras as _keras_package
-import tensorflow as tf
-from tensorflow.python.framework import ops
+
+from ipu_train.lazy import tf
 
 KERAS_3 = not _keras_package.__version__.startswith("2.")
 
@@ -17,9 +17,6 @@ if KERAS_3:
     import keras
 else:
     from tensorflow import keras
-
-if keras.backend.backend() != "tensorflow":
-    raise ImportError("ipu_train needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow.")
 
 # Keras's functions that compile a loaded model, and what they call it.
 _LOADERS = {"compile_from_config": "self", "load_model_from_hdf5": "model", "load": "model"}
@@ -31,6 +28,8 @@ def releasing_gradients() -> Iterator[None]:
 
     TensorFlow keeps each traced `custom_gradient` for ever, and with it the graph and its weights.
     """
+    from tensorflow.python.framework import ops
+
     registry = ops._gradient_registry._registry
     before = set(registry)
     try:
@@ -39,6 +38,14 @@ def releasing_gradients() -> Iterator[None]:
         for name in set(registry) - before:
             if name.startswith("CustomGradient-"):
                 del registry[name]
+
+
+def require_tensorflow(feature: str) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise ImportError(
+            f"{feature} needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow. On "
+            f"{keras.backend.backend()}, train stock layers and optimizers with ipu_train.prepare."
+        )
 
 
 def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
@@ -57,6 +64,8 @@ def is_keras_own(kind: type) -> bool:
 
 def become(layer: keras.layers.Layer, replacement: keras.layers.Layer) -> None:
     """Turns `layer` into `replacement` wherever it is referred to, in a graph or in any code."""
+    # A user's model may hold the layer in a closure or any container, where no replacement could
+    # be put. So the object itself changes class. Only a run's own model is treated so.
     for name in ("_inbound_nodes", "_outbound_nodes"):
         stored = next(key for key in (f"{name}_value", name) if key in vars(layer))
         vars(replacement)[stored] = vars(layer)[stored]
@@ -90,52 +99,23 @@ def in_loop_body(graph: tf.Graph | None) -> bool:
     return type(graph).__name__ == "WhileBodyFuncGraph"
 
 
-def in_recomputation() -> bool:
-    """Whether the backward pass of a `tf.recompute_grad` segment is on the call stack."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_code.co_name == "inner_recompute_grad" for frame, _ in frames)
-
-
-def is_tape_recording() -> bool:
-    from tensorflow.python import pywrap_tfe
-
-    return not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
-
-
-def is_exporting() -> bool:
-    """Whether a SavedModel is being traced, which may capture no variable but the model's."""
-    from tensorflow.python.saved_model import save_context
-
-    return bool(save_context.in_save_context())
-
-
 def forget_traces(layer: keras.layers.Layer) -> None:
     """Makes each of its methods that is a `tf.function` trace its code afresh."""
     for kind in type(layer).__mro__:
         for method in vars(kind).values():
-            if isinstance(method, tf.__internal__.function.Function):
+            if hasattr(method, "_descriptor_cache"):
                 method._descriptor_cache.pop(layer, None)
 
 
 def model_being_loaded() -> keras.Model | None:
     """The model whose optimizer Keras is restoring, which it does not tell the optimizer."""
+    # Keras's own `load_model` calls no code of ours but the optimizer's, and gives that only
+    # variables, which do not lead to their layers. Its frames are the one way to the model.
     for frame, _ in traceback.walk_stack(None):
         model = frame.f_locals.get(_LOADERS.get(frame.f_code.co_name, ""))
         if isinstance(model, keras.Model):
             return model
     return None
-
-
-def replica_variable(name: str, shape: Any, dtype: tf.DType, value: float = 0) -> tf.Variable:
-    """One that each replica changes by itself. No layer tracks it, so no file holds it."""
-    with tf.init_scope():
-        return tf.Variable(
-            tf.constant(value, dtype, shape),
-            trainable=False,
-            name=name,
-            synchronization=tf.VariableSynchronization.ON_READ,
-            aggregation=tf.VariableAggregation.SUM,
-        )
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
@@ -164,34 +144,6 @@ def nodes_in_order(model: keras.Model, operations: Sequence[Any]) -> list[Any]:
             key=lambda x: rank[id(x.operation if KERAS_3 else x.layer)],
         )
     ]
-
-
-def sum_over_replicas(values: list[tf.Tensor]) -> list[tf.Tensor]:
-    """An all-reduce, from a replica's context."""
-    replica = tf.distribute.get_replica_context()
-    strategy = replica.strategy
-    if not isinstance(strategy, tf.distribute.MirroredStrategy) or not all(
-        "CPU" in device for device in strategy.extended.worker_devices
-    ):
-        return replica.all_reduce("sum", values)
-
-    # CPUs share memory, so they need no collectives, whose keys clash in TensorFlow 2.22 as soon
-    # as a process makes a second MirroredStrategy.
-    def add(strategy: tf.distribute.Strategy, *spread: Any) -> list[tf.Tensor]:
-        copies = map(strategy.experimental_local_results, spread)
-        return [tf.add_n(list(x) * (strategy.num_replicas_in_sync // len(x))) for x in copies]
-
-    return replica.merge_call(add, args=tuple(values))
-
-
-def unique_id(variable: tf.Variable) -> str:
-    """One key for a variable and for each replica's copy of it."""
-    holder = getattr(variable, "handle", None) if not hasattr(variable, "values") else None
-    for source in (variable, holder):
-        container = getattr(source, "_distributed_container", None)
-        if container is not None:
-            return str(container()._unique_id)
-    return str(variable._unique_id)
 
 
 class _Hidden:

@@ -9,14 +9,13 @@ from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from ipu_train.compat.backends import backend
 from ipu_train.compat.common import (
     Node,
     all_layers,
     copies_of,
-    is_exporting,
     keras,
     nodes_in_order,
-    unique_id,
 )
 
 MODEL_FILE = "model.h5"
@@ -30,6 +29,7 @@ DEPTHWISE_KERNEL = "depthwise_kernel"
 EINSUM_DENSE = keras.layers.experimental.EinsumDense
 KEEP_FLOAT32 = {"experimental_autocast": False}
 FUSED_DTYPES = ("float32", "float16")
+tf_variable, variable_key = backend.variable, backend.key
 
 
 def stock_variance_is_unbiased(rank: int, axes: Sequence[int], fused: bool | None) -> bool:
@@ -47,7 +47,7 @@ def resolve_training(training: Any) -> Any:
 
 def calls_leave_no_trace() -> bool:
     """Whether layers are being called for export."""
-    return is_exporting()
+    return backend.is_exporting()
 
 
 def set_constraint(variable: Any, constraint: keras.constraints.Constraint) -> None:
@@ -71,17 +71,9 @@ def parse_trace(trace: bytes) -> Any:
     return xplane_pb2.XSpace.FromString(trace)
 
 
-def tf_variable(variable: Any) -> tf.Variable:
-    return variable
-
-
 def stored_value(weight: Any) -> Any:
     """A weight in its own dtype, even while a layer's call casts it."""
     return getattr(weight, "_variable", weight)
-
-
-def variable_key(variable: Any) -> str:
-    return unique_id(variable)
 
 
 def variable_path(variable: Any) -> str:
@@ -152,16 +144,16 @@ def freeze_own_weights(layer: keras.layers.Layer) -> None:
 @contextlib.contextmanager
 def building_afresh(seed: int | None) -> Iterator[None]:
     """Unnamed layers are numbered as in a new process, and initializers follow `seed`."""
-    from keras import backend
+    from keras import backend as names
 
-    saved = backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES
-    backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES = weakref.WeakKeyDictionary(), set()
+    saved = names.PER_GRAPH_OBJECT_NAME_UIDS, names.OBSERVED_NAMES
+    names.PER_GRAPH_OBJECT_NAME_UIDS, names.OBSERVED_NAMES = weakref.WeakKeyDictionary(), set()
     if seed is not None:
         tf.random.set_seed(seed)
     try:
         yield
     finally:
-        backend.PER_GRAPH_OBJECT_NAME_UIDS, backend.OBSERVED_NAMES = saved
+        names.PER_GRAPH_OBJECT_NAME_UIDS, names.OBSERVED_NAMES = saved
 
 
 @contextlib.contextmanager

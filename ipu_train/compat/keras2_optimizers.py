@@ -118,7 +118,11 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self.weight_update.build(var_list)
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return self.weight_update.scale_loss(super()._transform_loss(loss))
+        watch, loss = self.weight_update.watch, super()._transform_loss(loss)
+        # This generation's models have no `compute_loss` to do so in.
+        if watch and watch.is_fitting and type(watch.model).train_step is keras.Model.train_step:
+            loss = watch.with_penalties_shared(loss)
+        return self.weight_update.scale_loss(loss)
 
     def get_gradients(self, loss: tf.Tensor, params: Any) -> list[tf.Tensor]:
         """The SDK's way to the loss. It wants a gradient even for a layer in inference mode."""
@@ -142,7 +146,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self.build([variable for _, variable in pairs])
         return self.weight_update.apply(pairs, reduce=experimental_aggregate_gradients)
 
-    def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
+    def apply_rule(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
         pairs = [(g, v) for g, v in zip(gradients, variables) if g is not None]
         if not isinstance(self, RuleHooks):
             pairs = [(tf.cast(g, v.dtype), v) for g, v in pairs]

@@ -7,20 +7,21 @@ import contextlib
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
-import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 from keras.src.models import Functional
 
+from ipu_train.compat import tree
+from ipu_train.compat.backends import Array, backend
 from ipu_train.compat.common import (
     Node,
     all_layers,
-    is_exporting,
     keras,
     nodes_in_order,
-    unique_id,
 )
+from ipu_train.lazy import tf
 
 MODEL_FILE = "model.keras"
 READABLE_MODEL_SUFFIXES = (".keras", ".h5")
@@ -32,6 +33,7 @@ DEPTHWISE_KERNEL = "kernel"
 EINSUM_DENSE = keras.layers.EinsumDense
 KEEP_FLOAT32 = {"autocast": False}
 FUSED_DTYPES = ("float32", "float16", "bfloat16")
+tf_variable, variable_key = backend.variable, backend.key
 
 
 def stock_variance_is_unbiased(rank: int, axes: Sequence[int], fused: bool | None) -> bool:
@@ -40,7 +42,9 @@ def stock_variance_is_unbiased(rank: int, axes: Sequence[int], fused: bool | Non
 
 def fused_batch_norm_is_stable() -> bool:
     # XLA expands the fused kernel to E[x^2] - E[x]^2, which cancels when the mean is large.
-    return tf.__internal__.get_enclosing_xla_context() is None
+    from tensorflow import __internal__
+
+    return __internal__.get_enclosing_xla_context() is None
 
 
 def resolve_training(training: Any) -> Any:
@@ -48,34 +52,36 @@ def resolve_training(training: Any) -> Any:
 
 
 def calls_leave_no_trace() -> bool:
-    """Whether layers are being called for their shapes, for export or by `stateless_call`."""
-    return in_stateless_scope() or is_exporting()
+    """Whether layers are being called for their shapes, for export or with no effect."""
+    is_discarded = in_symbolic_scope if backend.is_stateless else in_stateless_scope
+    return is_discarded() or backend.is_exporting()
 
 
 def set_constraint(variable: Any, constraint: keras.constraints.Constraint) -> None:
     variable.constraint = constraint
 
 
-def loss_divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor | None:
+def loss_divisor(loss: Any, y: Any, y_pred: Any, sample_weight: Any) -> Array | None:
     """What a compiled loss divides by, where that is not in proportion to the examples."""
-    leaves = [tf.nest.flatten(x) for x in (loss, y, y_pred, sample_weight)]
+    ops = keras.ops
+    leaves = [tree.flatten(x) for x in (loss, y, y_pred, sample_weight)]
     if any(len(x) != 1 for x in leaves):
         return None
     (loss,), (y,), (y_pred,), (sample_weight,) = leaves
     mask, counted = get_keras_mask(y_pred), None
     if mask is not None:
-        counted = tf.cast(mask, tf.float32)
+        counted = ops.cast(mask, "float32")
     ignored = getattr(loss, "_fn_kwargs", {}).get("ignore_class")
     if ignored is not None:
-        labelled = tf.cast(tf.not_equal(y, tf.cast(ignored, y.dtype)), tf.float32)
-        labelled = tf.reshape(labelled, tf.shape(y_pred)[:-1])
+        labelled = ops.cast(ops.not_equal(y, ops.cast(ignored, y.dtype)), "float32")
+        labelled = ops.reshape(labelled, ops.shape(y_pred)[:-1])
         counted = labelled if counted is None else counted * labelled
     if sample_weight is not None and getattr(loss, "reduction", "") == "mean_with_sample_weight":
-        weights = tf.cast(sample_weight, tf.float32)
+        weights = ops.cast(sample_weight, "float32")
         if counted is not None:
-            weights = tf.multiply(*squeeze_or_expand_to_same_rank(weights, counted))
+            weights = ops.multiply(*squeeze_or_expand_to_same_rank(weights, counted))
         counted = weights
-    return None if counted is None else tf.reduce_sum(counted)
+    return None if counted is None else ops.sum(counted)
 
 
 def disable_autotuning(options: tf.data.Options) -> None:
@@ -89,17 +95,9 @@ def parse_trace(trace: bytes) -> Any:
     return xplane_pb2.XSpace.FromString(trace)
 
 
-def tf_variable(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
-
-
 def stored_value(weight: Any) -> Any:
     """A weight in its own dtype, even while a layer's call casts it."""
     return weight._value if isinstance(weight, keras.Variable) else weight
-
-
-def variable_key(variable: Any) -> str:
-    return unique_id(tf_variable(variable))
 
 
 def variable_path(variable: Any) -> str:

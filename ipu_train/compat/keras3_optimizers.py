@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import numpy as np
-import tensorflow as tf
 from keras.src.utils.naming import auto_name, to_snake_case
 
+from ipu_train.compat.backends import Array, Variable, backend
 from ipu_train.compat.common import TWO_LOSS_SCALES, keras
-from ipu_train.compat.keras3 import tf_variable, variable_key
+from ipu_train.lazy import tf
 
 _BOOKKEEPING = {
     *("built", "_lock", "_tracked", "_variables", "_learning_rate", "_var_to_optimizer_idx"),
@@ -51,12 +51,12 @@ def settings_outside_config(optimizer: keras.optimizers.Optimizer) -> dict[str, 
 def base_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     """Its state, less what our wrappers add."""
     added = set(map(id, optimizer.weight_update.state)) if hasattr(optimizer, "_base") else ()
-    return [x for x in optimizer.variables if id(x.value) not in added]
+    return [x for x in optimizer.variables if id(backend.variable(x)) not in added]
 
 
 def trained_keys(optimizer: keras.optimizers.Optimizer) -> list[str]:
     """Those of the variables that it was built for, in order."""
-    return [variable_key(x) for x in optimizer._trainable_variables]
+    return [backend.key(x) for x in optimizer._trainable_variables]
 
 
 def averages(optimizer: keras.optimizers.Optimizer) -> list[tuple[Any, Any]]:
@@ -90,18 +90,18 @@ class WrapperHooks(keras.optimizers.Optimizer):
             )
         super().__setattr__(name, value)
 
-    def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
+    def add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> Variable:
         initializer = keras.initializers.Constant(value)
-        return self.add_variable(tuple(shape), initializer, dtype, name=name).value
+        return backend.variable(self.add_variable(tuple(shape), initializer, dtype, name=name))
 
     @property
     def variables(self) -> list[Any]:
         """The base optimizer's alone, if we have only the count of skipped updates to add."""
         update, variables = self.weight_update, super().variables
-        if update.options.loss_scale is not None or update.steps > 1:
+        if update.options.loss_scale is not None or update.steps > 1 or backend.is_stateless:
             return variables
         added = set(map(id, update.state))
-        return [x for x in variables if id(x.value) not in added]
+        return [x for x in variables if id(backend.variable(x)) not in added]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         if not (self.built and self._assign_all(weights)):
@@ -109,13 +109,13 @@ class WrapperHooks(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         for index, variable in enumerate(super().variables):
-            store[str(index)] = variable.numpy()
+            store[str(index)] = self.weight_update.to_file(backend.variable(variable))
 
     def load_own_variables(self, store: Any) -> None:
-        if not self._assign_all([store[str(index)] for index in range(len(store.keys()))]):
+        if not self._assign_all([store[str(index)] for index in range(len(store.keys()))], True):
             super().load_own_variables(store)
 
-    def _assign_all(self, values: Sequence[Any]) -> bool:
+    def _assign_all(self, values: Sequence[Any], is_file: bool = False) -> bool:
         """Takes the state of a wrapped optimizer, or of a plain one."""
         everything = super().variables
         for variables, given in (
@@ -124,7 +124,8 @@ class WrapperHooks(keras.optimizers.Optimizer):
         ):
             if [tuple(x.shape) for x in variables] == [np.shape(x) for x in given]:
                 for variable, value in zip(variables, given):
-                    variable.assign(value)
+                    own = backend.variable(variable)
+                    variable.assign(self.weight_update.from_file(own, value) if is_file else value)
                 return True
         return False
 
@@ -134,6 +135,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
             super().build(self.weight_update.trained(variables))
             self.weight_update.build(variables)
 
+    @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if not len(grads):
             return
@@ -151,7 +153,7 @@ class WrapperHooks(keras.optimizers.Optimizer):
         self._check_variables_are_known(self.weight_update.trained(variables))
         self.weight_update.apply(list(zip(grads, variables)))
 
-    def apply_base_update(self, gradients: Sequence[tf.Tensor], variables: Sequence[Any]) -> None:
+    def apply_rule(self, gradients: Sequence[Array], variables: Sequence[Any]) -> None:
         if any(gradient is not None for gradient in gradients):
             super().apply(list(gradients), list(variables))
         else:
@@ -161,14 +163,21 @@ class WrapperHooks(keras.optimizers.Optimizer):
         return grads_and_vars  # Reduced already, ahead of clipping.
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if self._iterations._value is None:  # On JAX, the first step has raised an error.
+            return
         # Until the first update, the averages that would replace the weights are zeros.
         if self.iterations.numpy() > 0:
             super().finalize_variable_values(self.weight_update.trained(var_list))
-        self.weight_update.on_fit_end()
+        self.weight_update.review.on_fit_end()
 
 
 class _PenaltyHooks(keras.optimizers.Optimizer):
     """Passes each gradient, once clipped and reduced, through `self.penalized`."""
+
+    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
+        if keras.backend.backend() != "tensorflow":  # There, this comes ahead of the all-reduce.
+            grads = list(map(self.penalized, grads, variables))
+        super()._backend_update_step(grads, variables, learning_rate)
 
     def _distributed_tf_update_step(self, strategy: Any, pairs: Any, learning_rate: Any) -> None:
         # Every replica holds the same gradient by now.
@@ -199,7 +208,7 @@ class RuleHooks(keras.optimizers.Optimizer):
         super()._distributed_tf_update_step(strategy, pairs, learning_rate)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        self.update_variable(tf_variable(variable), gradient, learning_rate)
+        self.update_variable(backend.variable(variable), gradient, learning_rate)
 
     def step_count(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.iterations)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from typing import Any, Callable, Dict, Tuple
+
+from ipu_train.compat.common import keras
 
 # Gets the object, its former method, and the call's positional and named arguments.
 Replacement = Callable[[Any, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
@@ -15,8 +18,7 @@ def override(target: Any, name: str, replacement: Replacement) -> Callable[[], N
     own, former = vars(target).get(name), getattr(target, name)
 
     def method(_self: Any, *args: Any, **kwargs: Any) -> Any:
-        inherited = own or inspect.getattr_static(type(_self), name).__get__(_self, type(_self))
-        return replacement(_self, inherited, args, kwargs)
+        return replacement(_self, own or _inherited(_self, name), args, kwargs)
 
     # Keras reads the signature, to know whether to pass `training` and `mask`.
     signature = inspect.signature(former)
@@ -34,6 +36,14 @@ def override(target: Any, name: str, replacement: Replacement) -> Callable[[], N
             vars(target).update({name: own} if own else {})
 
     return undo
+
+
+def _inherited(target: object, name: str) -> Callable[..., Any]:
+    method = inspect.getattr_static(type(target), name)
+    if keras.backend.backend() == "torch" and inspect.isfunction(method):
+        # `torch.compile` looks a bound method up again by its name, and would find the override.
+        return functools.partial(method, target)
+    return method.__get__(target, type(target))
 
 
 def view_as(kind: type, attributes: dict[str, Any]) -> Any:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
-from ipu_train.compat.common import all_layers
+from ipu_train.compat.common import all_layers, keras
+from ipu_train.lazy import tf
 
 
 class SdkAccumulation(NamedTuple):
@@ -17,6 +16,8 @@ class SdkAccumulation(NamedTuple):
 
 def is_ipu_strategy(strategy: tf.distribute.Strategy | None = None) -> bool:
     """Whether this strategy, or else the one in scope, is one of the SDK's."""
+    if keras.backend.backend() != "tensorflow":
+        return False
     names = [cls.__name__ for cls in type(strategy or tf.distribute.get_strategy()).__mro__]
     return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
 

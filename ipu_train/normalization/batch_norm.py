@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any, Callable, Sequence
 
-import tensorflow as tf
-
 from ipu_train import arguments
-from ipu_train.compat import is_ipu_strategy, keras, keras_api
+from ipu_train.compat import backend, is_ipu_strategy, keras, keras_api
+from ipu_train.compat.common import require_tensorflow
 from ipu_train.compat.poplar import fused_batch_norm_takes_float16
+from ipu_train.lazy import tf
 from ipu_train.normalization import kernels
-from ipu_train.normalization.carriers import Carrier, MomentChannel, send_nothing
-from ipu_train.normalization.pooling import Moments, Shifted
+from ipu_train.normalization.carriers import Carrier, MomentChannel, send_nothing, send_to_ledger
+from ipu_train.normalization.pooling import Moments
 from ipu_train.normalization.recording import recorder_of
 
 # Arguments of the stock layer that are accepted only while switched off, and why.
@@ -38,9 +39,10 @@ class BatchNormIPU(keras.layers.BatchNormalization):
 
     It is a subclass of the stock layer with the same arguments and weights, and normalizes each
     micro-batch by its own moments. Those leave as the gradients of `moving_mean` and
-    `moving_variance`, which are therefore listed as trainable. An optimizer from `wrap_optimizer`
-    or `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per
-    update. An IPU needs this layer. Elsewhere, `prepare` does the same for stock layers.
+    `moving_variance`, which are therefore listed as trainable, or off an IPU through a variable
+    that the backward pass writes. An optimizer from `wrap_optimizer` or
+    `add_bn_moving_vars_updates_to_optimizer` pools them and moves the statistics once per update.
+    An IPU needs this layer. Elsewhere, `prepare` does the same for stock layers.
 
     Args:
         axis: The axis or axes of the channels.
@@ -84,6 +86,7 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         unbiased_variance: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        require_tensorflow(type(self).__name__)
         for name, reason in _UNSUPPORTED.items():
             if kwargs.pop(name, None):
                 raise ValueError(f"BatchNormIPU does not support {name}: {reason}.")
@@ -112,6 +115,10 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         self.unbiased_variance = unbiased_variance
         self.supports_masking = True
         self._channel = MomentChannel(self.name)
+        # A plain object, so that Keras does not take the variable for a weight.
+        self._ledger = types.SimpleNamespace(is_open=False, sums=None)
+        #: Set where micro-batches run side by side, so that no pass may write a variable.
+        self.writes_nothing = False
         self._values_per_example: int | None = None
         self.moments_observer: Callable[[Moments], None] | None = None
 
@@ -211,11 +218,13 @@ class BatchNormIPU(keras.layers.BatchNormalization):
             self.moments_observer(moments)
             return outputs
         carriers = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
-        recorder = recorder_of(self)
-        if recorder is None or keras_api.calls_leave_no_trace():
-            return self._channel.send(outputs, moments, *carriers)
-        recorder.record(moments)
-        return send_nothing(outputs, *carriers)
+        recorder, may_write = recorder_of(self), not keras_api.calls_leave_no_trace()
+        if may_write and recorder is not None:
+            recorder.record(moments)
+            return send_nothing(outputs, *carriers)
+        if may_write and self.ledger() is not None:
+            return send_to_ledger(outputs, moments, self.ledger(), *carriers)
+        return self._channel.send(outputs, moments, *carriers)
 
     def _normalize_by_statistics(self, inputs: tf.Tensor) -> tf.Tensor:
         # A true gradient here would be mistaken for moments.
@@ -265,19 +274,26 @@ class BatchNormIPU(keras.layers.BatchNormalization):
 
     # What the optimizer asks of the layer.
 
-    def carried_moments(
-        self, first: tf.Tensor, second: tf.Tensor, micro_batch_size: int, repair: bool
-    ) -> Shifted:
-        """From the gradients of the two statistics. `repair` undoes what a step has added."""
-        carried = Shifted(first, second, self._micro_batch_count(micro_batch_size))
-        return self._channel.repaired(carried) if repair else carried
+    def open_ledger(self) -> None:
+        """From now on, off an IPU, a backward pass leaves its moments in a variable."""
+        self._ledger.is_open = not self.writes_nothing
+        self.ledger()
 
-    def _micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
+    def ledger(self) -> tf.Variable | None:
+        ledger = self._ledger
+        if not (ledger.is_open and self.built) or is_ipu_strategy():
+            return None
+        if ledger.sums is None:
+            shape, dtype = (3, *self.moving_mean.shape), self.moving_mean.dtype
+            ledger.sums = backend.hidden_variable(self, "ledger", shape, dtype, 0)
+        return ledger.sums
+
+    def micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
         """Values per channel in the micro-batch whose gradients were taken last."""
         count = self._channel.last_count()
         if count is not None:
             return count
-        if self._values_per_example is None and self.stores_unbiased:
+        if self._values_per_example is None and self.stores_unbiased and self.ledger() is None:
             raise ValueError(
                 f"Layer {self.name!r} cannot count its samples for Bessel's correction. Give its "
                 "input a fixed height and width, or build it with unbiased_variance=False."

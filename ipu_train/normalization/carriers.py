@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import collections
 import threading
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
-import tensorflow as tf
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat import (
+    Variable,
+    all_layers,
+    backend,
+    current_graph,
+    in_loop_body,
+    is_ipu_strategy,
+    keras,
+)
+from ipu_train.lazy import tf
+from ipu_train.normalization import pooling
+from ipu_train.normalization.pooling import Moments, Pool, Shifted, Statistics
+from ipu_train.normalization.recording import recorder_of
 
-from ipu_train.compat import current_graph, in_loop_body, in_recomputation, keras
-from ipu_train.normalization.pooling import Moments, Shifted, shift
-from ipu_train.normalization.repair import Sent, repair
-
-# Bounds the memory of a program that takes gradients and never applies them.
-_REMEMBERED_CALLS = 256
+# Keeps a real second moment above zero, so that zeros can mean "this layer did not run".
+_PRESENT = 1e-30
+_ARITHMETIC = ("Add", "AddN", "AddV2", "Sub", "Mul", "RealDiv")
 
 
 class Carrier(keras.constraints.Constraint):
@@ -44,12 +53,115 @@ def carrier_of(variable: Any) -> Carrier | None:
     return constraint if isinstance(constraint, Carrier) else None
 
 
+def carries_moments(layer: keras.layers.Layer) -> bool:
+    return hasattr(layer, "defer_moments")
+
+
+@dataclass
+class CarriedMoments:
+    """A `MomentSource` for one micro-batch. Its pools are sums about the moving mean."""
+
+    layer: Any
+    #: Those of the two statistics.
+    gradients: Statistics
+    batch: BatchConfig
+    #: How many micro-batches were averaged into the gradients before they got here.
+    averaged: int
+
+    def take(self) -> Shifted:
+        if is_ipu_strategy():
+            self._refuse_if_changed(self.gradients.variance)
+        count = self.layer.micro_batch_count(self.batch.micro_batch_size)
+        first, second = map(backend.widened, self.gradients)
+        carried = _to_sums(Shifted(first, second, count))
+        ledger = self.layer.ledger()
+        if ledger is None:
+            return carried
+        with tf.control_dependencies(list(carried)):  # Those come after the ledger is written.
+            sums = ledger.read_value()
+        ledger.assign(tf.zeros_like(sums))
+        first, second, counts = tf.unstack(sums / self.averaged)
+        noted = Shifted(first, second, tf.reduce_max(counts))
+        # A function that was traced before the ledger was opened still sends gradients.
+        return Shifted(*(tf.where(noted.count == 0, *pair) for pair in zip(carried, noted)))
+
+    def merge(self, first: Pool, second: Pool) -> Shifted:
+        return Shifted(*(a + b for a, b in zip(first, second)))
+
+    def commit(self, statistics: Statistics, pool: Pool, momentum: float) -> Statistics:
+        pooled = pooling.from_sums(Shifted(*pool), statistics.mean)
+        pooled = pooled._replace(count=pooled.count * self.averaged)
+        return pooling.moved(self.layer, statistics, pooled, momentum)
+
+    def drop(self, statistics: Statistics, pool: Pool) -> Statistics:
+        return statistics
+
+    def _refuse_if_changed(self, gradient: tf.Tensor) -> None:
+        """An IPU has no ledger and drops assertions, but its step is all in one graph."""
+        if tf.executing_eagerly():
+            return
+        last = _producer(gradient)
+        is_autodiff = last.type == "AddN" and all(
+            _producer(x).type == "StopGradient" for x in last.inputs
+        )
+        # Over several micro-batches, a step may have taken the mean itself.
+        is_alone = self.batch.num_micro_batches_per_weight_update == 1
+        if "clip_by" in last.name or (is_alone and last.type in _ARITHMETIC and not is_autodiff):
+            raise ValueError(
+                f"This step clips, scales or adds to the gradients of layer {self.layer.name!r}, "
+                "but on an IPU those of its moving statistics are its moments. Hand them over "
+                "unchanged, and clip through the optimizer's arguments, such as clipnorm."
+            )
+
+
+def moments_among(
+    pairs: Sequence[tuple[tf.Tensor | None, Variable]], batch: BatchConfig, averaged: int
+) -> list[CarriedMoments]:
+    """A source for each layer whose statistics have gradients among these."""
+    found: dict[Any, dict[bool, tf.Tensor]] = {}
+    for gradient, variable in pairs:
+        carrier = carrier_of(variable)
+        if carrier and gradient is not None and not recorder_of(carrier.layer):
+            found.setdefault(carrier.layer, {})[carrier.is_mean] = gradient
+    for layer in (layer for layer, own in found.items() if len(own) != 2):
+        raise ValueError(f"Pass both moving statistics of layer {layer.name!r}, or neither.")
+    return [
+        CarriedMoments(layer, Statistics(own[True], own[False]), batch, averaged)
+        for layer, own in found.items()
+    ]
+
+
+def open_ledgers(model: keras.layers.Layer) -> None:
+    for layer in filter(carries_moments, all_layers(model)):
+        layer.open_ledger()
+
+
+def send_to_ledger(
+    outputs: tf.Tensor, moments: Moments, ledger: tf.Variable, *carriers: tf.Tensor
+) -> tf.Tensor:
+    """Returns `outputs`, whose backward pass adds the moments to `ledger`, out of a step's reach.
+
+    The carriers' own gradients are zeros, which add nothing to a norm.
+    """
+    first, second, count = _to_sums(_shift(moments, carriers[0]))
+    sums = tf.stop_gradient(tf.stack([first, second, tf.ones_like(first) * count]))
+    # The gradient of a conditional or a loop can use only what its forward pass has captured.
+    handle = tf.convert_to_tensor(ledger.handle)
+
+    def write(gradient: tf.Tensor) -> list[tf.Tensor]:
+        added = tf.raw_ops.AssignAddVariableOp(resource=handle, value=gradient)
+        with tf.control_dependencies([added]):
+            return [tf.identity(tf.zeros(x.shape, x.dtype)) for x in carriers]
+
+    port = _with_gradient(lambda *_: tf.zeros(sums.shape, sums.dtype), write, *carriers)
+    return _with_gradient(lambda x, _: x, lambda upstream: [upstream, sums], outputs, port)
+
+
 @dataclass
 class _Call:
     graph: tf.Graph | None
     link: Sequence[tf.Tensor] = ()
     followed: bool = False
-    reported: Shifted | None = None
 
 
 class MomentChannel(threading.local):
@@ -67,7 +179,6 @@ class MomentChannel(threading.local):
         self._last_count: tuple[tf.Graph | None, tf.Tensor] | None = None
         self._calls_in_forward_pass = 0
         self._in_backward_pass: list[tuple[tf.Graph | None, bool]] = []
-        self._sent: collections.deque[Sent] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._layer_name,)
@@ -85,7 +196,7 @@ class MomentChannel(threading.local):
         earlier_link: Sequence[tf.Tensor] = ()
         if earlier is not None and earlier.graph is call.graph:
             earlier.followed, earlier_link = True, earlier.link
-        shifted = Shifted(*map(tf.stop_gradient, shift(moments, moving_mean)))
+        shifted = Shifted(*map(tf.stop_gradient, _shift(moments, moving_mean)))
 
         def pool(*gradients: tf.Tensor) -> list[tf.Tensor]:
             own, later = Shifted(*gradients[:3]), Shifted(*gradients[3:])
@@ -93,13 +204,10 @@ class MomentChannel(threading.local):
             self._last_count = (current_graph(), pooled.count)
             # The SDK's mean takes apart a gradient that ends in a sum, even behind an identity.
             first, second = map(tf.stop_gradient, change)
-            if call.reported is not None:
-                self._sent.append(Sent(current_graph(), call.reported, pooled, second))
             return [first, second, *(pooled if earlier_link else ())]
 
         def report(upstream: tf.Tensor) -> list[tf.Tensor]:
             self._note_backward(call)
-            call.reported = shifted
             return [upstream, *shifted]
 
         def dummies(*_: tf.Tensor) -> list[tf.Tensor]:
@@ -115,14 +223,8 @@ class MomentChannel(threading.local):
             return None
         return self._last_count[1]
 
-    def repaired(self, carried: Shifted) -> Shifted:
-        """The moments that were sent since the last time, where they are in reach."""
-        sent = [x for x in self._sent if x.graph is current_graph()]
-        self._sent.clear()
-        return repair(carried, sent, self._layer_name) if sent else carried
-
     def _note_forward(self) -> None:
-        if in_recomputation():
+        if backend.is_recomputing():
             if self._in_backward_pass and self._calls_in_forward_pass > 1:
                 raise self._cannot_pool("in more than one tf.recompute_grad segment")
             return
@@ -133,7 +235,7 @@ class MomentChannel(threading.local):
     def _note_backward(self, call: _Call) -> None:
         if in_loop_body(call.graph) and call.graph is not current_graph():
             raise self._cannot_pool("in a graph loop")
-        recomputed = in_recomputation()
+        recomputed = backend.is_recomputing()
         for graph, was_recomputed in self._in_backward_pass:
             if was_recomputed != recomputed and self._calls_in_forward_pass > 1:
                 raise self._cannot_pool("both inside and outside a tf.recompute_grad segment")
@@ -154,6 +256,29 @@ def send_nothing(outputs: tf.Tensor, *carriers: tf.Tensor) -> tf.Tensor:
     return _with_gradient(
         lambda x, *_: x, lambda dy: [dy, *(tf.zeros(*x) for x in zeros)], outputs, *carriers
     )
+
+
+def _shift(moments: Moments, moving_mean: tf.Tensor) -> Shifted:
+    """Unlike variances, moments about the moving mean pool by plain averaging."""
+    first = moments.mean - moving_mean
+    second = moments.variance + tf.square(first) + _PRESENT
+    if not tf.get_static_value(moments.count):
+        # A replica's share of a short last batch may be empty.
+        first, second = (tf.where(moments.count > 0, x, tf.zeros_like(x)) for x in (first, second))
+    return Shifted(first, second, moments.count)
+
+
+def _to_sums(shifted: Shifted) -> Shifted:
+    """Weights the moments by their count, so that micro-batches and replicas simply add."""
+    count = tf.cast(shifted.count, shifted.first.dtype)
+    count = tf.where(tf.reduce_any(tf.not_equal(shifted.second, 0)), count, tf.zeros_like(count))
+    return Shifted(shifted.first * count, shifted.second * count, count)
+
+
+def _producer(tensor: tf.Tensor) -> tf.Operation:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor.op
 
 
 def _merge(own: Shifted, later: Shifted) -> tuple[Sequence[tf.Tensor], Shifted]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import warnings
 from typing import Any, Callable, Iterator
 
-import tensorflow as tf
-
-from ipu_train.compat import keras, keras_api, override, view_as
+from ipu_train.compat import Array, backend, keras, keras_api, ops, override, view_as
 from ipu_train.normalization import kernels, pooling
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import Moments
@@ -48,11 +47,13 @@ def observing(layer: Any, observer: Observer) -> Iterator[None]:
         yield
 
 
+@backend.untraced
 def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
     if keras_api.calls_leave_no_trace():
         return call(*args, **kwargs)
     vars(layer)["_reached_stock_call"] = False
-    outputs = view_as(_deferring(type(layer)), vars(layer))._own_call(*args, **kwargs)
+    kind: Any = type(layer)
+    outputs = view_as(_deferring(kind), vars(layer))._own_call(*args, **kwargs)
     if kwargs.get("training") is True and layer.trainable and not layer._reached_stock_call:
         warn_unpooled(layer, "has a call method that does not use super().call")
     return outputs
@@ -66,7 +67,7 @@ def warn_unpooled(layer: Any, reason: str) -> None:
     )
 
 
-@tf.autograph.experimental.do_not_convert
+@backend.untraced
 @functools.lru_cache(maxsize=None)
 def _deferring(kind: Any) -> type:
     """The class with `_stock_call` in place of Keras's `call`, also behind a `super().call`."""
@@ -80,64 +81,88 @@ def _deferring(kind: Any) -> type:
     return deferring
 
 
-@tf.autograph.experimental.do_not_convert
-def _stock_call(self: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+@backend.untraced
+def _stock_call(self: Any, inputs: Array, training: Any = None, mask: Array = None) -> Array:
     vars(self)["_reached_stock_call"] = True
-    masks = {} if mask is None else {"mask": mask}
+    arrays = [inputs] if mask is None else [inputs, mask]
 
-    def infer() -> tf.Tensor:
-        return keras_api.BATCH_NORM_BASE.call(self, inputs, training=False, **masks)
+    def infer() -> Array:
+        return _keras_call(self, False, *arrays)
 
-    def train() -> tf.Tensor:
-        normalize = _by_fused_kernel if _can_fuse(self, inputs) and not masks else _by_keras
-        outputs, moments = normalize(self, inputs, **masks)
-        (vars(self).get("moments_observer") or start_recording(self).record)(moments)
+    def train() -> Array:
+        observer = vars(self).get("moments_observer")
+        if observer:
+            outputs, moments = _by_keras(self, *arrays)
+            observer(moments)
+            return outputs
+        recorder = start_recording(self)
+        if recorder.replicas > 1 and inputs.shape[0] % recorder.replicas == 0:
+            outputs, moments = _by_replica(self, recorder.replicas, *arrays)
+        else:
+            fused = self._is_plain and mask is None and _by_kernel(self, inputs, recorder.pools)
+            outputs, moments = fused or _by_keras(self, *arrays)
+        recorder.record(moments)
         return outputs
 
     training = self.trainable and keras_api.resolve_training(training)
-    if tf.is_tensor(training):
-        return tf.cond(tf.cast(training, tf.bool), train, infer)
+    if hasattr(training, "dtype"):
+        return ops.cond(ops.cast(training, "bool"), train, infer)
     return train() if training else infer()
 
 
-def _by_keras(layer: Any, inputs: tf.Tensor, **masks: Any) -> tuple[tf.Tensor, Moments]:
+def _keras_call(layer: Any, training: bool, inputs: Array, mask: Array = None) -> Array:
+    masks = {} if mask is None else {"mask": mask}
+    return keras_api.BATCH_NORM_BASE.call(layer, inputs, training=training, **masks)
+
+
+def _by_keras(layer: Any, inputs: Array, mask: Array = None) -> tuple[Array, Moments]:
     """Keras's own code, which at momentum 0 leaves the moments in the statistics for us to read."""
-    statistics = [keras_api.tf_variable(x) for x in (layer.moving_mean, layer.moving_variance)]
-    before = [tf.identity(x) for x in statistics]
-    values = tf.size(inputs, tf.int64)
-    if masks:
-        inputs = kernels.with_finite_padding(inputs, masks["mask"])
-        values = tf.math.count_nonzero(kernels.spread_mask(masks["mask"], inputs))
+    before = [ops.copy(x) for x in pooling.read_statistics(layer)]
+    dtype = "float64" if layer.moving_mean.dtype == "float64" else backend.widest_float
+    values = backend.size(inputs)
+    if mask is not None:
+        inputs = kernels.with_finite_padding(inputs, mask)
+        values = ops.sum(ops.cast(kernels.spread_mask(mask, inputs), dtype))
     forgetful = view_as(type(layer), {**vars(layer), "momentum": 0.0})
-    outputs = keras_api.BATCH_NORM_BASE.call(forgetful, inputs, training=True, **masks)
-    mean, variance = (tf.cast(tf.identity(x), tf.float64) for x in statistics)
-    for statistic, value in zip(statistics, before):
-        statistic.assign(value)
-    count = tf.cast(values, tf.float64) / mean.shape.num_elements()
+    try:
+        outputs = _keras_call(forgetful, True, inputs, mask)
+        mean, variance = (ops.cast(ops.copy(x), dtype) for x in pooling.read_statistics(layer))
+    finally:  # PyTorch ends a recomputation early, with an exception.
+        pooling.write_statistics(layer, before)
+    count = ops.cast(values, dtype) / math.prod(mean.shape)
     if pooling.stores_unbiased(layer):
         variance = pooling.biased(variance, count)
     return outputs, Moments(mean, variance, count)
 
 
-def _can_fuse(layer: Any, inputs: tf.Tensor) -> bool:
-    """The kernel is faster but rounds differently, so a single micro-batch keeps Keras's code."""
-    recorder = recorder_of(layer)
-    return (
-        recorder is not None
-        and recorder.pools
-        and layer._is_plain
-        and layer.axis in (-1, 3)  # Keras 2.6 has a list here, and uses the kernel by itself.
-        and not layer.synchronized
-        and inputs.shape.rank == 4
-        and inputs.dtype == layer.compute_dtype
-        and inputs.dtype.name in keras_api.FUSED_DTYPES
-        and layer.moving_mean.dtype == "float32"
-        and keras_api.fused_batch_norm_is_stable()
+def _by_replica(layer: Any, replicas: int, *arrays: Array) -> tuple[Array, Moments]:
+    """On JAX one call gets all replicas' micro-batches. Each is normalized by itself."""
+    outputs, each = backend.map_over_replicas(
+        functools.partial(_by_keras, layer), replicas, *arrays
     )
+    count = each.count.sum()
+    shares = each.count[:, None] / ops.maximum(count, 1)
+    mean = (shares * each.mean).sum(0)
+    variance = (shares * (each.variance + ops.square(each.mean - mean))).sum(0)
+    return outputs.reshape(arrays[0].shape), Moments(mean, variance, count)
 
 
-def _by_fused_kernel(layer: Any, inputs: tf.Tensor) -> tuple[tf.Tensor, Moments]:
-    shape = layer.moving_mean.shape
-    gamma = tf.convert_to_tensor(layer.gamma) if layer.scale else tf.ones(shape)
-    beta = tf.convert_to_tensor(layer.beta) if layer.center else tf.zeros(shape)
-    return kernels.fused_training(inputs, gamma, beta, layer.epsilon)
+def _by_kernel(layer: Any, inputs: Array, pools: bool) -> tuple[Array, Moments] | None:
+    """By the backend's fused kernel, where it has one for these inputs."""
+    if layer.moving_mean.dtype != "float32":
+        return None
+    gamma = backend.read(layer.gamma) if layer.scale else ops.ones(layer.moving_mean.shape)
+    beta = backend.read(layer.beta) if layer.center else ops.zeros(layer.moving_mean.shape)
+    if keras.backend.backend() == "tensorflow":
+        fits = (
+            pools  # The kernel rounds differently, so a single micro-batch keeps Keras's code.
+            and layer.axis in (-1, 3)  # Keras 2.6 has a list here, and uses the kernel by itself.
+            and not layer.synchronized
+            and inputs.shape.rank == 4
+            and inputs.dtype == layer.compute_dtype
+            and inputs.dtype.name in keras_api.FUSED_DTYPES
+            and keras_api.fused_batch_norm_is_stable()
+        )
+        return kernels.fused_training(inputs, gamma, beta, layer.epsilon) if fits else None
+    found = backend.fused_batch_norm(layer, inputs, gamma, beta)
+    return found and (found[0], Moments(*found[1:]))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
-import tensorflow as tf
-
-from ipu_train.compat import sum_over_replicas
+from ipu_train.compat import Array, backend, ops
+from ipu_train.lazy import tf
 from ipu_train.normalization.pooling import Moments, biased
 
 
@@ -70,25 +69,25 @@ def moments(
     def average(terms: tf.Tensor) -> tf.Tensor:
         sums = [tf.reduce_sum(terms if weights is None else terms * weights, axes, True), count]
         if across_replicas:
-            sums = sum_over_replicas(sums)
+            sums = backend.sum_over_replicas(sums)
         return sums[0] / tf.maximum(sums[1], 1)
 
     mean = average(values)
     return Moments(mean, average(tf.square(values - tf.stop_gradient(mean))), count)
 
 
-def spread_mask(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def spread_mask(mask: Array, values: Array) -> Array:
     """The mask, with an entry for every value."""
-    mask = tf.convert_to_tensor(mask)
-    while mask.shape.rank < values.shape.rank:
+    mask = ops.convert_to_tensor(mask)
+    while len(mask.shape) < len(values.shape):
         mask = mask[..., None]
-    return tf.broadcast_to(mask, tf.shape(values))
+    return ops.broadcast_to(mask, ops.shape(values))
 
 
-def with_finite_padding(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+def with_finite_padding(values: Array, mask: Array) -> Array:
     """Puts 0 for NaN and infinity at masked positions, from where they would reach every sum."""
-    kept = tf.cast(spread_mask(mask, values), tf.bool) | tf.math.is_finite(values)
-    return tf.where(kept, values, tf.zeros_like(values))
+    kept = ops.cast(spread_mask(mask, values), "bool") | ops.isfinite(values)
+    return ops.where(kept, values, ops.zeros_like(values))
 
 
 def _as_images(inputs: tf.Tensor) -> tf.Tensor:

@@ -3,79 +3,110 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, Sequence, Union
 
-import tensorflow as tf
+from ipu_train.compat import Array, backend, keras, ops
 
-from ipu_train.compat import keras_api
-
-# Keeps a real second moment above zero, so that zeros can mean "this layer did not run".
-_PRESENT = 1e-30
 # A larger share of the initial statistics, left at the end of training, spoils inference.
 _TOLERATED_REMAINDER = 0.01
+
+#: The moments of any number of calls, in their source's own form. Zeros stand for no call.
+Pool = Union[Array, Sequence[Array]]
+
+
+class Statistics(NamedTuple):
+    """A batch norm's moving mean and variance."""
+
+    mean: Array
+    variance: Array
 
 
 class Moments(NamedTuple):
     """The mean and biased variance of `count` values per channel."""
 
-    mean: tf.Tensor
-    variance: tf.Tensor
-    count: tf.Tensor
+    mean: Array
+    variance: Array
+    count: Array
 
 
 class Shifted(NamedTuple):
-    """Moments about the moving mean. Unlike variances, these pool by plain averaging."""
+    """The first two moments about a fixed origin. Times their count, they pool by adding."""
 
-    first: tf.Tensor
-    second: tf.Tensor
-    count: tf.Tensor
-
-
-def shift(moments: Moments, moving_mean: tf.Tensor) -> Shifted:
-    first = moments.mean - moving_mean
-    second = moments.variance + tf.square(first) + _PRESENT
-    if not tf.get_static_value(moments.count):
-        # A replica's share of a short last batch may be empty.
-        first, second = (tf.where(moments.count > 0, x, tf.zeros_like(x)) for x in (first, second))
-    return Shifted(first, second, moments.count)
+    first: Array
+    second: Array
+    count: Array
 
 
-def to_sums(shifted: Shifted) -> Shifted:
-    """Weights the moments by their count, so that micro-batches and replicas simply add."""
-    present = tf.reduce_any(tf.not_equal(shifted.second, 0))
-    count = tf.cast(shifted.count, shifted.first.dtype) * tf.cast(present, shifted.first.dtype)
-    return Shifted(shifted.first * count, shifted.second * count, count)
+class MomentSource(Protocol):
+    """How one batch norm's moments reach the update. Only `take` has a side effect.
+
+    They wait beside the layer (`recording.Recorder`), or travel among the gradients
+    (`carriers.CarriedMoments`).
+    """
+
+    layer: keras.layers.Layer
+
+    def take(self) -> Pool:
+        """Those of this replica's calls since the last time."""
+
+    def merge(self, first: Pool, second: Pool) -> Pool: ...
+
+    def commit(self, statistics: Statistics, pool: Pool, momentum: float) -> Statistics:
+        """The statistics after an update that is applied."""
+
+    def drop(self, statistics: Statistics, pool: Pool) -> Statistics:
+        """The statistics after an update that is skipped."""
 
 
-def from_sums(sums: Shifted, moving_mean: tf.Tensor) -> Moments:
+def merged(first: Moments, second: Moments) -> Moments:
+    """Those of both groups of values, not both empty, by the formula of Chan et al. (1979)."""
+    count = first.count + second.count
+    share, gap = second.count / count, second.mean - first.mean
+    variance = (1 - share) * (first.variance + share * gap**2) + share * second.variance
+    return Moments(first.mean + share * gap, variance, count)
+
+
+def from_sums(sums: Shifted, origin: Array) -> Moments:
     """The moments of all the summed values, the spread between their groups included."""
-    first, second = (total / tf.maximum(sums.count, 1) for total in sums[:2])
-    return Moments(moving_mean + first, tf.maximum(second - tf.square(first), 0), sums.count)
+    first, second = (total / ops.maximum(sums.count, 1) for total in sums[:2])
+    return Moments(origin + first, ops.maximum(second - ops.square(first), 0), sums.count)
 
 
-def move_statistics(layer: Any, pooled: Moments, momentum: Any) -> None:
-    """One momentum step of a batch norm's moving statistics, unless it has seen no values."""
+def moved(
+    layer: keras.layers.Layer, statistics: Statistics, pooled: Moments, momentum: float
+) -> Statistics:
+    """After one momentum step towards the pooled moments, unless those are of no values."""
+
+    def step(old: Array, target: Array) -> Array:
+        new = old * momentum + ops.cast(target, old.dtype) * (1 - momentum)
+        return ops.where(pooled.count > 0, new, old)
+
     variance = pooled.variance
     if stores_unbiased(layer):
-        variance = unbiased(variance, pooled.count)
-    for statistic, target in ((layer.moving_mean, pooled.mean), (layer.moving_variance, variance)):
-        variable = keras_api.tf_variable(statistic)
-        old = tf.convert_to_tensor(variable)
-        moved = old * momentum + tf.cast(target, old.dtype) * (1 - momentum)
-        variable.assign(tf.where(pooled.count > 0, moved, old))
+        variance = variance * (pooled.count / ops.maximum(pooled.count - 1, 1))
+    return Statistics(step(statistics.mean, pooled.mean), step(statistics.variance, variance))
 
 
-def stores_unbiased(layer: Any) -> bool:
+def biased(variance: Array, count: Array) -> Array:
+    return variance * ((count - 1) / ops.maximum(count, 1))
+
+
+def stores_unbiased(layer: keras.layers.Layer) -> bool:
     """A stock layer applies Bessel's correction only with Keras 2.6's fused kernel."""
     return bool(getattr(layer, "stores_unbiased", getattr(layer, "fused", False)))
 
 
-def biased(variance: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    return variance * ((count - 1) / tf.maximum(count, 1))
+def variables_of(layer: keras.layers.Layer) -> Statistics:
+    return Statistics(backend.variable(layer.moving_mean), backend.variable(layer.moving_variance))
 
 
-def unbiased(variance: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    return variance * (count / tf.maximum(count - 1, 1))
+def read_statistics(layer: keras.layers.Layer) -> Statistics:
+    return Statistics(*map(backend.read, variables_of(layer)))
+
+
+def write_statistics(layer: keras.layers.Layer, statistics: Sequence[Array]) -> None:
+    for variable, value in zip(variables_of(layer), statistics):
+        backend.assign(variable, value)
 
 
 def stale_statistics_notice(momentum: float, updates: int) -> str | None:

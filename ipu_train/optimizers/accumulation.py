@@ -1,108 +1,84 @@
-"""Sums of gradients and moments over the micro-batches of one weight update."""
+"""The variables that hold an `Accumulation`. Saved files go by the order in which they are made."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Callable, Sequence
 
-import tensorflow as tf
-
-from ipu_train.compat import keras_api
+from ipu_train.compat import Array, Variable, backend, ops, tree
 from ipu_train.normalization.carriers import carrier_of
-from ipu_train.normalization.pooling import Shifted
+from ipu_train.normalization.pooling import MomentSource, Pool, Shifted, variables_of
 from ipu_train.normalization.recording import Recorder
+from ipu_train.optimizers.update import Accumulation
 
-
-class Contribution(NamedTuple):
-    """What one micro-batch, or several, bring to an update."""
-
-    gradients: list[Any]
-    sums: list[Any]
-    #: The factor that the gradients have for their number of examples, or the mean of several.
-    weight: Any
-
-
-def is_overwritten(variable: Any) -> bool:
-    """Keras sets such a variable, as float8's scales, to the largest of its gradients."""
-    return getattr(variable, "overwrite_with_gradient", False)
+AddVariable = Callable[[str, Sequence[int], str, float], Variable]
 
 
 class Accumulator:
-    """Holds sums that are already reduced over replicas, so a file saved midway has them all."""
+    """Its sums are already reduced over replicas, so a file saved midway has them all."""
 
-    def __init__(self, steps: int, add_state: Callable[..., tf.Variable]) -> None:
-        self.taken = add_state("accumulated_micro_batches", (), "int64", 0)
-        self._steps = steps
-        self._add_state = add_state
-        self._sums: dict[str, tf.Variable] = {}
-        self._counts: dict[str, tf.Variable] = {}
-        self._recorded: dict[Recorder, tf.Variable] = {}
-        self._excess_weight: Any = None
-        self._pending: dict[str, Any] = {}
+    def __init__(self, add: AddVariable) -> None:
+        self.micro_batches = add("accumulated_micro_batches", (), backend.widest_integer, 0)
+        self.recorded: dict[Recorder, Variable] = {}
+        self._add = add
+        self._sums: dict[str, Variable] = {}
+        self._counts: dict[str, Variable] = {}
+        self._excess_weight: Variable = None
+        #: The weights that have had a gradient in this update, by their keys.
+        self.reached: dict[str, Variable] = {}
 
-    def build(self, variables: Sequence[Any], recorders: Sequence[Recorder]) -> None:
+    def build(self, variables: Sequence[Variable], recorders: Sequence[Recorder]) -> None:
         for variable in variables:
-            key, index = keras_api.variable_key(variable), len(self._sums)
+            key, index = backend.key(variable), len(self._sums)
             if key in self._sums:
                 continue
-            dtype = "float64" if tf.as_dtype(variable.dtype) == tf.float64 else "float32"
-            self._sums[key] = self._add_state(f"accumulated_{index}", variable.shape, dtype, 0)
+            dtype = "float64" if variable.dtype == "float64" else "float32"
+            self._sums[key] = self._add(f"accumulated_{index}", variable.shape, dtype, 0)
             carrier = carrier_of(variable)
             if carrier and carrier.is_mean:
-                self._counts[key] = self._add_state(f"accumulated_count_{index}", (), dtype, 0)
+                self._counts[key] = self._add(f"accumulated_count_{index}", (), dtype, 0)
         if self._excess_weight is None:
-            self._excess_weight = self._add_state("accumulated_excess_weight", (), "float64", 0)
+            self._excess_weight = self._add(
+                "accumulated_excess_weight", (), backend.widest_float, 0
+            )
         for recorder in recorders:
-            self._totals_of(recorder)
+            self._pool_of(recorder)
 
-    def fill_gaps(self, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        """Gives zeros to a variable that only earlier micro-batches of this update reached."""
-        filled = {keras_api.variable_key(variable): (g, variable) for g, variable in pairs}
-        self._pending.update({key: v for key, (g, v) in filled.items() if g is not None})
-        for key, variable in self._pending.items():
+    def fill_gaps(self, pairs: Sequence[tuple[Array, Variable]]) -> list[tuple[Array, Variable]]:
+        """Gives zeros to a weight that only earlier micro-batches of this update reached."""
+        filled = {backend.key(variable): (g, variable) for g, variable in pairs}
+        self.reached.update({key: v for key, (g, v) in filled.items() if g is not None})
+        for key, variable in self.reached.items():
             if variable.trainable and filled.get(key, [None])[0] is None:
-                filled[key] = (tf.zeros(variable.shape, variable.dtype), variable)
+                filled[key] = (ops.zeros(variable.shape, variable.dtype), variable)
         return list(filled.values())
 
-    def add(
-        self,
-        variables: Sequence[Any],
-        sources: Sequence[Any],
-        own: Contribution,
-        when_full: Callable[[Contribution], tf.Tensor],
-    ) -> tf.Tensor:
-        """Adds a micro-batch. After an update's last, hands the totals on and starts afresh."""
-        gradients = [self._sums[keras_api.variable_key(variable)] for variable in variables]
-        for total, gradient, variable in zip(gradients, own.gradients, variables):
-            if is_overwritten(variable):
-                total.assign(tf.maximum(total, gradient))
-            else:
-                total.assign_add(gradient)
-        sums = [self._totals_of(source) for source in sources]
-        for total, value in zip(tf.nest.flatten(sums), tf.nest.flatten(own.sums)):
-            total.assign_add(value)
-        self._excess_weight.assign_add(tf.cast(own.weight, tf.float64) - 1)
-        self.taken.assign_add(1)
+    def variables_for(
+        self, weights: Sequence[Variable], sources: Sequence[MomentSource]
+    ) -> Accumulation:
+        gradients = [self._sums[backend.key(weight)] for weight in weights]
+        pools = [self._pool_of(source) for source in sources]
+        return Accumulation(gradients, pools, self.micro_batches, self._excess_weight)
 
-        def flush() -> tf.Tensor:
-            weight = tf.cast(1 + self._excess_weight / self._steps, tf.float32)
-            totals = Contribution(gradients, sums, weight)
-            applied = when_full(tf.nest.map_structure(tf.convert_to_tensor, totals))
-            kept = (self._sums, self._counts, self._recorded)
-            for total in (self.taken, self._excess_weight, *(x for y in kept for x in y.values())):
-                total.assign(tf.zeros(total.shape, total.dtype))
-            if tf.executing_eagerly():
-                self._pending.clear()
-            return applied
+    def start_afresh_if(self, is_concluded: Array, used: Accumulation) -> None:
+        """Also clears the sums that an update has not `used`, as of a layer frozen partway."""
+        if backend.is_known(is_concluded) and is_concluded:
+            self.reached.clear()
+        in_use = set(map(id, tree.flatten(used)))
+        kept = (self._sums, self._counts, self.recorded)
+        others = [x for each in kept for x in each.values() if id(x) not in in_use]
 
-        return tf.cond(self.taken >= self._steps, flush, lambda: tf.constant(False))
+        def clear() -> None:
+            for variable in others:
+                variable.assign(ops.zeros(variable.shape, variable.dtype))
 
-    def _totals_of(self, source: Any) -> Any:
+        if others:
+            backend.run_if(is_concluded, clear, others)
+
+    def _pool_of(self, source: MomentSource) -> Pool:
         if not isinstance(source, Recorder):
-            mean, variance = map(
-                keras_api.variable_key, (source.moving_mean, source.moving_variance)
-            )
+            mean, variance = map(backend.key, variables_of(source.layer))
             return Shifted(self._sums[mean], self._sums[variance], self._counts[mean])
-        if source not in self._recorded:
-            name = f"accumulated_moments_{len(self._recorded)}"
-            self._recorded[source] = self._add_state(name, source.build().shape, "float64", 0)
-        return self._recorded[source]
+        if source not in self.recorded:
+            name, rows = f"accumulated_moments_{len(self.recorded)}", source.build()
+            self.recorded[source] = self._add(name, rows.shape, rows.dtype, 0)
+        return self.recorded[source]

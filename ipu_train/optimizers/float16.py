@@ -1,20 +1,12 @@
-"""Rounding float32 values to those that float16 can hold, and widening them again."""
+"""Rounding float32 values to those that float16 can hold."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import tensorflow as tf
 
 LARGEST = 65504.0
 _SMALLEST_NORMAL = 2.0**-14
 _EXPONENT_BITS = 0x7F800000
-
-
-def widened(values: Any) -> tf.Tensor:
-    """A dense tensor of at least float32."""
-    values = tf.convert_to_tensor(values)
-    return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
 
 
 def round_to_nearest(values: tf.Tensor, saturate: bool) -> tf.Tensor:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
-
 from ipu_train import arguments
-from ipu_train.compat import keras, keras_api, optimizer_api
+from ipu_train.compat import Array, Variable, backend, keras, ops, optimizer_api
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
 from ipu_train.optimizers.snapshot import Snapshot
 
@@ -52,10 +50,10 @@ class L2Regularized:
     l2_regularization: float
     _unregularized: type
 
-    def penalized(self, gradient: Any, variable: Any) -> tf.Tensor:
-        gradient = tf.convert_to_tensor(gradient)
-        weight = tf.convert_to_tensor(keras_api.tf_variable(variable))
-        return gradient + self.l2_regularization * tf.cast(weight, gradient.dtype)
+    def penalized(self, gradient: Array, variable: Variable) -> Array:
+        gradient = ops.convert_to_tensor(gradient)
+        weight = backend.read(backend.variable(variable))
+        return gradient + self.l2_regularization * ops.cast(weight, gradient.dtype)
 
     def get_config(self) -> dict[str, Any]:
         base = keras.utils.get_registered_name(self._unregularized)

@@ -1,14 +1,15 @@
-"""The loss scale, and the count of updates skipped for values that are not finite."""
+"""Scaling the loss, and telling whether a step has done so."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import threading
+import warnings
 import weakref
-from typing import Any, Callable, Union
+from typing import Union
 
-import tensorflow as tf
+from ipu_train.compat import Array, Variable, backend, is_ipu_strategy, ops
 
 LossScaleSetting = Union[float, str, None]
 
@@ -22,8 +23,6 @@ NEVER_FINITE = _SKIPPED.format(f"{MAX_CONSECUTIVE_SKIPS} weight updates in a row
 ALL_SKIPPED = _SKIPPED.format("all weight updates were")
 
 _INITIAL_SCALE = 2.0**15
-_SMALLEST_SCALE, _LARGEST_SCALE = 1.0, 2.0**24
-_UPDATES_BEFORE_DOUBLING = 2000
 
 
 def checked_loss_scale(value: object) -> float | str:
@@ -42,30 +41,22 @@ def initial_scale(setting: LossScaleSetting) -> float:
     return _INITIAL_SCALE if setting == DYNAMIC else float(setting or 1)
 
 
-class LossScale:
-    """A dynamic scale halves on a skipped update, and doubles after a long run of good ones."""
-
-    def __init__(self, setting: LossScaleSetting, add_state: Callable[..., tf.Variable]) -> None:
-        self._dynamic = setting == DYNAMIC
-        self.scale = add_state("loss_scale", (), "float32", initial_scale(setting))
-        self.skipped_updates = add_state("skipped_updates", (), "int64", 0)
-        self.consecutive_skips = add_state("consecutive_skips", (), "int64", 0)
-        self.good_updates = add_state("good_updates", (), "int64", 0)
-
-    def variables(self) -> dict[str, tf.Variable]:
-        names = ("scale", "skipped_updates", "consecutive_skips", "good_updates")
-        return {name: getattr(self, name) for name in names}
-
-    def record(self, applied: tf.Tensor) -> None:
-        skipped = tf.cast(tf.logical_not(applied), tf.int64)
-        self.skipped_updates.assign_add(skipped)
-        self.consecutive_skips.assign((self.consecutive_skips + 1) * skipped)
-        if self._dynamic:
-            good_updates = (self.good_updates + 1) * (1 - skipped)
-            grows = good_updates >= _UPDATES_BEFORE_DOUBLING
-            scale = self.scale * tf.where(applied, tf.where(grows, 2.0, 1.0), 0.5)
-            self.scale.assign(tf.clip_by_value(scale, _SMALLEST_SCALE, _LARGEST_SCALE))
-            self.good_updates.assign(tf.where(grows, tf.zeros_like(good_updates), good_updates))
+def scaled(loss: Array, setting: LossScaleSetting, variable: Variable) -> Array:
+    """The loss, in at least float32, times the scale that `variable` holds."""
+    # Outside a scope, a step that JAX compiles would keep the value that it was traced with.
+    is_stale = backend.is_stateless and not (
+        backend.is_differentiating() and backend.is_in_reach(variable)
+    )
+    if is_stale and setting == DYNAMIC:
+        raise ValueError(
+            "On JAX, a dynamic loss scale is a part of the step's state. Call scale_loss within "
+            "keras.StatelessScope(zip(optimizer.variables, optimizer_variables))."
+        )
+    scale = initial_scale(setting) if is_stale else backend.read(variable)
+    # The gradient of a pipeline stage can capture no variable.
+    scale_in_force.note(scale if is_ipu_strategy() else variable)
+    loss = backend.widened(loss)
+    return loss * ops.cast(scale, loss.dtype)
 
 
 class _ScaleInForce(threading.local):
@@ -74,16 +65,16 @@ class _ScaleInForce(threading.local):
     Such a layer forgets it in the forward pass, which comes before the loss is scaled.
     """
 
-    _scale: tf.Variable | tf.Tensor | None = None
+    _scale: Array = None
 
-    def note(self, scale: tf.Variable | tf.Tensor) -> None:
+    def note(self, scale: Array) -> None:
         self._scale = scale
 
     def forget(self) -> None:
         self._scale = None
 
-    def read(self) -> tf.Tensor:
-        return tf.convert_to_tensor(1.0 if self._scale is None else self._scale)
+    def read(self) -> Array:
+        return ops.convert_to_tensor(1.0 if self._scale is None else self._scale)
 
 
 scale_in_force = _ScaleInForce()
@@ -97,24 +88,35 @@ class ScaledLossTracker:
     apart even from a `fit` that used the same optimizer before.
     """
 
-    def __init__(self) -> None:
-        self._scaled: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._unapplied: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._unscaled: weakref.WeakSet[Any] = weakref.WeakSet()
+    def __init__(self, setting: LossScaleSetting) -> None:
+        self._is_on = setting is not None
+        #: The answer for the latest gradients.
+        self.latest = self._is_on
+        self._scaled: weakref.WeakSet[object] = weakref.WeakSet()
+        self._unapplied: weakref.WeakSet[object] = weakref.WeakSet()
+        self._unscaled: weakref.WeakSet[object] = weakref.WeakSet()
 
     def note_scaling(self) -> None:
-        graph = tf.compat.v1.get_default_graph()
-        self._scaled.add(graph)
-        self._unapplied.add(graph)
+        self._scaled.add(backend.current_trace())
+        self._unapplied.add(backend.current_trace())
 
     def note_unscaling(self) -> None:
-        self._unscaled.add(tf.compat.v1.get_default_graph())
+        self._unscaled.add(backend.current_trace())
 
-    def note_applying(self) -> tuple[bool, bool]:
-        """Whether the loss was scaled, and whether the step has unscaled the gradients itself."""
-        graph = tf.compat.v1.get_default_graph()
+    def note_end_of_fit(self) -> None:
+        self._scaled.discard(backend.current_trace())
+
+    def note_applying(self) -> bool:
+        """Whether the gradients are scaled, and the step has not unscaled them itself."""
+        graph = backend.current_trace()
         was_scaled = graph in self._scaled or bool(self._unapplied)
-        was_unscaled = bool(self._unscaled)
+        if self._is_on and not was_scaled:
+            warnings.warn(
+                "This step does not call optimizer.scale_loss(loss), so it trains without loss "
+                "scaling. Take the gradients of the scaled loss; the optimizer unscales them.",
+                stacklevel=2,
+            )
+        self.latest = was_scaled and not self._unscaled
         self._unapplied.discard(graph)
         self._unscaled.discard(graph)
-        return was_scaled, was_unscaled
+        return self.latest

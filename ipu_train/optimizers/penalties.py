@@ -8,8 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import keras
-from ipu_train.optimizers.float16 import widened
+from ipu_train.compat import backend, keras
 
 
 @keras.utils.register_keras_serializable("ipu_train")
@@ -29,7 +28,7 @@ class L1L2Avg(keras.regularizers.Regularizer):
         self.l2 = arguments.number("l2", l2)
 
     def __call__(self, weight: Any) -> tf.Tensor:
-        weight = widened(weight)
+        weight = backend.widened(weight)
         # In this order, no square overflows unless the penalty itself does.
         share = weight / tf.cast(tf.size(weight), weight.dtype)
         return tf.reduce_sum(self.l1 * tf.abs(share) + self.l2 * share * weight)
@@ -73,7 +72,7 @@ class Confidence(keras.losses.Loss):
         return super().__call__(y_pred if y_true is None else y_true, y_pred, sample_weight)
 
     def call(self, y_true: Any, y_pred: tf.Tensor) -> tf.Tensor:
-        values = widened(y_pred)
+        values = backend.widened(y_pred)
         return self.weight * confidence(tf.nn.softmax(values) if self.from_logits else values)
 
     def get_config(self) -> dict[str, Any]:

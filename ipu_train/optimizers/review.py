@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import warnings
-from typing import Any, Collection, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Iterator, NamedTuple, Sequence
 
+from ipu_train.compat import backend, keras, optimizer_api, tree
 from ipu_train.normalization import pooling
 from ipu_train.normalization.recording import Recorder
 from ipu_train.optimizers.loss_scale import DYNAMIC, MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
+
+if TYPE_CHECKING:
+    from ipu_train.optimizers.weight_update import WeightUpdate
 
 # From here, through `fit` and its override, to the program that called it.
 _CALLER_OF_FIT = 4
 
 
-class Progress(NamedTuple):
+class UpdateCounts(NamedTuple):
     applied: int
     skipped: int
     #: Micro-batches that are accumulated towards the next update.
@@ -30,12 +36,97 @@ def review_optimizer(optimizer: Any, superseded: Collection[Any]) -> None:
         )
 
 
-def review_fit(update: Any, before: Progress, batch_sizes: Sequence[int]) -> None:
-    """`update` is the `WeightUpdate`, and `batch_sizes` those that a replica was seen to have."""
-    if update.loss_scale and update.loss_scale.consecutive_skips.numpy() >= MAX_CONSECUTIVE_SKIPS:
-        raise FloatingPointError(NEVER_FINITE)
-    for notice in _notices(update, before, batch_sizes):
-        warnings.warn(notice, stacklevel=_CALLER_OF_FIT)
+class FitReview:
+    """Follows one wrapped optimizer through `fit`."""
+
+    def __init__(self, update: WeightUpdate) -> None:
+        self._update = update
+        self._before = UpdateCounts(0, 0, 0)
+        #: The highest momentum of a layer that had its initial statistics at the first step.
+        self._momentum: float | None = None
+
+    def counts(self) -> UpdateCounts:
+        update = self._update
+        skipped = update.loss_scale.skipped_updates.numpy() if update.loss_scale else 0
+        waiting = update.accumulator.micro_batches.numpy() if update.accumulator else 0
+        return UpdateCounts(int(update.optimizer.iterations.numpy()), int(skipped), int(waiting))
+
+    def start(self, norms: Sequence[keras.layers.Layer]) -> None:
+        self._before = self.counts()
+        if norms:  # An eager step would move their statistics before the optimizer sees them.
+            self.note_new_layers(norms)
+
+    def note_new_layers(self, layers: Sequence[keras.layers.Layer]) -> None:
+        if self._momentum is None:
+            shared = self._update.options.bn_momentum
+            with backend.outside_trace():
+                new = [x for x in layers if not (x.built and x.moving_mean.numpy().any())]
+                momenta = [float(x.momentum if shared is None else shared) for x in new]
+            self._momentum = max(momenta, default=0.0)
+
+    def has_advanced(self) -> bool:
+        return self.counts() != self._before
+
+    def on_fit_end(self) -> None:
+        """From the optimizer, for the `fit` of a model that has no `Watch` to call `finish`."""
+        self._update.scaled_losses.note_end_of_fit()
+        if not (self._update.watch and self._update.watch.is_fitting):
+            self.finish(batch_sizes=())
+
+    def finish(self, batch_sizes: Sequence[int]) -> None:
+        """`batch_sizes` are those that a replica was seen to have."""
+        scale, before, self._before = self._update.loss_scale, self._before, self.counts()
+        if scale and scale.consecutive_skips.numpy() >= MAX_CONSECUTIVE_SKIPS:
+            raise FloatingPointError(NEVER_FINITE)
+        for notice in _notices(self._update, before, self._before, batch_sizes, self._momentum):
+            warnings.warn(notice, stacklevel=_CALLER_OF_FIT)
+
+
+def add_schedule_check(optimizer: Any, fit_arguments: dict[str, Any]) -> None:
+    """Adds a callback to the arguments of `fit`, for a schedule under accumulation."""
+    update = getattr(optimizer, "weight_update", None)
+    callbacks = fit_arguments.get("callbacks") or []
+    if update and update.steps > 1 and isinstance(callbacks, (list, tuple)):
+        schedule = optimizer_api.live_config(optimizer).get("learning_rate")
+        if hasattr(schedule, "__dict__"):
+            check = _ScheduleCheck(update, schedule, fit_arguments.get("initial_epoch", 0))
+            fit_arguments["callbacks"] = [*callbacks, check]
+
+
+class _ScheduleCheck(keras.callbacks.Callback):
+    """Catches a schedule that is as long as the micro-batches of `fit`, and not as its updates."""
+
+    def __init__(self, update: WeightUpdate, schedule: object, first_epoch: int) -> None:
+        super().__init__()
+        values = tree.flatten(list(vars(schedule).values()))
+        self._lengths = [x for x in values if isinstance(x, numbers.Real)]
+        self._update, self._first_epoch = update, first_epoch
+        self._start = self._micro_batches()
+
+    def on_train_begin(self, logs: object = None) -> None:
+        if self.params["steps"]:
+            self._check(self.params["steps"])
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        if epoch == self._first_epoch:  # For data that does not know its length.
+            self._check(self._micro_batches() - self._start)
+
+    def _micro_batches(self) -> int:
+        applied, skipped, waiting = self._update.review.counts()
+        return (applied + skipped) * self._update.steps + waiting
+
+    def _check(self, steps_per_epoch: int) -> None:
+        steps = self._start + (self.params["epochs"] - self._first_epoch) * steps_per_epoch
+        count, lengths, self._lengths = self._update.steps, self._lengths, []
+        # A length that was rounded up in each epoch is meant as one of updates.
+        updates = max(steps / count, math.ceil(steps_per_epoch / count) * self.params["epochs"])
+        if any(math.ceil(updates) < x <= steps for x in lengths):
+            warnings.warn(
+                f"A learning-rate schedule counts weight updates, not micro-batches. This fit ends "
+                f"after {steps // count} updates ({steps} micro-batches, {count} to an update), so "
+                f"it will not get through its schedule. Give that {steps // count} steps.",
+                stacklevel=2,
+            )
 
 
 def review_fit_by_another_optimizer(recorders: Sequence[Recorder]) -> None:
@@ -51,8 +142,14 @@ def review_fit_by_another_optimizer(recorders: Sequence[Recorder]) -> None:
             )
 
 
-def _notices(update: Any, before: Progress, batch_sizes: Sequence[int]) -> Iterator[str]:
-    now, batch = update.progress(), update.batch
+def _notices(
+    update: WeightUpdate,
+    before: UpdateCounts,
+    now: UpdateCounts,
+    batch_sizes: Sequence[int],
+    momentum: float | None,
+) -> Iterator[str]:
+    batch = update.batch
     applied, skipped = now.applied - before.applied, now.skipped - before.skipped
     if batch_sizes and batch.micro_batch_size not in batch_sizes:
         yield (
@@ -77,10 +174,9 @@ def _notices(update: Any, before: Progress, batch_sizes: Sequence[int]) -> Itera
         opening = "fit ended" if applied or skipped else "fit applied no weight update. It ended"
         yield (
             f"{opening} with {now.waiting} of the {update.steps} micro-batches of an update "
-            "accumulated, which stay unapplied until training goes on. Give it a number of steps "
-            "that is a multiple of gradient_accumulation_count."
+            "accumulated, which stay unapplied until training goes on. Call optimizer.flush(), or "
+            "give fit a number of steps that is a multiple of gradient_accumulation_count."
         )
-    momentum = update.statistics.momentum_of_new_layers or 0.0
-    stale = pooling.stale_statistics_notice(momentum, now.applied)
+    stale = pooling.stale_statistics_notice(momentum or 0.0, now.applied)
     if stale and now.applied:
         yield f"{stale} Call ipu_train.recalibrate(model, batches), or lower the momentum."

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Collection, NamedTuple, Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from ipu_train.compat import copies_of, keras, keras_api, optimizer_api
+from ipu_train.compat import backend, copies_of, keras, keras_api, optimizer_api
 
 # A wrapped optimizer's config holds its `UpdateOptions` under this key.
 CONFIG_KEY = "ipu_train"
@@ -71,7 +70,7 @@ class Snapshot:
         update = getattr(optimizer, "weight_update", None)
         if update is not None:
             if self._scales_as(update):
-                _assign(update.create_scalars().variables().values(), self.wrapper_state[:_SCALARS])
+                _assign(update.create_scalars(), self.wrapper_state[:_SCALARS])
             update.inherited = replace(
                 self, base_state=self.base_state[len(first) :], first=len(first)
             )
@@ -83,11 +82,11 @@ class Snapshot:
             optimizer.weight_update,
             optimizer_api.base_variables(optimizer)[self.first :],
         )
-        with tf.init_scope():
+        with backend.outside_trace():
             has_stepped = optimizer.iterations.numpy() > 0
         # Keras starts an average at the first step only, which newly unfrozen weights have missed.
         for average, weight in optimizer_api.averages(optimizer) if has_stepped else ():
-            with tf.init_scope():
+            with backend.outside_trace():
                 _assign([average], _values([weight]))
         is_same = not self._has_other_variables(optimizer) and _assign(slots, self.base_state)
         scope = f"{self.config.get('name')}/"
@@ -110,7 +109,7 @@ class Snapshot:
     def _has_other_variables(self, optimizer: Any) -> bool:
         """Whether it now trains other weights of the same model, maybe of the same shapes."""
         model = optimizer.trained_model()
-        weights = () if model is None else map(keras_api.variable_key, model.weights)
+        weights = () if model is None else map(backend.key, model.weights)
         is_same_model = not set(self.trained).isdisjoint(weights)
         return is_same_model and self.trained != optimizer_api.trained_keys(optimizer)
 
@@ -164,9 +163,9 @@ def _assign(variables: Collection[Any], values: Sequence[_Value]) -> bool:
     """All of them in order if their shapes agree, and else none."""
     if _shapes(variables) != _shapes(x.array for x in values):
         return False
-    with tf.init_scope():
+    with backend.outside_trace():
         for variable, value in zip(variables, values):
-            for copy in copies_of(keras_api.tf_variable(variable)):
+            for copy in copies_of(backend.variable(variable)):
                 copy.assign(value.array)
     return True
 

@@ -1,40 +1,36 @@
-"""One weight update: reduce, accumulate, unscale, then apply everything or nothing."""
+"""Runs `update` for a wrapped optimizer: reads its state from variables, and writes it back."""
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import is_ipu_strategy, sum_over_replicas
-from ipu_train.compat.poplar import layers_in_several_stages, sdk_accumulation
-from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.compat import Array, Variable, backend, is_ipu_strategy, ops, optimizer_api, tree
+from ipu_train.compat.poplar import sdk_accumulation
+from ipu_train.normalization import carriers, pooling, recording
 from ipu_train.normalization.carriers import carrier_of
-from ipu_train.normalization.recording import taking_care_of
-from ipu_train.optimizers import review
-from ipu_train.optimizers.accumulation import Accumulator, Contribution, is_overwritten
-from ipu_train.optimizers.float16 import widened
-from ipu_train.optimizers.loss_scale import (
-    MAX_CONSECUTIVE_SKIPS,
-    NEVER_FINITE,
-    LossScale,
-    LossScaleSetting,
-    ScaledLossTracker,
-    scale_in_force,
-)
-from ipu_train.optimizers.statistics import Statistics
-from ipu_train.optimizers.watch import Watch
+from ipu_train.normalization.pooling import MomentSource
+from ipu_train.normalization.recording import Recorder, recorder_behind, recorder_of, taking_care_of
+from ipu_train.optimizers import distributed, loss_scale, update
+from ipu_train.optimizers.accumulation import Accumulator
+from ipu_train.optimizers.review import FitReview
+from ipu_train.optimizers.update import LossScale, MicroBatch, UpdateSettings, UpdateState
+from ipu_train.optimizers.watch import Watch, has_summed_loss
+
+if TYPE_CHECKING:
+    from ipu_train.optimizers.snapshot import Snapshot
+    from ipu_train.optimizers.wrapped import WrappedOptimizer
 
 
 @dataclass(frozen=True)
 class UpdateOptions:
     """What the `add_*` functions have asked for."""
 
-    loss_scale: LossScaleSetting = None
+    loss_scale: loss_scale.LossScaleSetting = None
     batch: BatchConfig | None = None
     accumulates: bool = False
     moves_statistics: bool = False
@@ -44,301 +40,234 @@ class UpdateOptions:
     needs_model: bool = False
 
 
-class _Targets(NamedTuple):
-    """What one call of `apply` may change."""
-
-    weights: list[Any]
-    reached: list[Any]
-    sources: list[Any]
-
-
 class WeightUpdate:
-    """The arithmetic and state of a wrapped optimizer, the same for both Keras generations."""
+    """The state that a wrapped optimizer adds to its base, and the way through `update`."""
 
-    def __init__(self, optimizer: Any, options: UpdateOptions) -> None:
-        self.options = options
+    def __init__(self, optimizer: WrappedOptimizer, options: UpdateOptions) -> None:
+        self.optimizer, self.options = optimizer, options
         self.batch = options.batch or BatchConfig(gradient_accumulation_count=1)
         self.steps = self.batch.gradient_accumulation_count if options.accumulates else 1
-        self.variables: list[Any] = []
-        self.state: list[tf.Variable] = []
+        #: Those that it was built for, and those that it has added, in the order of saved files.
+        self.variables: list[Variable] = []
+        self.state: list[Variable] = []
         self.loss_scale: LossScale | None = None
-        self.scaled_losses = ScaledLossTracker()
-        #: A `Snapshot` of the optimizer that this one was made from, until `build` restores it.
-        self.inherited: Any = None
-        self._optimizer = optimizer
-        self._accumulator: Accumulator | None = None
-        self._watch = self._watch_model()
-        self.statistics = Statistics(self.batch, self.steps, options.bn_momentum, self._watch)
-        self._reviewed = review.Progress(0, 0, 0)
+        self.accumulator: Accumulator | None = None
+        self.scaled_losses = loss_scale.ScaledLossTracker(options.loss_scale)
+        #: The optimizer that this one was made from, until `build` restores its slots.
+        self.inherited: Snapshot | None = None
+        self.review = FitReview(self)
+        self.watch: Watch | None = None
+        model = optimizer.trained_model()
+        if model is not None and not is_ipu_strategy():
+            carriers.open_ledgers(model)
+            if options.accumulates:
+                self.watch = Watch.of(model)
+                self.watch.serve(self)
 
-    def _watch_model(self) -> Watch | None:
-        """The engine and the SDK run whole micro-batches, and their forward passes stay pure."""
-        model = self._optimizer.trained_model()
-        if model is None or not self.options.accumulates or is_ipu_strategy():
-            return None
-        watch = Watch.of(model)
-        watch.serve(self)
-        return watch
-
-    def trained(self, variables: Sequence[Any]) -> list[Any]:
+    def trained(self, variables: Sequence[Variable]) -> list[Variable]:
         """The variables that the base optimizer gets to see."""
-        carriers = [carrier_of(variable) for variable in variables]
-        for carrier in carriers:
+        found = [carrier_of(variable) for variable in variables]
+        for carrier in found:
             if carrier and not self.options.moves_statistics:
                 raise carrier.missing_wrapper()
-        return [variable for variable, carrier in zip(variables, carriers) if not carrier]
+        return [variable for variable, carrier in zip(variables, found) if not carrier]
 
     def create_scalars(self) -> LossScale:
         if self.loss_scale is None:
-            self.loss_scale = LossScale(self.options.loss_scale, self._add_state)
+            scale = loss_scale.initial_scale(self.options.loss_scale)
+            self.loss_scale = LossScale(
+                self._add_state("loss_scale", (), "float32", scale),
+                *(self._add_state(x, (), backend.widest_integer, 0) for x in LossScale._fields[1:]),
+            )
             if self.steps > 1:
-                self._accumulator = Accumulator(self.steps, self._add_state)
+                self.accumulator = Accumulator(self._add_state)
         return self.loss_scale
 
-    @tf.autograph.experimental.do_not_convert
-    def build(self, variables: Sequence[Any]) -> None:
+    @backend.untraced
+    def build(self, variables: Sequence[Variable]) -> None:
         self.variables = self.variables or list(variables)
-        if self._accumulator:
-            self._accumulator.build(variables, self.statistics.recorders(variables))
+        recorders = self._recorders(variables)
+        if self.accumulator:
+            self.accumulator.build(variables, recorders)
         inherited, self.inherited = self.inherited, None
         if inherited:
-            inherited.restore_slots(self._optimizer)
+            inherited.restore_slots(self.optimizer)
 
-    def completed(self, values: Sequence[Any], expected: int) -> list[Any]:
-        """A saved optimizer's values. Release 0.1 had no last one, and counted as if it were 0."""
-        lacks_last = self._accumulator is not None and len(values) == expected - 1
-        return [*values, np.zeros(())] if lacks_last else list(values)
-
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        if self.options.loss_scale is None:
+    @backend.untraced
+    def scale_loss(self, loss: Array) -> Array:
+        setting = self.options.loss_scale
+        if setting is None:
             return loss
         self.scaled_losses.note_scaling()
-        loss, scale = widened(loss), self.create_scalars().scale
-        if is_ipu_strategy():  # The gradient of a pipeline stage can capture no variable.
-            scale = tf.convert_to_tensor(scale)
-        scale_in_force.note(scale)
-        return loss * tf.cast(scale, loss.dtype)
+        return loss_scale.scaled(loss, setting, self.create_scalars().scale)
 
-    def for_sdk_accumulation(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-        """Checks how the SDK is set up, and divides the gradients if it is about to sum them.
-
-        Each of the SDK's setters puts its reduction back to a sum, unless it is told otherwise.
-        """
-        model = self._optimizer.trained_model()
-        accumulation = sdk_accumulation(model)
-        if accumulation is None:
-            return gradients
-        self._check_strategy(tf.distribute.get_strategy())
-        for layer in layers_in_several_stages(model):
-            if isinstance(layer, BatchNormIPU) and layer.trainable:
-                raise ValueError(
-                    f"Layer {layer.name!r} is called in several pipeline stages, so its calls "
-                    "cannot be pooled. Put them in one stage, or give each call its own layer."
-                )
-        if accumulation.count != self.batch.gradient_accumulation_count:
-            warnings.warn(
-                f"The SDK is set to accumulate {accumulation.count} micro-batch(es), but the "
-                f"BatchConfig has {self.batch.gradient_accumulation_count}. Give both the same.",
-                stacklevel=2,
-            )
-        if not accumulation.sums or accumulation.count == 1:
-            return gradients
-        return [tf.convert_to_tensor(gradient) / accumulation.count for gradient in gradients]
-
-    @tf.autograph.experimental.do_not_convert
-    def apply(self, pairs: Sequence[tuple[Any, Any]], reduce: bool = True) -> tf.Operation:
+    @backend.untraced
+    def apply(self, pairs: Sequence[tuple[Array, Variable]], reduce: bool = True) -> object:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
-        replica = tf.distribute.get_replica_context()
-        if replica is None:
-            raise RuntimeError(
-                "Apply gradients inside strategy.run, not in a cross-replica context."
-            )
-        self._check_strategy(replica.strategy)
+        self._check_devices()
+        self._check_model()
         if all(gradient is None for gradient, _ in pairs):
             raise ValueError("No gradients provided for any variable.")
-        if self.options.needs_model and self._watch is None:
+        if self.accumulator:
+            pairs = self.accumulator.fill_gaps(pairs)
+        weights = self.trained([variable for _, variable in pairs])
+        reached = [(g, v) for g, v in pairs if g is not None and not carrier_of(v)]
+        targets = [variable for _, variable in reached]
+        settings = self._settings(targets, self._sources(pairs), self.scaled_losses.note_applying())
+        # A sparse gradient stays so where nothing is added to it, as some rules then differ.
+        is_alone = self.steps == 1 and not backend.has_strategy()
+        own = MicroBatch(
+            [backend.widened(gradient, keep_sparse=is_alone) for gradient, _ in reached],
+            [source.take() for source in settings.sources],
+            self.watch.weight(self.batch) if self.watch else 1.0,
+        )
+        total, correction = self._over_replicas(settings, update.weighted(settings, own), reduce)
+
+        def run(total: MicroBatch, correction: Array) -> None:
+            self._run(replace(settings, correction=correction), weights, targets, total)
+
+        return backend.once_for_all_replicas(run, total, correction)
+
+    def flush(self) -> None:
+        if not (self.accumulator and self.accumulator.micro_batches.numpy()):
+            return
+        self._check_model()
+        # A loaded optimizer no longer knows which of its weights have had gradients.
+        known = [x for x in self.accumulator.reached.values() or self.variables if x.trainable]
+        weights = self.trained(known)
+        sources = self._sources([(ops.zeros(x.shape, x.dtype), x) for x in known])
+        settings = self._settings(weights, sources, self.scaled_losses.latest)
+        with backend.scope_of(self.accumulator.micro_batches):
+            self._run(settings, weights, weights, None)
+
+    def for_sdk_accumulation(self, gradients: list[Array]) -> list[Array]:
+        self._check_devices()
+        model = self.optimizer.trained_model()
+        return distributed.for_sdk_accumulation(gradients, model, self.batch)
+
+    def to_file(self, variable: Variable) -> np.ndarray:
+        return recording.to_file(variable.numpy()) if self._is_pool(variable) else variable.numpy()
+
+    def from_file(self, variable: Variable, value: np.ndarray) -> np.ndarray:
+        return recording.from_file(np.asarray(value)) if self._is_pool(variable) else value
+
+    def completed(self, values: Sequence[np.ndarray], expected: int) -> list[np.ndarray]:
+        """A saved optimizer's values. Release 0.1 had no last one, and counted as if it were 0."""
+        lacks_last = self.accumulator is not None and len(values) == expected - 1
+        return [*values, np.zeros(())] if lacks_last else list(values)
+
+    def _run(
+        self,
+        settings: UpdateSettings,
+        weights: Sequence[Variable],
+        reached: Sequence[Variable],
+        micro_batch: MicroBatch | None,
+    ) -> None:
+        """The one place where an update has effects. Without a micro-batch, it flushes."""
+        accumulator, sources = self.accumulator, settings.sources
+        sums = accumulator.variables_for(reached, sources) if accumulator else None
+        statistics = [pooling.variables_of(source.layer) for source in sources]
+        variables = UpdateState(self.create_scalars(), statistics, sums)
+        old = tree.map_structure(backend.read, variables)
+        if micro_batch is None:
+            new, verdict = update.flush(settings, old)
+        else:
+            new, verdict = update.update(settings, old, micro_batch)
+
+        def apply_rule() -> None:
+            # The base optimizer gets to warn of the weights that have no gradient.
+            by_weight = dict(zip(map(id, reached), verdict.gradients))
+            gradients = [by_weight.get(id(weight)) for weight in weights]
+            with taking_care_of(self._recorders(weights)):
+                backend.on_each_replica(partial(self.optimizer.apply_rule, gradients, weights))
+
+        written = [*weights, *optimizer_api.base_variables(self.optimizer)]
+        backend.run_if(verdict.is_due, apply_rule, written)
+        for variable, before, after in zip(*map(tree.flatten, (variables, old, new))):
+            if after is not before:
+                backend.assign(variable, after)
+        if accumulator and sums and new.accumulation:
+            accumulator.start_afresh_if(new.accumulation.micro_batches == 0, sums)
+        skips = new.loss_scale.consecutive_skips
+        backend.require(skips < loss_scale.MAX_CONSECUTIVE_SKIPS, loss_scale.NEVER_FINITE)
+
+    def _settings(
+        self, weights: Sequence[Variable], sources: Sequence[MomentSource], is_scaled: bool
+    ) -> UpdateSettings:
+        model = self.optimizer.trained_model() if self.watch or is_ipu_strategy() else None
+        return UpdateSettings(
+            micro_batches=self.steps,
+            sources=sources,
+            momentum=self.options.bn_momentum,
+            overwritten=[getattr(x, "overwrite_with_gradient", False) for x in weights],
+            is_scaled=is_scaled,
+            scale_is_dynamic=self.options.loss_scale == loss_scale.DYNAMIC,
+            loss_is_summed=has_summed_loss(model, self.batch),
+        )
+
+    def _sources(self, pairs: Sequence[tuple[Array, Variable]]) -> list[MomentSource]:
+        """Those of the batch norms that this micro-batch may have trained."""
+        if not self.options.moves_statistics:
+            return []
+        recorders = [x for x in self._recorders([v for _, v in pairs]) if x.layer.trainable]
+        averaged = self.batch.gradient_accumulation_count // self.steps
+        carried = carriers.moments_among(pairs, self.batch, averaged)
+        sources: list[MomentSource] = [*carried, *recorders]
+        if not backend.is_stateless:
+            self.review.note_new_layers([source.layer for source in sources])
+        return sources
+
+    def _recorders(self, variables: Sequence[Variable]) -> list[Recorder]:
+        """Those of the optimizer's model, and of any other layer whose weights it is given."""
+        found: list[Recorder | None] = []
+        if self.watch:
+            found += self.watch.find_batch_norms(warn_of_new=True)
+        for variable in variables:
+            carrier = carrier_of(variable)
+            found.append(recorder_of(carrier.layer) if carrier else recorder_behind(variable))
+        recorders = [recorder for recorder in dict.fromkeys(found) if recorder]
+        for recorder in recorders:
+            recorder.pools |= self.steps > 1
+        return recorders
+
+    def _over_replicas(
+        self, settings: UpdateSettings, own: MicroBatch, reduce: bool
+    ) -> tuple[MicroBatch, Array]:
+        """The sum of all replicas' micro-batches, and its `UpdateSettings.correction`."""
+        correction = 1.0
+        if reduce and backend.has_strategy():
+            own, correction = distributed.over_replicas(own, settings.overwritten)
+        elif not reduce and self.batch.num_replicas > 1 and settings.sources:
+            raise ValueError(
+                "Batch-norm moments must be pooled over replicas by the optimizer: leave "
+                "experimental_aggregate_gradients on, and do not all-reduce them yourself."
+            )
+        if settings.loss_is_summed:
+            by_sdk = sdk_accumulation(self.optimizer.trained_model())
+            return own, float(by_sdk.count if by_sdk else 1)
+        return own, correction
+
+    def _check_devices(self) -> None:
+        if is_ipu_strategy() and self.steps > 1:
+            raise ValueError(
+                "On an IPU the SDK accumulates: drop add_gradient_accumulation_to_optimizer, "
+                "and call model.set_gradient_accumulation_options(count, 'running_mean')."
+            )
+        if self.options.batch:
+            backend.check_replicas(self.batch)
+
+    def _check_model(self) -> None:
+        if self.options.needs_model and self.watch is None:
             raise ValueError(
                 "This optimizer was loaded or copied without the model that it was prepared for. "
                 "Call optimizer = ipu_train.prepare(model, optimizer, batch_config), which keeps "
                 "its state, and compile with the result."
             )
-        if self._accumulator:
-            pairs = self._accumulator.fill_gaps(pairs)
-        weights = self.trained([variable for _, variable in pairs])
-        pairs = [(None if g is None else self._widened(g), variable) for g, variable in pairs]
-        sources, sums = self.statistics.gather(pairs) if self.options.moves_statistics else ([], [])
-        reached = [(g, v) for g, v in pairs if g is not None and not carrier_of(v)]
-        own = self._weighted(Contribution([g for g, _ in reached], sums, 1.0), reached)
-        targets = _Targets(weights, [v for _, v in reached], sources)
 
-        factor = self._unscaling() / self.steps
-        if reduce and tf.distribute.has_strategy():
-            own, replicas = _over_replicas(own, targets.reached)
-            # Keras has divided the loss by `num_replicas_in_sync`, which IPUStrategy puts at 1
-            # whatever its replicas. Counting them covers both cases.
-            factor *= replica.num_replicas_in_sync / replicas
-        elif self.batch.num_replicas > 1 and sources:
-            raise ValueError(
-                "Batch-norm moments must be pooled over replicas by the optimizer: leave "
-                "experimental_aggregate_gradients on, and do not all-reduce them yourself."
-            )
+    def _is_pool(self, variable: Variable) -> bool:
+        pools = self.accumulator.recorded.values() if self.accumulator else ()
+        return any(variable is pool for pool in pools)
 
-        def merged(strategy: tf.distribute.Strategy, *values: Any) -> tf.Operation:
-            # Every replica now holds the same values.
-            own, factor = tf.nest.map_structure(lambda x: _first_copy(strategy, x), values)
-
-            def finish(total: Contribution) -> tf.Tensor:
-                return self._finish(strategy, targets, total, factor)
-
-            if self._accumulator:
-                return tf.group(self._accumulator.add(targets.reached, sources, own, finish))
-            return tf.group(finish(own))
-
-        return replica.merge_call(merged, args=(own, factor))
-
-    def progress(self) -> review.Progress:
-        skipped = self.loss_scale.skipped_updates.numpy() if self.loss_scale else 0
-        waiting = self._accumulator.taken.numpy() if self._accumulator else 0
-        return review.Progress(int(self._optimizer.iterations.numpy()), int(skipped), int(waiting))
-
-    def on_fit_end(self) -> None:
-        """For the `fit` of a model that has no `Watch` to review it."""
-        if not (self._watch and self._watch.is_fitting):
-            review.review_fit(self, self._reviewed, batch_sizes=())
-        self._reviewed = self.progress()
-
-    def _widened(self, gradient: Any) -> Any:
-        """A sparse gradient stays so where nothing is added to it, as some rules then differ."""
-        is_alone = self.steps == 1 and not tf.distribute.has_strategy()
-        if isinstance(gradient, tf.IndexedSlices) and is_alone:
-            return _with_values(gradient, widened)
-        return widened(gradient)
-
-    def _weighted(self, own: Contribution, pairs: Sequence[tuple[Any, Any]]) -> Contribution:
-        """Makes a short micro-batch count by its share of the examples."""
-        if self._watch is None or self.batch.num_micro_batches_per_weight_update == 1:
-            return own
-        weight = self._watch.weight(self.batch.micro_batch_size)
-        gradients = [
-            # The gradients of an empty micro-batch may be NaN.
-            g if is_overwritten(v) else tf.math.multiply_no_nan(g, tf.cast(weight, g.dtype))
-            for g, v in pairs
-        ]
-        return Contribution(gradients, own.sums, weight)
-
-    def _finish(
-        self, strategy: tf.distribute.Strategy, targets: _Targets, total: Contribution, factor: Any
-    ) -> tf.Tensor:
-        gradients = total.gradients
-        if not isinstance(total.weight, float):
-            factor = tf.math.divide_no_nan(factor, total.weight)
-        if not isinstance(factor, float) or factor != 1:
-            gradients = [
-                g if is_overwritten(v) else _with_values(g, lambda x: x * tf.cast(factor, x.dtype))
-                for g, v in zip(gradients, targets.reached)
-            ]
-        values = [getattr(x, "values", x) for x in tf.nest.flatten([gradients, total.sums])]
-        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
-
-        def commit() -> bool:
-            # The base optimizer gets to warn of the weights that have no gradient.
-            by_weight = {id(v): g for g, v in zip(gradients, targets.reached)}
-            given = [by_weight.get(id(weight)) for weight in targets.weights]
-            with taking_care_of(self.statistics.recorders(targets.weights)):
-                strategy.extended.call_for_each_replica(
-                    lambda: self._optimizer.apply_base_update(given, targets.weights)
-                )
-            self.statistics.commit(targets.sources, total.sums)
-            return True
-
-        def skip() -> bool:
-            self.statistics.drop(targets.sources, total.sums)
-            skips = self.create_scalars().consecutive_skips + 1
-            tf.debugging.Assert(skips < MAX_CONSECUTIVE_SKIPS, [NEVER_FINITE])
-            return False
-
-        if is_ipu_strategy(strategy):
-            statistics = [x for y in targets.sources for x in (y.moving_mean, y.moving_variance)]
-            written = [*targets.reached, *self._optimizer.base_state(), *statistics]
-            _keep_only_if(finite, written, commit)
-        else:
-            tf.cond(finite, commit, skip)
-        self.create_scalars().record(finite)
-        return finite
-
-    def _unscaling(self) -> Any:
-        if self.options.loss_scale is None:
-            return 1.0
-        is_scaled, was_unscaled = self.scaled_losses.note_applying()
-        if is_scaled:
-            return 1.0 if was_unscaled else 1 / self.create_scalars().scale
-        warnings.warn(
-            "This step does not call optimizer.scale_loss(loss), so it trains without loss "
-            "scaling. Take the gradients of the scaled loss; the optimizer unscales them.",
-            stacklevel=2,
-        )
-        return 1.0
-
-    def _check_strategy(self, strategy: tf.distribute.Strategy) -> None:
-        replicas = strategy.num_replicas_in_sync
-        if is_ipu_strategy(strategy):
-            if self.steps > 1:
-                raise ValueError(
-                    "On an IPU the SDK accumulates: drop add_gradient_accumulation_to_optimizer, "
-                    "and call model.set_gradient_accumulation_options(count, 'running_mean')."
-                )
-            if replicas == 1:  # IPUStrategy does not know its replicas.
-                return
-        if self.options.batch and self.batch.num_replicas != replicas:
-            raise ValueError(
-                f"The BatchConfig has num_replicas={self.batch.num_replicas}, but the "
-                f"strategy runs {replicas}. Pass num_replicas=strategy.num_replicas_in_sync, and "
-                "keep the global batch through gradient_accumulation_count."
-            )
-
-    def _add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> tf.Variable:
-        self.state.append(self._optimizer.add_state(name, shape, dtype, value))
+    def _add_state(self, name: str, shape: Sequence[int], dtype: str, value: float) -> Variable:
+        self.state.append(self.optimizer.add_state(name, shape, dtype, value))
         return self.state[-1]
-
-
-def _keep_only_if(
-    condition: tf.Tensor, variables: Sequence[tf.Variable], update: Callable[[], Any]
-) -> None:
-    """Runs `update` in any case, then selects each variable's new or old value.
-
-    Poplar copies every input and output of a conditional, which for the weights and their state
-    can take half a chip. A selection is elementwise, like the update itself.
-    """
-    before = [tf.identity(variable) for variable in variables]
-    update()
-    for variable, old in zip(variables, before):
-        variable.assign(tf.where(condition, variable, old))
-
-
-def _first_copy(strategy: tf.distribute.Strategy, value: Any) -> Any:
-    return value if isinstance(value, float) else strategy.experimental_local_results(value)[0]
-
-
-def _over_replicas(own: Contribution, variables: Sequence[Any]) -> tuple[Contribution, tf.Tensor]:
-    """The sums of gradients and moments, with the mean weight, and the number of replicas."""
-    replica = tf.distribute.get_replica_context()
-
-    def in_own_row(gradient: tf.Tensor) -> tf.Tensor:
-        # There is no all-reduce for a maximum.
-        row = tf.one_hot(replica.replica_id_in_sync_group, replica.num_replicas_in_sync)
-        return tf.tensordot(tf.cast(row, gradient.dtype), gradient, axes=0)
-
-    overwritten = [is_overwritten(variable) for variable in variables]
-    gradients = [in_own_row(g) if by_row else g for g, by_row in zip(own.gradients, overwritten)]
-    weights = [] if isinstance(own.weight, float) else [own.weight]
-    parts = [tf.ones(()), gradients, own.sums, weights]
-    summed = sum_over_replicas(tf.nest.flatten(parts))
-    replicas, gradients, sums, weights = tf.nest.pack_sequence_as(parts, summed)
-    gradients = [tf.reduce_max(g, 0) if by_row else g for g, by_row in zip(gradients, overwritten)]
-    return Contribution(gradients, sums, weights[0] / replicas if weights else 1.0), replicas
-
-
-def _with_values(gradient: Any, change: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(change(gradient.values), gradient.indices, gradient.dense_shape)
-    return change(gradient)

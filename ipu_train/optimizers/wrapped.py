@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from typing import Any
-
-import tensorflow as tf
+from typing import Any, Sequence
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, keras, model_being_loaded, optimizer_api
+from ipu_train.compat import (
+    Array,
+    all_layers,
+    backend,
+    keras,
+    model_being_loaded,
+    ops,
+    optimizer_api,
+)
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
+from ipu_train.optimizers import stateless
 from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
 from ipu_train.optimizers.l2 import L2Regularized, add_l2_regularization
 from ipu_train.optimizers.loss_scale import DYNAMIC, initial_scale
@@ -40,7 +47,7 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
             )
         super().__init__(*args, **kwargs)
         options = self._options
-        if optimizer_api.is_several(self) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        if optimizer_api.is_several(self) and backend.replicas_in_sync() > 1:
             raise ValueError(
                 "A MultiOptimizer would sum the gradients over replicas a second time. Prepare "
                 "each of its optimizers, and apply them in a training step of your own."
@@ -61,23 +68,60 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
             return self
         return getattr(super(), "__getattr__", self.__getattribute__)(name)
 
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+    def scale_loss(self, loss: Array) -> Array:
         """The loss to take gradients of."""
         return self.weight_update.scale_loss(loss)
 
-    @property
-    def loss_scale(self) -> tf.Tensor:
-        """The current scale; 1 without loss scaling."""
-        state = self.weight_update.loss_scale
-        return tf.identity(
-            state.scale if state else initial_scale(self.weight_update.options.loss_scale)
-        )
+    def flush(self) -> None:
+        """Applies the micro-batches that are waiting, if any, as one smaller update.
+
+        Call it outside any compiled step and `strategy.run`, such as after `fit`.
+        """
+        self.weight_update.flush()
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Array],
+        grads: Sequence[Array],
+        trainable_variables: Sequence[Array],
+        non_trainable_variables: Sequence[Array] | None = None,
+    ) -> tuple[list[Array], ...]:
+        """On JAX, takes one micro-batch. Returns the trainable variables, then the optimizer's.
+
+        Given the prepared model's `non_trainable_variables`, as its forward pass returned them, it
+        returns those as a third list. A model with batch norms needs this.
+        """
+        if not backend.is_stateless:
+            raise ValueError("stateless_apply is for the JAX backend. Call apply instead.")
+        if not self.built:
+            raise ValueError("Call optimizer.build(model.trainable_variables) first.")
+        groups = [
+            (self.weight_update.variables, trainable_variables),
+            (self.variables, optimizer_variables),
+        ]
+        if non_trainable_variables is not None:
+            model = self.trained_model()
+            if model is None:
+                raise ValueError("Only an optimizer from prepare takes non_trainable_variables.")
+            groups.append((model.non_trainable_variables, non_trainable_variables))
+        return stateless.run_on(lambda: self.apply(grads), *groups)
 
     @property
-    def skipped_updates(self) -> tf.Tensor:
+    def loss_scale(self) -> Array:
+        """The current scale; 1 without loss scaling."""
+        state = self.weight_update.loss_scale
+        initial = initial_scale(self.weight_update.options.loss_scale)
+        return ops.copy(backend.read(state.scale)) if state else ops.cast(initial, "float32")
+
+    @property
+    def skipped_updates(self) -> Array:
         """How many updates were skipped for gradients or moments that were not finite."""
         state = self.weight_update.loss_scale
-        return tf.identity(state.skipped_updates) if state else tf.zeros((), tf.int64)
+        return (
+            ops.copy(backend.read(state.skipped_updates))
+            if state
+            else ops.zeros((), backend.widest_integer)
+        )
 
     def get_config(self) -> dict[str, Any]:
         options = dataclasses.asdict(self.weight_update.options)
@@ -143,6 +187,7 @@ def wrapped_class(optimizer_class: Any, model_is_float16: bool = False, **change
             + " If compile has added it for mixed_float16, pass its inner_optimizer."
         )
     else:
+        optimizer_class = backend.implementation_of(optimizer_class)
         bases = (WrappedOptimizer, optimizer_class, _InertLossScaleOptimizer)
         base, options = optimizer_class, UpdateOptions()
     if options.batch not in (None, changes.get("batch") or options.batch):

@@ -6,11 +6,9 @@ import warnings
 import weakref
 from typing import Any
 
-import tensorflow as tf
-
 from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, is_ipu_strategy, keras
+from ipu_train.compat import all_layers, backend, is_ipu_strategy, keras
 from ipu_train.compat.common import TWO_LOSS_SCALES
 from ipu_train.normalization.batch_norm import is_stock_batch_norm
 from ipu_train.normalization.in_place import is_batch_norm
@@ -164,9 +162,10 @@ def prepare(
         model.fit(x, y, batch_size=batch_config.micro_batch_size)
     """
     strategy = getattr(model, "distribute_strategy", None)
-    if strategy not in (None, tf.distribute.get_strategy()) and not tf.distribute.has_strategy():
+    if strategy is not None and not backend.has_strategy():
         with strategy.scope():
-            return prepare(model, optimizer, batch_config, loss_scaling, bn_momentum)
+            if backend.has_strategy():  # The default strategy counts as none.
+                return prepare(model, optimizer, batch_config, loss_scaling, bn_momentum)
     if is_ipu_strategy():
         for layer in _trainable_stock_norms(model):
             raise ValueError(
@@ -212,6 +211,8 @@ def _for_model(
 def _optimizer_from(given: Any) -> keras.optimizers.Optimizer:
     if isinstance(given, type):
         raise TypeError(f"Pass an optimizer, such as {given.__name__}(), not its class.")
+    if hasattr(given, "param_groups"):
+        raise TypeError("Pass one of keras.optimizers. Those of torch.optim cannot be wrapped.")
     return keras.optimizers.get(given)
 
 

@@ -42,6 +42,8 @@ def deferred(model: keras.Model) -> keras.Model:
                 "of BatchNormalization or uses an argument such as renorm. Use the plain layer, "
                 "derive yours from ipu_train.BatchNormIPU, or freeze it."
             )
+        if isinstance(layer, BatchNormIPU):
+            layer.writes_nothing = True
     return model
 
 

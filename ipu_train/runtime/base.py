@@ -142,7 +142,7 @@ class Runtime(abc.ABC):
             state.update({f"slots/{name}/{slot}": value for slot, value in slots.items()})
         counters = {
             "iterations": keras_api.tf_variable(self.optimizer.iterations),
-            **self.optimizer.weight_update.create_scalars().variables(),
+            **self.optimizer.weight_update.create_scalars()._asdict(),
         }
         return {**state, **{f"optimizer/{name}": value for name, value in counters.items()}}
 

@@ -6,12 +6,11 @@ import contextlib
 from typing import Any, Iterable
 
 import numpy as np
-import tensorflow as tf
 
-from ipu_train.compat import all_layers, keras
-from ipu_train.normalization import in_place
+from ipu_train.compat import all_layers, backend, keras, ops
+from ipu_train.normalization import in_place, pooling
 from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.normalization.pooling import Moments, move_statistics
+from ipu_train.normalization.pooling import Moments
 
 
 def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
@@ -21,16 +20,14 @@ def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
 
     Args:
         model: A model with stock or deferred batch norms.
-        batches: A list or a finite `tf.data.Dataset`. Each batch is an input of the model, or a
-            tuple that starts with one, as in `fit`. Batches may differ in size.
+        batches: A list, a finite `tf.data.Dataset` or a `DataLoader`. Each batch is an input of
+            the model, or a tuple that starts with one, as in `fit`. Batches may differ in size.
 
     Example:
         ipu_train.recalibrate(model, tf.data.Dataset.from_tensor_slices(x).batch(32).take(100))
     """
-    if isinstance(batches, np.ndarray) or tf.is_tensor(batches):
-        raise ValueError(
-            "batches is one array. Pass a list of batches or a batched tf.data.Dataset."
-        )
+    if backend.length(batches) is not None:
+        raise ValueError("batches is one array. Pass a list of batches or a batched data set.")
     norms = [x for x in all_layers(model) if in_place.is_batch_norm(x) and x.trainable]
     for layer in norms:
         if not in_place.can_defer(layer):
@@ -39,28 +36,23 @@ def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
 
 
 class _Pool:
-    """Running moments in float64, merged as in Chan et al. (1979)."""
+    """Running moments, in float64."""
 
     def __init__(self) -> None:
-        self.count = 0.0
-        self.mean: Any = 0.0
-        self.variance: Any = 0.0
+        self.moments = Moments(0.0, 0.0, 0.0)
 
     def add(self, moments: Moments) -> None:
-        mean, variance, count = (np.asarray(x, np.float64) for x in moments)
-        if count:
-            self.count += float(count)
-            share, gap = count / self.count, mean - self.mean
-            self.mean = self.mean + share * gap
-            self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
+        moments = Moments(*(np.asarray(ops.convert_to_numpy(x), np.float64) for x in moments))
+        if moments.count:
+            self.moments = pooling.merged(self.moments, moments)
 
 
 def _recalibrate(model: keras.Model, norms: list[Any], batches: Iterable[Any]) -> None:
     pools = [(layer, _Pool()) for layer in norms]
-    was_eager = tf.config.functions_run_eagerly()
+    # PyTorch's DataLoader turns tuples into lists.
+    with_targets = (tuple, list) if hasattr(batches, "collate_fn") else tuple
     seen = 0
     with contextlib.ExitStack() as stack:
-        stack.callback(tf.config.run_functions_eagerly, was_eager)
         for layer, pool in pools:
             stack.enter_context(in_place.observing(layer, pool.add))
             if isinstance(layer, BatchNormIPU):
@@ -69,17 +61,15 @@ def _recalibrate(model: keras.Model, norms: list[Any], batches: Iterable[Any]) -
                 layer.fused = False
         for seen, batch in enumerate(batches, 1):  # noqa: B007 (read after the loop)
             # A traced function inside the model would hide its layers from the observers.
-            tf.config.run_functions_eagerly(True)
-            with np.errstate(invalid="ignore"):
-                model(batch[0] if isinstance(batch, tuple) else batch, training=True)
-            tf.config.run_functions_eagerly(was_eager)
+            with backend.running_eagerly(), np.errstate(invalid="ignore"):
+                model(batch[0] if isinstance(batch, with_targets) else batch, training=True)
     if not seen:
         raise ValueError("recalibrate needs at least one batch, but got none.")
-    pools = [(layer, pool) for layer, pool in pools if pool.count]
-    for layer, pool in pools:
-        if not np.isfinite(pool.mean + pool.variance).all():
+    found = [(layer, pool.moments) for layer, pool in pools if pool.moments.count]
+    for layer, moments in found:
+        if not np.isfinite(moments.mean + moments.variance).all():
             raise ValueError(f"The inputs of layer {layer.name!r} are not finite; nothing changed.")
-    for layer, pool in pools:
-        dtype = layer.moving_mean.dtype
-        pooled = (tf.constant(x, dtype) for x in (pool.mean, pool.variance, pool.count))
-        move_statistics(layer, Moments(*pooled), momentum=0.0)
+    for layer, moments in found:
+        pooled = Moments(*(ops.convert_to_tensor(x, layer.moving_mean.dtype) for x in moments))
+        old = pooling.read_statistics(layer)
+        pooling.write_statistics(layer, pooling.moved(layer, old, pooled, momentum=0.0))

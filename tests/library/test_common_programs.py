@@ -274,12 +274,8 @@ def test_a_step_that_computes_with_its_gradients(route, gradients, compiled):
         return model.get_weights()
 
     model, optimizer = route(normalizer(layers.Dense(1)))
-    if route is by_copy and gradients is clipped:
-        with pytest.raises(ValueError, match=r"clips or scales.*ipu_train\.prepare"):
-            train(model, optimizer)
-    else:
-        assert_all_close(train(model, optimizer), train(normalizer(layers.Dense(1)), SGD()))
-        assert statistics(model) == [5, 9]
+    assert_all_close(train(model, optimizer), train(normalizer(layers.Dense(1)), SGD()))
+    assert statistics(model) == [5, 9]
 
 
 @both_routes

@@ -1,5 +1,6 @@
 """One contract for every layer and optimizer. A new one fails here until it is listed."""
 
+import functools
 import importlib
 import json
 import pkgutil
@@ -136,16 +137,20 @@ def trained(maker, wrap=lambda step: step, rebuild=lambda optimizer: optimizer):
     return model.get_weights()
 
 
+# Eagerly and in float32.
+expected_of = functools.lru_cache(None)(trained)
+
+
 @each_optimizer
 def test_optimizer_is_the_same_eager_and_compiled(maker):
     for jit_compile in (False, True):
-        assert_all_close(trained(maker, tf.function(jit_compile=jit_compile)), trained(maker))
+        assert_all_close(trained(maker, tf.function(jit_compile=jit_compile)), expected_of(maker))
 
 
 @each_optimizer
 @pytest.mark.parametrize("policy", POLICIES[1:])
 def test_optimizer_in_mixed_precision(maker, policy):
-    expected = trained(maker)
+    expected = expected_of(maker)
     keras.mixed_precision.set_global_policy(policy)
     assert_all_close(trained(maker), expected, 0.03)
 
@@ -156,4 +161,4 @@ def test_optimizer_survives_its_config(maker):
         stored = json.dumps(keras.optimizers.serialize(optimizer), default=float)
         return keras.optimizers.deserialize(json.loads(stored))
 
-    assert_all_close(trained(maker, rebuild=rebuild), trained(maker), 1e-6)
+    assert_all_close(trained(maker, rebuild=rebuild), expected_of(maker), 1e-6)

@@ -15,6 +15,7 @@ from tests.support import (
     SHARED,
     assert_all_close,
     examples,
+    gradients_of,
     needs_keras_2,
     needs_shared,
     optimizer_state,
@@ -35,8 +36,8 @@ def ipu_scope(ipus=1):
     return ipu.ipu_strategy.IPUStrategy().scope()
 
 
-def batches(inputs, targets):
-    return tf.data.Dataset.from_tensor_slices((inputs, targets)).batch(4, drop_remainder=True)
+def batches(inputs, targets, size=4):
+    return tf.data.Dataset.from_tensor_slices((inputs, targets)).batch(size, drop_remainder=True)
 
 
 def trained(data, optimizer, pipelined=False):
@@ -79,6 +80,39 @@ def test_an_update_that_is_not_finite_leaves_no_trace(device, kind):
     own = len(model.optimizer.base_state())
     states = [optimizer_state(x.optimizer)[:own] for x in (model, expected)]
     assert_all_close(*states, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: tf.clip_by_global_norm(x, 1.0)[0], lambda x: [g + 1 for g in x]],
+    ids=["clipped", "added to"],
+)
+def test_a_step_that_changes_the_moments_is_refused(device, change):
+    def step(inputs):
+        gradients = gradients_of(model, lambda: model(inputs, training=True))
+        optimizer.apply_gradients(zip(change(gradients), model.trainable_variables))
+
+    with ipu_scope():
+        model = small_network()
+        optimizer = wrap_optimizer(model, keras.optimizers.SGD(), BatchConfig(4, 1, 1))
+        with pytest.raises(ValueError, match="Hand them over unchanged"):
+            tf.distribute.get_strategy().run(tf.function(step), (examples(4)[0],))
+
+
+def test_a_summed_loss_gives_the_whole_batchs_update(device):
+    def train(size):
+        model = small_network(None)
+        optimizer = wrap_optimizer(
+            model, keras.optimizers.SGD(0.01), BatchConfig(size, 1, 12 // size)
+        )
+        loss = keras.losses.MeanSquaredError(reduction="sum")
+        model.compile(optimizer, loss, steps_per_execution=12 // size)
+        model.fit(batches(*examples(12), size), verbose=0)
+        return model.get_weights()
+
+    expected = train(12)
+    with ipu_scope():
+        assert_all_close(train(4), expected, 1e-4)
 
 
 def test_counts_that_differ_are_named(device):

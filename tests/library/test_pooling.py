@@ -15,10 +15,14 @@ from ipu_train import (
 from ipu_train.compat import keras
 from tests.support import assert_all_close, gradients_of, two_replicas, varied
 
+both_ways = pytest.mark.parametrize("as_gradients", [False, True])
 
-def prepared(shape, count=1, replicas=1, **arguments):
+
+def prepared(shape, count=1, replicas=1, as_gradients=False, **arguments):
+    """`as_gradients` sends the moments the way that an IPU and the lanes do."""
     layer = BatchNormIPU(**{"momentum": 0.0, "unbiased_variance": False, **arguments})
     layer.build((None, *shape[1:]))
+    layer.writes_nothing = as_gradients
     batch = BatchConfig(shape[0], replicas, count)
     optimizer = wrap_optimizer(layer, keras.optimizers.SGD(0.0), batch)
 
@@ -49,6 +53,7 @@ def test_any_cut_into_accumulation_steps_and_replicas(seed):
             parts[0].shape,
             count,
             replicas,
+            as_gradients=seed >= 8,
             unbiased_variance=unbiased,
             moving_mean_initializer=start,
         )
@@ -102,9 +107,10 @@ def test_constant_inputs_at_the_moving_mean_give_zero_variance():
     assert_statistics(layer, np.zeros((4, 2)))
 
 
-def test_micro_batches_that_skip_the_layer_do_not_dilute_it():
+@both_ways
+def test_micro_batches_that_skip_the_layer_do_not_dilute_it(as_gradients):
     parts = [varied((4, 2), seed) for seed in range(3)]
-    layer, step = prepared(parts[0].shape, count=3)
+    layer, step = prepared(parts[0].shape, count=3, as_gradients=as_gradients)
     branching = tf.function(
         lambda x, used: step(lambda: tf.cond(used, lambda: layer(x, training=True), lambda: x))
     )
@@ -122,9 +128,10 @@ def test_a_layer_reached_only_early_in_an_update_still_moves():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_calls_of_a_shared_layer_pool_by_sample_count(mode):
+@both_ways
+def test_calls_of_a_shared_layer_pool_by_sample_count(mode, as_gradients):
     parts = [varied((size, 3), size) for size in (2, 7, 4)]
-    layer, step = prepared(parts[0].shape)
+    layer, step = prepared(parts[0].shape, as_gradients=as_gradients)
 
     def loss():
         first = layer(parts[0], training=True)
@@ -141,7 +148,7 @@ def test_calls_of_a_shared_layer_pool_by_sample_count(mode):
 
 def test_interleaved_tapes_stay_apart():
     parts = [varied((4, 2), seed) for seed in range(2)]
-    layer, _ = prepared(parts[0].shape)
+    layer, _ = prepared(parts[0].shape, as_gradients=True)
     recorded = []
     for part in parts:
         with tf.GradientTape() as tape:
@@ -153,7 +160,7 @@ def test_interleaved_tapes_stay_apart():
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 def test_sharing_within_one_recomputed_segment(wrap):
     parts = [varied((4, 2), seed) for seed in range(2)]
-    layer, step = prepared(parts[0].shape)
+    layer, step = prepared(parts[0].shape, as_gradients=True)
     segment = tf.recompute_grad(lambda a, b: layer(a, training=True) + layer(b, training=True))
     for _ in range(2):
         wrap(lambda: step(lambda: segment(*map(tf.constant, parts))))()
@@ -172,10 +179,52 @@ SHARINGS = {
 
 
 @pytest.mark.parametrize("phrase", SHARINGS)
-def test_sharing_that_cannot_be_pooled_is_refused(phrase):
-    layer, step = prepared((4, 2))
+def test_sharing_that_gradients_cannot_pool_is_refused(phrase):
+    layer, step = prepared((4, 2), as_gradients=True)
     update = tf.function(
         lambda x: step(lambda: SHARINGS[phrase](lambda y: layer(y, training=True), x))
     )
     with pytest.raises(ValueError, match=f"{phrase}.*own layer"):
         update(varied((4, 2)))
+
+
+@pytest.mark.parametrize("phrase", SHARINGS)
+def test_a_ledger_pools_any_sharing(phrase):
+    (layer, step), inputs = prepared((4, 2), epsilon=1e-9), varied((4, 2))
+    tf.function(lambda x: step(lambda: SHARINGS[phrase](lambda y: layer(y, training=True), x)))(
+        inputs
+    )
+    normalized = (inputs - inputs.mean(0)) / inputs.std(0)
+    assert_statistics(layer, inputs, inputs if phrase == "tf.cond" else normalized)
+
+
+CHANGES = {
+    "clipped": lambda gradients: tf.clip_by_global_norm(gradients, 1.0)[0],
+    "added to": lambda gradients: [x + 0.5 for x in gradients],
+    "unchanged": lambda gradients: gradients,
+}
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize(("change", "calls"), [("clipped", 1), ("added to", 1), ("unchanged", 2)])
+def test_a_step_that_the_optimizer_cannot_see_into(change, calls, accumulates):
+    layer, batch = BatchNormIPU(momentum=0.0), BatchConfig(2, 1, 1)
+    layer.build((None, 1))
+    if accumulates:
+        optimizer = wrap_optimizer(layer, "sgd", batch)
+    else:
+        optimizer = add_bn_moving_vars_updates_to_optimizer(keras.optimizers.SGD, layer, batch)()
+    forward, inputs = tf.function(lambda x: layer(x, training=True)), tf.constant([[2.0], [6.0]])
+    gradients = gradients_of(layer, lambda: sum(forward(inputs) for _ in range(calls)))
+    optimizer.apply_gradients(zip(CHANGES[change](gradients), layer.trainable_variables))
+    assert_all_close(layer.get_weights()[2:], [[4], [4]])
+
+
+def test_a_function_that_was_traced_before_the_optimizer_was_made():
+    layer, inputs = BatchNormIPU(momentum=0.0), tf.constant(varied((4, 2)))
+    layer.build((None, 2))
+    gradients = tf.function(lambda x: gradients_of(layer, lambda: layer(x, training=True)))
+    gradients(inputs)
+    optimizer = wrap_optimizer(layer, "sgd", BatchConfig(4, 1, 1))
+    optimizer.apply_gradients(zip(gradients(inputs), layer.trainable_variables))
+    assert_statistics(layer, inputs.numpy())

@@ -437,12 +437,12 @@ def test_a_micro_batchs_size_is_that_of_the_call_that_trains(training):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_summed_losses_are_not_weighted_a_second_time(reduction):
+def test_summed_losses_add_up(reduction):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="zeros")])
     loss = keras.losses.MeanSquaredError(reduction=reduction)
     model.compile(prepare(model, SGD(0.5), BatchConfig(8, 1, 2)), loss)
     fit(model, np.zeros((10, 1)), np.float32([1] * 8 + [10] * 2), batch_size=8)
-    assert model.get_weights()[1] == pytest.approx((8 + 20) / 2)
+    assert model.get_weights()[1] == pytest.approx(8 + 20)
 
 
 @needs_keras_2

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train import compat
-from ipu_train.compat import keras, keras_api, optimizer_api
+from ipu_train.compat import backend, keras, keras_api, optimizer_api
 from ipu_train.compat.common import inert_loss_scale_optimizer
 from tests.support import needs_keras_2, needs_keras_3, two_replicas, variable
 
@@ -40,7 +40,7 @@ def test_recomputation_is_recognized():
     seen, x = [], tf.constant(1.0)
     with tf.GradientTape() as tape:
         tape.watch(x)
-        y = tf.recompute_grad(lambda x: seen.append(compat.in_recomputation()) or x * x)(x)
+        y = tf.recompute_grad(lambda x: seen.append(backend.is_recomputing()) or x * x)(x)
     tape.gradient(y, x)
     assert seen == [False, True]
 
@@ -102,8 +102,8 @@ def test_a_layer_norm_can_do_without_the_fused_batch_norm():
 
 def test_a_recording_tape_is_recognized():
     with tf.GradientTape():
-        assert compat.is_tape_recording()
-    assert not compat.is_tape_recording()
+        assert backend.is_differentiating()
+    assert not backend.is_differentiating()
 
 
 def test_an_export_is_recognized(tmp_path):

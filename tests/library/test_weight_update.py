@@ -94,8 +94,16 @@ def test_any_optimizer_steps_as_on_the_mean_gradient(kind, settings):
     assert int(optimizer.iterations.numpy()) == 3
 
 
+CLIPPING = {"learning_rate": 0.1, "momentum": 0.9, "global_clipnorm": 0.5}
+
+
+@pytest.fixture(scope="module")
+def clipped_by_hand():
+    return train_by_hand(SGD(**CLIPPING))
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
-def test_the_order_of_the_wrappers_is_immaterial(order):
+def test_the_order_of_the_wrappers_is_immaterial(order, clipped_by_hand):
     model, batch, kind = small_network(), BatchConfig(4, 1, 3), SGD
     wrappers = [
         lambda base: add_loss_scaling_to_optimizer(base, 900),
@@ -105,8 +113,7 @@ def test_the_order_of_the_wrappers_is_immaterial(order):
     for index in order:
         base, kind = kind, wrappers[index](kind)
         assert issubclass(kind, base)
-    settings = {"learning_rate": 0.1, "momentum": 0.9, "global_clipnorm": 0.5}
-    assert_all_close(train_ours(model, kind(**settings)), train_by_hand(SGD(**settings)))
+    assert_all_close(train_ours(model, kind(**CLIPPING)), clipped_by_hand)
 
 
 @pytest.mark.parametrize("loss_scaling", [None, 128, "dynamic"])

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import in_recomputation, is_ipu_strategy, keras, keras_api
+from ipu_train.compat import backend, is_ipu_strategy, keras, keras_api
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.randomness import current_key
 from ipu_train.optimizers.loss_scale import scale_in_force
@@ -65,7 +65,7 @@ class Noise(keras.layers.Layer):
     def perturb(self, inputs: tf.Tensor, key: tf.Tensor, loss_share: float = 1.0) -> tf.Tensor:
         """`key` is an integer that no other micro-batch has. `loss_share` is the factor, besides
         the loss scale, on the micro-batch's loss when its gradients are taken."""
-        if not in_recomputation():
+        if not backend.is_recomputing():
             scale_in_force.forget()
         dtype = tf.float64 if inputs.dtype == tf.float64 else tf.float32
         seed, shape = tf.stack([tf.constant(self.seed % _SEEDS, key.dtype), key]), tf.shape(inputs)
@@ -104,7 +104,7 @@ class Noise(keras.layers.Layer):
         if is_ipu_strategy(strategy):  # A pipeline stage may write no variable.
             return tf.random.uniform((), 0, _SEEDS, tf.int32)
         calls = keras_api.tf_variable(self.calls)
-        if not in_recomputation():
+        if not backend.is_recomputing():
             calls.assign_add(1)
         context = tf.distribute.get_replica_context()
         replica = tf.cast(context.replica_id_in_sync_group if context else 0, tf.int64)

@@ -7,8 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from ipu_train import arguments
-from ipu_train.compat import keras
-from ipu_train.optimizers.float16 import widened
+from ipu_train.compat import backend, keras
 
 
 @keras.utils.register_keras_serializable("ipu_train")
@@ -45,7 +44,9 @@ class LIF(keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         self.compute_output_shape(inputs.shape)
         # In 16 bits, a small current would be lost beside the potential.
-        return tf.cast(tf.custom_gradient(self._integrate)(widened(inputs)), self.compute_dtype)
+        return tf.cast(
+            tf.custom_gradient(self._integrate)(backend.widened(inputs)), self.compute_dtype
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if len(input_shape) < 2 or not input_shape[1]:

@@ -1,0 +1,178 @@
+"""What the library asks of a backend, with the answers of one that runs each operation at once."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Callable, ContextManager, Sequence, TypeVar
+
+from ipu_train.batch_config import BatchConfig
+from ipu_train.compat.common import keras
+
+#: A tensor of the backend's, or a Python number where its value is known in advance.
+Array = Any
+#: A `tf.Variable` on TensorFlow, and a `keras.Variable` elsewhere.
+Variable = Any
+T = TypeVar("T")
+
+
+class Backend:
+    #: Keras's operations, or those of the same names.
+    ops: Any = getattr(keras, "ops", None)
+    # JAX has no 64-bit types by default.
+    widest_float, widest_integer = "float32", "int32"
+    #: Whether a training step passes the values of variables along, instead of writing them.
+    is_stateless = False
+
+    # Variables and optimizers.
+
+    def variable(self, weight: Any) -> Variable:
+        return weight
+
+    def key(self, weight: Any) -> str:
+        """One key for a variable and for each replica's copy of it."""
+        return str(id(weight))
+
+    def read(self, variable: Variable) -> Array:
+        return variable.value
+
+    def assign(self, variable: Variable, value: Array) -> None:
+        variable.assign(value)
+
+    def hidden_variable(
+        self, layer: keras.layers.Layer, name: str, shape: Sequence[int], dtype: str, value: float
+    ) -> Variable:
+        """One that each replica changes by itself, and that no list of weights or file holds."""
+        initializer = keras.initializers.Constant(value)
+        return keras.Variable(initializer, shape, dtype, trainable=False, autocast=False, name=name)
+
+    def is_in_reach(self, variable: Variable) -> bool:
+        """Whether the running step can read the variable's current value, and change it."""
+        return True
+
+    def implementation_of(self, optimizer_class: type) -> type:
+        """The class of the objects that it makes."""
+        return optimizer_class
+
+    # Arrays. A gradient may be sparse.
+
+    def size(self, values: Array) -> Array:
+        return float(math.prod(values.shape))
+
+    def scalar(self, number: Array) -> Array:
+        return self.ops.cast(number, "float32")
+
+    def length(self, value: Any) -> Array | None:
+        """That of its first axis, if it is an array and has one."""
+        return value.shape[0] if getattr(value, "ndim", 0) else None
+
+    def widened(self, gradient: Array, keep_sparse: bool = False) -> Array:
+        """In at least float32."""
+        is_wide = keras.backend.standardize_dtype(gradient.dtype) in ("float32", "float64")
+        return self.ops.convert_to_tensor(gradient, None if is_wide else "float32", sparse=False)
+
+    def scaled(self, gradient: Array, factor: Array) -> Array:
+        return gradient * factor
+
+    def weighted(self, gradient: Array, weight: Array) -> Array:
+        """Zeros for a weight of 0, even from the NaN that an empty micro-batch may give."""
+        return self.ops.where(weight == 0, 0.0, gradient * weight)
+
+    def all_finite(self, values: Sequence[Array]) -> Array:
+        ops = self.ops
+        return ops.all(ops.stack([ops.all(ops.isfinite(x)) for x in values]))
+
+    def fused_batch_norm(
+        self, layer: keras.layers.Layer, inputs: Array, gamma: Array, beta: Array
+    ) -> tuple[Array, Array, Array, Array] | None:
+        """The outputs, mean, biased variance and count, if a kernel is faster than Keras's code."""
+        return None
+
+    # Running a step.
+
+    def is_known(self, value: Array) -> bool:
+        """Whether it has a value now, as opposed to when a traced step runs."""
+        return True
+
+    def static(self, scalar: Array) -> Array:
+        """As a Python number, where that is cheaper to compute with."""
+        return scalar
+
+    def run_if(
+        self, condition: Array, action: Callable[[], None], written: Sequence[Variable]
+    ) -> None:
+        if condition:
+            action()
+
+    def require(self, condition: Array, message: str) -> None:
+        """Stops training unless the condition holds, where a running step can be stopped."""
+        if not condition:
+            raise FloatingPointError(message)
+
+    def untraced(self, function: T) -> T:
+        """Keeps the backend's compiler from rewriting this Python function."""
+        return function
+
+    def current_trace(self) -> object:
+        """The graph being traced. All code outside graphs counts as one."""
+        return self
+
+    def outside_trace(self) -> ContextManager[object]:
+        return contextlib.nullcontext()
+
+    def running_eagerly(self) -> ContextManager[object]:
+        """For forward passes whose layers all have to be seen, and that need no gradient."""
+        return contextlib.nullcontext()
+
+    def fitting(self, model: keras.Model) -> ContextManager[object]:
+        """Around a prepared model's `fit`."""
+        return contextlib.nullcontext()
+
+    def is_differentiating(self) -> bool:
+        """Whether a gradient may be taken of what runs now."""
+        return False
+
+    def is_recomputing(self) -> bool:
+        """Whether a backward pass is running a part of the forward pass again."""
+        return False
+
+    def is_exporting(self) -> bool:
+        """Whether a model is being traced for a file, which may hold no variable but its own."""
+        return False
+
+    # Replicas.
+
+    def check_replicas(self, batch: BatchConfig) -> None:
+        """Refuses a `BatchConfig` that the devices in use contradict."""
+        raise NotImplementedError
+
+    def replicas_in_sync(self) -> int:
+        """How many replicas run the step by themselves."""
+        return 1
+
+    def has_strategy(self) -> bool:
+        """Whether each replica runs the step by itself, as under `tf.distribute`."""
+        return False
+
+    def sum_over_replicas(self, values: list[Array]) -> list[Array]:
+        return values
+
+    def scope_of(self, variable: Variable) -> ContextManager[object]:
+        """That of the strategy which made it, as within `once_for_all_replicas`."""
+        return contextlib.nullcontext()
+
+    def replicas_per_call(self, batch: BatchConfig) -> int:
+        """How many replicas' micro-batches one call of a model gets."""
+        return 1
+
+    def map_over_replicas(self, function: Callable[..., T], replicas: int, *arrays: Array) -> T:
+        """Calls it on each replica's share of the arrays. The results get an axis of replicas."""
+        raise NotImplementedError
+
+    def once_for_all_replicas(self, action: Callable[..., None], *values: Any) -> Any:
+        """Calls `action` with values that are the same on every replica."""
+        action(*values)
+
+    def on_each_replica(self, action: Callable[[], None]) -> None:
+        """From within `once_for_all_replicas`."""
+        action()
