@@ -221,12 +221,12 @@ class Run:
             settings = stored_options.export_settings(self._directory, given)
             start_tensorflow()
             from ipu_train.results.export import Request, export
-            from ipu_train.training.scoring import scored_data
+            from ipu_train.training.scoring import own_data
 
             trained, data = self._open(given, checkpoint), None
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
-                data, _ = scored_data(self._directory, trained, scoring, "validation")
+                data = own_data(self._directory, trained, scoring)
             export(Request(trained, path, settings.runtime, data))
         return path
 

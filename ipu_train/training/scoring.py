@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from dataclasses import replace
 from typing import Any
 
 from ipu_train.compat import releasing_gradients
@@ -42,7 +43,7 @@ def score_run(
             "Give a dataset of that kind."
         )
     runtime = open_runtime(settings.runtime)
-    data, record = scored_data(directory, trained, settings, split)
+    data, record = _scored_data(directory, trained, settings, split)
     if split == "test" and _has_chosen(directory, checkpoint, data, record):
         raise UserError(
             f"These test images validated {path}, and so chose this model: they cannot give it a "
@@ -68,7 +69,25 @@ def score_run(
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
 
 
-def scored_data(
+def own_data(directory: RunDirectory, trained: TrainedModel, settings: Settings) -> ImageData:
+    """The images that the run trained on, and those that it held out."""
+    data, record = _scored_data(directory, trained, settings, "validation")
+    if not data.train.size:  # Scoring reads no training part of a folder that has both.
+        direct = trained.architecture.decodes_directly
+        train = load_data(settings.data, settings.run.seed or 0, decodes_directly=direct).train
+        if record:
+            is_own = holdout.contents_of(train).are_among(record.train.all_digests)
+            train = train.subset(is_own.nonzero()[0])
+        data = replace(data, train=train)
+        make_ready(settings.data, data, trained.architecture.pixel_range, validates=True)
+    if not data.train.size:
+        raise UserError(
+            "--quantize needs the run's training images. Put them back where they were."
+        )
+    return data
+
+
+def _scored_data(
     directory: RunDirectory, trained: TrainedModel, settings: Settings, split: str
 ) -> tuple[ImageData, DataRecord | None]:
     """The run's images, ready to be read, and the record that has kept its held-out ones apart."""

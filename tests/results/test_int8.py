@@ -55,11 +55,11 @@ def test_an_int8_file_is_small_and_as_accurate(cli):
         top = [layers.GlobalAveragePooling2D(), layers.Dense(num_classes)]
         return Sequential([Input(input_shape), *convolutions, *top])
 
-    write_pictures(Path("data"), count=20)
-    cli.train(dataset="folder", dataset_path="data", validation=True, run_dir="toy", num_epochs=1)
-    cli("export", "toy", "--output=served", "--quantize=int8").refused(".onnx or .tflite")
+    write_pictures(Path("data/train"), count=16)
+    write_pictures(Path("data/val"), count=4, seed=1)
     options = {"dataset": "folder", "dataset_path": "data", "image_size": 8, "learning_rate": 0.1}
     run = ipu_train.train(**options, model_name=build, num_epochs=4, global_batch_size=8, seed=1)
+    cli("export", run.path, "--output=served", "--quantize=int8").refused(".onnx or .tflite")
     images = np.float32([np.full((8, 8, 3), x) for x in ([40, 40, 200], [200, 40, 40])])
     files = [run.export(f"model.{x}", quantize="int8") for x in ("onnx", "tflite")]
     assert all(x.stat().st_size < run.keras_model().count_params() * 4 / 3 for x in files)

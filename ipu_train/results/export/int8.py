@@ -30,10 +30,6 @@ def quantized(request: Request, original: bytes, quantize: Quantizer, load: Load
     """Training images choose the method, so the held-out ones only accept or refuse its result."""
     assert request.int8_data is not None
     train, held_out = request.int8_data.train, request.int8_data.validation
-    if not train.size:
-        raise UserError(
-            "--quantize needs the run's training images. Put them back where they were."
-        )
 
     def batches(split: Split, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         preprocessing = request.model.architecture.preprocessing
