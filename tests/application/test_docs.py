@@ -99,6 +99,22 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     assert names["probabilities"].argmax() == run.predict("photo.jpg").argmax()
 
 
+@pytest.mark.slow
+@needs_keras_3
+def test_the_tutorial(cli):
+    """As written, but with a tiny network in place of the download."""
+    page, names = "docs/tutorial.md", {}
+    exec(block_with("gzip", page), {})
+    _, *commands = (shlex.split(block)[1:] for block in blocks(page, "sh"))
+    small = flags(model_name=Network("dinov2").save("tiny"), device="cpu", tune_below=0)
+    outputs = [cli.ok(*x, *(small if "--config" in x else ())).out for x in commands]
+    assert "4 classes: coat, sandal, shirt, sneaker." in outputs[0]
+    assert Path("runs/finetune/report.html").is_file()
+    exec(block_with("onnxruntime", page), names)
+    expected = ipu_train.load_run("runs/finetune").predict("photos/sandal/0.png")[0]
+    assert names["probabilities"] == pytest.approx(expected, abs=0.01)
+
+
 @needs_keras_3
 def test_the_readmes_run_from_python(cli, monkeypatch):
     shrink_training(monkeypatch)
