@@ -151,7 +151,9 @@ def send_to_ledger(
     def write(gradient: tf.Tensor) -> list[tf.Tensor]:
         added = tf.raw_ops.AssignAddVariableOp(resource=handle, value=gradient)
         with tf.control_dependencies([added]):
-            return [tf.identity(tf.zeros(x.shape, x.dtype)) for x in carriers]
+            counts = tf.raw_ops.ReadVariableOp(resource=handle, dtype=sums.dtype)[2]
+        # Constant zeros would be folded away, and with them the order of this write and `take`.
+        return [tf.reshape(tf.minimum(counts, 0), x.shape) for x in carriers]
 
     port = _with_gradient(lambda *_: tf.zeros(sums.shape, sums.dtype), write, *carriers)
     return _with_gradient(lambda x, _: x, lambda upstream: [upstream, sums], outputs, port)

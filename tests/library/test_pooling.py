@@ -191,11 +191,13 @@ def test_sharing_that_gradients_cannot_pool_is_refused(phrase):
 @pytest.mark.parametrize("phrase", SHARINGS)
 def test_a_ledger_pools_any_sharing(phrase):
     (layer, step), inputs = prepared((4, 2), epsilon=1e-9), varied((4, 2))
-    tf.function(lambda x: step(lambda: SHARINGS[phrase](lambda y: layer(y, training=True), x)))(
-        inputs
+    update = tf.function(
+        lambda x: step(lambda: SHARINGS[phrase](lambda y: layer(y, training=True), x))
     )
     normalized = (inputs - inputs.mean(0)) / inputs.std(0)
-    assert_statistics(layer, inputs, inputs if phrase == "tf.cond" else normalized)
+    for _ in range(50):  # A write that is out of order shows only now and then.
+        update(inputs)
+        assert_statistics(layer, inputs, inputs if phrase == "tf.cond" else normalized)
 
 
 CHANGES = {
