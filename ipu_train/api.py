@@ -287,6 +287,7 @@ def resolve_run(
     if recipe is None and not {"dataset", "dataset-path"} & set(given):
         recipe = "quickstart"
     inherited = [] if recipe is None else read_recipe(recipe, collection)
+    inherited = RunDirectory(Path(recipe or "").parent).with_own_labels(inherited)
     settings = resolve(Settings, formats.upgraded_recipes([*inherited, poprun_options(), given]))
     if settings.model.spec.is_users_code:
         users_code.check_importable(settings.model.model_name)

@@ -32,7 +32,7 @@ def _parse(options: Mapping[str, Option], name: str, given: Given) -> Any:
             hint = f" For a file of many recipes, use --config-path FILE --config {name}."
         raise UserError(f"{given.where}: unknown option {name}.{hint}")
     option = options[name]
-    if option.default is None and (given.raw is None or given.raw in ("null", "None")):
+    if option.default is None and (given.raw is None or str(given.raw) in ("null", "None")):
         return None
     try:
         return option.parse(given.raw)

@@ -15,7 +15,7 @@ from typing import Any, Mapping
 import filelock
 import yaml
 
-from ipu_train.config.recipes import Overrides, read_recipe
+from ipu_train.config.recipes import Given, Overrides, read_recipe
 from ipu_train.errors import UserError
 from ipu_train.files import remove_partial_files, reporting_write_errors, write_text
 from ipu_train.runs import checkpoints, formats
@@ -88,7 +88,15 @@ class RunDirectory:
         return os.path.isfile(self.manifest) and os.path.isfile(self.config)
 
     def stored_recipe(self) -> list[Overrides]:
-        return formats.upgraded_recipes(read_recipe(str(self.config)))
+        return formats.upgraded_recipes(self.with_own_labels(read_recipe(str(self.config))))
+
+    def with_own_labels(self, recipes: list[Overrides]) -> list[Overrides]:
+        """Points `labels` at the table that the run keeps, wherever the run has been moved."""
+        named = [str(recipe["labels"].raw) for recipe in recipes if "labels" in recipe]
+        if not (named and self.labels.is_file() and Path(named[-1]).name == self.labels.name):
+            return recipes
+        own = Given(os.path.realpath(self.labels), str(self.config))
+        return [{**recipe, "labels": own} if "labels" in recipe else recipe for recipe in recipes]
 
     def left_unset(self) -> list[str]:
         """The options that the run took from the defaults of its time."""

@@ -176,7 +176,7 @@ def _training_and_choosing(
     if settings.scoring.patience and settings.run.training and not (choosing and choosing.size):
         raise UserError(
             "patience must not go by the test images, and the run has set no others aside. Leave "
-            "it out, or start a new run that has a val/ folder or a validation-share above 0."
+            "it out, or give it to a new run from the start, with a validation-share above 0."
         )
     return training, choosing
 

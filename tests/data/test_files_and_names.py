@@ -183,6 +183,9 @@ def test_a_data_frame_is_a_table():
     class Frame:
         index = type("Index", (), {"name": None})
 
+        def __eq__(self, other):
+            raise ValueError("The truth value of a DataFrame is ambiguous.")
+
         def to_csv(self, file, index):
             file.write("path,label,split,group\n1.png,a,train,\n2.png,b,train,\n3.png,b,val,7\n")
 

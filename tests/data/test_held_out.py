@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.data.images import scanning
 from ipu_train.data.inventory import holdout
 from ipu_train.runs.data_record import DataRecord, digest
 from tests.application.test_runs import signal_at
-from tests.commands import final_state, short_run, summary, write_mnist, write_pictures
+from tests.commands import SHORT_RUN, final_state, short_run, summary, write_mnist, write_pictures
 from tests.folders import load, table, write
 from tests.support import assert_all_close
 
@@ -276,3 +277,11 @@ def test_checkpoints_are_scored_on_their_own_split_whatever_is_grouped_since(cli
     table(" / ".join(["file,patient", *(f"{x[5:]},{n % 10 // 5}" for n, x in enumerate(paths))]))
     cli.train(**OWN, training=False, checkpoint_input_dir="run", run_dir="scores")
     assert held_out("scores") == held_out()
+
+
+def test_a_run_with_a_programs_labels_may_be_moved(cli):
+    rows = [{"path": x[5:], "label": x[5]} for x in write("data/{a,b}{0,1,2,3,4,5,6,7,8,9}.png")]
+    ipu_train.train(**{**SHORT_RUN, **OWN, "labels": rows})
+    os.rename("run", "moved")
+    assert evaluate(cli, run="moved")[0]["validation_examples"] == 4
+    assert "finished already" in cli.ok("--config=moved/config.yml", "--run-dir=moved").err

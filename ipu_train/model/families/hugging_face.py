@@ -79,6 +79,8 @@ def _implied_options(source: str) -> dict[str, object]:
         # The option's parser takes text, and checks the limits.
         parsed = _parse(hub_configs.as_text(parameters))
         side = integer(4, 4096)(str(image_size))
+    except UserError:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"The config of {source} is incomplete or invalid ({error}). Download it again."
