@@ -47,6 +47,8 @@ class Recorder:
             weight = layer.beta if layer.center else layer.gamma
             if weight is not None:
                 keras_api.set_constraint(weight, _UpdateSignal(self, weight.constraint))
+                if self.pools:
+                    backend.refuse_other_optimizers(weight)
         return self._rows
 
     @backend.untraced

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import (
@@ -51,6 +51,9 @@ class Watch:
         self._momentum: float | None = None
         self._batch = BatchConfig(gradient_accumulation_count=1)
         self.is_fitting = False
+        #: False from a step's first call of the model until it calls a compiled loss that is a sum.
+        self.uses_compiled_loss = True
+        self._followed_losses: weakref.WeakSet[keras.losses.Loss] = weakref.WeakSet()
         #: The optimizers that `prepare` was given, and has made others from.
         self.superseded: weakref.WeakSet[Any] = weakref.WeakSet()
         self._seen: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
@@ -137,6 +140,8 @@ class Watch:
                     warnings.warn(_TOO_LATE.format(layer.name), stacklevel=2)
         elif in_place.is_batch_norm(layer):
             in_place.warn_unpooled(layer, "has renorm=True")
+        elif backend.wraps_batch_norm(layer):
+            in_place.warn_unpooled(layer, "wraps a batch norm that is not Keras's")
         elif not (layer.built or layer is self.model or is_keras_own(type(layer))):
             self._look_again_once_built(layer)
 
@@ -161,11 +166,26 @@ class Watch:
         training, graph = kwargs.get("training"), backend.current_trace()
         # After a training call, another in the same step is for a log or a target.
         if self._may_count(training) and (training is True or graph not in self._training_in):
+            if graph not in self._training_in:
+                self._follow_compiled_losses()
             # On JAX this may be within `keras.remat`, from which only a constant can get out.
             largest = None if backend.is_stateless else self._largest_call
             self._note_examples((args, *kwargs.values()), largest)
             if training is True:
                 self._training_in.add(graph)
+
+    def _follow_compiled_losses(self) -> None:
+        """A loop may train by a mean of its own, in a model that is compiled only to evaluate."""
+
+        def note_use(_: object, call: Callable[..., Array], args: Any, kwargs: Any) -> Array:
+            self.uses_compiled_loss = True
+            return call(*args, **kwargs)
+
+        self.uses_compiled_loss = False
+        for loss in tree.flatten(getattr(self.model, "loss", None)):
+            if getattr(loss, "reduction", "mean") in _SUMMED and loss not in self._followed_losses:
+                self._followed_losses.add(loss)
+                override(loss, "call", note_use)
 
     @backend.untraced
     def _note_examples(self, data: Any, largest: Variable | None) -> None:
@@ -209,7 +229,9 @@ class Watch:
 
 
 def has_summed_loss(model: keras.Model | None, batch: BatchConfig) -> bool:
-    """Whether its compiled losses are sums over the examples, as opposed to means."""
+    """Whether it trains by compiled losses that are sums over the examples, and not means."""
+    if model is not None and not getattr(vars(model).get(_ATTRIBUTE), "uses_compiled_loss", True):
+        return False
     summed = {reduction in _SUMMED for reduction in _reductions(model)}
     if len(summed) > 1 and batch.gradient_accumulation_count > 1:
         raise ValueError(

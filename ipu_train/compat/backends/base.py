@@ -140,6 +140,15 @@ class Backend:
         """Whether a model is being traced for a file, which may hold no variable but its own."""
         return False
 
+    # The backend's own layers and optimizers.
+
+    def wraps_batch_norm(self, layer: keras.layers.Layer) -> bool:
+        """Whether the layer holds a batch norm of the backend's own."""
+        return False
+
+    def refuse_other_optimizers(self, weight: Variable) -> None:
+        """Keeps the backend's own optimizers, which would move no statistics, from this weight."""
+
     # Replicas.
 
     def check_replicas(self, batch: BatchConfig) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any, Callable, Sequence
 
 import torch
 from keras.src.backend.torch.ops.core import get_device
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat.backends.base import Array, Backend, Variable
 from ipu_train.compat.common import keras
 
 _NAMED_AS_IN_KERAS = "all any clip ones_like square stack where zeros_like"
+_DEFERRED = "_defers_statistics"
 _WORTH_A_COPY = 2**16
 
 
@@ -21,6 +24,18 @@ def _cast(value: Array, dtype: str | torch.dtype) -> torch.Tensor:
     if torch.is_tensor(value):
         return value.to(dtype)
     return torch.full((), value, dtype=dtype, device=get_device())
+
+
+@functools.lru_cache(maxsize=None)
+def _watch_optimizers() -> None:
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if any(hasattr(x, _DEFERRED) for group in optimizer.param_groups for x in group["params"]):
+            raise ValueError(
+                "An optimizer of torch.optim would leave the batch-norm statistics of a prepared "
+                "model unmoved. Train it with the optimizer that ipu_train.prepare returned."
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 class Torch(Backend):
@@ -87,6 +102,14 @@ class Torch(Backend):
 
     def is_exporting(self) -> bool:
         return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+    def wraps_batch_norm(self, layer: keras.layers.Layer) -> bool:
+        modules = layer.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()
+        return any(getattr(x, "running_mean", None) is not None for x in modules)
+
+    def refuse_other_optimizers(self, weight: Variable) -> None:
+        _watch_optimizers()
+        setattr(weight._value, _DEFERRED, True)
 
     def check_replicas(self, batch: BatchConfig) -> None:
         processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1

@@ -72,41 +72,41 @@ def micro_batches(*data):
     return [[x[i : i + MICRO_BATCH] for x in data] for i in range(0, len(data[0]), MICRO_BATCH)]
 
 
-def tensorflow_loop(model, *data):
+def tensorflow_loop(model, *data, loss=None):
     import tensorflow as tf
 
     optimizer, variables = model.optimizer, model.trainable_variables
     for x, y in micro_batches(*data):
         with tf.GradientTape() as tape:
-            loss = optimizer.scale_loss(model.loss(y, model(x, training=True)))
-        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+            scaled = optimizer.scale_loss((loss or model.loss)(y, model(x, training=True)))
+        optimizer.apply_gradients(zip(tape.gradient(scaled, variables), variables))
 
 
-def torch_loop(model, *data):
+def torch_loop(model, *data, loss=None):
     import torch
 
     optimizer, variables = model.optimizer, model.trainable_weights
     for x, y in micro_batches(*data):
         model.zero_grad()
-        optimizer.scale_loss(model.loss(y, model(x, training=True))).backward()
+        optimizer.scale_loss((loss or model.loss)(y, model(x, training=True))).backward()
         with torch.no_grad():
             optimizer.apply([x.value.grad for x in variables], variables)
 
 
-def jax_loop(model, *data):
+def jax_loop(model, *data, loss=None):
     import jax
 
     optimizer = model.optimizer
     optimizer.build(model.trainable_variables)
 
-    def loss(trainable, non_trainable, optimizer_values, x, y):
+    def scaled(trainable, non_trainable, optimizer_values, x, y):
         outputs, non_trainable = model.stateless_call(trainable, non_trainable, x, training=True)
         with keras.StatelessScope(zip(optimizer.variables, optimizer_values)):
-            return optimizer.scale_loss(model.loss(y, outputs)), non_trainable
+            return optimizer.scale_loss((loss or model.loss)(y, outputs)), non_trainable
 
     @jax.jit
     def step(trainable, optimizer_values, non_trainable, x, y):
-        gradients, non_trainable = jax.grad(loss, has_aux=True)(
+        gradients, non_trainable = jax.grad(scaled, has_aux=True)(
             trainable, non_trainable, optimizer_values, x, y
         )
         return optimizer.stateless_apply(optimizer_values, gradients, trainable, non_trainable)

@@ -67,6 +67,14 @@ def test_a_summed_loss_counts_its_penalties_once():
     assert_trained(model, case)
 
 
+def test_a_loop_with_a_mean_of_its_own_ignores_the_compiled_reduction():
+    model, case = prepared(Case(examples=19, summed=True), **eagerly()), Case(examples=19)
+    model.evaluate(*case.data(), verbose=0)
+    loop(model, *case.data(), loss=keras.losses.MeanSquaredError())
+    model.optimizer.flush()
+    assert_trained(model, case)
+
+
 def test_a_sum_beside_a_mean_is_refused():
     inputs = keras.Input((1,))
     model = keras.Model(inputs, [layers.Dense(1)(inputs) for _ in range(2)])

@@ -57,3 +57,15 @@ def test_recalibration_from_a_data_loader():
     model, data = keras.Sequential([keras.Input((3,)), Norm()]), Case().data()
     recalibrate(model, torch.utils.data.DataLoader(list(zip(*data)), batch_size=5))
     np.testing.assert_allclose(model.get_weights()[2:], [data[0].mean(0), data[0].var(0)], 1e-5)
+
+
+def test_torchs_own_optimizer_is_refused_for_a_prepared_model_only():
+    torch.optim.SGD(network(Case()).parameters(), 0.1).step()
+    with pytest.raises(ValueError, match="statistics of a prepared model unmoved"):
+        torch.optim.SGD(prepared(Case()).parameters(), 0.1).step()
+
+
+def test_a_wrapped_batch_norm_of_torchs_gets_a_warning():
+    wrapped = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(3))
+    with pytest.warns(UserWarning, match="not pooled"):
+        prepare(keras.Sequential([keras.Input((3,)), wrapped]), "sgd", BatchConfig(4, 1, 2))
