@@ -20,7 +20,9 @@ APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
 QUICK = ("toy_model", "cifar_resnet8")
 # These take minutes, so tests/model trains tiny ones of their families.
 LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool")
-TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in LARGE]
+# These only repeat the blocks of a shallower one more often.
+DEEPER = ("cifar_resnet32", "cifar_resnet44", "cifar_resnet56", "resnet34")
+TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in (*LARGE, *DEEPER)]
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3)).astype(np.float32)
 
 

@@ -60,8 +60,8 @@ def convolution_oracle(x, w, bias, dy, window):
     padded, inside, places = taps(x, window)
     y, dx, dw = np.zeros_like(dy) + bias, np.zeros_like(padded), np.zeros_like(w)
     for tap, place in places.items():
-        y += padded[place] @ w[tap]
-        dx[place] += dy @ w[tap].T
+        y += np.tensordot(padded[place], w[tap], 1)
+        dx[place] += np.tensordot(dy, w[tap].T, 1)
         dw[tap] = np.tensordot(padded[place], dy, [(0, 1, 2)] * 2)
     return [y, dx[inside], dw, dy.sum((0, 1, 2))]
 
