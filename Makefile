@@ -44,7 +44,7 @@ test-backends: $(BACKENDS_VENV)/.requirements
 # The suite's main conftest.py needs the application's packages.
 test-jax test-torch: $(BACKENDS_VENV)/.requirements
 	KERAS_BACKEND=$(@:test-%=%) $(BACKENDS_VENV)/bin/python -m pytest \
-		--confcutdir tests/library/backends tests/library/backends $(ARGS)
+		--confcutdir tests/compat/backends tests/compat/backends $(ARGS)
 
 # The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
 test test-poplar test-ipu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1

@@ -1,7 +1,7 @@
 """The seam between Keras 2.6 (the Poplar SDK's) and Keras 3, and between the latter's `backends`.
 
 `keras2` and `keras3` define the same names, as do their `_optimizers` modules, and
-`tests/library/test_private_apis.py` pins what they assume. No other package touches a private API
+`tests/compat/test_private_apis.py` pins what they assume. No other package touches a private API
 of Keras. The only other tests of a version are in `registration`, `runtime.onednn` and
 `kernels.build`, which have to run before TensorFlow loads.
 """

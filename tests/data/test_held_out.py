@@ -16,9 +16,9 @@ from ipu_train.compat import keras_api
 from ipu_train.data.images import scanning
 from ipu_train.data.inventory import holdout
 from ipu_train.runs.data_record import DataRecord, digest
-from tests.application.test_runs import signal_at
 from tests.commands import SHORT_RUN, final_state, short_run, summary, write_mnist, write_pictures
 from tests.folders import load, table, write
+from tests.runs.test_runs import signal_at
 from tests.support import assert_all_close
 
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 1}

@@ -18,8 +18,8 @@ from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
 from ipu_train.data.inventory.holdout import hold_out
 from ipu_train.data.loading import load_data, make_ready, measured_range
-from tests.application.test_data_files import contents
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
+from tests.data.test_data_files import contents
 
 ORANGE, GREY, WHITE = (250, 120, 10), (100, 100, 100), (255, 255, 255)
 

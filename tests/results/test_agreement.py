@@ -14,8 +14,8 @@ from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export import metadata
 from ipu_train.results.prediction import Predictor
-from tests.application.test_docs import block_with
-from tests.application.test_exports import answers, exported, untrained
+from tests.project.test_docs import block_with
+from tests.results.test_exports import answers, exported, untrained
 
 
 def awkward_photos():

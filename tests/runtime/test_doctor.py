@@ -75,7 +75,7 @@ def test_missing_and_busy_ipus_are_named(cli, machine):
 
 def test_the_hardware_run_takes_the_ipu_tests_alone_and_skips_for_too_few_ipus(machine):
     plugins = ["-p", "tests.ipu_double.plugin", "-p", "xdist", "-n", "2", "-p", "no:cacheprovider"]
-    chosen = ["tests/library/test_on_ipus.py", "-m", "ipu", "-k", "fit_and_evaluate or graphcores"]
+    chosen = ["tests/api/test_on_ipus.py", "-m", "ipu", "-k", "fit_and_evaluate or graphcores"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *plugins, "--device", "ipu", *chosen],
         cwd=ROOT,

@@ -12,8 +12,8 @@ from ipu_train.runs import checkpoints
 from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.history import History
-from tests.application.test_runs import signal_at
 from tests.commands import events, final_state, short_run, summary, write_pictures
+from tests.runs.test_runs import signal_at
 from tests.support import assert_all_close
 
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}

@@ -12,8 +12,8 @@ import ipu_train
 from ipu_train import BatchConfig, prepare
 from ipu_train.compat import keras, keras_api
 from ipu_train.compat.common import KERAS_3
-from tests.library.backends.oracle import Case
-from tests.library.backends.programs import (
+from tests.compat.backends.oracle import Case
+from tests.compat.backends.programs import (
     BACKEND,
     Norm,
     assert_trained,

@@ -21,7 +21,6 @@ from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence, final_weights, finish, progress
 from ipu_train.training.build import Job
 from ipu_train.training.history import History
-from tests.application.test_runs import signal_at
 from tests.commands import (
     events,
     final_state,
@@ -32,6 +31,7 @@ from tests.commands import (
     summary,
 )
 from tests.folders import write
+from tests.runs.test_runs import signal_at
 from tests.support import assert_all_close
 
 WHOLE = {"validation": True, "recalibrate_batches": 2}

@@ -8,8 +8,8 @@ import pytest
 
 from ipu_train.compat import keras_api
 from ipu_train.runs import checkpoints
-from tests.application.test_trained_models import SERVE, rows
 from tests.commands import events, final_state, run_python, short_run, summary, write_pictures
+from tests.results.test_trained_models import SERVE, rows
 from tests.support import assert_all_close
 
 SPIKING = {

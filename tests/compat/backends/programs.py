@@ -7,8 +7,8 @@ import ipu_train
 from ipu_train import BatchConfig
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
-from tests.library.backends import oracle
-from tests.library.backends.oracle import MICRO_BATCH
+from tests.compat.backends import oracle
+from tests.compat.backends.oracle import MICRO_BATCH
 
 BACKEND = keras.backend.backend()
 layers, Norm = keras.layers, keras.layers.BatchNormalization

@@ -5,8 +5,8 @@ import pytest
 
 from ipu_train import BatchConfig, prepare
 from ipu_train.compat import keras
-from tests.library.backends.oracle import Case
-from tests.library.backends.programs import (
+from tests.compat.backends.oracle import Case
+from tests.compat.backends.programs import (
     BACKEND,
     Norm,
     assert_trained,

@@ -5,8 +5,8 @@ import pytest
 
 from ipu_train import BatchConfig, prepare, recalibrate
 from ipu_train.compat import keras
-from tests.library.backends.oracle import Case
-from tests.library.backends.programs import BACKEND, Norm, fit, network, prepared
+from tests.compat.backends.oracle import Case
+from tests.compat.backends.programs import BACKEND, Norm, fit, network, prepared
 
 if BACKEND != "torch":
     pytest.skip("PyTorch only", allow_module_level=True)

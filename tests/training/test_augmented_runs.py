@@ -12,10 +12,10 @@ from ipu_train.data.transforms.random_erasing import RandomErasing
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.data.transforms.trivial_augment import TrivialAugment
 from ipu_train.training import final_weights
-from tests.application.test_input_pipeline import IMAGES, stream, take
-from tests.application.test_ipu_runtime import assert_equals_emulation
-from tests.application.test_transforms import OneByOne
 from tests.commands import events, final_state, short_run, write_pictures
+from tests.data.test_input_pipeline import IMAGES, stream, take
+from tests.data.test_transforms import OneByOne
+from tests.runtime.test_ipu_runtime import assert_equals_emulation
 from tests.support import assert_all_close, needs_keras_2
 
 ALL = (Shift(2), Flip(True), TrivialAugment("trivial"), RandomErasing(0.5), Mixup(0.8), CutMix(1))

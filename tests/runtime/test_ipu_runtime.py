@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.application.test_experimental_recipes import KIT, NOISE, SPIKING
-from tests.application.test_transforms import assert_soft_targets_train_as_smoothing
 from tests.commands import events, final_state, short_run, summary, write_mnist
+from tests.data.test_transforms import assert_soft_targets_train_as_smoothing
+from tests.recipes.test_experimental_recipes import KIT, NOISE, SPIKING
 from tests.support import (
     ROOT,
     assert_all_close,

@@ -15,8 +15,8 @@ from ipu_train.data.transforms.shift import Shift
 from ipu_train.model.families.speedrun import whitening
 from ipu_train.model.weights import hidden_kernels, named_variables
 from ipu_train.results.views import Views
-from tests.application.test_input_pipeline import IMAGES, stream, take
 from tests.commands import events, final_state, flags, run_python, short_run, summary, write_mnist
+from tests.data.test_input_pipeline import IMAGES, stream, take
 from tests.support import assert_all_close, varied
 
 layers = keras.layers

@@ -10,7 +10,7 @@ import pytest
 
 import ipu_train
 from ipu_train.compat import keras_api
-from tests.library.backends.programs import BACKEND, fit
+from tests.compat.backends.programs import BACKEND, fit
 
 STORED = Path(__file__).parents[2] / "stored" / "library"
 

@@ -15,8 +15,8 @@ from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.runtime import objective
-from tests.application.test_input_pipeline import IMAGES, stream, take
 from tests.commands import events, final_state, settings_of, write_mnist, write_pictures
+from tests.data.test_input_pipeline import IMAGES, stream, take
 from tests.support import assert_all_close, varied
 
 
