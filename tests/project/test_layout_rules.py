@@ -2,7 +2,7 @@
 
 import ast
 
-from tests.support import ROOT
+from tests.places import ROOT
 
 PACKAGE = ROOT / "ipu_train"
 # From the top. The names on one line are on one level, and may import each other.
@@ -11,6 +11,7 @@ LEVELS = """
     cli
     api
     training
+    frozen
     results
     runtime
     rewrites
