@@ -116,10 +116,10 @@ def test_the_tutorial(cli):
 
 
 @needs_keras_3
-def test_the_readmes_run_from_python(cli, monkeypatch):
+def test_the_run_from_python(cli, monkeypatch):
     shrink_training(monkeypatch)
     names = {}
-    exec(block_with("ipu_train.train", "README.md"), names)
+    exec(block_with("quickstart", "docs/python.md"), names)
     assert names["run"].summary["weight_updates"] == 2
 
 
@@ -188,6 +188,21 @@ def test_a_library_docstrings_example_runs(name, cli):
 def test_the_example_recipe_resolves(cli, page):
     Path("mine.yml").write_text(blocks(page, "yaml")[0])
     assert cli.options("--config", "mine.yml")["model-name"] == "cifar_resnet20"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_the_training_commands_resolve(cli, page):
+    Path("mine.py").write_text(block_with("def build", "docs/own-models.md"))
+    Path("mine.yml").write_text(blocks("docs/recipes.md", "yaml")[0])
+    # These stand in for Graphcore's recipes and for the options of stored runs.
+    Path("configs.yml").write_text("resnet8_16ipus_bn: {lr-schedule: cosine}")
+    for run in (Path("runs/finetune"), Path("runs/mine")):
+        run.mkdir(parents=True)
+        (run / "config.yml").write_text("extends: quickstart")
+    script = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("SEED", "1")
+    for command in re.findall(r"(?:ipu-train|train\.py) (--.*)", script):
+        words = shlex.split(command.replace("RECIPE", "quickstart"), comments=True)
+        assert "model-name" in cli.options(*words)
 
 
 def test_the_options_page_is_up_to_date():
