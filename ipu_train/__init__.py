@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ipu_train import python_version  # noqa: F401 (refuses an unsupported Python)
+from ipu_train.version import __version__ as __version__  # isort: skip (it checks Python first)
 from ipu_train.batch_config import BatchConfig
 from ipu_train.errors import RunError, UserError
 from ipu_train.registration import register_on_demand as _register_on_demand
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
         wrap_optimizer,
     )
     from ipu_train.api import Run, load_run, train
-
-__version__ = "0.2.0"
 
 __all__ = [
     "LIF",
@@ -73,7 +71,7 @@ __all__ = [
 _register_on_demand()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Keras takes seconds to load, which `--help` and `--dry-run` should not pay.
     if name in ("Run", "load_run", "train"):
         return getattr(importlib.import_module("ipu_train.api"), name)

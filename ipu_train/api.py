@@ -220,14 +220,14 @@ class Run:
         with logging_to_stderr():
             settings = stored_options.export_settings(self._directory, given)
             start_tensorflow()
-            from ipu_train.results.export import Request, export
+            from ipu_train.results.export import ExportRequest, export
             from ipu_train.training.scoring import own_data
 
             trained, data = self._open(given, checkpoint), None
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
                 data = own_data(self._directory, trained, scoring)
-            export(Request(trained, path, settings.runtime, data))
+            export(ExportRequest(trained, path, settings.runtime, data))
         return path
 
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:

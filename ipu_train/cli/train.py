@@ -6,11 +6,12 @@ import argparse
 import json
 from typing import Sequence
 
-from ipu_train import __version__, api
+from ipu_train import api
 from ipu_train.cli.parser import FlagParser, path
 from ipu_train.config.option import values_of
 from ipu_train.config.recipes import describe_recipes
 from ipu_train.training.settings import OPTIONS
+from ipu_train.version import __version__
 
 _USAGE = """\
 ipu-train [train] [--config NAME_OR_FILE] [--OPTION VALUE ...]

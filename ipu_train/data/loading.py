@@ -9,8 +9,8 @@ from typing import Any
 from ipu_train.config.option import filled
 from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
 from ipu_train.data.inventory.settings import Rows
+from ipu_train.data.request import DataRequest
 from ipu_train.data.settings import DataSettings
-from ipu_train.data.sources.base import Request
 from ipu_train.data.sources.cifar import CIFAR10
 from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import SEEN, ArraySplit, ImageData
@@ -24,7 +24,7 @@ _SYNTHETIC_BYTES = 16 << 20
 def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
     """The data as its source gives it. A bad file stops the run here, before it starts.
 
-    `wanted` holds the optional fields of `Request`. `seed` is for synthetic data.
+    `wanted` holds the optional fields of `DataRequest`. `seed` is for synthetic data.
     """
     if settings.synthetic_data:
         return _synthetic(settings, seed)
@@ -32,12 +32,14 @@ def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
         return settings.source.load(request_for(settings, **wanted))
 
 
-def request_for(settings: DataSettings, **wanted: Any) -> Request:
+def request_for(settings: DataSettings, **wanted: Any) -> DataRequest:
     root = Path(settings.dataset_path).expanduser()
     share, skip, size = settings.validation_share, settings.skip_unreadable, settings.input_shape[0]
     crops = settings.centre_share or any(isinstance(x, Crop) for x in chosen_transforms(settings))
     folders = settings.folders
-    return Request(settings.dataset, root, size, share, skip, folders, squeezes=not crops, **wanted)
+    return DataRequest(
+        settings.dataset, root, size, share, skip, folders, squeezes=not crops, **wanted
+    )
 
 
 def refuse_passed_over_images(settings: DataSettings) -> None:

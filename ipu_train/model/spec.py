@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple
+from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence, Union
 
 from ipu_train.errors import UserError
+from ipu_train.lazy import keras, np, tf
 
-if TYPE_CHECKING:
-    from ipu_train.model.architecture import Architecture
-    from ipu_train.model.starting.fitting import StartingWeights
-
-Tensor = Any  # A symbolic Keras tensor.
+#: What passes between layers while a model is built: either Keras's symbolic tensor.
+Tensor = Union["keras.KerasTensor", "tf.Tensor"]
+#: Arrays by the names of weights, such as `conv1_bn/gamma`.
+Weights = Dict[str, "np.ndarray"]
 
 DEFERRED_MOMENTUM = 0.97
 #: Ends the name of a family's depthwise layer, whose kernel then has one name with either Keras.
@@ -29,12 +29,21 @@ class LayerStatistic(NamedTuple):
     key: str
     title: str
     unit: str
-    measure: Callable[[Any, Iterable[Any]], Mapping[str, float]]
+    measure: Callable[[keras.Model, Iterable[tf.Tensor]], Mapping[str, float]]
+
+
+class PublishedWeights(NamedTuple):
+    """A network's published weights, with the fields that `StartingWeights` explains."""
+
+    source: str
+    weights: Weights
+    conventions: Mapping[str, object] = {}
+    classes: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Reading a spec loads no TensorFlow.
+    """How to build one network, and what a run has to know of it. It loads no TensorFlow.
 
     Attributes:
         name: The value of `model-name`.
@@ -45,7 +54,7 @@ class ModelSpec:
             the parameters.
         parameters: A dataclass with the one option that holds the family's parameters.
         preprocess: `preprocess(images)` for pixels from 0 to 255, in place of `pixel-norm`.
-        pretrained: Fetches its published weights.
+        pretrained: `pretrained(image_size, parameters)` fetches its published weights.
         implied_options: Gives the options that naming it sets, unless they are given with it.
         first_weights: `first_weights(weights, images)` gives the weights that a new run changes,
             from the random ones by name and from a sample of normalized training images.
@@ -61,16 +70,16 @@ class ModelSpec:
     total_stride: Callable[[Mapping[str, Any]], int]
     parameters: type | None = None
     preprocess: Callable[[Tensor], Tensor] | None = None
-    pretrained: Callable[[Architecture], StartingWeights] | None = None
+    pretrained: Callable[[Sequence[int], Mapping[str, Any]], PublishedWeights] | None = None
     implied_options: Callable[[], Mapping[str, object]] = dict
-    first_weights: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None = None
-    check_norm: Callable[[Mapping[str, Any]], None] = lambda _: None
+    first_weights: Callable[[Weights, np.ndarray], Weights] | None = None
+    check_norm: Callable[[Mapping[str, object]], None] = lambda _: None
     statistic: LayerStatistic | None = None
     brings_own_layers: bool = False
     is_users_code: bool = False
 
 
-def refuse_other_norms(name: str, norm_layer: Mapping[str, Any]) -> None:
+def refuse_other_norms(name: str, norm_layer: Mapping[str, object]) -> None:
     """The `check_norm` of a model that brings its own layers."""
     if norm_layer["name"] == "group_norm":
         raise UserError(f"{name} brings its own norms: leave norm-layer group_norm out.")

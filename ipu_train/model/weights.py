@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Dict, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras, keras_api, override, sublayers
 from ipu_train.model.layers.noise import Noise
-from ipu_train.model.spec import PER_CHANNEL
-
-Weights = Dict[str, np.ndarray]
+from ipu_train.model.spec import PER_CHANNEL, Weights
 
 
 def short_name(weight_name: str) -> str:

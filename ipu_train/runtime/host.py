@@ -12,7 +12,6 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from ipu_train import __version__
 from ipu_train.config.recipes import Given, Overrides
 from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import build
@@ -20,6 +19,7 @@ from ipu_train.lazy import tf
 from ipu_train.logs import silenced_stderr
 from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
 from ipu_train.runtime.settings import RuntimeSettings
+from ipu_train.version import __version__
 
 
 def software_versions() -> list[str]:

@@ -138,10 +138,12 @@ def _write_report(
     plan: Plan, warnings: list[str], suspects: Suspects | None, *results: Any
 ) -> None:
     try:
-        from ipu_train.results.report import Subject, write_report
+        from ipu_train.results.report import ReportedRun, write_report
 
         shown = plan.data.images, plan.options, plan.data.overview, warnings, suspects
-        write_report(plan.directory, Subject(plan.architecture, plan.data_name, *shown), *results)
+        write_report(
+            plan.directory, ReportedRun(plan.architecture, plan.data_name, *shown), *results
+        )
     except Exception as error:  # The model and the summary are worth more than any page.
         log.warning(
             "%s could not be written (%s: %s). The model and the summary are whole.",

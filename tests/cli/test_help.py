@@ -87,6 +87,7 @@ for line in sys.argv[1:]:
     assert status == 0, line
 print("Loaded:", sorted({"tensorflow", "keras", "numpy"} & set(sys.modules)))
 """
+    Path("mine.py").write_text("import tensorflow")
     models = ("spiking_resnet", "resnet50", "keras:MobileNetV2", "mine.py:build")
     lines = ["--help", "--help-all", "--dry-run", *(f"{x} --help" for x in OPERANDS)]
     output = run_python(code, *lines, *(f"--dry-run --model-name {x}" for x in models))

@@ -10,6 +10,7 @@ import ipu_train
 from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
+from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import load, named_variables, read
 from ipu_train.rewrites.classifier import deferred_classifier, flat_classifier
 from ipu_train.runs.checkpoints import Checkpoint
@@ -121,7 +122,7 @@ def test_imagenet_weights_give_the_applications_own_outputs(name, module, monkey
 
     classes = [str(number) for number in range(1000)]
     architecture = Architecture(f"keras:{name}", (224, 224, 3), classes, {}, "none")
-    model, start = flat_classifier(architecture), architecture.spec.pretrained(architecture)
+    model, start = flat_classifier(architecture), read_starting_weights("pretrained", architecture)
     load(model, start.fitted_to(model, architecture, False))
     assert len(read(named_variables(model))) == len(start.weights)
     assert_all_close([model(images)], [expected], 1e-4)

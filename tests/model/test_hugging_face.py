@@ -13,6 +13,7 @@ from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import resnet, spec_of, vit
 from ipu_train.model.starting import hub
+from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import load, named_variables
 from tests.commands import final_state, short_run, summary, write_pictures
 from tests.hub_models import CONFIGS, SIDE, Network
@@ -28,7 +29,10 @@ def architecture_of(name, shape=(SIDE, SIDE, 3), classes=("a", "b")):
 
 def loaded(architecture):
     model = architecture.build()
-    load(model, architecture.spec.pretrained(architecture).fitted_to(model, architecture, True))
+    load(
+        model,
+        read_starting_weights("pretrained", architecture).fitted_to(model, architecture, True),
+    )
     return model
 
 

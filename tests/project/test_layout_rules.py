@@ -23,7 +23,7 @@ LEVELS = """
     normalization
     config
     compat
-    arguments batch_config cpu errors files lazy logs python_version registration __version__
+    arguments batch_config cpu errors files lazy logs registration version
 """
 DEPTH = {name: depth for depth, line in enumerate(LEVELS.splitlines()) for name in line.split()}
 SPIKING_FILES = {

@@ -27,13 +27,13 @@ def test_the_root_modules_give_the_packages_own_objects(name):
 def test_pip_and_a_checkout_accept_the_same_pythons(monkeypatch, minor, supported):
     required = re.search('requires-python = "(.*)"', (ROOT / "pyproject.toml").read_text("utf-8"))
     assert (f"3.{minor}.1" in SpecifierSet(required[1])) == supported
-    monkeypatch.delitem(sys.modules, "ipu_train.python_version")  # The package imports it.
+    monkeypatch.delitem(sys.modules, "ipu_train.version")  # The package imports it.
     monkeypatch.setattr(sys, "version_info", (3, minor, 1))
     if supported:
-        runpy.run_module("ipu_train.python_version")
+        runpy.run_module("ipu_train.version")
     else:
         with pytest.raises(ImportError, match=rf"on Python 3\.{minor}\. Use Python 3\.11"):
-            runpy.run_module("ipu_train.python_version")
+            runpy.run_module("ipu_train.version")
 
 
 def test_the_wheel_installs_one_name_with_its_recipes_and_sample(tmp_path, monkeypatch):

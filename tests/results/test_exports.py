@@ -19,7 +19,7 @@ from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families.users_code import NamedFunction
 from ipu_train.model.weights import named_variables, read
-from ipu_train.results.export import Request, checking, export, fixed_size
+from ipu_train.results.export import ExportRequest, checking, export, fixed_size
 from ipu_train.results.prediction import Predictor
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.classifier import flat_classifier
@@ -74,7 +74,7 @@ def untrained(name, size=16, channels=3, norm="batch_norm", pixel_norm="unit", *
 
 
 def exported(model, name):
-    export(Request(model, Path(name), settings_of(device="cpu").runtime))
+    export(ExportRequest(model, Path(name), settings_of(device="cpu").runtime))
     return Path(name)
 
 

@@ -10,7 +10,7 @@ import ipu_train
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
-from ipu_train.results.export import Request, int8
+from ipu_train.results.export import ExportRequest, int8
 from ipu_train.results.trained_model import TrainedModel
 from tests.commands import flags, write_pictures
 from tests.hub_models import Network
@@ -30,7 +30,7 @@ def quantized(with_ranges, without_ranges):
     def quantize(batches):
         return bytes(without_ranges if batches is None else with_ranges)
 
-    request = Request(model, Path(), None, ImageData(split, split, "ab"))
+    request = ExportRequest(model, Path(), None, ImageData(split, split, "ab"))
     return len(int8.quantized(request, bytes(300), quantize, load))
 
 

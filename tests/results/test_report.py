@@ -10,7 +10,7 @@ import pytest
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.evaluation import _score
-from ipu_train.results.report import Subject, write_report
+from ipu_train.results.report import ReportedRun, write_report
 from ipu_train.results.scores import Evaluation
 from tests.commands import summary, write_pictures
 
@@ -55,7 +55,9 @@ def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count)
     files.read_manifest = lambda: SimpleNamespace(chosen_by="validation")
     write_report(
         files,
-        Subject(architecture, "data", ImageData(images, images, architecture.classes), {}, [], []),
+        ReportedRun(
+            architecture, "data", ImageData(images, images, architecture.classes), {}, [], []
+        ),
         scores,
         [],
         evaluation,

@@ -123,6 +123,7 @@ def test_a_run_on_grey_images_starts_one_on_a_folder(cli):
     [
         ("--model-name=hf:x", "hf"),
         ("--model-name=timm_:resnet18", "no module 'timm_'"),
+        ("--model-name=absent.py:build", "cannot read absent.py"),
         ("--tta --validation=false", "turn validation on"),
     ],
 )

@@ -9,7 +9,7 @@ import imagehash
 import numpy as np
 from PIL import Image
 
-from ipu_train.data.inventory.components import Pairs, components
+from ipu_train.data.components import ImagePairs, components
 from ipu_train.runs.data_record import THUMBNAIL_SIDE
 
 _SIZE = THUMBNAIL_SIDE, THUMBNAIL_SIDE
@@ -41,7 +41,7 @@ def hashes_of(thumbnails: np.ndarray) -> np.ndarray:
     return np.packbits(bits).view(">u8")
 
 
-def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) -> Pairs:
+def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
     """The pairs of images that show one picture, and have one label.
 
     With another label, a likeness cannot raise a score: it is a mirrored sign, or a small defect.
@@ -58,7 +58,7 @@ def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) 
     return pairs[:, are_copies]
 
 
-def _candidates(hashes: np.ndarray, labels: np.ndarray) -> Pairs:
+def _candidates(hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
     """Hashes that differ in few bits are neighbours in some order (Charikar, 2002)."""
     hashes, count = hashes.astype("<u8"), len(hashes)
     bits = np.unpackbits(hashes.view(np.uint8).reshape(-1, 8), axis=1)

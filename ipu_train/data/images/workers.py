@@ -18,7 +18,7 @@ from typing import Callable, Generator, Iterable, TypeVar
 from ipu_train.errors import RunError
 
 Task = TypeVar("Task")
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as worker; worker.serve()"
 
@@ -44,7 +44,7 @@ class Worker:
         assert process.stdin and process.stdout
         self._tasks, self._results = process.stdin, process.stdout
 
-    def call(self, function: Callable[[Task], Result], task: Task) -> Result:
+    def call(self, function: Callable[[Task], Answer], task: Task) -> Answer:
         try:
             pickle.dump((function, task), self._tasks)
             self._tasks.flush()
@@ -60,12 +60,12 @@ class Worker:
 
 
 def mapped(
-    function: Callable[[Task], Result], tasks: Iterable[Task], cores: int, in_processes: bool
-) -> Generator[Result, None, None]:
+    function: Callable[[Task], Answer], tasks: Iterable[Task], cores: int, in_processes: bool
+) -> Generator[Answer, None, None]:
     """As `map`, on threads or in processes. It works only a little ahead of its reader."""
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
-    def call_worker(task: Task) -> Result:
+    def call_worker(task: Task) -> Answer:
         worker = idle.get()
         try:
             return worker.call(function, task)
@@ -76,7 +76,7 @@ def mapped(
         for _ in range(cores if in_processes else 0):
             idle.put(stack.enter_context(contextlib.closing(Worker())))
         threads = stack.enter_context(ThreadPoolExecutor(cores))
-        pending: collections.deque[Future[Result]] = collections.deque()
+        pending: collections.deque[Future[Answer]] = collections.deque()
         for task in tasks:
             pending.append(threads.submit(call_worker if in_processes else function, task))
             if len(pending) > 2 * cores:

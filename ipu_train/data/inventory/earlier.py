@@ -13,11 +13,12 @@ import numpy as np
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.inventory.holdout import all_contents, contents_of
+from ipu_train.data.inventory.image_data import as_image_data
 from ipu_train.data.inventory.merging.classes import Part
 from ipu_train.data.inventory.names import TRAIN, VALIDATION
 from ipu_train.data.inventory.taking import checked
 from ipu_train.data.inventory.walking import Folder, Tree
-from ipu_train.data.sources.base import Request
+from ipu_train.data.request import DataRequest
 from ipu_train.data.splits import ImageData
 from ipu_train.runs.data_record import Contents, DataRecord
 
@@ -25,7 +26,9 @@ _VALIDATION_NAMES = ("val", "validation", "valid", "test")
 _KINDS_OF_FORMAT_1 = b"JPEG MPO PNG WEBP BMP GIF TIFF".split()
 
 
-def by_content(request: Request, record: DataRecord, classes: Sequence[str]) -> ImageData | None:
+def by_content(
+    request: DataRequest, record: DataRecord, classes: Sequence[str]
+) -> ImageData | None:
     """A run's images wherever they lie in the folder, or None if any is gone."""
     roots = [str(request.root), os.path.expanduser(request.folders.validation_path or "")]
     paths = [path for root in roots if os.path.isdir(root) for path in Tree(root).images()]
@@ -41,7 +44,7 @@ def by_content(request: Request, record: DataRecord, classes: Sequence[str]) -> 
             if not found.get(digest):
                 return None
             part.labels[found[digest].pop()] = classes[label]
-    return checked(replace(request, decodes_directly=False), classes, parts).as_data()
+    return as_image_data(checked(replace(request, decodes_directly=False), classes, parts))
 
 
 def is_edited(data: ImageData, record: DataRecord, classes: Sequence[str]) -> bool:
@@ -58,7 +61,7 @@ def is_edited(data: ImageData, record: DataRecord, classes: Sequence[str]) -> bo
     return False
 
 
-def as_format_1(request: Request, seed: int) -> ImageData:
+def as_format_1(request: DataRequest, seed: int) -> ImageData:
     """Reads class folders, and holds out a share by a hash of the seed and the images' names."""
     root = str(request.root)
     parts = _parts_of_format_1(Tree(root).root)
@@ -66,7 +69,7 @@ def as_format_1(request: Request, seed: int) -> ImageData:
     request = replace(request, decodes_directly=False, known_classes=classes)
     inventory = checked(request, classes, parts)
     was_read = np.isin(inventory.facts["kind"], _KINDS_OF_FORMAT_1)
-    data = replace(inventory, splits=np.where(was_read, inventory.splits, "")).as_data()
+    data = as_image_data(replace(inventory, splits=np.where(was_read, inventory.splits, "")))
     if data.is_split:
         return data
     whole, share = data.train, request.validation_share

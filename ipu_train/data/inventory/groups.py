@@ -12,9 +12,9 @@ from typing import Sequence
 
 import numpy as np
 
+from ipu_train.data.components import ImagePairs, components, pairs_by_key
 from ipu_train.data.images.likeness import near_copies
 from ipu_train.data.inventory.claims import Subjects
-from ipu_train.data.inventory.components import Pairs, components, pairs_by_key
 from ipu_train.data.inventory.inventory import Inventory
 from ipu_train.data.inventory.names import TRAIN
 from ipu_train.errors import UserError
@@ -53,7 +53,7 @@ class _Grouping:
         self._share = 0 if self.is_split else share
         self._adopt("exact copies", pairs_by_key(inventory.facts["pixel_digest"].tolist()))
 
-    def admits(self, subjects: Subjects, pairs: Pairs) -> bool:
+    def admits(self, subjects: Subjects, pairs: ImagePairs) -> bool:
         """Whether to group by these subjects. Refuses a split that cuts most of a column's."""
         own, joined = components(len(self.groups), pairs), self._joined(pairs)
         if subjects.column and len(set(zip(own, self._labels))) == len(set(own)) == len(
@@ -75,7 +75,7 @@ class _Grouping:
             self.notes.append(f"Not grouped by {subjects.name}, whose groups are too large.")
         return bool(self._share and are_small)
 
-    def join(self, name: str, pairs: Pairs) -> np.ndarray:
+    def join(self, name: str, pairs: ImagePairs) -> np.ndarray:
         """Joins the pairs' groups. Tells for each image whether its class had to be left out."""
         is_unfair = self._unfair(self._joined(pairs)) & ~self._unfair(self.groups)
         if is_unfair.any():
@@ -93,7 +93,7 @@ class _Grouping:
         self._adopt(name, pairs)
         return is_unfair[self._labels]
 
-    def _adopt(self, name: str, pairs: Pairs) -> None:
+    def _adopt(self, name: str, pairs: ImagePairs) -> None:
         if (self.groups[pairs[0]] != self.groups[pairs[1]]).any():
             members = np.unique(pairs)
             count = len(np.unique(components(len(self.groups), pairs)[members]))
@@ -104,7 +104,7 @@ class _Grouping:
             )
             self.groups = self._joined(pairs)
 
-    def _joined(self, pairs: Pairs) -> np.ndarray:
+    def _joined(self, pairs: ImagePairs) -> np.ndarray:
         return components(len(self.groups), self.groups[pairs])[self.groups]
 
     def _unfair(self, groups: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ from ipu_train.data.inventory.settings import NONE, FolderSettings
 from ipu_train.data.inventory.tables import FORMATS
 from ipu_train.data.inventory.tables.split_columns import OR_NONE
 from ipu_train.data.inventory.walking import Tree, by_name
-from ipu_train.data.sources.base import Request, no_test_split
+from ipu_train.data.request import DataRequest
 from ipu_train.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ _UNPACKING = {
 }
 
 
-class _Folder:
+class _ReadFolder:
     """A folder's files, with its readers' reports merged."""
 
     def __init__(
@@ -100,21 +100,21 @@ class _Folder:
         return {path: reason for path, reason in files.items() if path not in self.merger.used}
 
 
-def take_inventory(request: Request) -> Inventory:
+def take_inventory(request: DataRequest) -> Inventory:
     """Reads all splits for training. To score a model, it reads only the one that is needed."""
     settings, known = request.folders, request.known_classes
     other = settings.validation_path and os.path.expanduser(settings.validation_path)
-    own = _Folder(str(request.root), settings, known, excluded=other)
+    own = _ReadFolder(str(request.root), settings, known, excluded=other)
     folders, parts = [own], {} if known else {TRAIN: own.required(TRAIN)}
     classes = list(known or _classes(parts[TRAIN]))
     if request.split == "test":
         parts[TEST] = own.merger.part(TEST) or Part()
         if not parts[TEST].source:
-            raise no_test_split(request)
+            raise request.no_test_split()
     elif other:
         # `labels` is the training folder's table. This folder may hold one of its own.
         shared = FolderSettings(label_column=settings.label_column, encoding=settings.encoding)
-        folders.append(_Folder(other, shared, classes))
+        folders.append(_ReadFolder(other, shared, classes))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
     else:
         given = next(((x, y) for x in (VALIDATION, TEST) for y in [own.merger.part(x)] if y), None)
@@ -133,7 +133,7 @@ def take_inventory(request: Request) -> Inventory:
     return grouped(inventory, _by_name(subjects), 0 if known else request.validation_share)
 
 
-def checked(request: Request, classes: Sequence[str], parts: Mapping[str, Part]) -> Inventory:
+def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Part]) -> Inventory:
     """Decodes every image of these splits, and gives their inventory, with no groups yet."""
     spare = parts.get(TEST) if VALIDATION in parts else None
     needed = [part for part in parts.values() if part is not spare]
@@ -163,7 +163,7 @@ def checked(request: Request, classes: Sequence[str], parts: Mapping[str, Part])
     )
 
 
-def _spare_test(folder: _Folder, classes: Sequence[str]) -> dict[str, Part]:
+def _spare_test(folder: _ReadFolder, classes: Sequence[str]) -> dict[str, Part]:
     """Training needs the test images only to keep their copies out, so a fault does not stop it."""
     try:
         part = folder.merger.part(TEST)

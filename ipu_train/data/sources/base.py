@@ -1,36 +1,12 @@
-"""What a data source declares, and what it is asked for."""
+"""What a data source declares."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.request import DataRequest
 from ipu_train.data.splits import ImageData
-from ipu_train.errors import UserError
-
-
-@dataclass(frozen=True)
-class Request:
-    """`known_classes` and `split` (`validation` or `test`) are for scoring a trained model.
-
-    Without `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder.
-    With `squeezes`, no image is ever cropped, so it may be kept at the input size.
-    """
-
-    name: str
-    root: Path
-    input_size: int
-    validation_share: float
-    skip_unreadable: bool
-    folders: FolderSettings
-    known_classes: Sequence[str] | None = None
-    split: str = "validation"
-    keeps_pixels: bool = True
-    decodes_directly: bool = True
-    squeezes: bool = False
-    downloads: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,7 +18,7 @@ class Source:
     leaves unset. `reads_folders` tells that it heeds `FolderSettings`.
     """
 
-    load: Callable[[Request], ImageData]
+    load: Callable[[DataRequest], ImageData]
     shape: tuple[int, int, int]
     classes: Sequence[str]
     sizes: tuple[int, int]
@@ -55,10 +31,3 @@ class Source:
 
 def numbered_classes(count: int) -> list[str]:
     return [str(number) for number in range(count)]
-
-
-def no_test_split(request: Request) -> UserError:
-    return UserError(
-        f"There is no labelled test split in {request.root}. Put its class folders in "
-        f"{request.root / 'test'}, or score the validation split."
-    )

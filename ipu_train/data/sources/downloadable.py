@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from ipu_train.data.sources.base import Request
+from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
@@ -33,7 +33,7 @@ class Downloadable:
     class_names_file: str | None = None
     pickled_names: Sequence[str] = ()
 
-    def load(self, request: Request) -> ImageData:
+    def load(self, request: DataRequest) -> ImageData:
         from ipu_train.data import tfrecords
 
         shards = tfrecords.find_tfds(request.root, request.name)
@@ -91,7 +91,7 @@ class Downloadable:
                 )
         return None
 
-    def _download(self, request: Request) -> list[Path]:
+    def _download(self, request: DataRequest) -> list[Path]:
         from ipu_train.data.download import DownloadError, download
 
         name, root = request.name, request.root

@@ -7,15 +7,17 @@ import shlex
 from pathlib import Path
 
 from ipu_train.data.inventory.names import TRAIN, plain_split
-from ipu_train.data.sources.base import Request, Source, numbered_classes
+from ipu_train.data.request import DataRequest
+from ipu_train.data.sources.base import Source, numbered_classes
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 
 
-def load(request: Request) -> ImageData:
+def load(request: DataRequest) -> ImageData:
+    from ipu_train.data.inventory.image_data import as_image_data
     from ipu_train.data.inventory.taking import take_inventory
 
-    return take_inventory(request).as_data()
+    return as_image_data(take_inventory(request))
 
 
 def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) -> None:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ipu_train.data.inventory.names import plain_split
+from ipu_train.data.request import DataRequest
 from ipu_train.data.sources import folder
-from ipu_train.data.sources.base import Request, no_test_split, numbered_classes
+from ipu_train.data.sources.base import numbered_classes
 from ipu_train.data.splits import ImageData, Split
 from ipu_train.errors import UserError
 
@@ -17,11 +18,11 @@ log = logging.getLogger(__name__)
 _CLASSES = numbered_classes(1000)
 
 
-def load(request: Request) -> ImageData:
+def load(request: DataRequest) -> ImageData:
     root = request.root
     place = records_in(root)
     if place and request.split == "test":
-        raise no_test_split(request)
+        raise request.no_test_split()
     if place:
         train, validation = _shards(place, "train"), _shards(place, "validation")
         return ImageData(train, validation, _CLASSES, (f"the records in {place}",) * 2)

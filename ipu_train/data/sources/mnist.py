@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
-from ipu_train.data.sources.base import Request, Source, numbered_classes
+from ipu_train.data.request import DataRequest
+from ipu_train.data.sources.base import Source, numbered_classes
 from ipu_train.data.sources.downloadable import Downloadable
 from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ImageData
@@ -70,7 +71,7 @@ def _downloads(home: str, *md5s: str) -> dict[str, str]:
     return {f"{home}/{name}.gz": md5 for name, md5 in zip(FILES, md5s)}
 
 
-def _load_sample(request: Request) -> ImageData:
+def _load_sample(request: DataRequest) -> ImageData:
     if request.root.resolve() != Path.cwd() and request.known_classes is None:
         refuse_own_images(request.root, "the embedded sample of Fashion-MNIST")
         log.warning("dataset-path has no effect on %s. Give --dataset too.", request.name)

@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from importlib import import_module
 
 from ipu_train.config.values import Choice, text
 from ipu_train.errors import UserError, suggestion
-from ipu_train.model.families import (
-    cifar_resnet,
-    convnext,
-    dinov2,
-    hugging_face,
-    keras_applications,
-    resnet,
-    speedrun,
-    spiking_resnet,
-    toy,
-    users_code,
-    vit,
-    wide_resnet,
-)
+from ipu_train.model.families import hugging_face, keras_applications, users_code
 from ipu_train.model.spec import ModelSpec
 
-_FAMILIES = (
-    *(toy, cifar_resnet, resnet, speedrun, spiking_resnet, wide_resnet),
-    *(convnext, vit, dinov2),
-)
-BUILT_IN = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
+_FILES = "toy cifar_resnet resnet speedrun spiking_resnet wide_resnet convnext vit dinov2".split()
+BUILT_IN: dict[str, ModelSpec] = {
+    spec.name: spec for file in _FILES for spec in import_module(f"{__name__}.{file}").SPECS
+}
 
 
 def spec_of(name: str) -> ModelSpec:
-    """Runs none of the user's code."""
+    """Finds the spec for a value of `model-name`, and runs none of the user's code."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     if name.startswith(keras_applications.PREFIX):
@@ -42,7 +28,7 @@ def spec_of(name: str) -> ModelSpec:
     raise UserError(f"Unknown model {name!r}.{suggestion(name, BUILT_IN)}")
 
 
-def model_name(raw: Any) -> str:
+def model_name(raw: object) -> str:
     """Parses the option. From Python, it may be the function itself."""
     if callable(raw):
         return users_code.NamedFunction.of(raw)

@@ -6,30 +6,27 @@ without the hub.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice, ListOf, boolean, integer, mapping, number, positive
 from ipu_train.errors import UserError
 from ipu_train.model.families import convnext, dinov2, hub_configs, published, resnet, vit
-from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, refuse_other_norms
 from ipu_train.model.starting import hub
 
 if TYPE_CHECKING:
-    from ipu_train.model.architecture import Architecture
     from ipu_train.model.layers.factory import LayerFactory
-    from ipu_train.model.starting.fitting import StartingWeights
 
 PREFIX = "hf:"
-_FAMILIES: dict[str, tuple[Callable[..., Tensor], published.Converter]] = {
+_FAMILIES: dict[str, tuple[Callable[..., Tensor], published.WeightConversion]] = {
     "resnet": (resnet.resnet, lambda tensors, _: resnet.from_pytorch(tensors)),
     "convnext": (convnext.convnext, convnext.from_pytorch),
     "vit": (vit.vit, vit.from_pytorch),
     "dinov2": (dinov2.dinov2, vit.from_pytorch),
 }
-_IMAGENET_CLASSES = 1000
 _WIDTH, _COUNT = integer(1, 16_384), integer(1, 256)
 _parse = mapping(
     family=Choice(*_FAMILIES),
@@ -46,7 +43,7 @@ _parse = mapping(
 
 @dataclass(frozen=True)
 class HuggingFaceSettings:
-    hf_params: dict[str, Any] | None = option(
+    hf_params: dict[str, object] | None = option(
         None,
         _parse,
         "The family, sizes and pixel normalization of an hf: model. They are read from its config, "
@@ -102,11 +99,11 @@ def _build(
     return build(factory, published.normalized(images, mean, std), num_classes, **sizes)
 
 
-def _weights(source: str, architecture: Architecture) -> StartingWeights:
-    _, convert = _FAMILIES[architecture.parameters["family"]]
-    start = published.starting_weights(source, convert, architecture)
-    if len(architecture.classes) == _IMAGENET_CLASSES:  # Its data sets name them by other ids.
-        return start
+def _weights(
+    source: str, image_size: Sequence[int], parameters: Mapping[str, str]
+) -> PublishedWeights:
+    _, convert = _FAMILIES[parameters["family"]]
+    found = published.published_weights(source, convert, image_size)
     # A head that was trained on as many classes, but other ones, must not pass for ours.
     labels = (hub.read_json(source, hub_configs.CONFIG) or {}).get("id2label", {})
-    return replace(start, classes=tuple(labels.get(str(x)) for x in range(len(labels))))
+    return found._replace(classes=tuple(labels.get(str(x)) for x in range(len(labels))))

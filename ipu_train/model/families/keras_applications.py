@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Callable
 
 from ipu_train.errors import UserError, suggestion
 from ipu_train.lazy import keras, np
-from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
+from ipu_train.model.families.published import in_colour
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, refuse_other_norms
 
 if TYPE_CHECKING:
-    from ipu_train.model.architecture import Architecture
     from ipu_train.model.layers.factory import LayerFactory
-    from ipu_train.model.starting.fitting import StartingWeights
 
 PREFIX = "keras:"
 
@@ -32,7 +31,7 @@ def spec(name: str) -> ModelSpec:
     )
 
 
-def _application(name: str) -> Any:
+def _application(name: str) -> Callable[..., keras.Model]:
     known = {x: getattr(keras.applications, x) for x in dir(keras.applications) if x[0].isupper()}
     wanted = name[len(PREFIX) :]
     for spelling, application in known.items():
@@ -68,19 +67,16 @@ def _preprocess(name: str, images: Tensor) -> Tensor:
     probes = 255 * np.eye(4, 3, -1, np.float32).reshape(4, 1, 1, 3)
     offset, *lit = np.float64(module.preprocess_input(probes)).reshape(4, 3)
     gains = (lit - offset) / 255
-    x = keras.layers.Rescaling(1.0, name="cast_pixels", dtype="float32")(images)
-    if x.shape[-1] == 1:
-        x = keras.layers.Concatenate(name="grey_to_colour", dtype="float32")([x] * 3)
-    elif not gains[0, 0]:
+    x = in_colour(images)
+    if images.shape[-1] == 3 and not gains[0, 0]:
         x = x[..., ::-1]
     scale = gains.sum(axis=0).tolist()
     return keras.layers.Rescaling(scale, offset.tolist(), name="rescale_pixels", dtype="float32")(x)
 
 
-def _imagenet_weights(name: str, _: Architecture) -> StartingWeights:
+def _imagenet_weights(name: str, *_: object) -> PublishedWeights:
     from ipu_train.compat import keras_api
     from ipu_train.model import weights as model_weights
-    from ipu_train.model.starting.fitting import StartingWeights
 
     application = _application(name)
     try:
@@ -96,4 +92,4 @@ def _imagenet_weights(name: str, _: Architecture) -> StartingWeights:
         # EfficientNet has this Rescaling only with ImageNet's weights.
         if (type(layer).__name__, type(following).__name__) == ("Normalization", "Rescaling"):
             weights[f"{layer.name}/variance"] /= np.square(following.get_config()["scale"])
-    return StartingWeights("imagenet", weights)
+    return PublishedWeights("imagenet", weights)

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import Callable, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import keras
-from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, refuse_other_norms
 from ipu_train.model.starting import hub
 from ipu_train.model.starting.pytorch import Tensors
-
-if TYPE_CHECKING:
-    from ipu_train.model.architecture import Architecture
-    from ipu_train.model.starting.fitting import StartingWeights
 
 HEAD = "predictions"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HALVES = (0.5, 0.5, 0.5)
 
 #: Gives our weights from the maker's tensors, for images of a height and width.
-Converter = Callable[[Tensors, Sequence[int]], Tensors]
+WeightConversion = Callable[[Tensors, Sequence[int]], Tensors]
 
 
 def published_spec(
@@ -28,7 +24,7 @@ def published_spec(
     build: Callable[..., Tensor],
     stride: int,
     repository: str,
-    convert: Converter,
+    convert: WeightConversion,
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
 ) -> ModelSpec:
@@ -39,19 +35,18 @@ def published_spec(
         HEAD,
         lambda _: stride,
         preprocess=lambda images: normalized(in_colour(images), mean, std),
-        pretrained=partial(starting_weights, repository, convert),
+        pretrained=lambda image_size, _: published_weights(repository, convert, image_size),
         check_norm=partial(refuse_other_norms, name),
     )
 
 
-def starting_weights(
-    source: str, convert: Converter, architecture: Architecture
-) -> StartingWeights:
-    from ipu_train.model.starting.fitting import StartingWeights
-
+def published_weights(
+    source: str, convert: WeightConversion, image_size: Sequence[int]
+) -> PublishedWeights:
+    """Reads a model's tensors from the hub or a folder, and converts them to our weights."""
     tensors = hub.read_tensors(source)
     try:
-        return StartingWeights(source, convert(tensors, architecture.input_shape[:2]))
+        return PublishedWeights(source, convert(tensors, image_size))
     except (KeyError, ValueError) as error:
         raise UserError(f"The weights of {source} do not fit its config ({error}).") from None
 

@@ -6,14 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.lazy import keras
-from ipu_train.model.spec import ModelSpec, Tensor
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor
 from ipu_train.model.starting import hub
 from ipu_train.model.starting.pytorch import Layers, Tensors, converted
 
 if TYPE_CHECKING:
-    from ipu_train.model.architecture import Architecture
     from ipu_train.model.layers.factory import LayerFactory
-    from ipu_train.model.starting.fitting import StartingWeights
 
 _HEAD = "predictions"
 _STAGE = r"encoder\.stages\.(\d)\.layers\.(\d+)"
@@ -75,11 +73,9 @@ def _block(
     return factory.relu(factory.add(x, y, f"{name}_add"), f"{name}_out")
 
 
-def _imagenet_weights(repository: str, _: Architecture) -> StartingWeights:
-    from ipu_train.model.starting.fitting import StartingWeights
-
+def _imagenet_weights(repository: str, *_: object) -> PublishedWeights:
     conventions = {"pixel_norm": "imagenet", "symmetric_padding": True}
-    return StartingWeights("imagenet", from_pytorch(hub.read_tensors(repository)), conventions)
+    return PublishedWeights("imagenet", from_pytorch(hub.read_tensors(repository)), conventions)
 
 
 def from_pytorch(tensors: Tensors) -> Tensors:

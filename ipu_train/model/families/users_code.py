@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import importlib.util
 import inspect
 import linecache
 import os
@@ -14,6 +13,7 @@ import sysconfig
 import traceback
 import types
 import weakref
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
@@ -63,13 +63,16 @@ def spec(name: str) -> ModelSpec:
 
 
 def check_importable(name: str) -> None:
-    """Refuses a name such as `timm:resnet18` if no package has it, and runs none of the code."""
+    """Refuses a name whose file or package is not there, and runs none of the code."""
     source = name.rpartition(":")[0]
     package = source.partition(".")[0]
-    if isinstance(name, NamedFunction) or _is_file(source) or package in sys.modules:
+    if isinstance(name, NamedFunction):
+        return
+    if _is_file(source):
+        _text_of(Path(source).expanduser())
         return
     _make_importable(Path.cwd())
-    if not (package.isidentifier() and importlib.util.find_spec(package)):
+    if not (package in sys.modules or (package.isidentifier() and find_spec(package))):
         raise UserError(
             f"model-name: there is no module {package!r}, installed or in the working directory. "
             "Give FILE.py:FUNCTION or MODULE:FUNCTION."
@@ -164,13 +167,16 @@ def _is_file(source: str) -> bool:
     return source.endswith(".py") or os.sep in source
 
 
-def _run_file(name: str, path: Path) -> types.ModuleType:
+def _text_of(path: Path) -> bytes:
     try:
-        source = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"model-name: cannot read {path}: {error.strerror}.") from None
+
+
+def _run_file(name: str, path: Path) -> types.ModuleType:
     with explaining_errors(name, "as its file was loaded"):
-        return _module_of(path.resolve(), source)
+        return _module_of(path.resolve(), _text_of(path))
 
 
 @functools.lru_cache(maxsize=8)

@@ -8,12 +8,10 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipu_train.errors import UserError
-
-if TYPE_CHECKING:
-    from ipu_train.model.starting.pytorch import Tensors
+from ipu_train.model.starting.pytorch import Tensors
 
 _WEIGHTS = "model.safetensors"
 _NEEDS_EXTRA = 'Published weights need an extra: pip install ".[pretrained]" in the checkout.'

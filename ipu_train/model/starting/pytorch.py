@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Callable, Dict, Mapping
+from typing import Callable, Dict, Mapping
 
 from ipu_train.lazy import np
 from ipu_train.model.spec import PER_CHANNEL
 
-if TYPE_CHECKING:
-    from numpy import ndarray
-
-Tensors = Dict[str, "ndarray"]
+#: A PyTorch model's tensors by name.
+Tensors = Dict[str, "np.ndarray"]
 #: From a pattern for a module's name, to a function of its groups that gives the layer's name.
 Layers = Mapping[str, Callable[..., str]]
 

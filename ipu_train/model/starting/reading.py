@@ -32,6 +32,8 @@ from ipu_train.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
+_IMAGENET_CLASSES = 1000
+
 
 def read_starting_weights(source: str, architecture: Architecture) -> StartingWeights:
     """`source` is the option `init-from`."""
@@ -42,7 +44,10 @@ def read_starting_weights(source: str, architecture: Architecture) -> StartingWe
             raise UserError(
                 f"init-from {source} needs model-name {', '.join(names)}, hf:NAME or keras:NAME."
             )
-        return architecture.spec.pretrained(architecture)
+        found = architecture.spec.pretrained(architecture.input_shape[:2], architecture.parameters)
+        if len(architecture.classes) == _IMAGENET_CLASSES:  # Its data sets name them by other ids.
+            found = found._replace(classes=None)
+        return StartingWeights(*found)
     if path.is_dir():
         return _of_architecture(source, *read_run(RunDirectory(path)))
     if not path.is_file():

@@ -17,7 +17,7 @@ import tensorflow as tf
 from ipu_train.errors import RunError, UserError
 from ipu_train.files import partial_name, remove_partial_files, reporting_write_errors
 from ipu_train.results.export import ipu_serving, litert, metadata, onnx, saved_model
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 
 FORMATS = {x.SUFFIX: x for x in (saved_model, onnx, litert)}
 # A SavedModel's folder of such a name would pass for a file of that format.
@@ -30,7 +30,7 @@ _OTHER_SUFFIXES = """
 """.split()
 
 
-def export(request: Request) -> None:
+def export(request: ExportRequest) -> None:
     """Writes the whole export or nothing, and never over anything."""
     output, chosen = request.output, _format_of(request)
     try:
@@ -63,7 +63,7 @@ def _move(written: Path, target: Path) -> None:
         remove_partial_files(target.parent, target.name.__eq__)
 
 
-def _format_of(request: Request) -> ModuleType:
+def _format_of(request: ExportRequest) -> ModuleType:
     name = request.output.name.lower().rstrip(". ")
     suffix = next((x for x in (*FORMATS, *_OTHER_SUFFIXES) if x and name.endswith(x)), "")
     if suffix not in FORMATS:

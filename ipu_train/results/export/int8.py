@@ -11,7 +11,7 @@ import numpy as np
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
 from ipu_train.errors import UserError
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _MOST_SHIFT = 0.04
 _MOST_LOST_ACCURACY, _MOST_SIZE = 0.02, 1 / 3
 
 
-def quantized(request: Request, original: bytes, quantize: Quantizer, load: Loader) -> bytes:
+def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load: Loader) -> bytes:
     """Training images choose the method, so the held-out ones only accept or refuse its result."""
     assert request.int8_data is not None
     train, held_out = request.int8_data.train, request.int8_data.validation

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ipu_train.compat import all_layers
 from ipu_train.model import weights as model_weights
 from ipu_train.results.export import metadata
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.devices import ipu_settings
 
@@ -21,7 +21,7 @@ SUFFIX = ""
 _REQUESTS_PER_STAGE = 64
 
 
-def write(request: Request, folder: Path) -> None:
+def write(request: ExportRequest, folder: Path) -> None:
     architecture, settings = request.model.architecture, ipu_settings(request.runtime)
     from tensorflow.python import ipu
 

@@ -17,12 +17,12 @@ from ipu_train.cpu import usable_cores
 from ipu_train.logs import silenced_stderr
 from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import check
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 
 SUFFIX = ".tflite"
 
 
-def write(request: Request, path: Path) -> None:
+def write(request: ExportRequest, path: Path) -> None:
     architecture, model = request.model.architecture, request.model.keras_model()
     module, source = fixed_size.traced(architecture, model), str(path.with_name("source"))
     tf.saved_model.save(module, source, module.serve)

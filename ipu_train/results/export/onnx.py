@@ -14,13 +14,13 @@ from ipu_train.errors import UserError
 from ipu_train.logs import silenced_stderr
 from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import check
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 
 SUFFIX = ".onnx"
 _OPSET = 17
 
 
-def write(request: Request, path: Path) -> None:
+def write(request: ExportRequest, path: Path) -> None:
     try:
         import onnx
         import onnxruntime  # noqa: F401

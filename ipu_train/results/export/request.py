@@ -11,7 +11,7 @@ from ipu_train.runtime.settings import RuntimeSettings
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     """`output` is the path that the user gave. `runtime` is where the model is to be served.
 
     With `int8_data`, the export is quantized: calibrated and checked on those images.

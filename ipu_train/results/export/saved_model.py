@@ -13,13 +13,13 @@ from ipu_train.model.architecture import logits_of
 from ipu_train.results.export import metadata
 from ipu_train.results.export.checking import check
 from ipu_train.results.export.decoding import decoded
-from ipu_train.results.export.request import Request
+from ipu_train.results.export.request import ExportRequest
 from ipu_train.rewrites.folded import folded
 
 SUFFIX = ""
 
 
-def write(request: Request, path: Path) -> None:
+def write(request: ExportRequest, path: Path) -> None:
     architecture, trained = request.model.architecture, request.model.keras_model()
     model, shape = folded(trained), list(architecture.input_shape)
     any_size = tf.TensorSpec([None, None, None, shape[-1]], tf.float32, "images")

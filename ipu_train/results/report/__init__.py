@@ -44,7 +44,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReportedRun:
     """What was trained, on what, and with which options."""
 
     architecture: Architecture
@@ -58,24 +58,24 @@ class Subject:
 
 def write_report(
     directory: RunDirectory,
-    subject: Subject,
+    run: ReportedRun,
     summary: dict[str, Any],
     validations: Sequence[Event],
     evaluation: Evaluation | None,
 ) -> None:
-    statistic = subject.architecture.spec.statistic
+    statistic = run.architecture.spec.statistic
     page = _TEMPLATES.get_template("report.html.jinja").render(
-        title=f"{subject.architecture.name} on {subject.data_name}",
+        title=f"{run.architecture.name} on {run.data_name}",
         summary=summary,
         chosen_by_validation=directory.read_manifest().chosen_by == "validation",
-        overview=subject.overview,
-        warnings=subject.warnings,
+        overview=run.overview,
+        warnings=run.warnings,
         curves=_curves(read_events(directory.metrics), validations),
         statistic=statistic,
         statistic_chart=statistic and charts.bars(summary[statistic.key]),
-        validation=_validation(evaluation, subject) if evaluation else None,
-        suspects=_suspects(subject),
-        options={name: json.dumps(value) for name, value in subject.options.items()},
+        validation=_validation(evaluation, run) if evaluation else None,
+        suspects=_suspects(run),
+        options={name: json.dumps(value) for name, value in run.options.items()},
     )
     write_text(directory.report, page)
 
@@ -96,8 +96,8 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, 
     }
 
 
-def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
-    classes = subject.architecture.classes
+def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, Any]:
+    classes = run.architecture.classes
     pairs = collections.Counter(zip(evaluation.labels.tolist(), evaluation.predicted.tolist()))
     table = chart = None
     if len(classes) <= _MOST_CLASSES_CHARTED:
@@ -118,24 +118,24 @@ def _validation(evaluation: Evaluation, subject: Subject) -> dict[str, Any]:
         "confusion_table": table,
         "confusion_chart": chart,
         "confusions": confused[:_MISTAKES_SHOWN],
-        "mistakes": _mistakes(subject, subject.data.validation, *wrong),
+        "mistakes": _mistakes(run, run.data.validation, *wrong),
         "mistake_count": len(evaluation.mistakes()),
     }
 
 
-def _suspects(subject: Subject) -> list[dict[str, Any]]:
-    if subject.suspects is None:
+def _suspects(run: ReportedRun) -> list[dict[str, Any]]:
+    if run.suspects is None:
         return []
-    return _mistakes(subject, subject.data.train, *(x[:_MISTAKES_SHOWN] for x in subject.suspects))
+    return _mistakes(run, run.data.train, *(x[:_MISTAKES_SHOWN] for x in run.suspects))
 
 
 def _mistakes(
-    subject: Subject, split: Split, indices: np.ndarray, *columns: np.ndarray
+    run: ReportedRun, split: Split, indices: np.ndarray, *columns: np.ndarray
 ) -> list[dict[str, Any]]:
     """`columns` are the labels, the predictions and their confidence. The first have pictures."""
     if not len(indices):
         return []
-    worst, architecture = indices[:_MISTAKES_SHOWN], subject.architecture
+    worst, architecture = indices[:_MISTAKES_SHOWN], run.architecture
     images, _ = next(iter(plain_batches(split, architecture.preprocessing, worst, len(worst))))
     pictures = map(charts.picture, images.numpy())
     return [

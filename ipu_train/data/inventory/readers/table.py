@@ -22,7 +22,7 @@ from ipu_train.data.inventory.settings import FolderSettings
 from ipu_train.data.inventory.tables import FORMATS, delimited
 from ipu_train.data.inventory.tables.cells import NO_VALUE
 from ipu_train.data.inventory.tables.grid import Grid, read_grid
-from ipu_train.data.inventory.tables.label_columns import Labels, read_labels
+from ipu_train.data.inventory.tables.label_columns import LabelColumn, read_labels
 from ipu_train.data.inventory.tables.sheets import MAX_BYTES, TableFile
 from ipu_train.data.inventory.tables.split_columns import read_splits
 from ipu_train.errors import UserError
@@ -111,7 +111,7 @@ class TableReader:
         report.split_fault = _located(path, fault) if fault else None
         return report
 
-    def _labels(self, grid: Grid, taken: list[int]) -> Labels | None:
+    def _labels(self, grid: Grid, taken: list[int]) -> LabelColumn | None:
         if grid.fault:
             raise UserError(grid.fault)
         chosen = self._settings.label_column if len(grid.columns) > 1 else None

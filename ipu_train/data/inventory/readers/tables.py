@@ -22,6 +22,7 @@ from ipu_train.data.inventory.names import (
 )
 from ipu_train.data.inventory.readers.table import TableReader
 from ipu_train.data.inventory.settings import NONE, FolderSettings, Rows
+from ipu_train.data.inventory.tables import FORMATS
 from ipu_train.data.inventory.tables.split_columns import OR_NONE
 from ipu_train.data.inventory.walking import UNREAD_TABLE_SUFFIXES, Tree
 from ipu_train.errors import UserError
@@ -77,7 +78,8 @@ def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Rep
         path, text = "the table of labels=", settings.labels.csv
     else:
         path, text = settings.table_path(root), None
-    if not (text or os.path.isfile(path)) or path.lower().endswith(UNREAD_TABLE_SUFFIXES):
+    is_unread = os.path.splitext(path)[1].lower() in {*UNREAD_TABLE_SUFFIXES} - {*FORMATS}
+    if is_unread or not (text or os.path.isfile(path)):
         raise UserError(f"{path} is not a table in a format that is read. Save it as CSV.")
     reports = reader.read(path, True, text)
     if not any(x.columns or x.split or x.splits_by_column or x.subjects for x in reports):

@@ -3,6 +3,8 @@
 A format's file has `SUFFIXES`, and `read(file)`, which cuts a `TableFile` into `Sheet`s.
 """
 
-from ipu_train.data.inventory.tables import delimited, json_text, workbook
+from importlib import import_module
 
-FORMATS = {suffix: x.read for x in (delimited, json_text, workbook) for suffix in x.SUFFIXES}
+_FILES = ("delimited", "json_text", "workbook")
+_MODULES = [import_module(f"{__name__}.{file}") for file in _FILES]
+FORMATS = {suffix: module.read for module in _MODULES for suffix in module.SUFFIXES}

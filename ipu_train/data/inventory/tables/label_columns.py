@@ -21,7 +21,7 @@ _MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|w
 _MOST_COLUMNS_SHOWN = 8
 
 
-class Labels(NamedTuple):
+class LabelColumn(NamedTuple):
     """A class or None for each row, from `column` unless they are one-hot.
 
     A column that was merely the last one left is not `is_sure`.
@@ -35,18 +35,18 @@ class Labels(NamedTuple):
 
 def read_labels(
     grid: Grid, taken: Collection[int], chosen: str | None, folders: Collection[str]
-) -> Labels | None:
+) -> LabelColumn | None:
     """Finds the classes in the columns that are not `taken`. None if no column could hold them.
 
     `chosen` is the option `label-column`. `folders` are the names of those in the data.
     """
 
-    def from_column(column: int, is_sure: bool, others: Sequence[int] = ()) -> Labels:
+    def from_column(column: int, is_sure: bool, others: Sequence[int] = ()) -> LabelColumn:
         are_tags = "tags" in words(grid.titles[column])
         values, blanks = class_names(grid.columns[column], grid.numbers, folders, are_tags)
         source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
         source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
-        return Labels(values, source, is_sure, column)
+        return LabelColumn(values, source, is_sure, column)
 
     if chosen is not None:
         return from_column(_chosen_column(grid, chosen), True)
@@ -109,7 +109,7 @@ def _look_like_classes(cells: Sequence[str]) -> bool:
     return not has_fractions and len(distinct) <= max(0.9 * len(cells), 10)
 
 
-def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> Labels:
+def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> LabelColumn:
     """Unless the columns are alone in the table, they could be any yes-or-no attributes."""
     values = []
     for number, *cells in zip(grid.numbers, *(grid.columns[column] for column in marks)):
@@ -126,4 +126,4 @@ def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> Labels:
                 "with --label-column, or remove the other columns."
             )
         values.append(marked[0] if marked and not means_no_class(marked[0]) else None)
-    return Labels(values, f"{len(marks)} one-hot columns", True)
+    return LabelColumn(values, f"{len(marks)} one-hot columns", True)

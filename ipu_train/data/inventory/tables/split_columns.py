@@ -33,7 +33,7 @@ _SPELLINGS = {
 _MOST_FOLDS = 50
 
 
-class Splits(NamedTuple):
+class SplitColumns(NamedTuple):
     """The `columns` about splits, and if they are understood, a split or None for each row."""
 
     columns: Collection[int] = ()
@@ -41,7 +41,7 @@ class Splits(NamedTuple):
     fault: UserError | None = None
 
 
-def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -> Splits:
+def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -> SplitColumns:
     """Finds the splits in the columns that are not `taken`. `chosen` is `split-column`."""
     free = {
         column: cells
@@ -52,7 +52,7 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     named = grid.column_named(name) if name else None
     titled = [x for x in free if _names_splits(grid.titles[x])]
     if named is not None and has_value:
-        return Splits([named, *titled], _by_value(grid, named, value))
+        return SplitColumns([named, *titled], _by_value(grid, named, value))
     fault: UserError | None = None
     for column in free if named is None else [named]:
         cells, title = grid.columns[column], grid.name_of(column)
@@ -61,7 +61,7 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
         found, odd = set(splits.values()) - {None}, [x for x in counts if not splits[x]]
         # Alone, `TS` or `unassigned` may mean anything.
         if not odd and (len(found) > 1 or any(map(plain_split, counts))):
-            return Splits([column, *titled], [splits.get(cell) for cell in cells])
+            return SplitColumns([column, *titled], [splits.get(cell) for cell in cells])
         if odd and any(map(plain_split, counts)) and (len(found) > 1 or column in titled):
             line = grid.numbers[cells.index(odd[0])]
             fault = UserError(f"line {line}: {odd[0]!r} is not train, val or test. {OR_NONE}")
@@ -75,13 +75,13 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
             )
     flags = _flags(grid, [x for x in free if grid.titles[x] and are_marks(free[x])])
     if not flags:
-        return Splits(titled, None, fault)
+        return SplitColumns(titled, None, fault)
     rest = next((x for x in (TRAIN, VALIDATION, TEST) if x not in flags.values()), None)
     values = [
         next((split for x, split in flags.items() if MARKS[free[x][row].lower()]), rest)
         for row in range(len(grid.numbers))
     ]
-    return Splits([*flags, *titled], values)
+    return SplitColumns([*flags, *titled], values)
 
 
 def _names_splits(title: str) -> bool:

@@ -9,17 +9,17 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 #: Two rows of indices, with a pair in each column.
-Pairs = np.ndarray
+ImagePairs = np.ndarray
 
 
-def pairs_by_key(keys: Iterable[Hashable]) -> Pairs:
+def pairs_by_key(keys: Iterable[Hashable]) -> ImagePairs:
     """Pairs each image with the first that has the same key. An empty key pairs with nothing."""
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(key, index), index) for index, key in enumerate(keys) if key)
     return np.array([x for x in pairs if x[0] != x[1]], int).reshape(-1, 2).T
 
 
-def components(count: int, pairs: Pairs) -> np.ndarray:
+def components(count: int, pairs: ImagePairs) -> np.ndarray:
     """For each of `count` images, a number that it shares with all that pairs connect it to."""
     graph = coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
     return connected_components(graph, directed=False)[1] if count else np.zeros(0, int)

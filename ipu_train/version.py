@@ -1,9 +1,11 @@
-"""Importing this refuses a Python that neither stack supports, before anything fails obscurely.
+"""The package's version. Importing it refuses a Python that neither stack supports.
 
 pip enforces `requires-python` for the wheel; nothing does so in a checkout.
 """
 
 import sys
+
+__version__ = "0.2.0"
 
 _MAJOR, _MINOR = sys.version_info[:2]
 

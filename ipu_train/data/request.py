@@ -1,0 +1,39 @@
+"""What a data source is asked to load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """A data set to load, by its `name`, from the folder `root`.
+
+    `known_classes` and `split` (`validation` or `test`) are for scoring a trained model. Without
+    `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder. With
+    `squeezes`, no image is ever cropped, so it may be kept at the input size.
+    """
+
+    name: str
+    root: Path
+    input_size: int
+    validation_share: float
+    skip_unreadable: bool
+    folders: FolderSettings
+    known_classes: Sequence[str] | None = None
+    split: str = "validation"
+    keeps_pixels: bool = True
+    decodes_directly: bool = True
+    squeezes: bool = False
+    downloads: bool = True
+
+    def no_test_split(self) -> UserError:
+        return UserError(
+            f"There is no labelled test split in {self.root}. Put its class folders in "
+            f"{self.root / 'test'}, or score the validation split."
+        )
