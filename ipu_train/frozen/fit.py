@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,9 @@ _FEWEST_PER_CLASS = 5
 _MOST_VALUES = 2**28
 # The images that judge further training are lost to it, so large data gives up less than a fold.
 _ABOUT_MOST_JUDGES = 1_000
+_MOST_CLASSES_NAMED = 5
+# At the same accuracy, a loss has to be below this share of another to count as better.
+_CLEARLY_LOWER = 0.9
 
 
 class Score(NamedTuple):
@@ -37,17 +41,24 @@ class Score(NamedTuple):
     loss: float
     factor: float
 
+    def beats(self, other: Score) -> bool:
+        """Whether this is more accurate at a lower loss, or as accurate at a clearly lower one."""
+        if math.isclose(self.accuracy, other.accuracy):
+            return self.loss < _CLEARLY_LOWER * other.loss
+        return self.accuracy > other.accuracy and self.loss < other.loss
+
 
 @dataclass(frozen=True)
 class FrozenFit:
-    """`head` is fitted to all images, and `accuracy` is its cross-validated one.
+    """A head that is fitted to all images, with its cross-validated `accuracy`, if it has one.
 
     `judges` are the images that further training must not see. It starts from `trial_head`, which
     has not seen them either, and has to beat that head's score on them, `to_beat`.
     """
 
     head: Weights
-    accuracy: float
+    accuracy: float | None
+    warnings: list[str]
     suspects: Suspects
     judges: np.ndarray
     trial_head: Weights
@@ -60,7 +71,8 @@ class HeadFitter:
     def __init__(
         self, architecture: Architecture, weights: Weights, is_balanced: bool, cpu_kernels: str
     ) -> None:
-        self._classes, self._is_balanced = len(architecture.classes), is_balanced
+        self._names, self._is_balanced = architecture.classes, is_balanced
+        self._classes = len(self._names)
         backbone = Backbone.of(stock_classifier(architecture, weights), architecture.spec.head)
         self._head = backbone.head if backbone and backbone.head else {}
         self._widths = backbone.widths if backbone else ()
@@ -93,7 +105,8 @@ class HeadFitter:
         others = np.setdiff1d(np.flatnonzero(np.isin(groups, groups[images[is_judge]])), images)
         return FrozenFit(
             self._as_weights(head, features),
-            self._score(logits[is_scored], labels[is_scored]).accuracy,
+            self._score(logits[is_scored], labels[is_scored]).accuracy if is_scored.any() else None,
+            self._warnings(labels, groups[images], is_scored),
             Suspects.among(images[is_scored], labels[is_scored], logits[is_scored]),
             np.union1d(images[is_judge], others),
             self._as_weights(trial, features),
@@ -108,6 +121,29 @@ class HeadFitter:
 
     def calibrated_head(self, score: Score) -> Weights:
         return {name: x * np.float32(score.factor) for name, x in self._head.items()}
+
+    def _warnings(self, labels: np.ndarray, groups: np.ndarray, is_scored: np.ndarray) -> list[str]:
+        """Names the classes for which the cross-validation says too much, or nothing."""
+        one_group = [x for x in np.unique(labels[is_scored]) if np.ptp(groups[labels == x]) == 0]
+        unscored, warnings = np.unique(labels[~is_scored]), []
+        if one_group:
+            warnings.append(
+                f"All training images of {self._named(one_group)} are in one group, so the "
+                "cross-validation splits that group, and its accuracy may be too high. Add images "
+                "of other subjects."
+            )
+        if len(unscored):
+            warnings.append(
+                f"The cross-validation leaves out {self._named(unscored)}, which has too few "
+                "training images to fit the head to some and test it on others. Add more."
+            )
+        return warnings
+
+    def _named(self, labels: Collection[int]) -> str:
+        names = ", ".join([self._names[x] for x in labels][:_MOST_CLASSES_NAMED])
+        more = len(labels) - _MOST_CLASSES_NAMED
+        kind = "the class" if len(labels) == 1 else "each of the classes"
+        return f"{kind} {names} and {more} more" if more > 0 else f"{kind} {names}"
 
     def _score(self, logits: np.ndarray, labels: np.ndarray) -> Score:
         if not (len(labels) and np.isfinite(logits).all()):

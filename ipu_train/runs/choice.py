@@ -41,6 +41,14 @@ def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -
         raise UserError(f"{directory.path} has kept no checkpoint. Leave checkpoint out.")
     if choice == "last":
         return last
+    summary = directory.results()[0] or {}
+    if "tuning" in summary:
+        # Only a checkpoint of the last update holds the chosen model. Others hold the trial's.
+        if last.update != summary["weight_updates"] + summary["skipped_updates"]:
+            raise UserError(
+                f"The best model of {directory.path} is its final one. Leave checkpoint out."
+            )
+        return last
     kept = checkpoints.list_checkpoints(directory.checkpoints)
     best = best_validation([x for x in last.history["validations"] if x["update"] in kept])
     if best is None:

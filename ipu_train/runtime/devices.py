@@ -24,12 +24,14 @@ class NoSdkError(UserError):
 
 
 def open_runtime(settings: RuntimeSettings) -> Runtime:
-    return open_devices(settings).runtime(settings.batch)
+    """A runtime for inference alone."""
+    return open_devices(settings, trains=False).runtime(settings.batch)
 
 
-def open_devices(settings: RuntimeSettings) -> Devices:
+def open_devices(settings: RuntimeSettings, trains: bool = True) -> Devices:
+    """Attaches to the device that is asked for, or to the best one, and decides the precision."""
     devices = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
-    devices = devices or _open_portable(settings)
+    devices = devices or _open_portable(settings, trains)
     decided = devices.settings
     emulated = ", emulated" if not decided.on_ipu and decided.numerics.computes_in_float16 else ""
     log.info("Device: %s. Precision: %s%s.", decided.device, decided.precision, emulated)
@@ -77,7 +79,7 @@ def _open_ipu(settings: RuntimeSettings) -> Devices | None:
         return None
 
 
-def _open_portable(settings: RuntimeSettings) -> Devices:
+def _open_portable(settings: RuntimeSettings, trains: bool) -> Devices:
     gpus = tf.config.get_visible_devices("GPU")
     if settings.device == "gpu" and not gpus:
         raise UserError(
@@ -87,7 +89,7 @@ def _open_portable(settings: RuntimeSettings) -> Devices:
     if settings.poplar.compile_only:
         raise UserError("--compile-only compiles for IPUs: use it with --device ipu.")
     on_gpu = bool(gpus) and settings.device != "cpu"
-    precision = settings.precision
+    precision = settings.precision if trains else "32.32"  # As `PortableRuntime.infer` computes.
     if precision == "bf16.32" and not keras_api.TRAINS_IN_BFLOAT16:
         raise UserError("TensorFlow 2.6 cannot train in bfloat16: use --precision 32.32 or auto.")
     if precision == "auto":

@@ -38,20 +38,26 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
     plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            if trainer.update:
+            if tuning and not trainer.update:
+                weights = tuning.weights
+            else:
                 weights = final_weights(job, trainer.update, trainer.counter("iterations"))
-                tuning = tuning and tuning.judged(plan, weights, cluster)
-            weights = tuning.weights if tuning else weights
             evaluation = trainer.score_final(weights)
+            if tuning and trainer.update:
+                # The log's scores are all the trial's. The summary's are the chosen model's.
+                tuning = tuning.judged(plan, weights, cluster)
+                weights = tuning.weights
+                evaluation = evaluation and job.evaluate(weights)
         _check_finite(job, weights, evaluation)
         trainer.finish(weights)
-    summary, warnings = _summary(plan, trainer, evaluation), list(plan.data.warnings)
+    if tuning and trainer.update:
+        log.info("%s", tuning.reason)
+    summary = _summary(plan, trainer, evaluation, tuning)
+    warnings = [*plan.data.warnings, *(tuning.warnings if tuning else ())]
     unpredicted = evaluation and evaluation.never_predicted_warning(plan.architecture.classes)
     if unpredicted:
         log.warning("%s", unpredicted)
         warnings.append(unpredicted)
-    if tuning:
-        summary["tuning"] = tuning.summary
     if cluster.is_chief:
         model = stock_classifier(plan.architecture, weights)
         _save_model(plan, trainer.update, model, weights)
@@ -63,7 +69,7 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
             suspects.write(plan.directory.suspect_labels, plan.stream.split, summary["classes"])
             plan.directory.features.unlink(missing_ok=True)
         _write_report(plan, warnings, suspects, summary, trainer.history.validations, evaluation)
-        trainer.prune(is_over=True)
+        trainer.prune(is_over=True, keeps_best=tuning is None)
         plan.directory.write_summary(summary)  # This marks the run as finished, so it comes last.
     for folder in trainer.checkpoint_folders if plan.logs.clean_dir else ():
         checkpoints.delete(folder, plan.manifest.run_id)
@@ -72,7 +78,9 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
     return summary
 
 
-def _summary(plan: Plan, trainer: Trainer, evaluation: Evaluation | None) -> dict[str, Any]:
+def _summary(
+    plan: Plan, trainer: Trainer, evaluation: Evaluation | None, tuning: Tuning | None
+) -> dict[str, Any]:
     history, classes = trainer.history, plan.architecture.classes
     summary = {
         **(evaluation.scores() if evaluation else NO_SCORES),
@@ -85,8 +93,15 @@ def _summary(plan: Plan, trainer: Trainer, evaluation: Evaluation | None) -> dic
         "precision": plan.runtime.precision,
         "classes": list(classes),
     }
+    if tuning:
+        summary["tuning"] = tuning.summary
     if evaluation:
-        summary.update(_best(plan, history.validations), per_class=evaluation.per_class(classes))
+        # Of a trial's checkpoints, only the last holds a model that is tested and calibrated.
+        final = {**history.validations[-1], **trainer.scores(evaluation)}
+        summary.update(
+            _best(plan, [final] if tuning else history.validations),
+            per_class=evaluation.per_class(classes),
+        )
     if 0 < trainer.update < plan.timetable.total_updates:
         summary["stopped_at_epoch"] = plan.timetable.epoch(trainer.update)
     if plan.scoring.reports_target:

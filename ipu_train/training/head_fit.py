@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from dataclasses import dataclass, replace
+from typing import Sequence
 
 import numpy as np
 
@@ -42,9 +43,10 @@ class Tuning:
     trial_head: Weights
     judges: np.ndarray
     suspects: Suspects
-    accuracy: float
+    accuracy: float | None
     to_beat: Score
     reason: str
+    warnings: Sequence[str] = ()
     chosen: str = "head"
 
     @classmethod
@@ -84,14 +86,13 @@ class Tuning:
         fitter = _fitter(plan, trained)
         own = fitter.score(plan.stream.split, self.judges) if cluster.is_chief else ()
         score = Score(*json.loads(cluster.broadcast(json.dumps(own).encode())))
-        wins = score.loss < self.to_beat.loss and score.accuracy >= self.to_beat.accuracy
+        wins = score.beats(self.to_beat)
         reason = (
             f"On {len(self.judges)} training images that neither saw, the trained network has an "
             f"accuracy of {score.accuracy:.1%} and a loss of {score.loss:.3f}, and the head alone "
             f"{self.to_beat.accuracy:.1%} and {self.to_beat.loss:.3f}. So the model is the "
             f"{'trained network' if wins else 'frozen network with the fitted head'}."
         )
-        log.info("%s", reason)
         if not wins:
             return replace(self, reason=reason)
         weights = {**trained, **fitter.calibrated_head(score)}
@@ -103,24 +104,40 @@ class Tuning:
         fit = _fitter(plan, weights).fit(split, _IMAGES_FOR_A_RESULT, plan.directory.features)
         if fit is None:
             return None
-        judges = fit.judges[:0]
-        if limit < 1 and fit.accuracy >= limit:
-            why = f"That reaches tune-below {limit:g}, so no other layer is trained"
-        elif len(fit.judges) < (_FEWEST_JUDGES if limit < 1 else 1):
-            why = "Too few images could test more training, so no other layer is trained"
+        for warning in fit.warnings:
+            log.warning("%s", warning)
+        judges, count = fit.judges[:0], len(fit.judges)
+        if not limit or (limit < 1 and (fit.accuracy or 0) >= limit):
+            why = (
+                f"That is at least the {limit:.0%} that tune-below asks for"
+                if limit
+                else "tune-below is 0"
+            )
+            why += ", so no other layer is trained. To try training them, give --tune-below 1"
+        elif count < _FEWEST_JUDGES:
+            why = (
+                f"Testing whether more training helps takes {_FEWEST_JUDGES} spare images, and "
+                f"there are {count}, so no other layer is trained. To train them without that "
+                "test, give --tune-below null"
+            )
         else:
             judges = fit.judges
-            why = f"With tune-below {limit:g}, more training is tried, and {len(judges)} judge it"
-        reason = f"The fitted head's cross-validated accuracy is {fit.accuracy:.1%}. {why}."
-        log.info("%s", reason)
-        known = fit.suspects, fit.accuracy, fit.to_beat, reason
+            why = (
+                f"The whole network is now trained without {count} of the training images, and "
+                "kept if it does better on those than the head"
+            )
+        accuracy = "unknown" if fit.accuracy is None else f"{fit.accuracy:.1%}"
+        reason = f"The fitted head's cross-validated accuracy is {accuracy}. {why}."
+        is_refused = limit == 1 and not len(judges)
+        log.log(logging.WARNING if is_refused else logging.INFO, "%s", reason)
+        known = fit.suspects, fit.accuracy, fit.to_beat, reason, fit.warnings
         return cls({**weights, **fit.head}, fit.trial_head, judges, *known)
 
     def _stored(self, plan: Plan) -> Checkpoint:
         groups = {"weights": self.weights, "trial": self.trial_head}
         groups.update(suspects=self.suspects._asdict(), images={"judges": self.judges})
         arrays = {f"{x}/{name}": y for x, group in groups.items() for name, y in group.items()}
-        facts = {"accuracy": self.accuracy, "to_beat": self.to_beat, "reason": self.reason}
+        facts = {x: getattr(self, x) for x in ("accuracy", "to_beat", "reason", "warnings")}
         return Checkpoint(plan.manifest.architecture, 0, 0, facts, arrays, plan.manifest.run_id)
 
     @classmethod

@@ -118,7 +118,10 @@ def _stored_standing(directory: RunDirectory, asked: Settings) -> Standing:
             f"--init-from {directory.path}."
         )
     if checkpoint is None:
-        log.info("%s has no checkpoint yet, so the run starts over.", directory.path)
+        log.info(
+            "%s was stopped before its first checkpoint. No weight update is resumed.",
+            directory.path,
+        )
         return replace(afresh, run_id=manifest.run_id or afresh.run_id)
     if damaged:
         log.warning("%s is damaged, so the results are rebuilt from the last checkpoint.", damaged)

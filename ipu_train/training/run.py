@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def run(asked: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
     """The run's summary and its directory."""
     check_extras(asked.logs.mirrors)
-    devices = open_devices(asked.runtime)
+    devices = open_devices(asked.runtime, asked.run.training)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(devices.cluster))
         stack.enter_context(releasing_gradients())

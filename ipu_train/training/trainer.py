@@ -135,11 +135,11 @@ class Trainer:
         alone = self._job.runtime.cluster.size == 1
         return self.stop.abandoning() if alone else contextlib.nullcontext()
 
-    def prune(self, is_over: bool) -> None:
+    def prune(self, is_over: bool, keeps_best: bool = True) -> None:
         """Deletes old checkpoints, unless their folder is the `checkpoint-output-dir`."""
         folder, *kept = (x.resolve() for x in self.checkpoint_folders)
         if folder not in kept:
-            best = self.history.best_update
+            best = self.history.best_update if keeps_best else None
             checkpoints.prune(folder, self._plan.manifest.run_id, self.update, best, is_over)
 
     def counter(self, name: str) -> int:
@@ -245,7 +245,7 @@ class Trainer:
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
-        scores = {**moment, **self._scores(evaluation), "score": self._merit(weights, evaluation)}
+        scores = {**moment, **self.scores(evaluation), "score": self._merit(weights, evaluation)}
         self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
         if self._plan.scoring.mlperf_logging:
             line = {
@@ -270,7 +270,7 @@ class Trainer:
         is_balanced = plan.runtime.loss.class_balance != "none"
         return chosen.balanced_accuracy if is_balanced else chosen.accuracy
 
-    def _scores(self, evaluation: Evaluation) -> dict[str, Any]:
+    def scores(self, evaluation: Evaluation) -> dict[str, Any]:
         return {
             "accuracy": evaluation.accuracy,
             **({"tta_accuracy": evaluation.tta_accuracy} if self._plan.views else {}),

@@ -12,6 +12,7 @@ from PIL import Image
 import ipu_train
 from ipu_train.compat import keras
 from ipu_train.frozen.features import Extractor
+from ipu_train.frozen.fit import Score
 from ipu_train.training.head_fit import Tuning
 from ipu_train.training.trainer import Trainer
 from tests.commands import flags, summary, write_pictures
@@ -54,7 +55,9 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
         patch.setattr("ipu_train.frozen.fit.cross_validate", lambda *_: 1 / 0)
         finetune(model_name=name)
     monkeypatch.setattr(Extractor, "_batches", None)
-    assert "no other layer is trained" in cli.ok(*command).err
+    log = cli.ok(*command).err
+    assert "at least the 80% that tune-below asks for, so no other layer is trained" in log
+    assert "stopped before its first checkpoint" in log
     result = summary()
     assert (result["validation_accuracy"], result["weight_updates"]) == (1, 0)
     assert result["tuning"]["cross_validated_accuracy"] == pytest.approx(1 - 1 / 48)
@@ -64,7 +67,9 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
     assert header == ["path", "label", "suggested", "probability"]
     assert (Path(row[0]).name, *row[1:3]) == ("=wrong.png", "b", "a")
     assert "=wrong.png" in Path("run/report.html").read_text("utf-8")
-    best = json.loads(cli.ok("evaluate", "run", "--checkpoint=best", "--device=cpu").out)
+    scored = cli.ok("evaluate", "run", "--checkpoint=best", "--device=cpu", "--precision=bf16.32")
+    assert "Precision: 32.32." in scored.err
+    best = json.loads(scored.out)
     assert best["validation_loss"] == pytest.approx(result["validation_loss"])
     pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
     assert_all_close([ipu_train.load_run("run").embed(pixels)], [network.features(pixels)], 1e-4)
@@ -91,6 +96,51 @@ def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, 
     assert result["tuning"]["cross_validated_accuracy"] < 0.8
     assert (result["tuning"]["chosen"], result["validation_accuracy"]) == ("network", 1)
     assert (len(seen["trained"] - seen["judges"]), len(seen["judges"])) == (96, 24)
+
+
+def test_a_rejected_trial_fills_the_metrics_but_is_never_the_best_checkpoint(cli, monkeypatch):
+    write_blue_tints()
+    monkeypatch.setattr(Score, "beats", lambda *_: False)
+    run = finetune(**BLIND, learning_rate=0.2)
+    result = run.summary
+    assert run.metrics[-1]["validation_accuracy"] == 1 > result["validation_accuracy"]
+    assert result["best_validation_accuracy"] == result["validation_accuracy"]
+    for checkpoint in ("best", result["best_checkpoint"]):
+        assert_all_close([run.predict("data", checkpoint)], [run.predict("data")], 0)
+    Path("run", result["best_checkpoint"]).unlink()
+    with pytest.raises(ipu_train.UserError, match="is its final one"):
+        run.predict("data", "best")
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "loss", "wins"),
+    [(0.8, 0.5, False), (0.8, 0.49, False), (0.8, 0.3, True), (0.9, 0.49, True), (0.9, 0.6, False)],
+)
+def test_a_tie_goes_to_the_head(accuracy, loss, wins):
+    assert Score(accuracy, loss, 1).beats(Score(0.8, 0.5, 1)) is wins
+
+
+def test_epochs_are_not_trained_where_too_few_images_could_test_them(cli):
+    write_pictures(Path("data/train"), "ab", count=1)
+    write_pictures(Path("data/val"), "ab", count=2, seed=1)
+    run = finetune(**BLIND)
+    tuning = run.summary["tuning"]
+    assert (run.summary["weight_updates"], tuning["cross_validated_accuracy"]) == (0, None)
+    assert "takes 10 spare images, and there are 0" in tuning["reason"]
+
+
+def test_classes_that_the_cross_validation_cannot_test_fairly_are_named(cli):
+    write_pictures(Path("data"), "abc", count=8)
+    rows = [("a", x, "train", x) for x in range(6)] + [("b", x, "train", "one") for x in range(6)]
+    rows += [("c", 0, "train", "c"), *((x, 7, "validation", f"{x}7") for x in "abc")]
+    lines = [f"{label}/{x}.png,{label},{split},{group}\n" for label, x, split, group in rows]
+    Path("labels.csv").write_text("".join(["path,label,split,group\n", *lines]))
+    name = Network("dinov2").save("tiny")
+    command = flags(config="finetune", **FINETUNE, model_name=name, labels="labels.csv")
+    log = cli.ok(*command, "--run-dir=run").err
+    for text in (log, Path("run/report.html").read_text("utf-8")):
+        assert "All training images of the class b are in one group" in text
+        assert "The cross-validation leaves out the class c," in text
 
 
 @pytest.mark.slow
