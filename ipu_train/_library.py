@@ -25,8 +25,7 @@ if _ON_TENSORFLOW:
     from ipu_train.model.layers.spiking import LIF
     from ipu_train.normalization.td_batch_norm import TdBatchNorm
     from ipu_train.optimizers.penalties import Confidence, L1L2Avg
-    from ipu_train.optimizers.rules.lars import LARSIpuOptimizer
-    from ipu_train.optimizers.rules.sign import AddSignClip, PowerSignClip
+    from ipu_train.optimizers.public_optimizers import AddSignClip, LARSIpuOptimizer, PowerSignClip
     from ipu_train.optimizers.schedules import LookupSchedule
     from ipu_train.rewrites.deferred import defer_batch_norm
     from ipu_train.rewrites.stock import to_stock_batch_norm

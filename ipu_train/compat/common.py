@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, NoReturn, Sequence
 
 import keras as _keras_package
 
@@ -24,7 +24,7 @@ _LOADERS = {"compile_from_config": "self", "load_model_from_hdf5": "model", "loa
 
 @contextlib.contextmanager
 def releasing_gradients() -> Iterator[None]:
-    """Afterwards, no gradient can be taken of the graphs that were traced meanwhile.
+    """Frees the graphs that are traced meanwhile. No gradient can be taken of them afterwards.
 
     TensorFlow keeps each traced `custom_gradient` for ever, and with it the graph and its weights.
     """
@@ -41,6 +41,7 @@ def releasing_gradients() -> Iterator[None]:
 
 
 def require_tensorflow(feature: str) -> None:
+    """Refuses the named feature if Keras runs on another backend."""
     if keras.backend.backend() != "tensorflow":
         raise ImportError(
             f"{feature} needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow. On "
@@ -49,12 +50,12 @@ def require_tensorflow(feature: str) -> None:
 
 
 def all_layers(model: keras.layers.Layer) -> list[keras.layers.Layer]:
-    """The layer itself and every layer inside it, at any depth, once each."""
+    """Returns the layer itself and every layer inside it, at any depth, once each."""
     return list(model._flatten_layers())
 
 
 def sublayers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
-    """The layers directly inside it."""
+    """Returns the layers directly inside the layer."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
@@ -74,13 +75,18 @@ def become(layer: keras.layers.Layer, replacement: keras.layers.Layer) -> None:
 
 
 @contextlib.contextmanager
-def replacing_outputs(callback: Callable[[str, Sequence[tf.Tensor]], Any]) -> Iterator[None]:
+def replacing_outputs(callback: Callable[[str, Sequence[tf.Tensor]], object]) -> Iterator[None]:
     """Shows `callback` the type and outputs of each op traced. It may return other outputs."""
     from tensorflow.python.framework import op_callbacks
 
     def on_op(
-        kind: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> Any:
+        kind: str,
+        inputs: object,
+        attrs: object,
+        outputs: Sequence[tf.Tensor],
+        op_name: object = None,
+        graph: object = None,
+    ) -> object:
         return None if graph is None else callback(kind, outputs)
 
     op_callbacks.add_op_callback(on_op)
@@ -91,7 +97,7 @@ def replacing_outputs(callback: Callable[[str, Sequence[tf.Tensor]], Any]) -> It
 
 
 def current_graph() -> tf.Graph | None:
-    """The graph being traced, or None in eager mode."""
+    """Returns the graph being traced, or None in eager mode."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
@@ -108,7 +114,7 @@ def forget_traces(layer: keras.layers.Layer) -> None:
 
 
 def model_being_loaded() -> keras.Model | None:
-    """The model whose optimizer Keras is restoring, which it does not tell the optimizer."""
+    """Returns the model whose optimizer Keras is restoring, if it is loading one."""
     # Keras's own `load_model` calls no code of ours but the optimizer's, and gives that only
     # variables, which do not lead to their layers. Its frames are the one way to the model.
     for frame, _ in traceback.walk_stack(None):
@@ -119,42 +125,29 @@ def model_being_loaded() -> keras.Model | None:
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
-    """The one on each replica."""
+    """Returns the variable's copy on each replica."""
     return getattr(variable, "values", (variable,))
 
 
 class Node(NamedTuple):
     """One call of a layer, or of a bare operation, on symbolic tensors."""
 
-    operation: Any
+    operation: keras.Operation
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-
-
-def nodes_in_order(model: keras.Model, operations: Sequence[Any]) -> list[Any]:
-    """Keras's own nodes of a functional model, each after those that it reads."""
-    rank = {id(operation): index for index, operation in enumerate(operations)}
-    return [
-        node
-        for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True)
-        for node in sorted(
-            (node for node in nodes if not node.is_input),
-            key=lambda x: rank[id(x.operation if KERAS_3 else x.layer)],
-        )
-    ]
+    inputs: Sequence[keras.KerasTensor]
+    outputs: Sequence[keras.KerasTensor]
 
 
 class _Hidden:
     """Makes an inherited attribute look absent."""
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> NoReturn:
         raise AttributeError
 
 
 def inert_loss_scale_optimizer() -> type:
-    """A subclass of `LossScaleOptimizer` that behaves as the plain base optimizer.
+    """Makes a subclass of `LossScaleOptimizer` that behaves as the plain base optimizer.
 
     Under `mixed_float16`, `compile` wraps any optimizer that is not a `LossScaleOptimizer`
     already. That wrapper drops micro-batches (Keras 3) or unscales the moments (Keras 2.6).

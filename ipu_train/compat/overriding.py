@@ -5,19 +5,26 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from typing import Any, Callable, Dict, Tuple
+from typing import Callable, Dict, Tuple, TypeVar
 
 from ipu_train.compat.common import keras
 
-# Gets the object, its former method, and the call's positional and named arguments.
-Replacement = Callable[[Any, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
+Method = Callable[..., object]
+Args = Tuple[object, ...]
+Kwargs = Dict[str, object]
+T = TypeVar("T")
 
 
-def override(target: Any, name: str, replacement: Replacement) -> Callable[[], None]:
-    """From now on the method runs `replacement`. Returns a function that undoes this."""
+def override(
+    target: T, name: str, replacement: Callable[[T, Method, Args, Kwargs], object]
+) -> Callable[[], None]:
+    """Makes one object's method run `replacement`, and returns a function that undoes this.
+
+    `replacement` gets the object, its former method, and the call's positional and named arguments.
+    """
     own, former = vars(target).get(name), getattr(target, name)
 
-    def method(_self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(_self: T, *args: object, **kwargs: object) -> object:
         return replacement(_self, own or _inherited(_self, name), args, kwargs)
 
     # Keras reads the signature, to know whether to pass `training` and `mask`.
@@ -38,7 +45,8 @@ def override(target: Any, name: str, replacement: Replacement) -> Callable[[], N
     return undo
 
 
-def _inherited(target: object, name: str) -> Callable[..., Any]:
+def _inherited(target: object, name: str) -> Method:
+    """Returns the method as the object's class has it."""
     method = inspect.getattr_static(type(target), name)
     if keras.backend.backend() == "torch" and inspect.isfunction(method):
         # `torch.compile` looks a bound method up again by its name, and would find the override.
@@ -46,8 +54,8 @@ def _inherited(target: object, name: str) -> Callable[..., Any]:
     return method.__get__(target, type(target))
 
 
-def view_as(kind: type, attributes: dict[str, Any]) -> Any:
-    """An object of this class that shares these attributes with their owner."""
-    view: Any = object.__new__(kind)
+def view_as(kind: type[T], attributes: dict[str, object]) -> T:
+    """Returns an object of this class that shares these attributes with their owner."""
+    view = object.__new__(kind)
     object.__setattr__(view, "__dict__", attributes)
     return view

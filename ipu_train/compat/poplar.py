@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ipu_train.compat.common import all_layers, keras
 from ipu_train.lazy import tf
 
 
 class SdkAccumulation(NamedTuple):
+    """How many micro-batches the SDK accumulates, and whether it sums or averages them."""
+
     count: int  # type: ignore[assignment]
     sums: bool
 
@@ -22,12 +24,13 @@ def is_ipu_strategy(strategy: tf.distribute.Strategy | None = None) -> bool:
     return any(name.startswith(("IPUStrategy", "PopDistStrategy")) for name in names)
 
 
-def is_pipelined(model: Any) -> bool:
+def is_pipelined(model: keras.Model) -> bool:
     return hasattr(model, "_is_pipelined") and model._is_pipelined()
 
 
-def layers_in_several_stages(model: Any) -> list[Any]:
-    stages: dict[Any, set[int]] = collections.defaultdict(set)
+def layers_in_several_stages(model: keras.Model) -> list[keras.layers.Layer]:
+    """Returns the layers that are called in more than one stage of a pipeline."""
+    stages: dict[keras.layers.Layer, set[int]] = collections.defaultdict(set)
     pending = list(model.get_pipeline_stage_assignment()) if is_pipelined(model) else []
     while pending:
         assignment = pending.pop()
@@ -39,8 +42,8 @@ def layers_in_several_stages(model: Any) -> list[Any]:
     return [layer for layer, own in stages.items() if len(own) > 1]
 
 
-def sdk_accumulation(model: Any) -> SdkAccumulation | None:
-    """How the SDK's `fit` is set to accumulate this model's gradients. The SDK has no getter."""
+def sdk_accumulation(model: keras.Model) -> SdkAccumulation | None:
+    """Returns how the SDK's `fit` is set to accumulate, for which the SDK has no getter."""
     if not hasattr(model, "_gradient_accumulation_reduction_method"):
         return None
     if is_pipelined(model):
@@ -51,7 +54,7 @@ def sdk_accumulation(model: Any) -> SdkAccumulation | None:
 
 
 def fused_batch_norm_takes_float16() -> bool:
-    """Whether its scale and offset may be float16, as only Graphcore's TensorFlow allows."""
+    """Whether the fused kernel takes a float16 scale and offset, as only Graphcore's does."""
     with tf.Graph().as_default():
         images, vector = tf.zeros([1, 1, 1, 1], tf.float16), tf.zeros([1], tf.float16)
         try:

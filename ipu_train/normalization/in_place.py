@@ -52,8 +52,9 @@ def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
     if keras_api.calls_leave_no_trace():
         return call(*args, **kwargs)
     vars(layer)["_reached_stock_call"] = False
-    kind: Any = type(layer)
-    outputs = view_as(_deferring(kind), vars(layer))._own_call(*args, **kwargs)
+    kind: type = type(layer)
+    view: keras.layers.Layer = view_as(_deferring(kind), vars(layer))
+    outputs = view._own_call(*args, **kwargs)
     if kwargs.get("training") is True and layer.trainable and not layer._reached_stock_call:
         warn_unpooled(layer, "has a call method that does not use super().call")
     return outputs

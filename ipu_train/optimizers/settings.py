@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Collection
 
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice, ListOf, boolean, check_keys, mapping, number
@@ -42,9 +42,9 @@ class OptimizerSettings:
     optimizer: str = option("sgd", Choice(*RULES), "The update rule.")
     optimizer_params: dict[str, Any] = option(
         _PLAIN_SGD,
-        mapping(**{key: x for rule in RULES.values() for key, x in rule.parameters.items()}),
+        mapping(**{key: x for rule in RULES.values() for key, x in rule.parsers.items()}),
         "The update rule's parameters. The keys of each rule are these. "
-        + "; ".join(f"{name}: {', '.join(rule.parameters)}" for name, rule in RULES.items())
+        + "; ".join(f"{name}: {', '.join(rule.parsers)}" for name, rule in RULES.items())
         + ".",
     )
     l2_regularization: float = option(
@@ -76,35 +76,33 @@ class OptimizerSettings:
     @staticmethod
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
         if "optimizer" in given:
-            _keep_keys(values, "optimizer-params", RULES[given["optimizer"]].parameters)
-            # Muon needs momentum, so its own default beats the option's.
-            if given["optimizer"] == "muon" and values["optimizer-params"] == _PLAIN_SGD:
+            rule = RULES[given["optimizer"]]
+            _keep_keys(values, "optimizer-params", rule.parsers)
+            # A rule that has momentum by default needs it, so that beats the option's default.
+            if getattr(rule, "momentum", 0) and values["optimizer-params"] == _PLAIN_SGD:
                 values["optimizer-params"] = {}
 
     def check(self) -> None:
-        taken = RULES[self.optimizer].parameters
+        taken = RULES[self.optimizer].parsers
         check_keys("optimizer-params", self.optimizer_params, self.optimizer, taken)
-        if {"rho", "base_decay_exponent"} <= set(self.optimizer_params):
-            raise UserError("optimizer-params: give rho or base_decay_exponent, not both.")
 
     def check_batch(self, global_batch_size: int) -> None:
-        exponent = self.optimizer_params.get("base_decay_exponent")
-        if exponent is not None and 2**exponent * global_batch_size > 1:
-            raise UserError(
-                "optimizer-params: rho = 1 - 2^base_decay_exponent x global batch is negative. "
-                "Lower base_decay_exponent."
-            )
+        """Refuses parameters that the rule cannot use at this batch size."""
+        RULES[self.optimizer].from_recipe(self.optimizer_params, global_batch_size)
 
-    def rule(self, global_batch_size: int) -> tuple[type, dict[str, Any]]:
-        """The `UpdateRule` class, and its arguments but for the learning rate and the seed."""
-        rule = RULES[self.optimizer].load()
-        return rule, {
+    def rule(self, global_batch_size: int) -> tuple[type, dict[str, object]]:
+        """Returns the optimizer's class, and its arguments but for the learning rate and seed."""
+        from ipu_train.optimizers.rule_optimizer import RecipeOptimizer  # It loads TensorFlow.
+
+        rule = RULES[self.optimizer].from_recipe(self.optimizer_params, global_batch_size)
+        return RecipeOptimizer, {
+            "rule_name": self.optimizer,
+            "fields": asdict(rule),
             "l2": self.l2_regularization,
             "decoupled_decay": self.weight_decay,
             "kernel_penalty": self.l1l2_avg,
             "weight_ema": self.weight_ema,
             **({"global_clipnorm": self.clip_norm} if self.clip_norm else {}),
-            **rule.arguments_from(self.optimizer_params, global_batch_size),
         }
 
 
@@ -167,5 +165,5 @@ class ScheduleSettings:
             raise UserError("lr-warmup-params needs warmup_epochs or warmup_share, and not both.")
 
 
-def _keep_keys(values: dict[str, Any], option: str, keys: Any) -> None:
+def _keep_keys(values: dict[str, Any], option: str, keys: Collection[str]) -> None:
     values[option] = {key: value for key, value in values[option].items() if key in keys}

@@ -16,7 +16,8 @@ from ipu_train.compat.common import KERAS_3
 from ipu_train.model.layers.noise import Noise
 from ipu_train.model.layers.spiking import RepeatOverTime, TimeFoldedConv2D
 from ipu_train.normalization.group_norm import GroupNormalization
-from ipu_train.optimizers.rules import adamw, lars, muon, rmsprop, sgd
+from ipu_train.optimizers.rule_optimizer import RecipeOptimizer
+from ipu_train.optimizers.rules import RULES
 from tests.support import assert_all_close, examples, small_network, take_step, varied
 
 SGD, BATCH = keras.optimizers.SGD, BatchConfig(4, 1, 2)
@@ -43,11 +44,6 @@ OPTIMIZERS = {
     )(0.1),
     ipu_train.wrap_optimizer: lambda wrap, model: wrap(model, SGD(0.1), BATCH, 64, 0.5),
     ipu_train.prepare: lambda prepare, model: prepare(model, SGD(0.1), BATCH, 64, 0.5),
-    sgd.SGD: lambda kind, model: kind(0.1, momentum=0.9, nesterov=True, l2=0.1),
-    muon.Muon: lambda kind, model: kind(0.05, momentum=0.5, sgd_momentum=0.7, sgd_rate_ratio=2),
-    lars.LARS: lambda kind, model: kind(1.0, eeta=0.1, lars_decay=0.1, nesterov=True),
-    adamw.AdamW: lambda kind, model: kind(0.02, beta_1=0.5, decoupled_decay=1.0, epsilon=0.01),
-    rmsprop.RMSprop: lambda kind, model: kind(0.02, rho=0.5, momentum=0.5, epsilon=0.01),
     ipu_train.LARSIpuOptimizer: lambda kind, model: kind(
         0.1, eeta=0.5, weight_decay=0.1, exclude_from_layer_adaptation=["head/bias"], momentum=0
     ),
@@ -55,8 +51,25 @@ OPTIMIZERS = {
     ipu_train.AddSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=2, clip=0.5),
     ipu_train.PowerSignClip: lambda kind, model: kind(0.05, mu=0.5, alpha=1.2, clip=2),
 }
+# A rule's fields and its optimizer's arguments. One that is not listed is tested at its defaults.
+RULE_SETTINGS = {
+    "sgd": ({"momentum": 0.9, "nesterov": True}, {"learning_rate": 0.1, "l2": 0.1}),
+    "muon": ({"momentum": 0.5, "sgd_momentum": 0.7, "sgd_rate_ratio": 2}, {"learning_rate": 0.05}),
+    "lars": ({"eeta": 0.1, "weight_decay": 0.1, "nesterov": True}, {"learning_rate": 1.0}),
+    "adamw": ({"beta_1": 0.5, "epsilon": 0.01}, {"learning_rate": 0.02, "decoupled_decay": 1.0}),
+    "rmsprop": ({"rho": 0.5, "momentum": 0.5, "epsilon": 0.01}, {"learning_rate": 0.02}),
+}
+
+
+def recipe_optimizer(rule, model):
+    (name,) = (name for name, each in RULES.items() if each is rule)
+    fields, settings = RULE_SETTINGS.get(name, ({}, {"learning_rate": 0.02}))
+    return RecipeOptimizer(name, fields, **settings)
+
+
+OPTIMIZERS.update(dict.fromkeys(RULES.values(), recipe_optimizer))
 DEFERRING = (ipu_train.add_bn_moving_vars_updates_to_optimizer, ipu_train.wrap_optimizer)
-ABSTRACT = {"UpdateRule", "WrappedOptimizer", "WrapperHooks", "RuleHooks", "SignRule", "Noise"}
+ABSTRACT = {"RuleOptimizer", "WrappedOptimizer", "Noise"}
 
 each_layer = pytest.mark.parametrize("kind", LAYERS, ids=lambda x: x.__name__)
 each_optimizer = pytest.mark.parametrize("maker", OPTIMIZERS, ids=lambda x: x.__name__)
@@ -78,7 +91,7 @@ def test_nothing_is_left_out():
                 and issubclass(value, (keras.layers.Layer, keras.optimizers.Optimizer))
                 and name not in ABSTRACT
             }
-    assert found == {*LAYERS, *OPTIMIZERS}
+    assert found == {*LAYERS, *OPTIMIZERS, RecipeOptimizer} - set(RULES.values())
 
 
 def inputs_for(kind):

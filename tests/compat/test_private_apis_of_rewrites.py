@@ -1,6 +1,7 @@
 """What the rewrites assume of Keras and TensorFlow beyond their public APIs."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from ipu_train import compat
@@ -87,3 +88,13 @@ def test_a_calls_training_mode_ends_with_that_call():
         keras_api.confine_training_mode(layer)
     model(np.float32([[2], [4]]), training=True)
     assert [round(float(x.moving_mean[0]), 2) for x in (first, second)] == [0, 3]
+
+
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2.6 has no ConvNeXt.")
+def test_convnexts_layer_scale_multiplies_each_channel_by_its_gamma():
+    layer = keras_api.LAYER_SCALE(init_values=0.5, projection_dim=2)
+    assert layer(np.float32([[2, 6]])).numpy().tolist() == [[1, 3]]
+    layer.gamma.assign([2, -1])
+    assert layer(np.float32([[2, 6]])).numpy().tolist() == [[4, -6]]
+    own = layer.get_config().keys() - layers.Layer().get_config().keys()
+    assert own == {"init_values", "projection_dim"}

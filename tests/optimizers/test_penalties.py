@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ipu_train import Confidence, L1L2Avg, LookupSchedule
 from ipu_train.compat import keras
+from ipu_train.optimizers.rule_optimizer import RuleOptimizer
 from ipu_train.optimizers.rules.sgd import SGD
 from tests.support import (
     assert_all_close,
@@ -49,7 +50,7 @@ def test_l1l2_avg_has_the_gradient_of_its_value_in_a_loss_and_in_a_recipes_updat
     expected = numerical_gradient(average_penalty, np.float64(values))
     in_loss = input_gradient(lambda x, training: L1L2Avg(0.3, 0.02)(x), values, 1.0)
     kernel, bias = variable(values), variable(values[0])
-    optimizer = SGD(1.0, kernel_penalty={"l1": 0.3, "l2": 0.02})
+    optimizer = RuleOptimizer(SGD(), 1.0, kernel_penalty={"l1": 0.3, "l2": 0.02})
     optimizer.apply_gradients([(tf.zeros((3, 4)), kernel), (tf.zeros(4), bias)])
     assert_all_close([in_loss, values - kernel.numpy()], [expected, expected])
     assert (bias.numpy() == values[0]).all()

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from ipu_train.optimizers import float16
+from ipu_train.optimizers.rule_optimizer import RuleOptimizer
 from ipu_train.optimizers.rules.adamw import AdamW
 from ipu_train.optimizers.rules.lars import LARS
 from ipu_train.optimizers.rules.muon import Muon
@@ -46,7 +47,7 @@ def rmsprop(w, g, state, step):
 RULES = {
     sgd: (SGD, {"momentum": 0.9}),
     nesterov: (SGD, {"momentum": 0.9, "nesterov": True}),
-    lars: (LARS, {"momentum": 0.9, "eeta": 0.01, "lars_decay": 0.05, "epsilon": 1e-3}),
+    lars: (LARS, {"momentum": 0.9, "eeta": 0.01, "weight_decay": 0.05, "epsilon": 1e-3}),
     adam: (AdamW, {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.0}),
     rmsprop: (RMSprop, {"rho": 0.7, "momentum": 0.9, "epsilon": 0.01}),
 }
@@ -56,7 +57,7 @@ RULES = {
 @pytest.mark.parametrize("oracle", RULES, ids=lambda x: x.__name__)
 def test_rule_with_l2_and_decoupled_decay(oracle, shape):
     kind, settings = RULES[oracle]
-    optimizer = kind(RATE, l2=L2, decoupled_decay=DECAY, **settings)
+    optimizer = RuleOptimizer(kind(**settings), RATE, l2=L2, decoupled_decay=DECAY)
     weight, expected, state = variable(varied(shape)), np.float64(varied(shape)), {}
     for step in range(1, 6):
         gradient = varied(shape, step)
@@ -71,7 +72,7 @@ def test_rule_with_l2_and_decoupled_decay(oracle, shape):
 @pytest.mark.parametrize(("nesterov", "renormalize"), [(True, True), (False, False)])
 def test_muon_orthogonalizes_hidden_kernels_and_no_other_weight(shape, nesterov, renormalize):
     own = {"momentum": 0.6, "steps": 3, "sgd_momentum": 0.8, "sgd_rate_ratio": 0.5}
-    optimizer = Muon(RATE, l2=L2, nesterov=nesterov, renormalize=renormalize, **own)
+    optimizer = RuleOptimizer(Muon(nesterov=nesterov, renormalize=renormalize, **own), RATE, l2=L2)
     weights = [variable(varied(shape)) for _ in range(2)]
     optimizer.set_hidden_kernels(weights[:1])
     expected, velocities = [np.float64(varied(shape))] * 2, [0, 0]
@@ -94,7 +95,8 @@ def test_muon_orthogonalizes_hidden_kernels_and_no_other_weight(shape, nesterov,
 
 
 def test_muon_leaves_a_zero_kernel_without_a_gradient_at_zero():
-    weight, optimizer = variable(np.zeros((2, 2), np.float32)), Muon(0.5, renormalize=True)
+    weight = variable(np.zeros((2, 2), np.float32))
+    optimizer = RuleOptimizer(Muon(renormalize=True), 0.5)
     optimizer.set_hidden_kernels([weight])
     optimizer.apply_gradients([(tf.zeros((2, 2)), weight)])
     assert (weight.numpy() == 0).all()
@@ -102,7 +104,7 @@ def test_muon_leaves_a_zero_kernel_without_a_gradient_at_zero():
 
 def test_lars_trusts_a_zero_weight_fully():
     weight = variable(np.zeros((2, 2), np.float32))
-    LARS(0.5).apply_gradients([(tf.ones((2, 2)), weight)])
+    RuleOptimizer(LARS(), 0.5).apply_gradients([(tf.ones((2, 2)), weight)])
     assert (weight.numpy() == -0.5).all()
 
 
@@ -162,7 +164,7 @@ def test_stochastic_rounding_keeps_small_updates_that_nearest_loses():
     for rounding in ("nearest", "stochastic"):
         weight, optimizer = (
             variable(np.ones(2000, np.float32)),
-            SGD(1e-4, rounding=rounding),
+            RuleOptimizer(SGD(), 1e-4, rounding=rounding),
         )
         for _ in range(100):
             optimizer.apply_gradients([(-tf.ones(2000), weight)])

@@ -1,9 +1,9 @@
-"""`backend` is the one that Keras runs on. No other is imported."""
+"""Chooses the `Backend` that Keras runs on, and imports no other."""
 
-from ipu_train.compat.backends.base import Array, Backend, Variable
+from ipu_train.compat.backends.base import Array, Backend, GradientPairs, Variable
 from ipu_train.compat.common import keras
 
-__all__ = ["Array", "Variable", "backend", "ops"]
+__all__ = ["Array", "GradientPairs", "Variable", "backend", "ops"]
 
 backend: Backend
 if keras.backend.backend() == "tensorflow":

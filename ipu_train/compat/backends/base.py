@@ -1,22 +1,29 @@
-"""What the library asks of a backend, with the answers of one that runs each operation at once."""
+"""The interface to TensorFlow, JAX or PyTorch."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Callable, ContextManager, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence, Tuple, TypeVar, Union
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat.common import keras
 
-#: A tensor of the backend's, or a Python number where its value is known in advance.
-Array = Any
-#: A `tf.Variable` on TensorFlow, and a `keras.Variable` elsewhere.
-Variable = Any
+if TYPE_CHECKING:
+    import jax
+    import tensorflow as tf
+    import torch
+
+Array = Union["tf.Tensor", "jax.Array", "torch.Tensor"]
+Variable = Union["tf.Variable", "keras.Variable"]
+#: Variables, each after its gradient. A variable that the loss does not depend on has None.
+GradientPairs = Sequence[Tuple[Union[Array, None], Variable]]
 T = TypeVar("T")
 
 
 class Backend:
+    """What the library asks of a backend. The defaults suit one that runs operations at once."""
+
     #: Keras's operations, or those of the same names.
     ops: Any = getattr(keras, "ops", None)
     # JAX has no 64-bit types by default.
@@ -26,11 +33,12 @@ class Backend:
 
     # Variables and optimizers.
 
-    def variable(self, weight: Any) -> Variable:
+    def variable(self, weight: Variable) -> Variable:
+        """Returns the variable that holds a Keras weight's value, which may be itself."""
         return weight
 
-    def key(self, weight: Any) -> str:
-        """One key for a variable and for each replica's copy of it."""
+    def key(self, weight: Variable) -> str:
+        """Returns a key that a variable shares only with its copies on other replicas."""
         return str(id(weight))
 
     def read(self, variable: Variable) -> Array:
@@ -42,7 +50,7 @@ class Backend:
     def hidden_variable(
         self, layer: keras.layers.Layer, name: str, shape: Sequence[int], dtype: str, value: float
     ) -> Variable:
-        """One that each replica changes by itself, and that no list of weights or file holds."""
+        """Makes a variable that each replica changes by itself, and that no file holds."""
         initializer = keras.initializers.Constant(value)
         return keras.Variable(initializer, shape, dtype, trainable=False, autocast=False, name=name)
 
@@ -51,31 +59,31 @@ class Backend:
         return True
 
     def implementation_of(self, optimizer_class: type) -> type:
-        """The class of the objects that it makes."""
+        """Returns the class of the objects that calling `optimizer_class` makes."""
         return optimizer_class
 
     # Arrays. A gradient may be sparse.
 
-    def size(self, values: Array) -> Array:
+    def size(self, values: Array) -> Array | float:
         return float(math.prod(values.shape))
 
-    def scalar(self, number: Array) -> Array:
+    def scalar(self, number: Array | int) -> Array:
         return self.ops.cast(number, "float32")
 
-    def length(self, value: Any) -> Array | None:
-        """That of its first axis, if it is an array and has one."""
+    def length(self, value: Array) -> Array | int | None:
+        """Returns the length of the first axis, or None for what is no array or has none."""
         return value.shape[0] if getattr(value, "ndim", 0) else None
 
     def widened(self, gradient: Array, keep_sparse: bool = False) -> Array:
-        """In at least float32."""
+        """Returns the values in at least float32, and dense unless `keep_sparse`."""
         is_wide = keras.backend.standardize_dtype(gradient.dtype) in ("float32", "float64")
         return self.ops.convert_to_tensor(gradient, None if is_wide else "float32", sparse=False)
 
-    def scaled(self, gradient: Array, factor: Array) -> Array:
+    def scaled(self, gradient: Array, factor: Array | float) -> Array:
         return gradient * factor
 
     def weighted(self, gradient: Array, weight: Array) -> Array:
-        """Zeros for a weight of 0, even from the NaN that an empty micro-batch may give."""
+        """Multiplies by the weight. At 0 it gives zeros, even from an empty batch's NaN."""
         return self.ops.where(weight == 0, 0.0, gradient * weight)
 
     def all_finite(self, values: Sequence[Array]) -> Array:
@@ -85,7 +93,7 @@ class Backend:
     def fused_batch_norm(
         self, layer: keras.layers.Layer, inputs: Array, gamma: Array, beta: Array
     ) -> tuple[Array, Array, Array, Array] | None:
-        """The outputs, mean, biased variance and count, if a kernel is faster than Keras's code."""
+        """Returns the outputs, mean, biased variance and count, if a faster kernel applies."""
         return None
 
     # Running a step.
@@ -94,13 +102,14 @@ class Backend:
         """Whether it has a value now, as opposed to when a traced step runs."""
         return True
 
-    def static(self, scalar: Array) -> Array:
-        """As a Python number, where that is cheaper to compute with."""
+    def static(self, scalar: Array) -> Array | float:
+        """Returns the scalar as a Python number, where that is cheaper to compute with."""
         return scalar
 
     def run_if(
         self, condition: Array, action: Callable[[], None], written: Sequence[Variable]
     ) -> None:
+        """Runs `action`, which changes only the `written` variables, if the condition holds."""
         if condition:
             action()
 
@@ -114,18 +123,18 @@ class Backend:
         return function
 
     def current_trace(self) -> object:
-        """The graph being traced. All code outside graphs counts as one."""
+        """Returns the graph being traced. All code outside graphs counts as one."""
         return self
 
     def outside_trace(self) -> ContextManager[object]:
         return contextlib.nullcontext()
 
     def running_eagerly(self) -> ContextManager[object]:
-        """For forward passes whose layers all have to be seen, and that need no gradient."""
+        """Returns a context for forward passes that are not traced, and need no gradient."""
         return contextlib.nullcontext()
 
     def fitting(self, model: keras.Model) -> ContextManager[object]:
-        """Around a prepared model's `fit`."""
+        """Returns the context in which a prepared model's `fit` runs."""
         return contextlib.nullcontext()
 
     def is_differentiating(self) -> bool:
@@ -167,7 +176,7 @@ class Backend:
         return values
 
     def scope_of(self, variable: Variable) -> ContextManager[object]:
-        """That of the strategy which made it, as within `once_for_all_replicas`."""
+        """Returns the scope of the strategy that made the variable."""
         return contextlib.nullcontext()
 
     def replicas_per_call(self, batch: BatchConfig) -> int:
@@ -175,13 +184,13 @@ class Backend:
         return 1
 
     def map_over_replicas(self, function: Callable[..., T], replicas: int, *arrays: Array) -> T:
-        """Calls it on each replica's share of the arrays. The results get an axis of replicas."""
+        """Calls `function` on each replica's share of the arrays, and stacks the results."""
         raise NotImplementedError
 
-    def once_for_all_replicas(self, action: Callable[..., None], *values: Any) -> Any:
-        """Calls `action` with values that are the same on every replica."""
-        action(*values)
+    def once_for_all_replicas(self, action: Callable[..., object], *values: object) -> object:
+        """Calls `action` once, with values that are the same on every replica."""
+        return action(*values)
 
     def on_each_replica(self, action: Callable[[], None]) -> None:
-        """From within `once_for_all_replicas`."""
+        """Runs `action` on each replica, from within `once_for_all_replicas`."""
         action()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from typing import Any, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import jax
 from keras.src.backend.common.stateless_scope import get_stateless_scope
@@ -30,11 +30,11 @@ class Jax(Backend):
         scope = get_stateless_scope()
         return scope is None or scope.get_current_value(variable) is not None
 
-    def scalar(self, number: Array) -> Array:
+    def scalar(self, number: Array | int) -> Array:
         with jax.ensure_compile_time_eval():
             return jax.numpy.float32(number)
 
-    def length(self, value: Any) -> int | None:
+    def length(self, value: Array) -> int | None:
         length = super().length(value)
         return length if isinstance(length, int) else None  # In an export, it is symbolic.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import traceback
 import types
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -44,10 +44,10 @@ class TensorFlow(Backend):
     has_strategy = staticmethod(tf.distribute.has_strategy)
     is_exporting = staticmethod(save_context.in_save_context)
 
-    def variable(self, weight: Any) -> tf.Variable:
+    def variable(self, weight: Variable) -> tf.Variable:
         return weight.value if KERAS_3 and isinstance(weight, keras.Variable) else weight
 
-    def key(self, weight: Any) -> str:
+    def key(self, weight: Variable) -> str:
         variable = self.variable(weight)
         holder = getattr(variable, "handle", None) if not hasattr(variable, "values") else None
         for source in (variable, holder):
@@ -71,7 +71,7 @@ class TensorFlow(Backend):
     def size(self, values: Array) -> Array:
         return tf.size(values, tf.int64)
 
-    def length(self, value: Any) -> Array | None:
+    def length(self, value: Array) -> Array | None:
         if isinstance(value, tf.RaggedTensor):
             return value.nrows()
         is_array = tf.is_tensor(value) or hasattr(value, "ndim")
@@ -83,7 +83,7 @@ class TensorFlow(Backend):
         gradient = tf.convert_to_tensor(gradient)
         return gradient if gradient.dtype == tf.float64 else tf.cast(gradient, tf.float32)
 
-    def scaled(self, gradient: Array, factor: Array) -> Array:
+    def scaled(self, gradient: Array, factor: Array | float) -> Array:
         if isinstance(gradient, tf.IndexedSlices):
             return _with_values(gradient, self.scaled(gradient.values, factor))
         return gradient * tf.cast(factor, gradient.dtype)
@@ -143,7 +143,7 @@ class TensorFlow(Backend):
             )
 
     def sum_over_replicas(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
-        """An all-reduce, from a replica's context."""
+        """Returns each value's sum over the replicas. It needs a replica's context."""
         replica = _replica()
         strategy = replica.strategy
         if not isinstance(strategy, tf.distribute.MirroredStrategy) or not all(
@@ -153,7 +153,7 @@ class TensorFlow(Backend):
 
         # CPUs share memory, so they need no collectives, whose keys clash in TensorFlow 2.22 as
         # soon as a process makes a second MirroredStrategy.
-        def add(strategy: tf.distribute.Strategy, *spread: Any) -> list[tf.Tensor]:
+        def add(strategy: tf.distribute.Strategy, *spread: object) -> list[tf.Tensor]:
             copies = map(strategy.experimental_local_results, spread)
             return [tf.add_n(list(x) * (strategy.num_replicas_in_sync // len(x))) for x in copies]
 
@@ -163,9 +163,9 @@ class TensorFlow(Backend):
         strategy = getattr(variable, "distribute_strategy", None)
         return strategy.scope() if strategy else contextlib.nullcontext()
 
-    def once_for_all_replicas(self, action: Callable[..., None], *values: Any) -> tf.Operation:
-        def merged(strategy: tf.distribute.Strategy, *spread: Any) -> tf.Operation:
-            def first_copy(x: Any) -> Any:
+    def once_for_all_replicas(self, action: Callable[..., object], *values: object) -> tf.Operation:
+        def merged(strategy: tf.distribute.Strategy, *spread: object) -> tf.Operation:
+            def first_copy(x: object) -> tf.Tensor | float:
                 return x if isinstance(x, float) else strategy.experimental_local_results(x)[0]
 
             action(*tf.nest.map_structure(first_copy, spread))

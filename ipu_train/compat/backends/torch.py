@@ -28,6 +28,8 @@ def _cast(value: Array, dtype: str | torch.dtype) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=None)
 def _watch_optimizers() -> None:
+    """Makes every optimizer of `torch.optim` refuse the weights of a deferred batch norm."""
+
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if any(hasattr(x, _DEFERRED) for group in optimizer.param_groups for x in group["params"]):
             raise ValueError(

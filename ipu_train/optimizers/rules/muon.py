@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import ClassVar
 
-import tensorflow as tf
-
-from ipu_train.compat import keras
-from ipu_train.optimizers.rules.base import Parameter, Slots, UpdateRule
+from ipu_train.config.values import boolean, integer, number
+from ipu_train.lazy import tf
+from ipu_train.optimizers.rules.base import DECAY, Change, Parameter, UpdateRule
 
 # The odd polynomial that Muon's authors tuned to bring small singular values near 1 quickly.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _LEAST_NORM = 1e-12
 
 
-@keras.utils.register_keras_serializable("ipu_train")
+@dataclass(frozen=True)
 class Muon(UpdateRule):
     """`v = momentum * v + g`, and the direction is `v`, or with Nesterov `g + momentum * v`.
 
@@ -24,31 +24,38 @@ class Muon(UpdateRule):
     `sgd_rate_ratio` times the learning rate.
     """
 
-    defaults: ClassVar = {
-        "momentum": 0.95,
-        "nesterov": True,
-        "steps": 5,
-        "renormalize": False,
-        "sgd_momentum": 0.9,
-        "sgd_rate_ratio": 1.0,
+    momentum: float = 0.95
+    nesterov: bool = True
+    steps: int = 5
+    renormalize: bool = False
+    sgd_momentum: float = 0.9
+    sgd_rate_ratio: float = 1.0
+
+    parsers: ClassVar = {
+        "momentum": DECAY,
+        "nesterov": boolean,
+        "steps": integer(1, 100),
+        "renormalize": boolean,
+        "sgd_momentum": DECAY,
+        "sgd_rate_ratio": number(),
     }
     slot_names = ("velocity",)
     needs_roles = True
 
-    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
-        settings, weight = self._settings, parameter.weight
-        momentum = settings["momentum" if parameter.is_hidden_kernel else "sgd_momentum"]
+    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> Change:
+        weight = parameter.weight
+        momentum = self.momentum if parameter.is_hidden_kernel else self.sgd_momentum
         # Differences, since TensorFlow would merge sums and add their terms in any order.
         velocity = parameter.gradient - -momentum * parameter.slots[0]
-        direction = parameter.gradient - -momentum * velocity if settings["nesterov"] else velocity
+        direction = parameter.gradient - -momentum * velocity if self.nesterov else velocity
         if not parameter.is_hidden_kernel:
-            return -learning_rate * settings["sgd_rate_ratio"] * direction, [velocity]
+            return -learning_rate * self.sgd_rate_ratio * direction, [velocity]
         outputs = weight.shape[-1]
-        matrix = orthogonalized(tf.reshape(direction, [-1, outputs]), settings["steps"])
+        matrix = orthogonalized(tf.reshape(direction, [-1, outputs]), self.steps)
         # Each output's weights move as far, whichever side of the matrix is the longer.
         length = learning_rate * max(1, outputs / matrix.shape[0]) ** 0.5
         descent = length * tf.reshape(matrix, weight.shape)
-        if not settings["renormalize"]:
+        if not self.renormalize:
             return -descent, [velocity]
         return (outputs**0.5 / _norm(weight) - 1) * weight - descent, [velocity]
 

@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Mapping
 
-import tensorflow as tf
+from ipu_train.config.values import number
+from ipu_train.errors import UserError
+from ipu_train.lazy import tf
+from ipu_train.optimizers.rules.base import DECAY, Change, Parameter, UpdateRule
 
-from ipu_train.compat import keras
-from ipu_train.optimizers.rules.base import Parameter, Slots, UpdateRule
 
-
-@keras.utils.register_keras_serializable("ipu_train")
+@dataclass(frozen=True)
 class RMSprop(UpdateRule):
     """`v = momentum * v - learning_rate * g / sqrt(mean_square + epsilon)`, then `w += v`."""
 
-    defaults: ClassVar = {"rho": 0.9, "momentum": 0.0, "epsilon": 1e-7}
+    rho: float = 0.9
+    momentum: float = 0.0
+    epsilon: float = 1e-7
+
+    parsers: ClassVar = {
+        "momentum": DECAY,
+        "epsilon": number(),
+        "rho": DECAY,
+        "base_decay_exponent": number(-126, 0),
+    }
     slot_names = ("velocity", "mean_square")
 
     @classmethod
-    def arguments_from(cls, parameters: Mapping[str, Any], global_batch: int) -> dict[str, Any]:
-        arguments = dict(parameters)
-        if "base_decay_exponent" in arguments:
-            arguments["rho"] = 1 - 2 ** arguments.pop("base_decay_exponent") * global_batch
-        return arguments
+    def from_recipe(cls, parameters: Mapping[str, float], global_batch_size: int) -> RMSprop:
+        given = dict(parameters)
+        if "base_decay_exponent" in given:
+            if "rho" in given:
+                raise UserError("optimizer-params: give rho or base_decay_exponent, not both.")
+            given["rho"] = 1 - 2 ** given.pop("base_decay_exponent") * global_batch_size
+            if given["rho"] < 0:
+                raise UserError(
+                    "optimizer-params: rho = 1 - 2^base_decay_exponent x global batch is negative. "
+                    "Lower base_decay_exponent."
+                )
+        return cls(**given)
 
-    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> tuple[tf.Tensor, Slots]:
-        rho, momentum, epsilon = (self._settings[x] for x in ("rho", "momentum", "epsilon"))
+    def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> Change:
         gradient, slots = parameter.gradient, parameter.slots
-        mean_square = rho * slots[1] + (1 - rho) * tf.square(gradient)
-        descent = -learning_rate * tf.math.divide_no_nan(gradient, tf.sqrt(mean_square + epsilon))
-        velocity = momentum * slots[0] + descent
+        mean_square = self.rho * slots[1] + (1 - self.rho) * tf.square(gradient)
+        direction = tf.math.divide_no_nan(gradient, tf.sqrt(mean_square + self.epsilon))
+        velocity = self.momentum * slots[0] + -learning_rate * direction
         return velocity, [velocity, mean_square]
