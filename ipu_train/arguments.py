@@ -7,16 +7,16 @@ import numbers
 
 
 def number(name: str, value: object, least: float = 0, most: float = math.inf) -> float:
-    if not (_is_finite(value) and least <= float(value) <= most):  # type: ignore[arg-type]
+    if not least <= _finite_or_nan(value) <= most:
         span = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
         raise ValueError(f"{name} must be a number {span}, not {value!r}.")
-    return float(value)  # type: ignore[arg-type]
+    return _finite_or_nan(value)
 
 
 def positive(name: str, value: object) -> float:
-    if not (_is_finite(value) and float(value) > 0):  # type: ignore[arg-type]
+    if not _finite_or_nan(value) > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
-    return float(value)  # type: ignore[arg-type]
+    return _finite_or_nan(value)
 
 
 def count(name: str, value: object) -> int:
@@ -25,5 +25,5 @@ def count(name: str, value: object) -> int:
     return int(value)
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+def _finite_or_nan(value: object) -> float:
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else math.nan

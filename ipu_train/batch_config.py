@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from dataclasses import dataclass
+
+from ipu_train import arguments
 
 
 @dataclass(frozen=True, init=False)
@@ -44,13 +45,13 @@ class BatchConfig:
                 "Give exactly one of gradient_accumulation_count and global_batch_size; "
                 "the other follows from it."
             )
-        micro_batch_size = _positive("micro_batch_size", micro_batch_size)
-        num_replicas = _positive("num_replicas", num_replicas)
+        micro_batch_size = arguments.count("micro_batch_size", micro_batch_size)
+        num_replicas = arguments.count("num_replicas", num_replicas)
         per_step = micro_batch_size * num_replicas
         if global_batch_size is None:
-            count = _positive("gradient_accumulation_count", gradient_accumulation_count)
+            count = arguments.count("gradient_accumulation_count", gradient_accumulation_count)
         else:
-            asked = _positive("global_batch_size", global_batch_size)
+            asked = arguments.count("global_batch_size", global_batch_size)
             count = max(1, (2 * asked + per_step) // (2 * per_step))
             if count * per_step != asked:
                 warnings.warn(
@@ -122,15 +123,9 @@ class BatchConfig:
         return size - num_discarded_samples if num_discarded_samples else 0
 
     def _instance_batch_size(self, num_instances: int) -> int:
-        if _positive("num_instances", num_instances) > self.global_batch_size:
+        if arguments.count("num_instances", num_instances) > self.global_batch_size:
             raise ValueError(
                 f"num_instances is {num_instances}, but the global batch holds only "
                 f"{self.global_batch_size} examples."
             )
         return self.global_batch_size // num_instances
-
-
-def _positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)

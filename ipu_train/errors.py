@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import re
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 # Below this similarity, difflib's matches are mostly coincidence.
 _ALIKE = 0.8
@@ -43,6 +43,12 @@ def reading_files() -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from None
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """Joins the first `most` names for a message, and counts the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ A file that declares options is read by `--help` and `--dry-run`, which must not
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __all__ = ["keras", "np", "tf"]
 
@@ -15,7 +15,7 @@ class _Module:
     def __init__(self, name: str, attribute: str | None = None) -> None:
         self._name, self._attribute = name, attribute
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # Tools probe every global for such names.
             raise AttributeError(name)
         module = importlib.import_module(self._name)

@@ -12,6 +12,8 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 # Where Keras 3 and Keras 2.6 look up the name of a registered class.
@@ -28,7 +30,7 @@ def register_on_demand() -> None:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name not in _REGISTRIES:
             return None
         sys.meta_path.remove(self)
@@ -36,7 +38,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         if spec is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_extend(module: Any) -> None:
+            def execute_and_extend(module: ModuleType) -> None:
                 execute(module)
                 _extend(module)
 
@@ -49,12 +51,12 @@ def _extend(registry: Any) -> None:
 
     # Cached, as Keras 2.6 forgets what is registered while it loads a file.
     @functools.lru_cache(maxsize=None)
-    def ours() -> dict[str, Any]:
+    def ours() -> dict[str, object]:
         importlib.import_module("ipu_train._library")
         return dict(registry.get_custom_objects())
 
     @functools.wraps(look_up)
-    def get_registered_object(name: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_registered_object(name: object, *args: object, **kwargs: object) -> object:
         found = look_up(name, *args, **kwargs)
         if found is None and isinstance(name, str) and name.startswith(_OUR_PREFIXES):
             return ours().get(name)

@@ -6,7 +6,7 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterable, NoReturn, Sequence
+from typing import Any, NoReturn, Sequence
 
 from ipu_train.config.option import ABBREVIATIONS, Option, canonical_name
 from ipu_train.config.recipes import Given, Overrides
@@ -22,11 +22,11 @@ _MODEL_NAME_AGAIN = "FILE.py:FUNCTION again, for a model of your own that Keras 
 class FlagParser(argparse.ArgumentParser):
     """Takes `_` for `-`, suggests the flag that was meant, and raises instead of exiting."""
 
-    def __init__(self, command: str, **kwargs: Any) -> None:
+    def __init__(self, command: str, usage: str, description: str, epilog: str) -> None:
         self._command = command
         self._flags: list[str] = []
-        prog = f"ipu-train {command}"
-        super().__init__(prog, allow_abbrev=False, formatter_class=_FORMATTER, **kwargs)
+        texts = f"ipu-train {command}", usage, description, epilog
+        super().__init__(*texts, allow_abbrev=False, formatter_class=_FORMATTER)
 
     @classmethod
     def for_stored_run(
@@ -43,12 +43,16 @@ class FlagParser(argparse.ArgumentParser):
         )
         return parser
 
-    def add_argument(self, *names: Any, **kwargs: Any) -> argparse.Action:
+    def add_argument(self, *names: str, **kwargs: Any) -> argparse.Action:
         self._flags += [name for name in names if name.startswith("--")]
         return super().add_argument(*names, **kwargs)
 
     def add_option(
-        self, name: str, help: str, metavar: str | None = None, group: Any = None
+        self,
+        name: str,
+        help: str,
+        metavar: str | None = None,
+        group: argparse._ArgumentGroup | None = None,
     ) -> None:
         self._flags.append(f"--{name}")
         arity = _arity(OPTIONS[name])
@@ -58,10 +62,10 @@ class FlagParser(argparse.ArgumentParser):
             f"--{name}", dest=name, default=argparse.SUPPRESS, help=text, **arity
         )
 
-    def add_all_options(self, names: Iterable[str] = OPTIONS) -> None:
+    def add_all_options(self) -> None:
         """In their groups, each with its whole description."""
-        groups: dict[str, Any] = {}
-        for option in map(OPTIONS.__getitem__, names):
+        groups: dict[str, argparse._ArgumentGroup] = {}
+        for option in OPTIONS.values():
             if option.group not in groups:
                 groups[option.group] = self.add_argument_group(option.group)
             self.add_option(option.name, describe(option), group=groups[option.group])

@@ -40,6 +40,6 @@ def main(argv: Sequence[str]) -> None:
 
 def _count(text: str) -> int:
     try:
-        return int(integer()(text))
+        return integer()(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

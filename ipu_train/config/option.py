@@ -63,7 +63,7 @@ def parts(*classes: type) -> Any:
     )
 
 
-def classes_in(cls: Any) -> Iterator[Any]:
+def classes_in(cls: type) -> Iterator[type]:
     """The dataclass, and those of all its parts."""
     yield cls
     for field in dataclasses.fields(cls):
@@ -71,7 +71,7 @@ def classes_in(cls: Any) -> Iterator[Any]:
             yield from classes_in(inner)
 
 
-def options_of(cls: Any, group: str = "") -> dict[str, Option]:
+def options_of(cls: type, group: str = "") -> dict[str, Option]:
     """Every option by its flag's name. A class's `title` starts a group of the help."""
     group, options = getattr(cls, "title", group), {}
     for field in dataclasses.fields(cls):
@@ -83,9 +83,9 @@ def options_of(cls: Any, group: str = "") -> dict[str, Option]:
     return options
 
 
-def instance_of(cls: type[T], values: Mapping[str, Any]) -> T:
+def instance_of(cls: type[T], values: Mapping[str, object]) -> T:
     """The dataclass with these values by flag name, checked from its parts upwards."""
-    arguments = {}
+    arguments: dict[str, object] = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         inner = tuple(instance_of(x, values) for x in field.metadata.get("parts", ()))
         if "parts" in field.metadata:
@@ -111,9 +111,9 @@ def values_of(settings: Any) -> dict[str, Any]:
     return values
 
 
-def filled(settings: T, values: Mapping[str, Any]) -> T:
+def filled(settings: T, values: Mapping[str, object]) -> T:
     """A copy in which each option that is None has its entry of `values`, by flag name."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
     for field in dataclasses.fields(settings):  # type: ignore[arg-type]
         value = getattr(settings, field.name)
         if "single" in field.metadata:
@@ -130,11 +130,11 @@ def canonical_name(spelling: str) -> str:
     return ABBREVIATIONS.get(name, name)
 
 
-def _flag(field: dataclasses.Field[Any]) -> str:
+def _flag(field: dataclasses.Field[object]) -> str:
     return field.name.replace("_", "-")
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, str):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Dict, Mapping
+from typing import Dict, Mapping
 
 import yaml
 
@@ -45,7 +45,7 @@ def from_python(options: Mapping[str, object], where: str) -> Overrides:
     return overrides
 
 
-def _as_text(value: object) -> Any:
+def _as_text(value: object) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
     if isinstance(value, Mapping):
         return {str(key): _as_text(item) for key, item in value.items()}

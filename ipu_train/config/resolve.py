@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any, Mapping, Sequence, TypeVar
+from typing import Mapping, Sequence, TypeVar
 
 from ipu_train.config.option import Option, classes_in, instance_of, options_of
 from ipu_train.config.recipes import Given, Overrides
@@ -25,7 +25,7 @@ def resolve(cls: type[T], overrides: Sequence[Overrides]) -> T:
     return instance_of(cls, values)
 
 
-def _parse(options: Mapping[str, Option], name: str, given: Given) -> Any:
+def _parse(options: Mapping[str, Option], name: str, given: Given) -> object:
     if name not in options:
         hint = suggestion(name, options) or " --help-all lists the options."
         if isinstance(given.raw, dict) and set(given.raw) & set(options):

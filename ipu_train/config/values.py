@@ -6,14 +6,15 @@ decides what `16.16`, `ON` or `1e-4` means. A parser raises `ValueError` with wh
 
 from __future__ import annotations
 
+import contextlib
 import math
-from decimal import Decimal, InvalidOperation
-from typing import Any, Callable, Collection, Mapping
+from decimal import Decimal
+from typing import Callable, Collection, Mapping
 
 from ipu_train.config.yaml_text import parse_inline
 from ipu_train.errors import UserError, suggestion
 
-Parser = Callable[[Any], Any]
+Parser = Callable[[object], object]
 
 _TRUE = ("true", "t", "yes", "y", "on", "1")
 _FALSE = ("false", "f", "no", "n", "off", "0")
@@ -32,27 +33,19 @@ def boolean(raw: object) -> bool:
     return word in _TRUE
 
 
-def _decimal(raw: object, expected: str) -> Decimal:
-    try:
+def _decimal(raw: object, expected: str, accepts: Callable[[Decimal], bool]) -> Decimal:
+    """Reads a finite number or fraction that `accepts` allows, or says what is `expected`."""
+    with contextlib.suppress(ArithmeticError, ValueError):
         numerator, slash, denominator = text(raw).partition("/")
         value = Decimal(numerator) / Decimal(denominator) if slash else Decimal(numerator)
-        if math.isfinite(value):
+        if math.isfinite(value) and accepts(value):
             return value
-    except (ArithmeticError, InvalidOperation, ValueError):
-        pass
     raise ValueError(f"expected {expected}")
 
 
-def integer(least: int = 1, most: int = 2**31 - 1) -> Parser:
+def integer(least: int = 1, most: int = 2**31 - 1) -> Callable[[object], int]:
     expected = f"a whole number from {least} to {most}"
-
-    def parse(raw: object) -> int:
-        value = _decimal(raw, expected)
-        if not least <= value <= most or value != value.to_integral_value():
-            raise ValueError(f"expected {expected}")
-        return int(value)
-
-    return parse
+    return lambda raw: int(_decimal(raw, expected, lambda x: least <= x <= most and x == int(x)))
 
 
 def number(least: float = 0, most: float = math.inf, below: float = math.inf) -> Parser:
@@ -64,17 +57,14 @@ def number(least: float = 0, most: float = math.inf, below: float = math.inf) ->
     else:
         expected = f"a number of at least {least:g}"
 
-    def parse(raw: object) -> float:
-        value = float(_decimal(raw, expected))
-        if not least <= value <= most or value >= below:
-            raise ValueError(f"expected {expected}")
-        return value
+    def accepts(value: Decimal) -> bool:
+        return least <= float(value) <= most and float(value) < below
 
-    return parse
+    return lambda raw: float(_decimal(raw, expected, accepts))
 
 
 def or_auto(parse: Parser) -> Parser:
-    def parse_or_auto(raw: object) -> Any:
+    def parse_or_auto(raw: object) -> object:
         try:
             return "auto" if str(raw).strip().lower() == "auto" else parse(raw)
         except ValueError as error:
@@ -84,10 +74,7 @@ def or_auto(parse: Parser) -> Parser:
 
 
 def positive(raw: object) -> float:
-    value = float(_decimal(raw, "a number above 0"))
-    if value <= 0:
-        raise ValueError("expected a number above 0")
-    return value
+    return float(_decimal(raw, "a number above 0", lambda x: float(x) > 0))
 
 
 class Choice:
@@ -111,7 +98,7 @@ class ListOf:
     def __init__(self, item: Parser) -> None:
         self._item = item
 
-    def __call__(self, raw: object) -> tuple[Any, ...]:
+    def __call__(self, raw: object) -> tuple[object, ...]:
         if isinstance(raw, str):
             bracketed = raw.lstrip().startswith("[")
             raw = parse_inline(raw) if bracketed else raw.replace(",", " ").split()
@@ -123,7 +110,7 @@ class ListOf:
 def mapping(**fields: Parser) -> Parser:
     """A mapping with some of these keys, given in the recipe or as inline YAML or JSON."""
 
-    def parse(raw: object) -> dict[str, Any]:
+    def parse(raw: object) -> dict[str, object]:
         if isinstance(raw, str):
             raw = parse_inline(raw)
         if not isinstance(raw, dict):
@@ -145,7 +132,7 @@ def mapping(**fields: Parser) -> Parser:
     return parse
 
 
-def check_keys(option: str, given: Mapping[str, Any], choice: str, taken: Collection[str]) -> None:
+def check_keys(option: str, given: Collection[str], choice: str, taken: Collection[str]) -> None:
     """For a mapping whose keys depend on another option's `choice`."""
     for key in given:
         if key not in taken:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 import yaml
 
@@ -90,7 +90,7 @@ class Document:
         layers = self.entries(node, depth=depth)
         return {name: entry for layer in layers for name, entry in layer.items()}
 
-    def plain(self, node: yaml.Node, depth: int = 0) -> Any:
+    def plain(self, node: yaml.Node, depth: int = 0) -> object:
         """Text, None, and lists and mappings of them."""
         self._count(node, depth)
         if isinstance(node, yaml.ScalarNode):
@@ -104,8 +104,10 @@ class Document:
         # Composing recurses, so this has to come first.
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_DEPTH:
                 raise UserError(f"{self._name} is nested more than {MAX_DEPTH} levels deep.")
 
@@ -120,7 +122,7 @@ class Document:
         return f"{self._name}, line {node.start_mark.line + 1}"
 
 
-def parse_inline(text: str) -> Any:
+def parse_inline(text: str) -> object:
     document = Document(text, "the value")
     return None if document.root is None else document.plain(document.root)
 

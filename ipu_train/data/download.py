@@ -38,11 +38,10 @@ def download(md5_by_url: Mapping[str, str], folder: Path, members: Collection[st
 def _fetch(url: str, md5: str, folder: Path) -> Path:
     path, digest = folder / url.rpartition("/")[2], hashlib.md5()
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, path.open(
-            "wb"
-        ) as file:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply:
             total = int(reply.headers.get("Content-Length", 0)) or None
-            with tqdm(desc=path.name, total=total, unit="B", unit_scale=True, disable=None) as bar:
+            bar = tqdm(desc=path.name, total=total, unit="B", unit_scale=True, disable=None)
+            with bar, path.open("wb") as file:
                 while chunk := reply.read(_CHUNK_BYTES):
                     digest.update(chunk)
                     bar.update(file.write(chunk))

@@ -10,6 +10,7 @@ import numpy as np
 from ipu_train.data.inventory.holdout import contents_of
 from ipu_train.data.inventory.names import TEST, VALIDATION
 from ipu_train.data.splits import ImageData, Split
+from ipu_train.errors import listed
 from ipu_train.runs.data_record import UNREAD_LABEL
 
 _MOST_CLASSES_LOGGED = 30
@@ -17,13 +18,11 @@ _MOST_REASONS = 20
 
 
 def overview(data: ImageData) -> list[str]:
-    classes = list(data.classes)
-    rest = len(classes) - _MOST_CLASSES_LOGGED
-    shown = ", ".join(classes[:_MOST_CLASSES_LOGGED]) + (f" and {rest:,} more" if rest > 0 else "")
-    lines = [f"{len(classes):,} classes: {shown}."]
+    classes = data.classes
+    lines = [f"{len(classes):,} classes: {listed(classes, _MOST_CLASSES_LOGGED)}."]
     # A model that is only scored may be given any split, or another folder.
     titles = "Training", "Validation" if data.train.size else "Scored"
-    for title, split, source in zip(titles, _splits(data), data.sources):
+    for title, split, source in zip(titles, (data.train, data.validation), data.sources):
         if source:
             lines.append(
                 f"{title}: {split.size:,} images{_per_class(split, classes)} from {source}."
@@ -34,20 +33,18 @@ def overview(data: ImageData) -> list[str]:
             f"Test: {len(inventory.rows_in(TEST)):,} images from {inventory.sources[TEST]}."
         )
     lines += inventory.notes if inventory and data.train.size else ()
-    return lines + left_aside_lines(data.left_aside) + _about_range(data)
+    lines += left_aside_lines(data.left_aside)
+    if data.validation.pixel_range:
+        low, high = data.validation.pixel_range
+        lines.append(f"Images of more than 8 bits run from black at {low:g} to white at {high:g}.")
+    return lines
 
 
 def left_aside_lines(counts: Mapping[str, int]) -> list[str]:
     reasons = +collections.Counter(counts)
-    listed = reasons.most_common(_MOST_REASONS)
-    listed.append(("for other reasons", sum(reasons.values()) - sum(x for _, x in listed)))
-    return [f"Left aside: {count:,} file(s) {reason}." for reason, count in listed if count]
-
-
-def _about_range(data: ImageData) -> list[str]:
-    bounds = data.validation.pixel_range
-    line = "Images of more than 8 bits run from black at {:g} to white at {:g}."
-    return [line.format(*bounds)] if bounds else []
+    shown = reasons.most_common(_MOST_REASONS)
+    shown.append(("for other reasons", sum(reasons.values()) - sum(x for _, x in shown)))
+    return [f"Left aside: {count:,} file(s) {reason}." for reason, count in shown if count]
 
 
 def overlap_warning(data: ImageData, trained: np.ndarray) -> tuple[int, str | None]:
@@ -68,10 +65,6 @@ def conflict_warning(data: ImageData) -> str | None:
     names = {label: name for name, label in groups[0]}
     example = " and ".join(list(names.values())[:2])
     return f"{len(groups):,} image(s) have copies in different classes, such as {example}."
-
-
-def _splits(data: ImageData) -> tuple[Split, Split]:
-    return data.train, data.validation
 
 
 def class_counts(split: Split, classes: Sequence[str]) -> np.ndarray:

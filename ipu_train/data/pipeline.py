@@ -76,7 +76,7 @@ class TrainingStream:
                     own = tf.random.stateless_uniform([self.split.size, stream.width], seed)
                     return (tf.gather(own, indices) + tf.cast(epoch % 2, tf.float32) / 2) % 1
                 seed = self._seed(2 * epoch + 1, stream.number)
-                shape = [length + lacks_partner, stream.width]
+                shape = [length + 1 if lacks_partner else length, stream.width]
                 return tf.gather(tf.random.stateless_uniform(shape, seed), positions)
 
             drawn = tuple(draws(transform.stream) for transform in self.transforms)

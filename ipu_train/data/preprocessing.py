@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ipu_train.lazy import tf
 
@@ -63,6 +62,6 @@ def whole_pixels(length: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.cast(tf.round(length), tf.int32), 1)
 
 
-def _resize(pictures: tf.Tensor, size: Any) -> tf.Tensor:
+def _resize(pictures: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor:
     resized = tf.round(tf.image.resize(pictures, size, antialias=True))
     return tf.cast(tf.clip_by_value(resized, 0, 255), pictures.dtype)

@@ -14,12 +14,10 @@ from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
-from ipu_train.model.families import BUILT_IN, spec_of
+from ipu_train.model.families import BUILT_IN, published, spec_of
 from ipu_train.model.layers.factory import LayerFactory
-from ipu_train.model.spec import ModelSpec, Tensor
+from ipu_train.model.spec import ModelSpec, NormLayer, Tensor
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 _LEAST_DECODED_SIZE = 1024
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
@@ -31,9 +29,9 @@ def build_model(
     input_shape: Sequence[int],
     num_classes: int,
     *,
-    norm_layer: Mapping[str, Any] | None = None,
+    norm_layer: NormLayer | None = None,
     seed: int | None = None,
-    **parameters: Any,
+    **parameters: object,
 ) -> keras.Model:
     """A built-in network, from normalized images to logits, in Keras's global dtype policy.
 
@@ -86,11 +84,11 @@ class Architecture:
     name: str
     input_shape: Sequence[int]
     classes: Sequence[str]
-    norm_layer: Mapping[str, Any]
+    norm_layer: NormLayer
     pixel_norm: str
     symmetric_padding: bool = False
     centre_share: float | None = None
-    parameters: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, object] = field(default_factory=dict)
     strided_groups: bool = False
     first_block_projects: bool = False
     undoes_sigmoid: bool = False
@@ -136,7 +134,7 @@ class Architecture:
         return Decoding(size, channels, self.pixel_range, self.decodes_directly)
 
     @property
-    def conventions(self) -> dict[str, Any]:
+    def conventions(self) -> dict[str, object]:
         """The fields that trained weights take with them into another run."""
         return {"pixel_norm": self.pixel_norm, **self._layer_conventions()}
 
@@ -171,9 +169,7 @@ class Architecture:
         if self.pixel_norm == "unit":
             return rescaling(1 / 255)(images)
         if self.pixel_norm == "imagenet":
-            scale = [1 / (255 * std) for std in _IMAGENET_STD]
-            offset = [-mean / std for mean, std in zip(_IMAGENET_MEAN, _IMAGENET_STD)]
-            return rescaling(scale, offset)(images)
+            return published.normalized(images, published.IMAGENET_MEAN, published.IMAGENET_STD)
         height, width, channels = self.input_shape
         standardize = keras.layers.LayerNormalization(
             [1, 2, 3],

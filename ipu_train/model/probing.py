@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
-from typing import Any, Callable, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import all_layers, keras, override, sublayers
+from ipu_train.compat import all_layers, keras, sublayers
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families.users_code import explaining_errors
@@ -65,15 +64,8 @@ def _first_to_read_values(
     model: keras.Model, images: np.ndarray
 ) -> tuple[keras.layers.Layer | None, np.ndarray | None]:
     """The first layer to run that has weights or a range of values, and its inputs."""
-    calls = []
-
-    def note_and_call(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        calls.append((layer, tf.nest.flatten([args, kwargs])[0]))
-        return call(*args, **kwargs)
-
-    with contextlib.ExitStack() as stack, tf.device("CPU:0"):
-        for layer in filter(_reads_values, all_layers(model)):
-            stack.callback(override(layer, "call", note_and_call))
+    readers = filter(_reads_values, all_layers(model))
+    with model_weights.recorded_calls(readers) as calls, tf.device("CPU:0"):
         model(tf.constant(images), training=False)
     if not (calls and hasattr(calls[0][1], "numpy")):  # It may run inside a tf.function.
         return None, None

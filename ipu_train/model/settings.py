@@ -19,7 +19,7 @@ from ipu_train.config.values import (
 )
 from ipu_train.errors import UserError
 from ipu_train.model.families import BUILT_IN, dinov2, hugging_face, model_name, spec_of
-from ipu_train.model.spec import DEFERRED_MOMENTUM, ModelSpec
+from ipu_train.model.spec import DEFERRED_MOMENTUM, ModelSpec, NoiseOptions, NormLayer
 
 _NORM_KEYS = {
     "custom_batch_norm": ("name", "momentum"),
@@ -44,14 +44,14 @@ _FAMILIES = {spec.parameters: spec for spec in _SPECS if spec.parameters}
 class NoiseSettings:
     title = "Noise"
 
-    noise_injector: dict[str, Any] | None = option(
+    noise_injector: NoiseOptions | None = option(
         None,
         mapping(**_NOISE, absolute=boolean),
         "Add noise in training. The keys and their defaults are scale (1), uniform (false), "
         "absolute (false), forwards (true) and backwards (false). The key after lists the layers "
         "that the noise follows; by default it comes just before the head.",
     )
-    noise_multiplier: dict[str, Any] | None = option(
+    noise_multiplier: NoiseOptions | None = option(
         None,
         mapping(**_NOISE),
         "Multiply by noise in training. The keys and their defaults are scale (1), uniform "
@@ -71,7 +71,7 @@ class ModelSettings:
         f"FILE.py:FUNCTION or MODULE:FUNCTION. The built-in ones are {', '.join(BUILT_IN)}.",
     )
     family_parameters: tuple[Any, ...] = parts(*_FAMILIES)
-    norm_layer: dict[str, Any] = option(
+    norm_layer: NormLayer = option(
         {"name": "custom_batch_norm", "momentum": DEFERRED_MOMENTUM},
         mapping(
             name=Choice(*_NORM_KEYS),

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Iterable,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    TypedDict,
+    Union,
+)
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import keras, np, tf
 
 #: What passes between layers while a model is built: either Keras's symbolic tensor.
 Tensor = Union["keras.KerasTensor", "tf.Tensor"]
+#: A tensor's sizes, with None for one that varies.
+Shape = Sequence[Optional[int]]
 #: Arrays by the names of weights, such as `conv1_bn/gamma`.
 Weights = Dict[str, "np.ndarray"]
 
@@ -18,6 +31,26 @@ DEFERRED_MOMENTUM = 0.97
 PER_CHANNEL = "_per_channel"
 #: The values of `init-from` that ask for a model's published weights.
 PUBLISHED = ("pretrained", "imagenet")
+
+
+class NormLayer(TypedDict, total=False):
+    """The value of the option `norm-layer`."""
+
+    name: str
+    momentum: float
+    num_groups: int
+    channels_per_group: int
+
+
+class NoiseOptions(TypedDict, total=False):
+    """The value of `noise-injector` or `noise-multiplier`: the layer's arguments, and `after`."""
+
+    scale: float
+    uniform: bool
+    absolute: bool
+    forwards: bool
+    backwards: bool
+    after: Sequence[str]
 
 
 class LayerStatistic(NamedTuple):
@@ -73,13 +106,13 @@ class ModelSpec:
     pretrained: Callable[[Sequence[int], Mapping[str, Any]], PublishedWeights] | None = None
     implied_options: Callable[[], Mapping[str, object]] = dict
     first_weights: Callable[[Weights, np.ndarray], Weights] | None = None
-    check_norm: Callable[[Mapping[str, object]], None] = lambda _: None
+    check_norm: Callable[[NormLayer], None] = lambda _: None
     statistic: LayerStatistic | None = None
     brings_own_layers: bool = False
     is_users_code: bool = False
 
 
-def refuse_other_norms(name: str, norm_layer: Mapping[str, object]) -> None:
+def refuse_other_norms(name: str, norm_layer: NormLayer) -> None:
     """The `check_norm` of a model that brings its own layers."""
     if norm_layer["name"] == "group_norm":
         raise UserError(f"{name} brings its own norms: leave norm-layer group_norm out.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Iterator, Mapping
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -23,15 +23,15 @@ def weight_name(layer_path: str, keras_name: str) -> str:
     return name.replace(f"{PER_CHANNEL}/depthwise_kernel", f"{PER_CHANNEL}/kernel")
 
 
-def own_weights(layer: keras.layers.Layer) -> list[Any]:
+def own_weights(layer: keras.layers.Layer) -> list[keras.Variable]:
     """Less those of the layers inside it."""
     inner = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
     return [weight for weight in layer.weights if id(weight) not in inner]
 
 
-def named_variables(model: keras.Model) -> dict[str, Any]:
+def named_variables(model: keras.Model) -> dict[str, tf.Variable]:
     """A weight inside another layer is named by the path to it. Each weight comes once."""
-    named: dict[str, Any] = {}
+    named: dict[str, tf.Variable] = {}
     seen = set()
     for path, layer in _paths(model, ""):
         # A run never uses the noise layers' counters.
@@ -48,36 +48,47 @@ def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
     """The layer of that name. Without one, the last to run with a weight for each class."""
     if name is not None:
         return model.get_layer(name)
-    layers = [layer for _, layer in _paths(model, "") if own_weights(layer)]
-    layers = [layer for layer in layers if not isinstance(layer, Noise)]
-    kernels = [
-        layer
-        for layer in layers
-        if any(
-            len(x.shape) > 1 and x.shape[-1] == model.output.shape[-1] for x in own_weights(layer)
-        )
-    ]
-    return _last_called(model, kernels or layers) if layers else None
+    layers = [x for _, x in _paths(model, "") if own_weights(x) and not isinstance(x, Noise)]
+
+    def makes_logits(layer: keras.layers.Layer) -> bool:
+        shapes = (weight.shape for weight in own_weights(layer))
+        return any(len(x) > 1 and x[-1] == model.output.shape[-1] for x in shapes)
+
+    return _last_called(model, list(filter(makes_logits, layers)) or layers) if layers else None
 
 
-def _last_called(model: keras.Model, layers: list[Any]) -> keras.layers.Layer:
+def _last_called(model: keras.Model, layers: list[keras.layers.Layer]) -> keras.layers.Layer:
     """A subclassed model lists its layers as they were made, which need not be as they run."""
     outermost = set(map(id, model.layers))
     if len(layers) == 1 or all(id(layer) in outermost for layer in layers):
         return layers[-1]
-    called = [layers[-1]]
+    images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
+    with recorded_calls(layers) as calls:
+        forward = tf.function(lambda x: model(x, training=False), autograph=False)
+        forward.get_concrete_function(images)
+    return calls[-1][0] if calls else layers[-1]
 
-    def note_and_call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
-        called.append(layer)
+
+@contextlib.contextmanager
+def recorded_calls(
+    layers: Iterable[keras.layers.Layer],
+) -> Iterator[list[tuple[keras.layers.Layer, tf.Tensor]]]:
+    """Yields a list that gets each call of one of these layers, with the call's first input."""
+    calls = []
+
+    def record(
+        layer: keras.layers.Layer,
+        call: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        calls.append((layer, tf.nest.flatten([args, kwargs])[0]))
         return call(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            stack.callback(override(layer, "call", note_and_call))
-        images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
-        forward = tf.function(lambda x: model(x, training=False), autograph=False)
-        forward.get_concrete_function(images)
-    return called[-1]
+            stack.callback(override(layer, "call", record))
+        yield calls
 
 
 def head_names(model: keras.Model, name: str | None) -> list[str]:
@@ -86,7 +97,7 @@ def head_names(model: keras.Model, name: str | None) -> list[str]:
     return [name for name, variable in named_variables(model).items() if id(variable) in variables]
 
 
-def hidden_kernels(model: keras.Model, head_name: str | None) -> list[Any]:
+def hidden_kernels(model: keras.Model, head_name: str | None) -> list[keras.Variable]:
     """The kernels that mix channels, less the head's. Each has its outputs on its last axis."""
     head, layers = head_of(model, head_name), keras.layers
     kinds = (layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.SeparableConv2D, layers.Dense)
@@ -116,11 +127,11 @@ def freeze_batch_norms(model: keras.Model) -> None:
             layer.trainable = False
 
 
-def read(variables: Mapping[str, Any]) -> Weights:
+def read(variables: Mapping[str, tf.Variable]) -> Weights:
     return {name: np.array(variable.numpy()) for name, variable in variables.items()}
 
 
-def write(variables: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> None:
+def write(variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]) -> None:
     for name, variable in variables.items():
         variable.assign(np.asarray(values[name], variable.dtype.as_numpy_dtype))
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
-from typing import Any, Callable, Iterable, Iterator, Tuple
+from typing import Callable, Iterable, Iterator, Tuple
 
 import numpy as np
+import tensorflow as tf
 
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
@@ -49,7 +50,7 @@ def evaluate(
     start = cluster.index * share
     indices = np.arange(start, start + share) % split.size
 
-    def batches(size: int, multiple: int) -> Any:
+    def batches(size: int, multiple: int) -> tf.data.Dataset:
         size = size if runtime.settings.on_ipu else min(size, share)
         plain = plain_batches(split, preprocessing, indices, size, multiple)
         return views.of(plain) if views else plain

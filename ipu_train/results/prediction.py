@@ -11,6 +11,7 @@ from typing import Any, Iterator, Sequence, TextIO
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from ipu_train.cpu import usable_cores
 from ipu_train.data.images.formats import UnreadableError
@@ -51,7 +52,9 @@ class Predictor:
         kernels = None if on_gpu else open_kernels(cpu_kernels, usable_cores())
         self._inference = Inference(model, kernels)
 
-    def predict(self, pictures: Any, skip_unreadable: bool = False) -> tuple[list[Any], np.ndarray]:
+    def predict(
+        self, pictures: object, skip_unreadable: bool = False
+    ) -> tuple[list[Any], np.ndarray]:
         """The paths and arrays that were classified, and a row of results for each."""
         channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
         items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
@@ -96,11 +99,11 @@ def write_csv(
             writer.writerow([as_cell(path), as_cell(classes[label]), f"{row[label]:.6f}"])
 
 
-def _items(pictures: Any, bounds: PixelRange | None) -> Iterator[Any]:
+def _items(pictures: object, bounds: PixelRange | None) -> Iterator[str | np.ndarray]:
     """Each picture, as a path or an array."""
     if isinstance(pictures, (str, os.PathLike)):
         yield from _pictures_at(os.path.expanduser(pictures))
-    elif hasattr(pictures, "getbands"):  # One of Pillow's images, which may have a palette.
+    elif isinstance(pictures, Image.Image):  # It may have a palette.
         is_deep = pictures.mode.startswith(("I", "F"))
         yield to_8_bits(np.asarray(pictures), bounds) if is_deep else np.asarray(as_shown(pictures))
     elif hasattr(pictures, "shape") and np.asarray(pictures).dtype.kind in "buif":

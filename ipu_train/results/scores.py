@@ -7,6 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from ipu_train.errors import listed
 from ipu_train.results import estimates
 
 NO_SCORES = {"validation_accuracy": None, "validation_examples": 0}
@@ -74,12 +75,12 @@ class Evaluation:
             "calibration_error": estimates.calibration_error(self.confidence, self.rank == 0),
             "loss": estimates.mean(self.loss) if is_finite else estimates.UNKNOWN,
         }
-        scores: dict[str, Any] = {}
+        scores: dict[str, object] = {}
         for name, (value, interval) in named.items():
             scores.update({f"validation_{name}": value, f"validation_{name}_interval": interval})
         return {**scores, "validation_examples": count}
 
-    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
+    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
         """A share of no images is None. `accuracy` is another name for `recall`."""
         counts = (x.tolist() for x in self._counts(len(classes)))
         return {
@@ -98,8 +99,7 @@ class Evaluation:
         names = [classes[x] for x in np.flatnonzero((examples > 0) & (predicted == 0)).tolist()]
         if not names:
             return None
-        rest = len(names) - _MOST_CLASSES_NAMED
-        shown = ", ".join(names[:_MOST_CLASSES_NAMED]) + f" and {rest:,} more" * (rest > 0)
+        shown = listed(names, _MOST_CLASSES_NAMED)
         return (
             f"{len(names):,} class(es) are never predicted, though they have scored images: "
             f"{shown}. More images of them or longer training may help, and so may class-balance "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import logging
 from pathlib import Path
 from typing import NamedTuple, Sequence
@@ -33,13 +32,11 @@ class Suspects(NamedTuple):
         return cls(images[order], labels[order], suggested[order], probabilities[order])
 
     def write(self, path: Path, split: Split, classes: Sequence[str]) -> None:
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["path", "label", "suggested", "probability"])
-        for image, label, suggested, probability in zip(*self):
-            names = split.name(image), classes[label], classes[suggested]
-            writer.writerow([*map(as_cell, names), f"{probability:.6f}"])
-        with replacing(path) as partial:
-            partial.write_bytes(text.getvalue().encode(errors="surrogateescape"))
+        with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["path", "label", "suggested", "probability"])
+            for image, label, suggested, probability in zip(*self):
+                names = split.name(image), classes[label], classes[suggested]
+                writer.writerow([*map(as_cell, names), f"{probability:.6f}"])
         if len(self.images):
             log.info("The head disagrees with %d training labels: see %s.", len(self.images), path)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -40,7 +40,10 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, directory: RunDirectory, model_name: str | None = None, checkpoint: Any = None
+        cls,
+        directory: RunDirectory,
+        model_name: str | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> TrainedModel:
         """`model_name` names the code of a user's model. Without it, Keras loads the file.
 
@@ -111,7 +114,7 @@ def _warn_if_not_averaged(checkpoint: Checkpoint) -> None:
         )
 
 
-def _load(directory: RunDirectory, name: str, *_: Any) -> keras.Model:
+def _load(directory: RunDirectory, name: str, *_: object) -> keras.Model:
     path = directory.saved_model()
     try:
         if path is None or path.suffix != Path(keras_api.MODEL_FILE).suffix:
@@ -130,7 +133,7 @@ def _load(directory: RunDirectory, name: str, *_: Any) -> keras.Model:
         ) from None
 
 
-def _holds_code(config: Any) -> bool:
+def _holds_code(config: object) -> bool:
     if isinstance(config, dict):
         return config.get("class_name") == "Lambda" or _holds_code(list(config.values()))
     return isinstance(config, list) and any(map(_holds_code, config))

@@ -29,7 +29,7 @@ class Views:
 
     @property
     def weights(self) -> np.ndarray:
-        copies = 1 + self.mirrors
+        copies = 2 if self.mirrors else 1
         return np.tile([weight / copies for _, weight in _SHIFTS], copies)
 
     def of(self, batches: tf.data.Dataset) -> tf.data.Dataset:

@@ -16,6 +16,7 @@ from ipu_train.data.splits import ArraySplit
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.settings import ModelSettings
+from ipu_train.model.spec import NormLayer
 from ipu_train.model.weights import Weights
 from ipu_train.optimizers.settings import OptimizerSettings
 from ipu_train.rewrites.classifier import stock_classifier
@@ -24,7 +25,7 @@ from ipu_train.runtime.failures import explained_failures
 from ipu_train.runtime.settings import RuntimeSettings
 
 _UPDATES, _MICRO_BATCH, _LEARNING_RATE, _MOMENTUM, _NORM_MOMENTUM = 3, 16, 0.1, 0.9, 0.5
-_NORM = {"name": "custom_batch_norm", "momentum": _NORM_MOMENTUM}
+_NORM: NormLayer = {"name": "custom_batch_norm", "momentum": _NORM_MOMENTUM}
 _NETWORK = Architecture("toy_model_bn", (8, 8, 3), ("a", "b", "c"), _NORM, "unit")
 
 

@@ -7,7 +7,7 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 from ipu_train.config.option import filled, values_of
 from ipu_train.data.images.pixel_range import PixelRange
@@ -18,7 +18,7 @@ from ipu_train.data.splits import ImageData, Split
 from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.spec import DEFERRED_MOMENTUM
+from ipu_train.model.spec import DEFERRED_MOMENTUM, NormLayer
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.results.views import Views
 from ipu_train.rewrites.fingerprint import fingerprint
@@ -257,7 +257,7 @@ def _check_same_images(cluster: Cluster, data: RunData) -> None:
         )
 
 
-def _deferred_norm(norm: Mapping[str, Any], accumulation_count: int) -> Mapping[str, Any]:
+def _deferred_norm(norm: NormLayer, accumulation_count: int) -> NormLayer:
     if norm["name"] == "group_norm":
         return norm
     if norm["name"] == "batch_norm":

@@ -75,7 +75,7 @@ def test_no_suggestion_is_far_fetched(cli, given):
     assert "Did you mean" not in outcome.err
 
 
-def test_help_and_dry_run_load_neither_tensorflow_nor_numpy():
+def test_help_and_dry_run_load_neither_tensorflow_nor_numpy(tmp_path):
     code = """
 import sys
 from ipu_train import cli
@@ -87,8 +87,8 @@ for line in sys.argv[1:]:
     assert status == 0, line
 print("Loaded:", sorted({"tensorflow", "keras", "numpy"} & set(sys.modules)))
 """
-    Path("mine.py").write_text("import tensorflow")
-    models = ("spiking_resnet", "resnet50", "keras:MobileNetV2", "mine.py:build")
+    (tmp_path / "mine.py").write_text("import tensorflow")
+    models = ("spiking_resnet", "resnet50", "keras:MobileNetV2", f"{tmp_path}/mine.py:build")
     lines = ["--help", "--help-all", "--dry-run", *(f"{x} --help" for x in OPERANDS)]
     output = run_python(code, *lines, *(f"--dry-run --model-name {x}" for x in models))
     assert output.splitlines()[-1] == "Loaded: []"

@@ -7,11 +7,15 @@ high ones. An image's tiles name the raw mode that it unpacks by, so we correct 
 from __future__ import annotations
 
 import re
-from typing import IO, Any, Callable
+from typing import IO, Any, Callable, Tuple
 
 import numpy as np
-from PIL import Image, ImageFile, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
+
+#: A part of a file: its decoder's name, its box, its offset, and the decoder's arguments.
+Tile = Tuple[str, object, int, Any]
 
 _16_BIT_COLOUR = re.compile(r"((?:RGB[AX]?|[RGBA]);16)([BLN])")
 _16_BIT_GREY_ALPHA = "LA;16B"
@@ -30,7 +34,7 @@ class UnsupportedError(Exception):
 
 
 def load(
-    image: Any, file: IO[bytes], reopen: Callable[[], Any], is_strict: bool
+    image: ImageFile, file: IO[bytes], reopen: Callable[[], ImageFile], is_strict: bool
 ) -> np.ndarray | None:
     """Loads an image that was just opened. Gives its values if they have more than 8 bits.
 
@@ -48,12 +52,12 @@ def load(
     try:
         image.load()
     except ValueError as error:
-        if image.format == "TIFF" and "raw mode" in str(error):
+        if isinstance(image, TiffImageFile) and "raw mode" in str(error):
             raise UnsupportedError(_described(image.tag_v2)) from None
         raise
     if image.mode.startswith(("I", "F")):
         values = _grey_values(image, bits, is_signed)
-        tags = image.tag_v2 if image.format == "TIFF" else {}
+        tags = getattr(image, "tag_v2", {})
         if is_strict and tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:
             return -values if image.mode == "F" else ~values
         return values
@@ -79,9 +83,8 @@ def refuse_unsupported_tiff(file: IO[bytes]) -> None:
     try:
         file.seek(0)
         header = file.read(8)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(
-            header + file.read(8 * (header[2] == ord("+")))
-        )
+        is_big_tiff = header[2] == ord("+")
+        tags = ImageFileDirectory_v2(header + file.read(8) if is_big_tiff else header)
         file.seek(tags.next)
         tags.load(file)
         kind = _described(tags) if Tag.ImageWidth in tags else None
@@ -91,9 +94,9 @@ def refuse_unsupported_tiff(file: IO[bytes]) -> None:
         raise UnsupportedError(kind)
 
 
-def _stored_depth(image: Any, file: IO[bytes]) -> tuple[int, bool]:
+def _stored_depth(image: ImageFile, file: IO[bytes]) -> tuple[int, bool]:
     """The bits of a sample in the file, and whether it is a signed integer."""
-    if image.format == "TIFF":
+    if isinstance(image, TiffImageFile):
         bits, kind = _tiff_sample(image.tag_v2)
         return bits, kind == _SIGNED
     if image.format == "PNG":
@@ -112,17 +115,17 @@ def _stored_depth(image: Any, file: IO[bytes]) -> tuple[int, bool]:
     return 8 * data[3], False
 
 
-def _grey_values(image: Image.Image, bits: int, is_signed: bool) -> np.ndarray:
+def _grey_values(image: ImageFile, bits: int, is_signed: bool) -> np.ndarray:
     values = np.asarray(image)
     if image.format == "JPEG2000":  # Pillow has shifted them to fill 16 unsigned bits.
-        return (values.astype(np.int32) - is_signed * 2**15) >> max(16 - bits, 0)
+        return (values.astype(np.int32) - (2**15 if is_signed else 0)) >> max(16 - bits, 0)
     if image.format == "TIFF" and image.mode == "I" and not is_signed:
         return values.view(np.uint32)
     return values
 
 
-def _correct_tiles(image: ImageFile.ImageFile) -> None:
-    if image.format == "TIFF":
+def _correct_tiles(image: ImageFile) -> None:
+    if isinstance(image, TiffImageFile):
         _correct_tiff(image)
     elif image.format == "PPM" and _ppm_white(image) > 255:
         # Pillow would stretch the values from the file's white to its own.
@@ -133,7 +136,7 @@ def _correct_tiles(image: ImageFile.ImageFile) -> None:
             image.tile = [_like(tile, codec, extent, offset, (_raw_mode(tile), 65535))]
 
 
-def _correct_tiff(image: Any) -> None:
+def _correct_tiff(image: TiffImageFile) -> None:
     tags, is_grey = image.tag_v2, image.mode in ("L", "I", "F", "I;16", "I;16B")
     bits, _ = _tiff_sample(tags)
     has_more_channels = is_grey and tags.get(Tag.SamplesPerPixel, 1) > 1
@@ -148,20 +151,22 @@ def _correct_tiff(image: Any) -> None:
         _set_raw_modes(image, lambda band: image.mode if is_grey else f"{band};16{order}")
 
 
-def _obeys_raw_modes(image: Any) -> bool:
+def _obeys_raw_modes(image: ImageFile) -> bool:
     """Compressed planes are unpacked in one way, whatever the tile says."""
-    return not (image.format == "TIFF" and image.use_load_libtiff and _is_planar(image.tag_v2))
+    if not isinstance(image, TiffImageFile):
+        return True
+    return not (image.use_load_libtiff and _is_planar(image.tag_v2))
 
 
-def _is_planar(tags: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
+def _is_planar(tags: ImageFileDirectory_v2) -> bool:
     return tags.get(Tag.PlanarConfiguration) == 2
 
 
-def _tiff_sample(tags: TiffImagePlugin.ImageFileDirectory_v2) -> tuple[int, int]:
+def _tiff_sample(tags: ImageFileDirectory_v2) -> tuple[int, int]:
     return max(tags.get(Tag.BitsPerSample, (1,))), max(tags.get(Tag.SampleFormat, (1,)))
 
 
-def _described(tags: TiffImagePlugin.ImageFileDirectory_v2) -> str:
+def _described(tags: ImageFileDirectory_v2) -> str:
     (bits, kind), count = _tiff_sample(tags), tags.get(Tag.SamplesPerPixel, 1)
     numbers = {_SIGNED: "signed integers", _FLOAT: "floats"}.get(kind, "unsigned integers")
     is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
@@ -171,23 +176,24 @@ def _described(tags: TiffImagePlugin.ImageFileDirectory_v2) -> str:
     return f"a {order}TIFF with {count} {layout}{channels} of {bits}-bit {numbers}"
 
 
-def _ppm_white(image: Any) -> int:
+def _ppm_white(image: ImageFile) -> int:
     """The stored value of white, if Pillow is going to scale by it."""
-    codec, _, _, arguments = image.tile[0]
-    return arguments[-1] if codec != "raw" and image.mode != "1" else 255
+    tile: Tile = image.tile[0]
+    return tile[3][-1] if tile[0] != "raw" and image.mode != "1" else 255
 
 
-def _raw_mode(tile: Any) -> str:
+def _raw_mode(tile: Tile) -> str:
     return tile[3] if isinstance(tile[3], str) else str(tile[3][0])
 
 
-def _set_raw_modes(image: Any, changed: Callable[[str], str]) -> None:
-    image.tile = [
-        _like(x, *x[:3], (changed(_raw_mode(x)), *(() if isinstance(x[3], str) else x[3][1:])))
-        for x in image.tile
-    ]
+def _set_raw_modes(image: ImageFile, changed: Callable[[str], str]) -> None:
+    def corrected(tile: Tile) -> Any:
+        others = () if isinstance(tile[3], str) else tile[3][1:]
+        return _like(tile, *tile[:3], (changed(_raw_mode(tile)), *others))
+
+    image.tile = list(map(corrected, image.tile))
 
 
-def _like(tile: Any, *fields: object) -> Any:
+def _like(tile: Tile, *fields: object) -> Any:
     """A tile is a plain tuple in Pillow 10, and a named one since."""
     return getattr(tile, "_make", tuple)(fields)

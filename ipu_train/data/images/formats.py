@@ -6,10 +6,12 @@ import contextlib
 import io
 import os
 import re
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from PIL import Image
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ipu_train.data.images import bit_depth
 
@@ -62,7 +64,7 @@ def open_image(
     size = image.size
     if size[0] * size[1] > MAX_PIXELS:
         raise UnreadableError(f"{size[0]} x {size[1]} is over {MAX_PIXELS:,} pixels")
-    if is_strict and image.format == "TIFF":
+    if is_strict and isinstance(image, TiffImageFile):
         _refuse_pages(image)
     draft = (least_side, least_side) if least_side else size
     image.draft(None, draft)
@@ -74,10 +76,10 @@ def open_image(
         return _with_its_end(file, draft, "progressive" in image.info), size, None
 
 
-def _identify(file: IO[bytes]) -> Any:
+def _identify(file: IO[bytes]) -> ImageFile:
     Image.init()
     # TGA has no signature, so other files would pass for one.
-    by_name = ["TGA"] * str(getattr(file, "name", "")).lower().endswith(".tga")
+    by_name = ["TGA"] if str(getattr(file, "name", "")).lower().endswith(".tga") else []
     try:
         return Image.open(file, formats=[x for x in (*_FORMATS, *by_name) if x in Image.OPEN])
     except Image.UnidentifiedImageError:
@@ -93,7 +95,7 @@ def _identify(file: IO[bytes]) -> Any:
     return HeifImageFile(file)
 
 
-def _refuse_pages(image: Any) -> None:
+def _refuse_pages(image: TiffImageFile) -> None:
     """Smaller pages after the first are its previews."""
     size = image.size
     if image.is_animated:
@@ -108,8 +110,9 @@ def _with_its_end(file: IO[bytes], draft: tuple[int, int], is_progressive: bool)
     file.seek(0)
     data = file.read() + _JPEG_PADDING
     # Given its end marker, the decoder would fill in any amount with grey.
-    ends = is_progressive and _reaches_last_scans(data)
-    image = Image.open(io.BytesIO(data + _END_OF_JPEG * ends), formats=["JPEG"])
+    if is_progressive and _reaches_last_scans(data):
+        data += _END_OF_JPEG
+    image = Image.open(io.BytesIO(data), formats=["JPEG"])
     image.draft(None, draft)
     image.load()
     image.info["was_mended"] = True

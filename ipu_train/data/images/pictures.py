@@ -167,7 +167,7 @@ def _narrowed(image: Image.Image, values: np.ndarray, bounds: PixelRange | None)
         is_opaque = (np.atleast_3d(values) != image.info["transparency"]).any(-1)
         narrow.putalpha(Image.fromarray(is_opaque))
     # Pillow has turned a TIFF upright by now.
-    kept = ("icc_profile", *["exif"] * (image.format != "TIFF"))
+    kept = ["icc_profile"] if image.format == "TIFF" else ["icc_profile", "exif"]
     narrow.info = {key: image.info[key] for key in kept if key in image.info}
     return narrow
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from math import nan
-from typing import Any, NamedTuple, Tuple
+from typing import NamedTuple, Tuple
 
 from ipu_train.lazy import np
 
@@ -29,14 +29,14 @@ class Levels(NamedTuple):
     the greatest, however many pixels have it, since it may mark missing data.
     """
 
-    least: Any = nan
-    low: Any = nan
-    high: Any = nan
-    most: Any = nan
-    inner_least: Any = nan
-    inner_low: Any = nan
-    inner_high: Any = nan
-    inner_most: Any = nan
+    least: float = nan
+    low: float = nan
+    high: float = nan
+    most: float = nan
+    inner_least: float = nan
+    inner_low: float = nan
+    inner_high: float = nan
+    inner_most: float = nan
 
 
 def levels_of(values: np.ndarray) -> Levels:
@@ -55,7 +55,7 @@ def range_of(rows: np.ndarray) -> PixelRange | None:
     data cannot stretch it far.
     """
     levels = _deep(rows)
-    if not len(levels.least):
+    if not len(levels):
         return None
     least, most = levels.least.min(), levels.most.max()
     is_varied = levels.low < levels.high
@@ -81,13 +81,13 @@ def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
 
 def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> None:
     levels = _deep(rows)
-    if not len(levels.least):
+    if not len(levels):
         return
     if pixel_range is None:
         log.warning(
             "%d image(s) have more than 8 bits, but the run has no pixel range for them. They are "
             "scaled by the usual range of their number type.",
-            len(levels.least),
+            len(levels),
         )
         return
     low, high = pixel_range
@@ -110,7 +110,8 @@ def _span(values: np.ndarray) -> tuple[float, float, float, float]:
     return float(values.min()), float(low), float(high), float(values.max())
 
 
-def _deep(rows: np.ndarray) -> Levels:
-    """The levels of the images that have any, with an array in each field."""
+def _deep(rows: np.ndarray) -> np.recarray:
+    """Keeps the rows of images of more than 8 bits, with a column for each field of `Levels`."""
     rows = np.reshape(rows, (-1, len(Levels._fields)))
-    return Levels(*rows[~np.isnan(rows[:, 0])].T)
+    fields = [(name, "f8") for name in Levels._fields]
+    return np.rec.fromarrays(list(rows[~np.isnan(rows[:, 0])].T), fields)

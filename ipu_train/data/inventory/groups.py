@@ -17,7 +17,7 @@ from ipu_train.data.images.likeness import near_copies
 from ipu_train.data.inventory.claims import Subjects
 from ipu_train.data.inventory.inventory import Inventory
 from ipu_train.data.inventory.names import TRAIN
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, listed
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +56,9 @@ class _Grouping:
     def admits(self, subjects: Subjects, pairs: ImagePairs) -> bool:
         """Whether to group by these subjects. Refuses a split that cuts most of a column's."""
         own, joined = components(len(self.groups), pairs), self._joined(pairs)
-        if subjects.column and len(set(zip(own, self._labels))) == len(set(own)) == len(
-            self._sizes
-        ):
-            return False  # That column holds the classes.
+        are_classes = len(set(zip(own, self._labels))) == len(set(own)) == len(self._sizes)
+        if subjects.column and are_classes:
+            return False
         is_unfair = self._unfair(joined) & ~self._unfair(self.groups)
         if subjects.is_certain:
             if self.is_split and subjects.column and is_unfair.mean() > 0.5:
@@ -80,12 +79,11 @@ class _Grouping:
         is_unfair = self._unfair(self._joined(pairs)) & ~self._unfair(self.groups)
         if is_unfair.any():
             classes = [self._inventory.classes[x] for x in np.flatnonzero(is_unfair).tolist()]
-            more = ", ..." if len(classes) > _MOST_CLASSES_NAMED else ""
             log.warning(
                 "Grouping by %s is dropped in %d class(es), where too few images would be left %s: "
                 "%s. Images of one group may be on both sides there, and raise the score.",
                 *(name, len(classes), "to train on" if self.is_split else "to hold out"),
-                ", ".join(classes[:_MOST_CLASSES_NAMED]) + more,
+                listed(classes, _MOST_CLASSES_NAMED),
             )
             # Pairs may lead through a class that is left out, so the others are paired anew.
             whole = components(len(self.groups), pairs) + 1

@@ -47,10 +47,8 @@ class FolderSplit(Split):
     def likenesses(self) -> np.ndarray:
         inventory, found = self._inventory, np.zeros(self.size, LIKENESS)
         names = np.array([digest([ascii(x).encode()]) for x in inventory.classes], "u8")
-        found["hash"], found["label"] = (
-            inventory.facts["hash"][self.rows],
-            names[self.contents.labels],
-        )
+        found["hash"] = inventory.facts["hash"][self.rows]
+        found["label"] = names[self.contents.labels]
         shown = inventory.are_recognizable[self.rows]
         found["thumbnail"][shown] = inventory.facts["thumbnail"][self.rows[shown]]
         return found

@@ -71,7 +71,9 @@ def loosely(name: str) -> str:
     text = unicodedata.normalize("NFC", name).casefold().strip()
     if text.isdecimal():
         return text.lstrip("0") or "0"
-    return _JOINT.sub(lambda x: "-" * (text[x.start() - 1] + text[x.end()]).isdecimal(), text)
+    return _JOINT.sub(
+        lambda x: "-" if (text[x.start() - 1] + text[x.end()]).isdecimal() else "", text
+    )
 
 
 @functools.lru_cache(maxsize=4096)

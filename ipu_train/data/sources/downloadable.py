@@ -6,12 +6,13 @@ import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.folder import refuse_own_images
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
+from ipu_train.lazy import np
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Downloadable:
     test images also serve for validation. `pickled_names` show a version that is not read.
     """
 
-    read: Callable[[Sequence[Path]], Sequence[tuple[Any, Any]]]
+    read: Callable[[Sequence[Path]], list[tuple[np.ndarray, np.ndarray]]]
     files: Sequence[str]
     folders: Sequence[str]
     classes: Sequence[str]
@@ -39,7 +40,7 @@ class Downloadable:
         shards = tfrecords.find_tfds(request.root, request.name)
         if shards:
             sources = [paths[0] for paths in shards]
-            examples: Any = [tfrecords.read_tfds(paths, self.channels) for paths in shards]
+            examples = [tfrecords.read_tfds(paths, self.channels) for paths in shards]
         else:
             paths = self._find_files(request.root) or self._download(request)
             sources, examples = [paths[0], paths[-1]], self.read(paths)

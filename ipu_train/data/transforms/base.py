@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar, NamedTuple
 
 from ipu_train.data.preprocessing import Preprocessing
@@ -34,8 +34,9 @@ class Transform(abc.ABC):
     #: Whether it makes images unlike any that inference sees.
     distorts: ClassVar[bool] = False
 
-    @abc.abstractmethod
-    def is_on(self) -> bool: ...
+    def is_on(self) -> bool:
+        """Tells whether it applies: by default, unless its first option is unset, false or 0."""
+        return bool(astuple(self)[0])
 
 
 class Crop(Transform):

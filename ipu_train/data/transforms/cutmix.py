@@ -25,9 +25,6 @@ class CutMix(Mix):
         "image gets one of the two.",
     )
 
-    def is_on(self) -> bool:
-        return self.cutmix > 0
-
     def partner_weights(
         self, draws: tf.Tensor, height: int, width: int
     ) -> tuple[tf.Tensor, tf.Tensor]:

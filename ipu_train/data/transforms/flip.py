@@ -29,13 +29,10 @@ class Flip(BatchTransform):
     def stream(self) -> Stream:  # type: ignore[override]
         return Stream(5, FLIP + 1, alternates=True) if self.alternate_flips else GEOMETRY
 
-    def is_on(self) -> bool:
-        return bool(self.flip)
-
     def apply(
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         # Choosing between whole images is much faster than gathering pixels.
         both, count = tf.concat([images, tf.reverse(images, [2])], 0), images.shape[0]
-        chosen = tf.range(count) + count * tf.cast(draws[:, FLIP] < 0.5, tf.int32)
+        chosen = tf.range(count) + tf.where(draws[:, FLIP] < 0.5, count, 0)
         return tf.gather(both, chosen), targets

@@ -22,9 +22,6 @@ class Mixup(Mix):
         "Beta(alpha, alpha). This is alpha, such as 0.2, and 0 turns it off.",
     )
 
-    def is_on(self) -> bool:
-        return self.mixup > 0
-
     def partner_weights(
         self, draws: tf.Tensor, height: int, width: int
     ) -> tuple[tf.Tensor, tf.Tensor]:

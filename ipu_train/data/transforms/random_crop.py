@@ -28,9 +28,6 @@ class RandomCrop(Crop):
         0.05, number(0.001, 1), "The smallest fraction of an image's area that random-crop keeps."
     )
 
-    def is_on(self) -> bool:
-        return bool(self.random_crop)
-
     def crop(self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:
         extent = tf.shape(picture)[:2]
         share = self.min_crop_area + (1 - self.min_crop_area) * draws[AREA]

@@ -31,9 +31,6 @@ class RandomErasing(BatchTransform):
         "noise.",
     )
 
-    def is_on(self) -> bool:
-        return self.random_erasing > 0
-
     def apply(
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -58,9 +55,8 @@ def _boxes(draws: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Ten
         offsets = tf.range(length) - pick(start_draws, length - side + 1)[:, None]
         return (offsets >= 0) & (offsets < side[:, None])
 
-    return covered(height, area * aspect, draws[:, TOP]), covered(
-        width, area / aspect, draws[:, LEFT]
-    )
+    rows = covered(height, area * aspect, draws[:, TOP])
+    return rows, covered(width, area / aspect, draws[:, LEFT])
 
 
 def _noise(draws: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:

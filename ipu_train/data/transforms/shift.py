@@ -26,9 +26,6 @@ class Shift(BatchTransform):
         "What crop-padding shifts in: black, or the image reflected at its border.",
     )
 
-    def is_on(self) -> bool:
-        return bool(self.crop_padding)
-
     def apply(
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:

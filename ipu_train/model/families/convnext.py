@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.lazy import keras
 from ipu_train.model.families.published import HEAD, published_spec
-from ipu_train.model.spec import PER_CHANNEL, Tensor
-from ipu_train.model.starting.pytorch import Layers, Tensors, converted
+from ipu_train.model.spec import PER_CHANNEL, Tensor, Weights
+from ipu_train.model.starting.pytorch import Layers, converted
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -56,7 +56,7 @@ def convnext(
     return factory.dense(factory.layer_norm(x, "final_norm", final_epsilon), HEAD, num_classes)
 
 
-def from_pytorch(tensors: Tensors, _: Sequence[int]) -> Tensors:
+def from_pytorch(tensors: Weights, _: Sequence[int]) -> Weights:
     """The weights of timm's or `transformers`' ConvNeXt under our names."""
     return converted(tensors, _LAYERS)
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Sequence
 from ipu_train.lazy import keras
 from ipu_train.model.families import vit
 from ipu_train.model.families.published import HEAD, published_spec
-from ipu_train.model.spec import Tensor
-from ipu_train.model.starting.pytorch import Tensors
+from ipu_train.model.spec import Tensor, Weights
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -68,7 +67,7 @@ def _working_size(image_size: Sequence[int]) -> tuple[int, ...]:
     return tuple(-(-max(side, _LEAST_SIDE) // (2 * _PATCH)) * 2 * _PATCH for side in image_size)
 
 
-def _multipool_weights(tensors: Tensors, image_size: Sequence[int]) -> Tensors:
+def _multipool_weights(tensors: Weights, image_size: Sequence[int]) -> Weights:
     return vit.from_pytorch(tensors, _working_size(image_size))
 
 

@@ -10,7 +10,8 @@ from ipu_train.model.families.published import HALVES, IMAGENET_MEAN, IMAGENET_S
 from ipu_train.model.starting import hub
 
 CONFIG = "config.json"
-Json = Mapping[str, Any]
+Config = Mapping[str, Any]
+#: Keyword arguments for a family's function, as `hf-params` holds them.
 Parameters = Dict[str, Any]
 
 # The entries of a config that choose a variant, with the values that our families have.
@@ -86,7 +87,7 @@ def as_text(parameters: Parameters) -> dict[str, str]:
     return {key: str(list(x) if isinstance(x, tuple) else x) for key, x in parameters.items()}
 
 
-def _of_transformers(source: str, config: Json) -> Parameters:
+def _of_transformers(source: str, config: Config) -> Parameters:
     family = config.get("model_type")
     if family not in ("resnet", "convnext", "vit", "dinov2"):
         raise _unsupported(source, f"its model type is {family}")
@@ -126,7 +127,7 @@ def _of_transformers(source: str, config: Json) -> Parameters:
     }
 
 
-def _of_timm(source: str, config: Json) -> Parameters:
+def _of_timm(source: str, config: Config) -> Parameters:
     sizes = _of_timm_name(config["architecture"])
     if sizes is None:
         raise _unsupported(source, f"it is timm's {config['architecture']}")

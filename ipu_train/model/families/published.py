@@ -7,16 +7,15 @@ from typing import Callable, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import keras
-from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, refuse_other_norms
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights, refuse_other_norms
 from ipu_train.model.starting import hub
-from ipu_train.model.starting.pytorch import Tensors
 
 HEAD = "predictions"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HALVES = (0.5, 0.5, 0.5)
 
 #: Gives our weights from the maker's tensors, for images of a height and width.
-WeightConversion = Callable[[Tensors, Sequence[int]], Tensors]
+WeightConversion = Callable[[Weights, Sequence[int]], Weights]
 
 
 def published_spec(

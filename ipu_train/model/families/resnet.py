@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.lazy import keras
-from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights
 from ipu_train.model.starting import hub
-from ipu_train.model.starting.pytorch import Layers, Tensors, converted
+from ipu_train.model.starting.pytorch import Layers, converted
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -78,7 +78,7 @@ def _imagenet_weights(repository: str, *_: object) -> PublishedWeights:
     return PublishedWeights("imagenet", from_pytorch(hub.read_tensors(repository)), conventions)
 
 
-def from_pytorch(tensors: Tensors) -> Tensors:
+def from_pytorch(tensors: Weights) -> Weights:
     """The weights of timm's or `transformers`' ResNet under our names."""
     from ipu_train.model.layers.factory import EPSILON
 

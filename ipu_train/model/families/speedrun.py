@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import keras, np
-from ipu_train.model.spec import ModelSpec, Tensor
+from ipu_train.model.spec import ModelSpec, Tensor, Weights
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -43,7 +43,7 @@ def speedrun(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
     return factory.dense(x, _HEAD, num_classes, use_bias=False)
 
 
-def first_weights(weights: Mapping[str, Any], images: np.ndarray) -> dict[str, Any]:
+def first_weights(weights: Weights, images: np.ndarray) -> Weights:
     """Whitens these images' patches, and starts each other convolution by passing its inputs on."""
     kernel, bias = whitening(images)
     changed = {f"{_WHITEN}/kernel": kernel, f"{_WHITEN}/bias": bias}

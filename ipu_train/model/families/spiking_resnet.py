@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 from ipu_train import arguments
 from ipu_train.config.option import option
 from ipu_train.config.values import ListOf, integer, mapping, number, positive
 from ipu_train.errors import UserError
-from ipu_train.lazy import keras, np
-from ipu_train.model.spec import LayerStatistic, ModelSpec, Tensor
+from ipu_train.lazy import keras, np, tf
+from ipu_train.model.spec import LayerStatistic, ModelSpec, NormLayer, Tensor
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -25,7 +25,7 @@ _AVX2_CHANNELS = 8
 
 @dataclass(frozen=True)
 class SpikingSettings:
-    spiking_params: dict[str, Any] | None = option(
+    spiking_params: dict[str, object] | None = option(
         None,
         mapping(
             widths=ListOf(integer(1, 4096)),
@@ -90,7 +90,7 @@ def spiking_resnet(
     return factory.dense(x, _HEAD, num_classes)
 
 
-def firing_rates(model: Any, batches: Iterable[Any]) -> dict[str, float]:
+def firing_rates(model: keras.Model, batches: Iterable[tf.Tensor]) -> dict[str, float]:
     """Spikes per neuron and time step in each `LIF` layer."""
     from ipu_train.model.layers.spiking import LIF
 
@@ -100,7 +100,7 @@ def firing_rates(model: Any, batches: Iterable[Any]) -> dict[str, float]:
     return {layer.name: float(rate) for layer, rate in zip(neurons, np.mean(rates, axis=0))}
 
 
-def _check_norm(norm_layer: Mapping[str, Any]) -> None:
+def _check_norm(norm_layer: NormLayer) -> None:
     if norm_layer["name"] == "group_norm":
         raise UserError("spiking_resnet is built on batch norm: leave norm-layer group_norm out.")
 

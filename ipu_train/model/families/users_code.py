@@ -15,7 +15,7 @@ import types
 import weakref
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from ipu_train.errors import UserError, suggestion
 from ipu_train.lazy import keras, tf
@@ -24,6 +24,9 @@ from ipu_train.model.spec import ModelSpec, Tensor, refuse_other_norms
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
 
+#: A user's function, which should give a Keras model for an input shape and a number of classes.
+Builder = Callable[..., object]
+
 _SIGNATURE = "(input_shape, num_classes)"
 # Nothing is known of the model before TensorFlow loads, and most small ones halve three times.
 _ASSUMED_STRIDE = 8
@@ -31,16 +34,16 @@ _NOT_THE_USERS = tuple(
     os.path.join(folder, "")
     for folder in (str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "platlib")))
 )
-_layers_in_use: weakref.WeakSet[Any] = weakref.WeakSet()
+_layers_in_use: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
 
 
 class NamedFunction(str):
     """A `model-name` that carries its function, so that nothing has to be imported."""
 
-    function: Callable[..., Any]
+    function: Builder
 
     @classmethod
-    def of(cls, function: Callable[..., Any], name: str | None = None) -> NamedFunction:
+    def of(cls, function: Builder, name: str | None = None) -> NamedFunction:
         if hasattr(function, "trainable_weights"):
             raise ValueError(f"give a function {_SIGNATURE} that builds a new model, not a model")
         named = getattr(function, "func", function)
@@ -133,7 +136,7 @@ def _build(name: str, factory: LayerFactory, images: Tensor, num_classes: int) -
     return logits
 
 
-def _claim_layers(network: Any) -> bool:
+def _claim_layers(network: keras.Model) -> bool:
     from ipu_train.compat import all_layers
 
     layers = [layer for layer in all_layers(network) if layer.weights]
@@ -142,14 +145,12 @@ def _claim_layers(network: Any) -> bool:
     return are_new
 
 
-def _function_named(name: str) -> Callable[..., Any]:
+def _function_named(name: str) -> Builder:
     if isinstance(name, NamedFunction):
         return name.function
     source, _, attribute = name.rpartition(":")
-    module = (
-        _run_file(name, Path(source).expanduser()) if _is_file(source) else _import(name, source)
-    )
-    function: Any = module
+    module = _module_named(name, source)
+    function: object = module
     for key in attribute.split("."):
         function = getattr(function, key, None)
     if not callable(function) or hasattr(function, "trainable_weights"):
@@ -174,9 +175,14 @@ def _text_of(path: Path) -> bytes:
         raise UserError(f"model-name: cannot read {path}: {error.strerror}.") from None
 
 
-def _run_file(name: str, path: Path) -> types.ModuleType:
-    with explaining_errors(name, "as its file was loaded"):
-        return _module_of(path.resolve(), _text_of(path))
+def _module_named(name: str, source: str) -> types.ModuleType:
+    if _is_file(source):
+        path = Path(source).expanduser()
+        with explaining_errors(name, "as its file was loaded"):
+            return _module_of(path.resolve(), _text_of(path))
+    _make_importable(Path.cwd())
+    with explaining_errors(name, "as its module was imported"):
+        return importlib.import_module(source)
 
 
 @functools.lru_cache(maxsize=8)
@@ -189,12 +195,6 @@ def _module_of(path: Path, source: bytes) -> types.ModuleType:
     _make_importable(path.parent)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _import(name: str, module: str) -> types.ModuleType:
-    _make_importable(Path.cwd())
-    with explaining_errors(name, "as its module was imported"):
-        return importlib.import_module(module)
 
 
 def _make_importable(folder: Path) -> None:
@@ -223,7 +223,7 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {summary}{_quoted(*own[-1]) if own else ''}"
 
 
-def _definition(function: Any) -> str:
+def _definition(function: Builder) -> str:
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     return _quoted(code.co_filename, code.co_firstlineno) if code else ""
 

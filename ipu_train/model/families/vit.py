@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.lazy import keras, np
 from ipu_train.model.families.published import HALVES, HEAD, published_spec
-from ipu_train.model.spec import PER_CHANNEL, Tensor
-from ipu_train.model.starting.pytorch import Layers, Tensors, converted
+from ipu_train.model.spec import PER_CHANNEL, Tensor, Weights
+from ipu_train.model.starting.pytorch import Layers, converted
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -99,7 +99,7 @@ def _attention(factory: LayerFactory, x: Tensor, name: str, heads: int) -> Tenso
     return factory.linear(y, f"{name}_output", width)
 
 
-def from_pytorch(tensors: Tensors, image_size: Sequence[int]) -> Tensors:
+def from_pytorch(tensors: Weights, image_size: Sequence[int]) -> Weights:
     """The weights of timm's or `transformers`' ViT or DINOv2 under our names."""
     weights = {x.replace("embeddings.", ""): y for x, y in converted(tensors, _LAYERS).items()}
     for name in [name for name in weights if "_qkv/" in name]:

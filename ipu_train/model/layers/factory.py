@@ -6,16 +6,19 @@ import contextlib
 import itertools
 import random
 from functools import partial
-from typing import Any, Callable, Iterator, Mapping
+from typing import Callable, Iterator, Sequence, Union
 
 import numpy as np
 
 from ipu_train.compat import keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.model.layers.noise import BEFORE_HEAD, NoisePlacer
-from ipu_train.model.spec import DEFERRED_MOMENTUM, PER_CHANNEL, Tensor
+from ipu_train.model.spec import DEFERRED_MOMENTUM, PER_CHANNEL, NormLayer, Tensor
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.group_norm import GroupNormalization
+
+#: A layer, followed by any noise that the recipe puts after it.
+Apply = Callable[[Union[Tensor, Sequence[Tensor]]], Tensor]
 
 EPSILON = 1.001e-5
 
@@ -28,7 +31,7 @@ class LayerFactory:
 
     def __init__(
         self,
-        norm_layer: Mapping[str, Any],
+        norm_layer: NormLayer,
         policy: str = "float32",
         seed: int | None = None,
         symmetric_padding: bool = False,
@@ -53,8 +56,8 @@ class LayerFactory:
         self._noise = noise or NoisePlacer()
 
     def layer(
-        self, kind: Callable[..., Any], name: str, *args: Any, **kwargs: Any
-    ) -> Callable[[Any], Tensor]:
+        self, kind: Callable[..., keras.layers.Layer], name: str, *args: object, **kwargs: object
+    ) -> Apply:
         layer = kind(*args, name=name, dtype=self.policy, **kwargs)
         return lambda inputs: self._noise.after(layer(inputs), name)
 
@@ -84,7 +87,7 @@ class LayerFactory:
         kind = self._group_norm_class
         return self.layer(kind, name, groups=groups, epsilon=EPSILON, **initializers)(x)
 
-    def batch_norm(self, kind: type, name: str, *args: Any, **kwargs: Any) -> Any:
+    def batch_norm(self, kind: type, name: str, *args: object, **kwargs: object) -> Apply:
         """`kind` is `BatchNormIPU` or a subclass."""
         momentum = self.norm_layer.get("momentum", DEFERRED_MOMENTUM)
         # One convention for the variance, so that a recipe means the same with either Keras.
@@ -156,7 +159,7 @@ class LayerFactory:
 
     def _groups(self, name: str, channels: int) -> int:
         key = "num_groups" if "num_groups" in self.norm_layer else "channels_per_group"
-        divisor = int(self.norm_layer[key])
+        divisor = int(self.norm_layer.get("num_groups") or self.norm_layer["channels_per_group"])
         if channels % divisor:
             raise UserError(
                 f"norm-layer: {key} {divisor} does not divide the {channels} channels of {name}."

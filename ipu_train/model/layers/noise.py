@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from typing import Any, Callable, Mapping
+from typing import Callable
 
 import tensorflow as tf
 
@@ -12,6 +12,7 @@ from ipu_train import arguments
 from ipu_train.compat import backend, is_ipu_strategy, keras, keras_api
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.randomness import current_key
+from ipu_train.model.spec import NoiseOptions, Shape, Tensor
 from ipu_train.optimizers.loss_scale import scale_in_force
 
 _SEEDS = 2**31 - 1
@@ -33,7 +34,7 @@ class Noise(keras.layers.Layer):
         forwards: bool,
         backwards: bool,
         seed: int | None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         self.scale = arguments.number("scale", scale)
@@ -44,11 +45,11 @@ class Noise(keras.layers.Layer):
         self.seed = random.randrange(_SEEDS) if seed is None else int(seed)
         self.supports_masking = True
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self.calls = keras_api.add_counter(self, "calls")
         self.built = True
 
-    def call(self, inputs: tf.Tensor, training: Any = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | tf.Tensor | None = None) -> tf.Tensor:
         inputs = tf.cast(inputs, self.compute_dtype)
         training = keras_api.resolve_training(training)
         if not tf.is_tensor(training) and not training:
@@ -74,7 +75,7 @@ class Noise(keras.layers.Layer):
         else:
             noise = tf.random.stateless_normal(shape, seed, 0, self.scale, dtype)
 
-        def applied(values: tf.Tensor, unit: Any) -> tf.Tensor:
+        def applied(values: tf.Tensor, unit: float | tf.Tensor) -> tf.Tensor:
             mixed = self._mix(tf.cast(values, dtype), noise, tf.cast(unit, dtype))
             return tf.cast(mixed, values.dtype)
 
@@ -88,10 +89,10 @@ class Noise(keras.layers.Layer):
 
         return tf.custom_gradient(forward)(inputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         names = ("scale", "uniform", "forwards", "backwards", "seed")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
@@ -138,12 +139,12 @@ class NoiseInjector(Noise):
         forwards: bool = True,
         backwards: bool = False,
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(scale, uniform, forwards, backwards, seed, **kwargs)
         self.absolute = bool(absolute)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "absolute": self.absolute}
 
     def _mix(self, values: tf.Tensor, noise: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
@@ -173,7 +174,7 @@ class NoiseMultiplier(Noise):
         forwards: bool = True,
         backwards: bool = True,
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(scale, uniform, forwards, backwards, seed, **kwargs)
 
@@ -190,25 +191,28 @@ class NoisePlacer:
 
     def __init__(
         self,
-        injector: Mapping[str, Any] | None = None,
-        multiplier: Mapping[str, Any] | None = None,
+        injector: NoiseOptions | None = None,
+        multiplier: NoiseOptions | None = None,
         seed: int | None = None,
         policy: str = "float32",
     ) -> None:
-        chosen = {NoiseInjector: injector, NoiseMultiplier: multiplier}
+        chosen: dict[type, NoiseOptions | None] = {
+            NoiseInjector: injector,
+            NoiseMultiplier: multiplier,
+        }
         self._noise = {kind: given for kind, given in chosen.items() if given is not None}
         # Apart from the weights' seeds, so that adding noise leaves the initial weights alone.
         self._seeds = None if seed is None else itertools.count(seed * 1000 + 999, -1)
         self._policy = keras.mixed_precision.Policy(policy)
         self._passed: list[str] = []
 
-    def after(self, x: Any, place: str) -> Any:
+    def after(self, x: Tensor, place: str) -> Tensor:
         """`x`, the output of the layer `place`, with any noise that is to follow it."""
         repeats = self._passed.count(place) if self._noise else 0
         self._passed.append(place)
         for kind, settings in self._noise.items():
-            arguments = dict(settings)
-            if place in (arguments.pop("after", None) or [BEFORE_HEAD]):
+            if place in (settings.get("after") or [BEFORE_HEAD]):
+                arguments = {key: value for key, value in settings.items() if key != "after"}
                 seed = None if self._seeds is None else next(self._seeds)
                 name = f"{place}_{kind.__name__}" + (f"_{repeats}" if repeats else "")
                 x = kind(**arguments, seed=seed, name=name, dtype=self._policy)(x)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Callable
 
 import tensorflow as tf
 
 from ipu_train import arguments
 from ipu_train.compat import backend, keras
+from ipu_train.model.spec import Shape
 
 
 @keras.utils.register_keras_serializable("ipu_train")
@@ -34,7 +35,7 @@ class LIF(keras.layers.Layer):
         threshold: float = 1.0,
         decay: float = 0.5,
         surrogate_width: float = 1.0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         self.threshold = arguments.positive("threshold", threshold)
@@ -48,7 +49,7 @@ class LIF(keras.layers.Layer):
             tf.custom_gradient(self._integrate)(backend.widened(inputs)), self.compute_dtype
         )
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) < 2 or not input_shape[1]:
             raise ValueError(
                 f"Layer {self.name!r} needs a known number of time steps, at least 1, on axis 1, "
@@ -56,7 +57,7 @@ class LIF(keras.layers.Layer):
             )
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         names = ("threshold", "decay", "surrogate_width")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
@@ -89,17 +90,17 @@ class LIF(keras.layers.Layer):
 
 @keras.utils.register_keras_serializable("ipu_train")
 class RepeatOverTime(keras.layers.Layer):
-    def __init__(self, time_steps: int, **kwargs: Any) -> None:
+    def __init__(self, time_steps: int, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.time_steps = arguments.count("time_steps", time_steps)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.stack([inputs] * self.time_steps, axis=1)
 
-    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.time_steps, *input_shape[1:])
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "time_steps": self.time_steps}
 
 
@@ -110,13 +111,13 @@ class TimeFoldedConv2D(keras.layers.Conv2D):
     # A batch norm after it can be merged into its kernel and bias.
     folds_like_conv2d = True
 
-    def build(self, input_shape: Sequence[int | None]) -> None:
+    def build(self, input_shape: Shape) -> None:
         super().build((None, *input_shape[-3:]))
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         outputs = super().call(tf.reshape(inputs, [-1, *inputs.shape[2:]]))
         return tf.reshape(outputs, [-1, inputs.shape[1], *outputs.shape[1:]])
 
-    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         image_shape = super().compute_output_shape((None, *input_shape[-3:]))[1:]
         return (*input_shape[:-3], *image_shape)

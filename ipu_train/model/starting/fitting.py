@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any, Collection, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ipu_train.data.preprocessing import LUMA
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
+from ipu_train.model.spec import NormLayer
 from ipu_train.model.weights import Weights, head_names, named_variables
 
 _IMAGE_KINDS = {1: "grey", 3: "colour"}
@@ -28,11 +29,11 @@ class StartingWeights:
 
     source: str
     weights: Weights
-    conventions: Mapping[str, Any] = field(default_factory=dict)
+    conventions: Mapping[str, object] = field(default_factory=dict)
     classes: Sequence[str] | None = None
     epoch: float | None = None
     model_name: str | None = None
-    norm_layer: Mapping[str, Any] | None = None
+    norm_layer: NormLayer | None = None
 
     def adapt(self, architecture: Architecture, given_pixel_norm: str | None) -> Architecture:
         """`architecture` under the weights' conventions. A stored one overrules the user's."""
@@ -148,7 +149,7 @@ def _convolutions(shapes: Mapping[str, Sequence[int]]) -> set[str]:
     return {name for name, shape in shapes.items() if len(shape) == 4}
 
 
-def _norm_kind(weights: Mapping[str, Any]) -> str | None:
+def _norm_kind(weights: Collection[str]) -> str | None:
     kinds = {name.rpartition("/")[2] for name in weights}
     return "batch norm" if "moving_mean" in kinds else "group norm" if "gamma" in kinds else None
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import dataclass
-from typing import Any, Collection, Mapping
+from typing import Collection
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ipu_train.compat import keras
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
+from ipu_train.model.spec import NormLayer
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.weights import Weights
 
@@ -134,7 +135,7 @@ def _resnet_name(weights: Weights) -> str | None:
     return None
 
 
-def _regrouped(name: str, values: np.ndarray, norm_layer: Mapping[str, Any]) -> np.ndarray:
+def _regrouped(name: str, values: np.ndarray, norm_layer: NormLayer) -> np.ndarray:
     """A weight with its channels reordered so that each strided group is a run of neighbours.
 
     The order depends on the width alone, so the two sides of every residual sum agree on it.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ipu_train.errors import UserError
-from ipu_train.model.starting.pytorch import Tensors
+from ipu_train.model.spec import Weights
 
 _WEIGHTS = "model.safetensors"
 _NEEDS_EXTRA = 'Published weights need an extra: pip install ".[pretrained]" in the checkout.'
@@ -28,7 +28,7 @@ def read_json(source: str, name: str) -> dict[str, Any] | None:
         raise _damaged(path) from None
 
 
-def read_tensors(source: str) -> Tensors:
+def read_tensors(source: str) -> Weights:
     """The model's weights, in float32."""
     try:
         from safetensors import SafetensorError

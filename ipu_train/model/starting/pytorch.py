@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Callable, Dict, Mapping
+from typing import Callable, Mapping
 
 from ipu_train.lazy import np
-from ipu_train.model.spec import PER_CHANNEL
+from ipu_train.model.spec import PER_CHANNEL, Weights
 
-#: A PyTorch model's tensors by name.
-Tensors = Dict[str, "np.ndarray"]
 #: From a pattern for a module's name, to a function of its groups that gives the layer's name.
 Layers = Mapping[str, Callable[..., str]]
 
@@ -24,16 +22,13 @@ _NORM_WEIGHTS = {
 }
 
 
-def used(tensors: Tensors) -> Tensors:
-    """Those that a classifier needs, without their family's prefix."""
-    named = {_FAMILY_PREFIX.sub("", key): values for key, values in tensors.items()}
-    return {key: values for key, values in named.items() if not _UNUSED.search(key)}
-
-
-def converted(tensors: Tensors, layers: Layers) -> Tensors:
+def converted(tensors: Weights, layers: Layers) -> Weights:
     """Our weights by name. An unknown tensor keeps its own name, and so fits no model."""
     weights = {}
-    for key, values in used(tensors).items():
+    for full_name, values in tensors.items():
+        key = _FAMILY_PREFIX.sub("", full_name)
+        if _UNUSED.search(key):
+            continue
         module, _, kind = key.rpartition(".")
         if kind not in _NORM_WEIGHTS:  # It is a module's own parameter, such as a layer scale.
             module, kind = key, "weight"

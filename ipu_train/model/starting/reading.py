@@ -125,7 +125,9 @@ def _of_keras_model(
     """Recognizes our own saved models, given each layer's config by name."""
     model_name = name if name in BUILT_IN else None
     if "rescale_pixels" not in layers:
-        conventions: dict[str, Any] = {"pixel_norm": "none"} if "pixels_as_float" in layers else {}
+        conventions: dict[str, object] = (
+            {"pixel_norm": "none"} if "pixels_as_float" in layers else {}
+        )
         return StartingWeights(str(path), weights, conventions, model_name=model_name)
     per_channel = np.ndim(layers["rescale_pixels"]["scale"]) > 0
     pixel_norm = (
@@ -147,9 +149,8 @@ def _read_keras_archive(path: Path) -> StartingWeights:
         raise UserError(
             f"Keras 2.6 cannot read {path}. Give the run directory or a checkpoint instead."
         )
-    with contextlib.suppress(zipfile.BadZipFile, KeyError, OSError), zipfile.ZipFile(
-        path
-    ) as archive:
+    damaged = contextlib.suppress(zipfile.BadZipFile, KeyError, OSError)  # Keras then says how.
+    with damaged, zipfile.ZipFile(path) as archive:
         size = path.stat().st_size
         check_unpacked_size(path, size, {x.filename: x.file_size for x in archive.infolist()})
         with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:

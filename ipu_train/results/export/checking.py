@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,9 @@ from ipu_train.errors import RunError
 from ipu_train.model.architecture import Architecture, logits_of
 
 log = logging.getLogger(__name__)
+
+#: From float32 images to probabilities.
+Classify = Callable[[np.ndarray], np.ndarray]
 
 # For probabilities, and for their logarithms, which still differ where a model is all but certain.
 _TOLERANCES = np.array([1e-4, 1e-2])
@@ -25,7 +28,7 @@ _CELLS = (8, 2, 4, 16, 32, 256)
 _NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
 
 
-def check(architecture: Architecture, model: keras.Model, *served: Callable[[Any], Any]) -> None:
+def check(architecture: Architecture, model: keras.Model, *served: Classify) -> None:
     """Each of `served` is a way into the export, from float32 images to probabilities."""
     images = _test_images(architecture.input_shape)
     inputs = architecture.preprocessing(tf.constant(images)).numpy()
@@ -61,7 +64,7 @@ def _test_images(shape: Sequence[int]) -> np.ndarray:
     return np.rint([tf.image.resize(x, shape[:2]).numpy() for x in noise])
 
 
-def _answers(serve: Callable[[Any], Any], images: np.ndarray) -> np.ndarray:
+def _answers(serve: Classify, images: np.ndarray) -> np.ndarray:
     return np.concatenate([serve(images[part].astype(np.float32)) for part in _BATCHES])
 
 

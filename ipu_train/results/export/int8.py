@@ -11,6 +11,7 @@ import numpy as np
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.splits import Split
 from ipu_train.errors import UserError
+from ipu_train.results.export.checking import Classify
 from ipu_train.results.export.request import ExportRequest
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 #: Makes the int8 file. Given batches of images, it fixes the ranges of the activations by them.
 Quantizer = Callable[[Optional[Iterable[np.ndarray]]], bytes]
 #: Loads a file, as a function from images to probabilities.
-Loader = Callable[[bytes], Callable[[np.ndarray], np.ndarray]]
+Loader = Callable[[bytes], Classify]
 
 _BATCH = 2
 _CALIBRATION_IMAGES, _MOST_SCORED_IMAGES = 64, 2_000

@@ -8,7 +8,7 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Iterable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ import tensorflow as tf
 from ipu_train.cpu import usable_cores
 from ipu_train.logs import silenced_stderr
 from ipu_train.results.export import fixed_size, int8, metadata
-from ipu_train.results.export.checking import check
+from ipu_train.results.export.checking import Classify, check
 from ipu_train.results.export.request import ExportRequest
 
 SUFFIX = ".tflite"
@@ -84,7 +84,7 @@ def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
     return bytes(builder.Output())
 
 
-def _load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+def _load(content: bytes) -> Classify:
     with _interpreting():
         interpreter = tf.lite.Interpreter(model_content=content, num_threads=usable_cores())
         runner = interpreter.get_signature_runner()

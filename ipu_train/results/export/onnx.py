@@ -6,15 +6,20 @@ import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Callable, Iterable
+from typing import TYPE_CHECKING, Iterable
 
 import numpy as np
+import tensorflow as tf
 
 from ipu_train.errors import UserError
 from ipu_train.logs import silenced_stderr
 from ipu_train.results.export import fixed_size, int8, metadata
-from ipu_train.results.export.checking import check
+from ipu_train.results.export.checking import Classify, check
 from ipu_train.results.export.request import ExportRequest
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from tf2onnx.graph import Graph, Node
 
 SUFFIX = ".onnx"
 _OPSET = 17
@@ -46,7 +51,7 @@ def write(request: ExportRequest, path: Path) -> None:
     path.write_bytes(content)
 
 
-def _load(content: bytes) -> Callable[[np.ndarray], np.ndarray]:
+def _load(content: bytes) -> Classify:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -73,7 +78,7 @@ def _quantize(content: bytes, path: Path, batches: Iterable[np.ndarray] | None) 
     return path.read_bytes()
 
 
-def _converted(function: Any) -> Any:
+def _converted(function: tf.types.experimental.ConcreteFunction) -> ModelProto:
     import onnx
     import tf2onnx
 
@@ -104,7 +109,7 @@ def _missing_extra() -> str:
     return 'ONNX export needs an extra: pip install ".[onnx]" in the checkout.'
 
 
-def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+def _erfc(graph: Graph, node: Node, name: str, _: object) -> None:
     """The exact GELU uses it, and tf2onnx knows only `Erf`."""
     one = graph.make_const(f"{name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", list(node.input))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -56,7 +55,7 @@ def write(request: ExportRequest, path: Path) -> None:
     check(architecture, trained, from_pixels, from_files)
 
 
-def module_of(serve: Any) -> tf.Module:
+def module_of(serve: tf.types.experimental.PolymorphicFunction) -> tf.Module:
     """Holds the `tf.function` and each variable that it reads, whether Keras tracks that or not."""
     module = tf.Module()
     module.weights, module.serve = list(serve.get_concrete_function().variables), serve

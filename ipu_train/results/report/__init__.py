@@ -50,7 +50,7 @@ class ReportedRun:
     architecture: Architecture
     data_name: str
     data: ImageData
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
     overview: Sequence[str]
     warnings: Sequence[str]
     suspects: Suspects | None = None
@@ -64,6 +64,7 @@ def write_report(
     evaluation: Evaluation | None,
 ) -> None:
     statistic = run.architecture.spec.statistic
+    suspects = [column[:_MISTAKES_SHOWN] for column in run.suspects or ()]
     page = _TEMPLATES.get_template("report.html.jinja").render(
         title=f"{run.architecture.name} on {run.data_name}",
         summary=summary,
@@ -74,7 +75,7 @@ def write_report(
         statistic=statistic,
         statistic_chart=statistic and charts.bars(summary[statistic.key]),
         validation=_validation(evaluation, run) if evaluation else None,
-        suspects=_suspects(run),
+        suspects=suspects and _mistakes(run, run.data.train, *suspects),
         options={name: json.dumps(value) for name, value in run.options.items()},
     )
     write_text(directory.report, page)
@@ -96,7 +97,7 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, 
     }
 
 
-def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, Any]:
+def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, object]:
     classes = run.architecture.classes
     pairs = collections.Counter(zip(evaluation.labels.tolist(), evaluation.predicted.tolist()))
     table = chart = None
@@ -110,28 +111,19 @@ def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, Any]:
             chart = charts.confusion_matrix(shares)
     confused = [(classes[x], classes[y], n) for (x, y), n in pairs.most_common() if x != y]
     order = evaluation.mistakes()[:_MISTAKES_NAMED]
-    wrong = (
-        order,
-        *(x[order] for x in (evaluation.labels, evaluation.predicted, evaluation.confidence)),
-    )
+    wrong = (x[order] for x in (evaluation.labels, evaluation.predicted, evaluation.confidence))
     return {
         "confusion_table": table,
         "confusion_chart": chart,
         "confusions": confused[:_MISTAKES_SHOWN],
-        "mistakes": _mistakes(run, run.data.validation, *wrong),
+        "mistakes": _mistakes(run, run.data.validation, order, *wrong),
         "mistake_count": len(evaluation.mistakes()),
     }
 
 
-def _suspects(run: ReportedRun) -> list[dict[str, Any]]:
-    if run.suspects is None:
-        return []
-    return _mistakes(run, run.data.train, *(x[:_MISTAKES_SHOWN] for x in run.suspects))
-
-
 def _mistakes(
     run: ReportedRun, split: Split, indices: np.ndarray, *columns: np.ndarray
-) -> list[dict[str, Any]]:
+) -> list[dict[str, object]]:
     """`columns` are the labels, the predictions and their confidence. The first have pictures."""
     if not len(indices):
         return []

@@ -22,6 +22,7 @@ from ipu_train.data.inventory.readers.shapes import (
     unwrapped,
 )
 from ipu_train.data.inventory.walking import Folder
+from ipu_train.errors import listed
 
 ClassFolders = Dict[str, List[Folder]]
 
@@ -294,5 +295,4 @@ def _as_classes(folders: Sequence[Folder]) -> ClassFolders:
 
 
 def _listed(folders: Sequence[Folder]) -> str:
-    shown = ", ".join(x.name for x in folders[:4])
-    return shown + (f" and {len(folders) - 4:,} more" if len(folders) > 4 else "")
+    return listed([folder.name for folder in folders], 4)

@@ -15,22 +15,18 @@ from ipu_train.data.inventory.names import (
 )
 from ipu_train.data.inventory.tables.cells import MARKS, are_marks, class_names
 from ipu_train.data.inventory.tables.grid import Grid
-from ipu_train.errors import UserError, suggestion
+from ipu_train.errors import UserError, listed, suggestion
 
 _MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|width|height)")
 _MOST_COLUMNS_SHOWN = 8
 
 
 class LabelColumn(NamedTuple):
-    """A class or None for each row, from `column` unless they are one-hot.
-
-    A column that was merely the last one left is not `is_sure`.
-    """
+    """A class or None for each row. A column that was merely the last one left is not `is_sure`."""
 
     values: Sequence[str | None]
     source: str
     is_sure: bool
-    column: int | None = None
 
 
 def read_labels(
@@ -46,7 +42,7 @@ def read_labels(
         values, blanks = class_names(grid.columns[column], grid.numbers, folders, are_tags)
         source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
         source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
-        return LabelColumn(values, source, is_sure, column)
+        return LabelColumn(values, source, is_sure)
 
     if chosen is not None:
         return from_column(_chosen_column(grid, chosen), True)
@@ -91,8 +87,7 @@ def are_one_hot(grid: Grid, columns: Sequence[int]) -> bool:
 
 
 def _listed(grid: Grid, columns: Sequence[int]) -> str:
-    shown = ", ".join(map(grid.name_of, columns[:_MOST_COLUMNS_SHOWN]))
-    return f"{shown}, ..." if len(columns) > _MOST_COLUMNS_SHOWN else shown
+    return listed([grid.name_of(column) for column in columns], _MOST_COLUMNS_SHOWN)
 
 
 def _chosen_column(grid: Grid, chosen: str) -> int:
