@@ -1,6 +1,7 @@
 """Spiking networks and the experimental kit, from options to an exported model."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +39,9 @@ def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart
     options = {**KIT, **NOISE, "ckpts_per_epoch": 3}
     cli.train(**options, checkpoint_output_dir="kept")
     Path("run/summary.json").unlink()
-    for update in range(2, 7):
-        checkpoints.path_in(Path("run/checkpoints"), update).unlink()
+    for path in checkpoints.list_checkpoints(Path("run/checkpoints")).values():
+        path.unlink()
+    shutil.copy(checkpoints.path_in(Path("kept"), 1), "run/checkpoints")
     assert "Resuming from update 1" in cli.train(**options).err
     assert_all_close(final_state(), final_state("unbroken"), 0)
 
