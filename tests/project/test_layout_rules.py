@@ -1,6 +1,7 @@
 """The shape of the source, as docs/architecture.md lays it out."""
 
 import ast
+import collections
 
 from tests.places import ROOT
 
@@ -53,6 +54,35 @@ def imported_names(node):
     return [name for child in children for name in imported_names(child)]
 
 
+def import_graph():
+    """For each module, the package's modules that it imports, at its top or in a function."""
+    trees = {
+        f"ipu_train/{path[:-3]}".replace("/__init__", "").replace("/", "."): tree
+        for path, tree in sources().items()
+    }
+
+    def module_of(name):
+        return name if name in trees else name.rpartition(".")[0]
+
+    return {
+        module: set(map(module_of, imported_names(tree))) & trees.keys() - {module}
+        for module, tree in trees.items()
+    }
+
+
+def in_circles(graph):
+    """The nodes that can reach themselves."""
+
+    def reached_from(start):
+        reached, new = set(), graph[start]
+        while new:
+            reached |= new
+            new = {after for node in new for after in graph[node]} - reached
+        return reached
+
+    return sorted(node for node in graph if node in reached_from(node))
+
+
 def code_of(tree):
     """Its names and strings, without comments and docstrings."""
     for node in ast.walk(tree):
@@ -70,6 +100,24 @@ def test_imports_point_down():
     }
     assert ("cli/train.py", "cli", "api") in edges
     assert [(path, used) for path, own, used in sorted(edges) if DEPTH[used] < DEPTH[own]] == []
+
+
+def test_no_imports_go_in_a_circle():
+    graph = import_graph()
+    assert in_circles(graph) == []
+    graph["ipu_train.training.trainer"].add("ipu_train.api")
+    assert "ipu_train.training.run" in in_circles(graph)
+
+
+def test_a_class_name_means_one_thing():
+    homes = collections.defaultdict(set)
+    for path, tree in sources().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                # The seam has each of its classes twice, and a process loads one side.
+                homes[node.name].add(path.replace("compat/keras2", "compat/keras3"))
+    assert homes["BatchNormIPU"] == {"normalization/batch_norm.py"}
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
 def test_nothing_outside_the_family_knows_that_it_spikes():
