@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -71,6 +72,7 @@ class Outcome:
 class Cli:
     def __init__(self, capsys):
         self.devices = 1
+        self.cores = 1
         self._capsys = capsys
 
     def __call__(self, *argv):
@@ -114,6 +116,14 @@ def run_python(code, *argv, **environment):
 
 def final_state(run="run"):
     return checkpoints.newest_whole(Path(run, "checkpoints")).state
+
+
+def rewind(update, kept="kept", run="run"):
+    """Leaves a finished run as if it had stopped at a checkpoint that the folder `kept` holds."""
+    for pattern in ("summary.json", "model.*", "final-weights.npz", "checkpoints/*"):
+        for path in Path(run).glob(pattern):
+            path.unlink()
+    shutil.copy(checkpoints.path_in(Path(kept), update), Path(run, "checkpoints"))
 
 
 def summary(run="run"):

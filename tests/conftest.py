@@ -110,18 +110,33 @@ def _fresh_keras():
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs commands in this process, in an empty working directory, on one CPU device."""
+def cli(tmp_path, monkeypatch, capsys, _quick_reports):
+    """Runs commands in this process, in an empty working directory.
+
+    They see one CPU device and one core on any machine, unless a test sets `devices` or `cores`.
+    Each further core adds a lane, whose input pipeline takes longer to build than a short run.
+    """
     from tests.commands import Cli
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_POPLAR_FLAGS", os.environ.get("TF_POPLAR_FLAGS", ""))
     runner = Cli(capsys)
     module = "ipu_train.runtime.portable.runtime"
-    with on_import(
-        [module], lambda: monkeypatch.setattr(f"{module}._count_devices", lambda _: runner.devices)
-    ):
+
+    def set_machine():
+        monkeypatch.setattr(f"{module}._count_devices", lambda _: runner.devices)
+        monkeypatch.setattr(f"{module}.usable_cores", lambda: runner.cores)
+
+    with on_import([module], set_machine):
         yield runner
+
+
+@pytest.fixture
+def _quick_reports(monkeypatch):
+    """Leaves the curves out of reports, except in tests/results, which looks at them."""
+    module = "ipu_train.results.report"
+    with on_import([module], lambda: monkeypatch.setattr(f"{module}.charts.curves", lambda *_: "")):
+        yield
 
 
 @pytest.fixture

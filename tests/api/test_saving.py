@@ -7,6 +7,7 @@ import tensorflow as tf
 from ipu_train import BatchConfig, BatchNormIPU, load_model, prepare, wrap_optimizer
 from ipu_train.compat import keras, keras_api
 from tests.commands import run_python
+from tests.forks import run_fork
 from tests.support import (
     assert_all_close,
     examples,
@@ -110,7 +111,7 @@ def test_plain_keras_loads_a_prepared_models_files(tmp_path):
     paths = [str(tmp_path / x) for x in (keras_api.MODEL_FILE, "a.weights.h5", "found.npz")]
     model.save(paths[0])
     model.save_weights(paths[1])
-    run_python(PLAIN, *paths)
+    run_fork(PLAIN, *paths)
     assert_all_close(list(np.load(paths[2]).values()), model.get_weights() * 2, 0)
 
 

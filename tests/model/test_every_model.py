@@ -14,7 +14,7 @@ from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import load, named_variables, read
 from ipu_train.rewrites.classifier import deferred_classifier, flat_classifier
 from ipu_train.runs.checkpoints import Checkpoint
-from tests.commands import final_state, short_run
+from tests.commands import final_state, rewind, short_run
 from tests.support import assert_all_close, needs_keras_3
 
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
@@ -49,12 +49,13 @@ def test_it_takes_updates_resumes_and_is_served(cli, name):
     options = {"model_name": name, "dataset": "cifar10", "synthetic_data": "host", "image_size": 32}
     options.update(weight_updates_per_epoch=1, global_batch_size=4, lr_schedule="const")
     options.update(lr_warmup_params="null", learning_rate=1e-3)
-    cli.train(**options, run_dir="unbroken")
-    cli.train(**options, num_epochs=1)
+    cli.train(**options, checkpoint_output_dir="kept")
+    unbroken = final_state()
+    rewind(1)
     first = final_state()
     assert "Resuming from update 1" in cli.train(**options).err
     last = final_state()
-    assert_all_close(last, final_state("unbroken"), 0)
+    assert_all_close(last, unbroken, 0)
     assert last["optimizer/iterations"] == 2
     kernels = [key for key in last if key.startswith("weights/") and key.endswith("kernel")]
     moved = [key for key in kernels if (last[key] != first[key]).any()]
@@ -62,7 +63,9 @@ def test_it_takes_updates_resumes_and_is_served(cli, name):
     assert len(moved) > len(kernels) / 2
 
     checkpoint = Checkpoint.read(Path("run/checkpoints/update-00000002.npz"))
-    trained = deferred_classifier(Architecture.from_mapping(checkpoint.architecture, ""))
+    architecture = Architecture.from_mapping(checkpoint.architecture, "")
+    trained, twin = (deferred_classifier(architecture, seed=7) for _ in range(2))
+    assert_all_close(read(named_variables(trained)), read(named_variables(twin)), 0)
     for key, variable in named_variables(trained).items():
         variable.assign(checkpoint.weights[key])
     expected = tf.nn.softmax(trained(IMAGES, training=False))

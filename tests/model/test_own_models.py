@@ -18,7 +18,8 @@ from ipu_train.model.randomness import KeyedDraws
 from ipu_train.model.weights import named_variables, read
 from ipu_train.rewrites.flattened import flattened
 from ipu_train.runs.checkpoints import Checkpoint
-from tests.commands import events, final_state, run_python, settings_of, short_run, summary
+from tests.commands import events, final_state, settings_of, short_run, summary
+from tests.forks import run_fork
 from tests.support import ROOT, assert_all_close, needs_keras_2, needs_keras_3
 
 layers = keras.layers
@@ -76,13 +77,13 @@ def test_an_update_is_stock_kerass(cli, function):
 
 
 @pytest.mark.parametrize("function", ["excited", slow("subclassed")])
-def test_it_resumes_bit_for_bit_in_any_layout(cli, function, monkeypatch):
+def test_it_resumes_bit_for_bit_in_any_layout(cli, function):
+    cli.cores = 2
     options = {**named(function), "lr_schedule": "const"}
     cli.train(**options, run_dir="unbroken")
     cli.train(**options, num_epochs=1)
     cli.train(**options)
     assert_all_close(final_state(), final_state("unbroken"), 0)
-    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 1)
     cli.devices, stages = 2, {"pipeline_stages": 3, "pipeline_schedule": "Sequential"}
     pipeline = {**stages, "recomputation": True} if function == "excited" else {}
     cli.train(**options, **pipeline, num_replicas=2, cpu_kernels="tensorflow", run_dir="other")
@@ -208,7 +209,7 @@ def test_plain_keras_loads_the_saved_model(cli):
     images = np.random.default_rng(0).integers(0, 256, (2, 12, 12, 1))
     code = "import keras, numpy; model = keras.models.load_model('run/model.keras'); "
     code += f"print(model(numpy.array({images.tolist()})).numpy().tolist())"
-    logits = json.loads(run_python(code).splitlines()[-1])
+    logits = json.loads(run_fork(code).splitlines()[-1])
     assert_all_close([tf.nn.softmax(logits)], [ipu_train.load_run("run").predict(images)])
 
 

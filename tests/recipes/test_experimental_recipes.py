@@ -1,7 +1,6 @@
 """Spiking networks and the experimental kit, from options to an exported model."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,8 @@ import pytest
 
 from ipu_train.compat import keras_api
 from ipu_train.runs import checkpoints
-from tests.commands import events, final_state, run_python, short_run, summary, write_pictures
+from tests.commands import events, final_state, rewind, short_run, summary, write_pictures
+from tests.forks import run_fork
 from tests.results.test_trained_models import SERVE, rows
 from tests.support import assert_all_close
 
@@ -33,20 +33,17 @@ NOISE = {
 }
 
 
-def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart(cli, monkeypatch):
+def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart(cli):
+    cli.cores = 2
     cli.train(**KIT, **NOISE, run_dir="unbroken")
     assert [x["learning_rate"] for x in events("unbroken")] == pytest.approx([0.1, 0])
     options = {**KIT, **NOISE, "ckpts_per_epoch": 3}
     cli.train(**options, checkpoint_output_dir="kept")
-    Path("run/summary.json").unlink()
-    for path in checkpoints.list_checkpoints(Path("run/checkpoints")).values():
-        path.unlink()
-    shutil.copy(checkpoints.path_in(Path("kept"), 1), "run/checkpoints")
+    rewind(1)
     assert "Resuming from update 1" in cli.train(**options).err
     assert_all_close(final_state(), final_state("unbroken"), 0)
 
     cli.devices = 2
-    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 1)
     staged = {"pipeline_splits": "pool_1", "pipeline_schedule": "Sequential", "recomputation": True}
     cli.train(**KIT, **NOISE, **staged, loss_scaling=256, num_epochs=1, run_dir="cut")
     expected = checkpoints.Checkpoint.read(checkpoints.path_in(Path("kept"), 3)).state
@@ -85,7 +82,7 @@ def test_a_spiking_run_reports_its_firing_and_exports_to_plain_tensorflow(cli):
     ).read_text("utf-8")
     _, *predictions = rows(cli.ok("predict", "run", "data"))
     cli.ok("export", "run", "--output", "served")
-    served = np.array(json.loads(run_python(SERVE, "served", *(row[0] for row in predictions))))
+    served = np.array(json.loads(run_fork(SERVE, "served", *(row[0] for row in predictions))))
     assert served.max(1) == pytest.approx([float(row[2]) for row in predictions], abs=1e-4)
     cli.train(**SPIKING, **data, init_from="run", num_epochs=1, run_dir="tuned")
 

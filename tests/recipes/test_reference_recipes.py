@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from ipu_train.compat.common import KERAS_3
+from ipu_train.model.families import cifar_resnet, resnet
 from tests.commands import flags, summary
 from tests.support import SHARED, needs_shared
 
@@ -11,12 +12,45 @@ pytestmark = needs_shared
 
 COLLECTION = SHARED / "reference" / "configs.yml"
 RECIPES = yaml.safe_load(COLLECTION.read_text()) if COLLECTION.is_file() else {}
+# The depth decides the time. This recipe's network stays whole, in pure float16.
+WHOLE = "resnet50_infer_test"
+
+
+def distinct_recipes():
+    """One of each set that differs only in the sizes that the test replaces."""
+    sizes = {"micro-batch-size": None, "global-batch-size": None}
+    found = {
+        yaml.safe_dump({**recipe, **sizes, "num-replicas": replicas_of(recipe)}): name
+        for name, recipe in RECIPES.items()
+        if name.startswith("resnet")
+    }
+    return list(found.values())
+
+
+def replicas_of(recipe):
+    return min(recipe.get("num-replicas", 1), 2)
+
+
+def leave_out_repeated_blocks(monkeypatch, splits):
+    """Keeps the first block of each stage, and those at which the pipeline is split."""
+
+    def thinned(block):
+        def build(factory, x, name, *args):
+            is_kept = name.endswith("_block1") or any(s.startswith(f"{name}_") for s in splits)
+            return block(factory, x, name, *args) if is_kept else x
+
+        return build
+
+    monkeypatch.setattr(resnet, "_block", thinned(resnet._block))
+    monkeypatch.setattr(cifar_resnet, "_cifar_block", thinned(cifar_resnet._cifar_block))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith("resnet")])
-def test_takes_an_update(cli, name):
+@pytest.mark.parametrize("name", distinct_recipes())
+def test_takes_an_update(cli, monkeypatch, name):
     recipe = RECIPES[name]
+    if name != WHOLE:
+        leave_out_repeated_blocks(monkeypatch, recipe.get("pipeline-splits", ()))
     shrunk = flags(
         config_path=COLLECTION,
         config=name,
@@ -25,7 +59,7 @@ def test_takes_an_update(cli, name):
         image_size=8,
         # Batch norm over two values gives huge gradients, and the double's float16 cannot saturate.
         micro_batch_size=2 if KERAS_3 else 8,
-        num_replicas=min(recipe.get("num-replicas", 1), 2),
+        num_replicas=replicas_of(recipe),
         gradient_accumulation_count=8 if recipe.get("pipeline-schedule") == "Grouped" else 1,
         num_epochs=1,
         weight_updates_per_epoch=1,

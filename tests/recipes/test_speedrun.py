@@ -15,8 +15,9 @@ from ipu_train.data.transforms.shift import Shift
 from ipu_train.model.families.speedrun import whitening
 from ipu_train.model.weights import hidden_kernels, named_variables
 from ipu_train.results.views import Views
-from tests.commands import events, final_state, flags, run_python, short_run, summary, write_mnist
+from tests.commands import events, final_state, flags, short_run, summary, write_mnist
 from tests.data.test_input_pipeline import IMAGES, stream, take
+from tests.forks import run_fork
 from tests.support import assert_all_close, varied
 
 layers = keras.layers
@@ -71,7 +72,7 @@ def test_plain_keras_loads_the_recipes_model(cli):
 model = keras.models.load_model(sys.argv[1], compile=False)
 assert "ipu_train" not in sys.modules
 print(nn.softmax(model(fill([2, 12, 12, 1], 99.0))).numpy().tolist())"""
-    found = json.loads(run_python(code, Path("run", keras_api.MODEL_FILE)))
+    found = json.loads(run_fork(code, Path("run", keras_api.MODEL_FILE)))
     assert_all_close(found[:1], ipu_train.load_run("run").predict(np.full((12, 12), 99)), 1e-4)
 
 

@@ -18,7 +18,8 @@ from ipu_train.model.weights import named_variables, read, write
 from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
 from ipu_train.rewrites.folded import folded
 from ipu_train.rewrites.stock import stock
-from tests.commands import final_state, run_python, short_run, summary, write_pictures
+from tests.commands import final_state, short_run, summary, write_pictures
+from tests.forks import run_fork
 from tests.support import assert_all_close
 
 CLASSES = ["<img src=x onerror=alert(1)> $\\bad{$", '=1+1,"é"']
@@ -57,7 +58,7 @@ def test_evaluate_predict_and_export_agree(cli):
     assert [label for _, label, _ in predictions] == [CLASSES[0]] * 10 + [f"'{CLASSES[1]}"] * 10
 
     cli.ok("export", "run", "--output", "served")
-    served = np.array(json.loads(run_python(SERVE, "served", *(row[0] for row in predictions))))
+    served = np.array(json.loads(run_fork(SERVE, "served", *(row[0] for row in predictions))))
     assert served.argmax(1).tolist() == [0] * 10 + [1] * 10
     assert served.max(1) == pytest.approx([float(row[2]) for row in predictions], abs=1e-4)
     cli("export", "run", "--output", "served").refused("exists already")

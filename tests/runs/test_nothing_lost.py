@@ -24,13 +24,13 @@ from ipu_train.training.history import History
 from tests.commands import (
     events,
     final_state,
-    run_python,
     short_run,
     snapshot,
     start_process,
     summary,
 )
 from tests.folders import write
+from tests.forks import run_fork
 from tests.runs.test_runs import signal_at
 from tests.support import assert_all_close
 
@@ -292,4 +292,4 @@ def test_recalibration_gives_the_same_bits_on_any_number_of_threads():
         "assert layer.fused is None\n"
         "print(layer.moving_variance.numpy().tolist())"
     )
-    assert run_python(code, 1) == run_python(code, 2)
+    assert run_fork(code, 1) == run_fork(code, 2)

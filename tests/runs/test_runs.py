@@ -18,13 +18,13 @@ from ipu_train.training.trainer import Trainer
 from tests.commands import (
     events,
     final_state,
-    run_python,
     short_run,
     snapshot,
     start_process,
     summary,
     write_mnist,
 )
+from tests.forks import errors_beside, run_fork, start_fork
 from tests.support import ROOT, assert_all_close
 
 PLAIN_KERAS = """
@@ -57,7 +57,7 @@ def test_the_quickstart_learns_and_plain_keras_agrees(cli):
     )
     sample = ROOT / "ipu_train" / "data" / "fashion_mnist_sample"
     assert (
-        float(run_python(PLAIN_KERAS, run / keras_api.MODEL_FILE, sample))
+        float(run_fork(PLAIN_KERAS, run / keras_api.MODEL_FILE, sample))
         == result["validation_accuracy"]
     )
 
@@ -130,6 +130,7 @@ def signal_at(monkeypatch, update, number):
     ],
 )
 def test_a_signal_saves_and_the_run_resumes_bit_for_bit(cli, monkeypatch, number, changes):
+    cli.cores = 2
     cli.train(run_dir="unbroken", **ADAM, **changes)
     signal_at(monkeypatch, 4, number)
     assert cli(*short_run(**ADAM, **changes)).status == 128 + number
@@ -148,7 +149,7 @@ def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path):
+def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path, monkeypatch):
     """Every other kill waits for a checkpoint that is half written."""
     kills = 20
     options = {**ADAM, "num_epochs": 12 * kills, "ckpts_per_epoch": 1.5, "logs_per_epoch": 3}
@@ -156,17 +157,19 @@ def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path):
     output, _ = unbroken.communicate()
     assert unbroken.returncode == 0, output
     folder, generator = tmp_path / "run" / "checkpoints", np.random.default_rng(0)
+    command, log = "from ipu_train.cli import run; run()", tmp_path / "log"
+    monkeypatch.chdir(tmp_path)
     for kill in range(kills):
         update = max(checkpoints.list_checkpoints(folder), default=0) + generator.integers(1, 9)
-        process = start_process(short_run(**options), tmp_path)
+        process = start_fork(command, *short_run(**options), output=log)
         while max(checkpoints.list_checkpoints(folder), default=0) < update:
-            assert process.poll() is None, process.communicate()[0]
+            assert process.is_alive(), errors_beside(log)
             time.sleep(0.002)
         time.sleep(generator.uniform(0, 0.02))
         while kill % 2 and not list(folder.glob(".partial-*")):
-            assert process.poll() is None, process.communicate()[0]
+            assert process.is_alive(), errors_beside(log)
         process.kill()
-        process.communicate()
+        process.join()
     output, _ = start_process(short_run(**options), tmp_path).communicate()
     assert "Resuming" in output
     assert_all_close(final_state(tmp_path / "run"), final_state(tmp_path / "unbroken"), 0)

@@ -31,10 +31,9 @@ PIPELINE = {
 SIX_MICRO_BATCHES = settings_of(micro_batch_size=2, global_batch_size=12).runtime.batch
 
 
-def test_accumulation_replicas_lanes_and_stages_agree(cli, monkeypatch):
-    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 1)
+def test_accumulation_replicas_lanes_and_stages_agree(cli):
     cli.train(**RESNET)
-    monkeypatch.setattr("ipu_train.runtime.portable.runtime.usable_cores", lambda: 3)
+    cli.cores = 3
     assert "in 3 lane(s)" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
     cli.devices = 2
     log = cli.train(**RESNET, **PIPELINE, num_replicas=4, half_partials=True, run_dir="staged").err

@@ -105,6 +105,7 @@ def test_a_run_on_photos_ends_the_same_resumed_and_in_another_layout(cli, tmp_pa
     write_pictures(tmp_path / "photos", count=20)
     options = {"dataset": "folder", "dataset_path": "photos", "lr_schedule": "const", **OPTIONS}
     options.update(micro_batch_size=1, global_batch_size=6)
+    cli.cores = 2
     cli.train(**options, run_dir="unbroken")
     cli.train(**options, num_epochs=1)
     cli.train(**options)
