@@ -16,12 +16,12 @@ layers = keras.layers
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}
 
 
-def write_marked(width, marks):
+def write_marked(width, marks, count=20):
     """Noise, with a bright bar at the columns that `marks` gives for each class."""
     generator = np.random.default_rng(0)
     for name, columns in marks.items():
         Path("data", name).mkdir(parents=True)
-        for number in range(20):
+        for number in range(count):
             pixels = generator.integers(0, 120, (12, width, 3), np.uint8)
             pixels[:, columns] += 130
             Image.fromarray(pixels).save(f"data/{name}/{number}.png")
@@ -92,7 +92,8 @@ def test_a_model_that_scales_its_pixels_and_ends_in_a_sigmoid(cli):
 
 
 def test_a_function_that_loads_its_weights_is_fine_tuned_as_init_from_is(cli):
-    write_marked(12, {"a": slice(0, 3), "b": slice(3, 6)})
+    # Training goes ahead only if enough images can be spared to judge it.
+    write_marked(12, {"a": slice(0, 3), "b": slice(3, 6)}, count=40)
     generator = np.random.default_rng(0)
     trained = [generator.normal(0, 1, (1, 1, 3, 4)), *generator.uniform(0.5, 2, (4, 4))]
 
