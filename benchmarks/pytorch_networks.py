@@ -23,6 +23,54 @@ class HalvedAndPadded(nn.Module):
         return nn.functional.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
 
 
+class ConvNextBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.mlp, self.scale = _mlp(width), nn.Parameter(torch.full((width,), 1e-6))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.mlp(self.depthwise(x).permute(0, 2, 3, 1)) * self.scale
+        return x + y.permute(0, 3, 1, 2)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.projections = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.heads, self.output, self.mlp = heads, nn.Linear(width, width), _mlp(width)
+        self.scales = nn.ParameterList([torch.ones(width), torch.ones(width)])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        by_head = self.projections(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(*by_head.unbind())
+        x = x + self.output(mixed.transpose(1, 2).flatten(2)) * self.scales[0]
+        return x + self.mlp(x) * self.scales[1]
+
+
+class Tokens(nn.Module):
+    """A class token and the patches, with their positions. Those are cut to size, not resized."""
+
+    def __init__(self, width: int, patch: int, most: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, patch, patch)
+        self.positions = nn.Parameter(0.02 * torch.randn(most, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tokens = nn.functional.pad(self.patches(x).flatten(2).transpose(1, 2), (0, 0, 1, 0))
+        return tokens + self.positions[: tokens.shape[1]]
+
+
+class ClassTokenAndMeanPatch(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x[:, 0], x[:, 1:].mean(1)], 1)
+
+
 def cifar_resnet20() -> nn.Module:
     layers, channels = [*_convolution(3, 16, 3), nn.ReLU(inplace=True)], 16
     for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
@@ -53,6 +101,23 @@ def mobilenet_v2() -> nn.Module:
             channels = width
     layers += [*_convolution(channels, 1280, 1), nn.ReLU6(inplace=True)]
     return _classifier(layers, 1280, 1000)
+
+
+def convnext_tiny() -> nn.Module:
+    layers = [nn.Conv2d(3, 96, 4, 4), ChannelNorm(96)]
+    for width, count in zip((96, 192, 384, 768), (3, 3, 9, 3)):
+        if width > 96:
+            layers += [ChannelNorm(width // 2), nn.Conv2d(width // 2, width, 2, 2)]
+        layers += [ConvNextBlock(width) for _ in range(count)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768), nn.Linear(768, 1000)]
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
+
+
+def dinov2_small() -> nn.Module:
+    """For images of up to 224 pixels."""
+    layers = [Tokens(384, 14, 257), *(TransformerBlock(384, 6) for _ in range(12))]
+    head = [nn.LayerNorm(384), ClassTokenAndMeanPatch(), nn.Linear(768, 1000)]
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
 
 
 def speedrun() -> nn.Module:
@@ -93,6 +158,11 @@ def _convolution(
 def _branch(*convolutions: Sequence[int], activation: type = nn.ReLU) -> nn.Module:
     layers = [x for each in convolutions for x in (*_convolution(*each), activation(inplace=True))]
     return nn.Sequential(*layers[:-1])
+
+
+def _mlp(width: int) -> nn.Module:
+    expand, reduce = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    return nn.Sequential(nn.LayerNorm(width), expand, nn.GELU(), reduce)
 
 
 def _classifier(layers: list[nn.Module], channels: int, classes: int) -> nn.Module:

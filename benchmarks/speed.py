@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import json
+import math
 import os
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Callable, Iterator
 
 from benchmarks import speed_report
-from benchmarks.measuring import ROOT, run_python, train
+from benchmarks.measuring import ROOT, Measured, run_python, train
 from benchmarks.speed_report import Result
 from ipu_train.cpu import has_bfloat16, usable_cores
 
-_PRECISIONS = {"32.32": "float32", "bf16.32": "bfloat16"}
 _PYTORCH_AT_ITS_BEST = {
     # By default glibc returns large blocks to the system, and PyTorch faults them in on every step.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
@@ -32,27 +34,34 @@ _IMAGES_OF_THE_RECORD = 400_000
 
 @dataclass(frozen=True)
 class Case:
-    """`network` is a function in `pytorch_networks`."""
+    """`network` is a function in `pytorch_networks`. With `features`, nothing is trained."""
 
-    network: str
+    name: str
     label: str
+    network: str
     model_name: str
     image_size: int
     micro_batch_size: int
-    global_batch_size: int
     updates: int
-    precision: str = "32.32"
+    features: bool = False
+    micro_batches: int = 4
 
     @property
     def title(self) -> str:
-        size = f"{self.image_size} pixels, micro-batch {self.micro_batch_size}"
-        return f"{self.label}, {size}, {_PRECISIONS[self.precision]}"
+        work = "features only" if self.features else f"micro-batch {self.micro_batch_size}"
+        return f"{self.label}, {self.image_size} pixels, {work}"
 
-    def options(self, dataset_path: str | None) -> dict[str, Any]:
+    @property
+    def global_batch_size(self) -> int:
+        """Every core gets as many micro-batches."""
+        cores = usable_cores()
+        return self.micro_batch_size * math.ceil(self.micro_batches / cores) * cores
+
+    def options(self, dataset_path: str | None) -> dict[str, object]:
         """Those that change `cifar10_resnet20` into this case."""
-        names = ("model_name", "precision", "micro_batch_size", "global_batch_size")
+        names = ("model_name", "micro_batch_size", "global_batch_size")
         options = {name: getattr(self, name) for name in names}
-        options["weight_updates_per_epoch"] = self.updates
+        options["weight_updates_per_epoch"] = 1 if self.features else self.updates
         if self.network == "cifar_resnet20":
             return {**options, **_cifar10(dataset_path)}
         if self.model_name.startswith("keras:"):
@@ -62,74 +71,67 @@ class Case:
 
 
 CASES = (
-    Case("cifar_resnet20", "ResNet-20", "cifar_resnet20", 32, 32, 128, 40),
-    Case("resnet18", "ResNet-18", "resnet18", 128, 16, 64, 12),
-    Case("resnet50", "ResNet-50", "resnet50", 224, 4, 16, 8),
-    Case("mobilenet_v2", "MobileNetV2", "keras:MobileNetV2", 128, 16, 64, 30),
+    Case("resnet20", "ResNet-20", "cifar_resnet20", "cifar_resnet20", 32, 32, 80),
+    Case("resnet18", "ResNet-18", "resnet18", "resnet18", 128, 16, 14),
+    Case("resnet50", "ResNet-50", "resnet50", "resnet50", 224, 4, 7),
+    Case("mobilenet", "MobileNetV2", "mobilenet_v2", "keras:MobileNetV2", 128, 16, 30),
+    Case("convnext", "`convnext_tiny`", "convnext_tiny", "convnext_tiny", 128, 8, 7),
+    Case(
+        "keras-convnext", "`keras:ConvNeXtTiny`", "convnext_tiny", "keras:ConvNeXtTiny", 128, 8, 7
+    ),
+    Case("dinov2", "`dinov2_small`", "dinov2_small", "dinov2_small", 168, 8, 5),
+    Case("features", "`dinov2_small`", "dinov2_small", "dinov2_small", 224, 4, 8, features=True),
 )
-SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", 32, 125, 1000, 10)
+SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", "speedrun", 32, 125, 0, False, 8)
 
 
-def compare(case: Case, dataset_path: str | None, repeats: int) -> Result:
-    result = Result(case.title)
-    # In turns, so that a slow spell of the machine hits all alike.
-    for number in range(1, repeats + 1):
-        print(f"{case.title}: round {number}", file=sys.stderr)
-        options = case.options(dataset_path)
-        result.threads.append(_pytorch("threads", case))
-        result.processes.append(_pytorch("processes", case))
-        with tempfile.TemporaryDirectory() as folder:
-            measured, summary = train(Path(folder), config="cifar10_resnet20", **options)
-        result.ours.append(summary["images_per_second"])
-        result.peak_mib = max(result.peak_mib, measured.peak_mib)
-        if (case.network, case.precision) == ("cifar_resnet20", "32.32"):
-            result.keras.append(_stock_keras(options))
+def compare(case: Case, arguments: argparse.Namespace) -> Result:
+    result, options = Result(case.title), case.options(arguments.dataset_path)
+    with _pytorch(case, arguments.seconds) as measure_pytorch:
+        # In turns, so that a slow spell of the machine hits all alike.
+        for number in range(1, arguments.repeats + 1):
+            print(f"{case.title}: round {number}", file=sys.stderr)
+            result.pytorch.append(measure_pytorch())
+            speed, measured = _ours(case, {**options, "precision": arguments.precision})
+            result.ours.append(speed)
+            result.peak_mib = max(result.peak_mib, measured.peak_mib)
+            if case.network == "cifar_resnet20":
+                result.keras.append(_stock_keras({**options, "weight_updates_per_epoch": 25}))
     return result
 
 
-def compare_speedrun(dataset_path: str | None, seed: int) -> tuple[Result, str]:
+def compare_speedrun(arguments: argparse.Namespace) -> tuple[Result, str]:
     """The recipe's whole command, between two measurements of PyTorch, and a line about it."""
-    result = Result("`cifar10_speedrun`, the whole command, float32")
-
-    def measure_pytorch() -> None:
-        result.threads.append(_pytorch("threads", SPEEDRUN))
-        result.processes.append(_pytorch("processes", SPEEDRUN))
-
+    result = Result("`cifar10_speedrun`, the whole command")
     print(result.title, file=sys.stderr)
-    measure_pytorch()
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"config": "cifar10_speedrun", "device": "cpu", "seed": seed, "run_dir": folder}
-        flags = [f"--{name}={x}" for name, x in {**options, **_cifar10(dataset_path)}.items()]
-        measured = run_python(["train.py", *flags])
-        summary = json.loads(Path(folder, "summary.json").read_text())
-    measure_pytorch()
+    with _pytorch(SPEEDRUN, 3 * arguments.seconds) as measure_pytorch:
+        result.pytorch.append(measure_pytorch())
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"config": "cifar10_speedrun", "device": "cpu", "seed": arguments.seed}
+            options.update(_cifar10(arguments.dataset_path), run_dir=folder)
+            measured = run_python(["train.py", *(f"--{name}={x}" for name, x in options.items())])
+            summary = json.loads(Path(folder, "summary.json").read_text())
+        result.pytorch.append(measure_pytorch())
     # As a speed, the same work as the record's over the time that the command took.
     result.ours += 2 * [_IMAGES_OF_THE_RECORD / measured.seconds]
     result.peak_mib = measured.peak_mib
-    before, after = (_IMAGES_OF_THE_RECORD / x / 60 for x in result.pytorch)
+    before, after = (_IMAGES_OF_THE_RECORD / x / 60 for x in result.best_pytorch())
     line = (
         f"`cifar10_speedrun` took {measured.seconds / 60:.1f} minutes. At its speed before and "
         f"after, PyTorch needs {before:.1f} and {after:.1f}."
     )
-    if dataset_path:
+    if arguments.dataset_path:
         line += (
-            f" Seed {seed} scores {summary['validation_tta_accuracy']:.2%} with flips and shifts, "
-            f"and {summary['validation_accuracy']:.2%} without."
+            f" Seed {arguments.seed} scores {summary['validation_tta_accuracy']:.2%} with flips "
+            f"and shifts, and {summary['validation_accuracy']:.2%} without."
         )
     return result, line
 
 
 def chosen_cases(arguments: argparse.Namespace) -> list[Case]:
-    cases = [case for case in CASES if arguments.only in (None, case.network)]
-    if arguments.micro_batch_size:
-        cases = [replace(x, micro_batch_size=arguments.micro_batch_size) for x in cases[:1]]
-    chosen = []
-    for case in cases:
-        # Every core gets a micro-batch.
-        batch = max(case.global_batch_size, case.micro_batch_size * usable_cores())
-        case = replace(case, global_batch_size=batch, updates=arguments.updates or case.updates)
-        chosen += [case, *[replace(case, precision="bf16.32")] * has_bfloat16()]
-    return chosen
+    cases = [case for case in CASES if not arguments.only or case.name in arguments.only]
+    changes = {name: getattr(arguments, name) for name in ("micro_batch_size", "updates")}
+    return [replace(case, **{name: x for name, x in changes.items() if x}) for case in cases]
 
 
 def hardware() -> str:
@@ -139,17 +141,15 @@ def hardware() -> str:
 
 def main() -> None:
     arguments = _parse_arguments()
-    print(f"{hardware()}.")
-    if not has_bfloat16():
-        print("This CPU has no bfloat16 instructions, so only float32 is measured.")
+    print(f"{hardware()}, {'with' if has_bfloat16() else 'without'} bfloat16 instructions.")
     print(f"\n{speed_report.HEADER}")
     results = []
     for case in chosen_cases(arguments):
-        results.append(compare(case, arguments.dataset_path, arguments.repeats))
+        results.append(compare(case, arguments))
         print(results[-1].row(), flush=True)
     notes = [result.against_keras() for result in results if result.keras]
-    if arguments.only == SPEEDRUN.network or not (arguments.only or arguments.micro_batch_size):
-        result, note = compare_speedrun(arguments.dataset_path, arguments.seed)
+    if not arguments.only or SPEEDRUN.name in arguments.only:
+        result, note = compare_speedrun(arguments)
         results, notes = [*results, result], [*notes, note]
         print(result.row())
     speed_report.draw(results, hardware(), arguments.chart)
@@ -159,22 +159,20 @@ def main() -> None:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset-path", help="CIFAR-10; synthetic images if not given.")
-    parser.add_argument("--only", choices=[case.network for case in (*CASES, SPEEDRUN)])
-    parser.add_argument(
-        "--micro-batch-size", type=int, help="One network at this size: ResNet-20, or --only's."
-    )
-    parser.add_argument("--updates", type=int, help="To time in each round.")
+    parser.add_argument("--only", nargs="+", choices=[case.name for case in (*CASES, SPEEDRUN)])
+    parser.add_argument("--precision", choices=("auto", "32.32", "bf16.32"), default="auto")
+    parser.add_argument("--micro-batch-size", type=int, help="In place of each case's.")
+    parser.add_argument("--updates", type=int, help="Ours, in each round.")
+    parser.add_argument("--seconds", type=float, default=8, help="PyTorch's, in each round.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1, help="Of cifar10_speedrun.")
     parser.add_argument(
         "--chart", type=Path, default=ROOT / "docs" / "speed.svg", help="By default, the docs'."
     )
     arguments = parser.parse_args()
-    if arguments.repeats < 1 or (arguments.updates is not None and arguments.updates < 2):
+    sizes = [min(x.micro_batch_size, x.updates - 1) for x in chosen_cases(arguments)]
+    if min(arguments.repeats, arguments.seconds, *sizes) <= 0:
         parser.error("that leaves nothing to time")
-    for case in chosen_cases(arguments):
-        if case.micro_batch_size < 1 or case.global_batch_size % case.micro_batch_size:
-            parser.error(f"the micro-batch must divide the global batch, {case.global_batch_size}")
     if importlib.util.find_spec("torch") is None:
         parser.error("the comparison needs PyTorch: pip install torch==2.13.0")
     return arguments
@@ -186,14 +184,41 @@ def _cifar10(dataset_path: str | None) -> dict[str, str]:
     return {"synthetic_data": "host"}
 
 
-def _pytorch(kind: str, case: Case) -> float:
-    names = "network precision image_size micro_batch_size global_batch_size updates".split()
+def _ours(case: Case, options: dict[str, object]) -> tuple[float, Measured]:
+    """Images a second, and the process that took them."""
+    with tempfile.TemporaryDirectory() as folder:
+        measured, summary = train(Path(folder), config="cifar10_resnet20", **options)
+        if not case.features:
+            return summary["images_per_second"], measured
+        sizes = (case.image_size, case.updates * case.global_batch_size)
+        measured = run_python(["-m", "benchmarks.embedding", folder, *map(str, sizes)])
+        return float(measured.output), measured
+
+
+@contextlib.contextmanager
+def _pytorch(case: Case, seconds: float) -> Iterator[Callable[[], dict[str, float]]]:
+    """Gives a function that measures each of PyTorch's ways. In between, its process sleeps."""
+    names = ("network", "image_size", "micro_batch_size", "global_batch_size")
     flags = [f"--{name.replace('_', '-')}={getattr(case, name)}" for name in names]
-    command = ["-m", "benchmarks.pytorch_fit", kind, *flags]
-    return float(run_python(command, **_PYTORCH_AT_ITS_BEST).output)
+    flags += [f"--seconds={seconds}", *(["--features"] if case.features else [])]
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.pytorch_fit", *flags],
+        cwd=ROOT,
+        env={**os.environ, **_PYTORCH_AT_ITS_BEST},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+
+        def measure() -> dict[str, float]:
+            assert process.stdout is not None
+            print(file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline() or sys.exit("PyTorch failed."))
+
+        yield measure
 
 
-def _stock_keras(options: dict[str, Any]) -> float:
+def _stock_keras(options: dict[str, object]) -> float:
     command = ["-m", "benchmarks.keras_fit", *(f"{name}={x}" for name, x in options.items())]
     # TensorFlow's default leaves oneDNN off with AVX2, which would flatter us.
     return float(run_python(command, TF_ENABLE_ONEDNN_OPTS="1").output)

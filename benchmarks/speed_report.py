@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from benchmarks.measuring import spread
 
 HEADER = (
-    "| Case | ipu-train | PyTorch, one process | PyTorch, a process per core | Ratio | Peak MiB |\n"
+    "| Case | ipu-train | PyTorch, eager | PyTorch, compiled | Ratio | Peak MiB |\n"
     "|---|---|---|---|---|---|"
 )
 
@@ -24,22 +24,24 @@ class Result:
 
     title: str
     ours: list[float] = field(default_factory=list)
-    threads: list[float] = field(default_factory=list)
-    processes: list[float] = field(default_factory=list)
+    # By way, such as `float32, eager`.
+    pytorch: list[dict[str, float]] = field(default_factory=list)
     keras: list[float] = field(default_factory=list)
     peak_mib: float = 0
 
-    @property
-    def pytorch(self) -> list[float]:
-        return max(self.threads, self.processes, key=median)
+    def best_pytorch(self, mode: str = "") -> list[float]:
+        """The speeds of the way with the highest median, among those that end in `mode`."""
+        ways = [way for way in self.pytorch[0] if way.endswith(mode)]
+        return max(([speeds[way] for speeds in self.pytorch] for way in ways), key=median)
 
     def ratios(self, peer: Sequence[float]) -> list[float]:
         """Within each round, in which the machine changes least."""
         return [speed / other for speed, other in zip(self.ours, peer)]
 
     def row(self) -> str:
-        speeds = (_speed(median(x)) for x in (self.ours, self.threads, self.processes))
-        cells = [self.title, *speeds, spread(self.ratios(self.pytorch)), f"{self.peak_mib:,.0f}"]
+        speeds = (self.ours, self.best_pytorch("eager"), self.best_pytorch("compiled"))
+        ratio = spread(self.ratios(self.best_pytorch()))
+        cells = [self.title, *(_speed(median(x)) for x in speeds), ratio, f"{self.peak_mib:,.0f}"]
         return f"| {' | '.join(cells)} |"
 
     def against_keras(self) -> str:
@@ -50,7 +52,7 @@ class Result:
 def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(8, 0.9 + 0.4 * len(results)), layout="constrained")
     axes = figure.subplots()
-    ratios = [result.ratios(result.pytorch) for result in results]
+    ratios = [result.ratios(result.best_pytorch()) for result in results]
     titles = [result.title.replace("`", "") for result in results]
     axes.barh(titles, list(map(median, ratios)), height=0.6, color="#6fa8dc")
     for row, own in enumerate(ratios):
@@ -61,7 +63,7 @@ def draw(results: Sequence[Result], hardware: str, path: Path) -> None:
     axes.set_xlim(0, 1.15 * max(1, *map(max, ratios)))
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(f"Speed over eager PyTorch's: median and range. {hardware}.", size=9)
+    figure.supxlabel(f"Speed over PyTorch's best: median and range. {hardware}.", size=9)
     # Text stays text and names stay the same, which keeps the file small and its diffs short.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

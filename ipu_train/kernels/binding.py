@@ -6,10 +6,12 @@ import contextlib
 import functools
 import logging
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping, NoReturn, Tuple
+from types import ModuleType
+from typing import Callable, Dict, Iterator, Mapping, NoReturn, Sequence, Tuple
 
 import tensorflow as tf
 
+from ipu_train.compat import keras_api
 from ipu_train.errors import UserError
 from ipu_train.kernels import build
 
@@ -17,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # Prepared filters, by the keys of `window_ops.filter_key`.
 Filters = Dict[Tuple[int, bool, bool], tf.Tensor]
+# What a `tf.custom_gradient` returns: a result, and the function that passes its gradient back.
+WithGradient = Tuple[tf.Tensor, Callable[[tf.Tensor], object]]
 
 _PREFIXES = {"float32": "Native", "bfloat16": "NativeBfloat16"}
 
@@ -48,6 +52,8 @@ class NativeKernels:
         self._modules = {dtype: _load(library) for dtype, library in libraries.items()}
         self._threads = threads
         self.filters: Filters = {}
+        # A hint that a backward pass follows.
+        self.is_training = False
 
     def with_threads(self, threads: int) -> NativeKernels:
         return NativeKernels(self._libraries, threads)
@@ -55,28 +61,48 @@ class NativeKernels:
     def takes(self, dtype: str) -> bool:
         return dtype in self._modules
 
-    def run(self, op: str, dtype: tf.DType, **arguments: Any) -> Any:
+    def run(self, op: str, dtype: tf.DType, **arguments: object) -> tf.Tensor | Sequence[tf.Tensor]:
         """`op` is its name in `ops.cc`. The outputs' shapes are unknown."""
         function = getattr(self._modules[dtype.name], _PREFIXES[dtype.name] + op)
         return function(**arguments, threads=self._threads)
 
+    def gradients(
+        self, op: str, at_once: bool, x: tf.Tensor, **arguments: object
+    ) -> Sequence[tf.Tensor]:
+        """Runs a backward op, which gives the gradient of `x` and then those of its weights.
+
+        Unless `at_once`, each has an op of its own, so that a graph drops the one that goes unused.
+        """
+
+        def run(of_input: bool, of_filter: bool) -> Sequence[tf.Tensor]:
+            wanted = {"input_gradient": of_input, "filter_gradient": of_filter}
+            return self.run(op, x.dtype, x=x, **arguments, **wanted)
+
+        return run(True, True) if at_once else (run(True, False)[0], *run(False, True)[1:])
+
     @contextlib.contextmanager
-    def sharing(self, filters: Filters) -> Iterator[None]:
+    def sharing(self, filters: Filters, is_training: bool = False) -> Iterator[None]:
         """Meanwhile, convolutions use these filters and do not prepare their own."""
-        before, self.filters = self.filters, filters
+        before = self.filters, self.is_training
+        self.filters, self.is_training = filters, is_training
         try:
             yield
         finally:
-            self.filters = before
+            self.filters, self.is_training = before
 
 
-def shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
     tensor.set_shape(shape)
     return tensor
 
 
+def stored(*weights: tf.Variable | None) -> list[tf.Tensor]:
+    """The weights that are not None, in float32 even where Keras would hand over a cast copy."""
+    return [tf.convert_to_tensor(keras_api.stored_value(x)) for x in weights if x is not None]
+
+
 @functools.lru_cache(maxsize=None)
-def _load(library: Path) -> Any:
+def _load(library: Path) -> ModuleType:
     try:
         module = tf.load_op_library(str(library))
     except tf.errors.OpError as error:

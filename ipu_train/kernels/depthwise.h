@@ -4,12 +4,15 @@
 // y, dy: [images, out height, out width, channels]   bias: [channels], or null
 #pragma once
 
+#include "depthwise_planes.h"
 #include "depthwise_rows.h"
 
 namespace depthwise {
 
 inline void forward(const Window& window, const Element* x, const float* filter, const float* bias,
                     Element* y, const Resources& resources) {
+  if (Planes<5>::suit(window)) return Planes<5>::forward(window, x, filter, bias, y, resources);
+  if (Planes<7>::suit(window)) return Planes<7>::forward(window, x, filter, bias, y, resources);
   if (const auto rows = Rows::of(window, resources))
     return resources.share_out(rows->count(), [&](Index, Index begin, Index end) {
       rows->forward(begin, end, x, filter, bias, y);
@@ -74,6 +77,10 @@ inline void backward_rows(const Window& window, const Walk& walk, Index begin, I
 // One pass gives both gradients. `dx` may be `x` itself.
 inline void backward(const Window& window, const Element* x, const float* filter,
                      const Element* dy, Element* dx, float* dfilter, const Resources& resources) {
+  if (Planes<5>::suit(window))
+    return Planes<5>::backward(window, x, filter, dy, dx, dfilter, resources);
+  if (Planes<7>::suit(window))
+    return Planes<7>::backward(window, x, filter, dy, dx, dfilter, resources);
   // The filter's gradient is summed in runs of about this many pixels, to limit its rounding.
   constexpr Index kRun = 512;
   const Walk walk(window, Walk::kInputs);

@@ -40,8 +40,9 @@ class Filter {
   Index floats() const { return taps.floats() + positions.floats(); }
 
   void fill(const float* weights) const {
-    if (direction_ == kForward) pack(weights);
-    else pack_transposed(weights);
+    if (direction_ == kForward) pack(taps, 0, {weights, columns}, taps.rows);
+    for (Index top = 0; direction_ == kBackward && top < taps.rows; top += depth)
+      pack(taps, top, {weights + (taps.rows - depth - top) * columns, 1, depth}, depth);
     for (Index j = 0; positions.rows && j < columns; j += kPanel) {
       const Matrix target = positions.panel(0, j);
       transform_rows(target.data, depth * target.row_stride, j, 0, depth);
@@ -60,36 +61,6 @@ class Filter {
  private:
   static bool is_transformed(Shape shape) {
     return shape.suits_winograd() && shape.inputs * shape.outputs <= 256 * 256;
-  }
-
-  void pack(const float* weights) const {
-    constexpr Index kRows = 16;  // A few at a time, so that reads and writes both come in runs.
-    for (Index top = 0; top < taps.rows; top += kRows)
-      for (Index j = 0; j < columns; j += kPanel) {
-        const Matrix panel = taps.panel(0, j);
-        for (Index row = top; row < std::min(top + kRows, taps.rows); ++row)
-          for_each_vector(std::min(kPanel, columns - j), [=](Index c, auto span) INLINED {
-            store(panel.at(row, c), load(weights + row * columns + j + c, span));
-          });
-      }
-  }
-
-  void pack_transposed(const float* weights) const {
-    const Index count = taps.rows / depth;
-    for (Index tap = 0; tap < count; ++tap)
-      for (Index j = 0; j < columns; j += kLanes) {
-        const Matrix target = taps.panel(tap * depth, j / kPanel * kPanel).from(0, j % kPanel);
-        const float* source = weights + ((count - 1 - tap) * columns + j) * depth;
-        const Index present = std::min(kLanes, columns - j);
-        for_each_vector(depth, [=](Index k, auto span) INLINED {
-          Vector square[kLanes];
-          for (Index i = 0; i < kLanes; ++i)
-            square[i] = i < present ? load(source + i * depth + k, span) : Vector{};
-          transpose(square);
-          const Index rows = std::min(kLanes, depth - k);
-          for (Index i = 0; i < rows; ++i) store(target.at(k + i), square[i]);
-        });
-      }
   }
 
   Direction direction_;

@@ -45,6 +45,35 @@ struct Packed {
   }
 };
 
+// Writes `source` [rows, all columns], which may be transposed, to `target` from row `top` on.
+OUTLINE inline void pack(const Packed<float>& target, Index top, Operand source, Index rows) {
+  const Index columns = target.columns;
+  if (source.column_stride == 1) {
+    constexpr Index kRows = 16;  // A few at a time, so that reads and writes both come in runs.
+    for (Index first = 0; first < rows; first += kRows)
+      for (Index j = 0; j < columns; j += kPanel) {
+        const Matrix panel = target.panel(top, j);
+        for (Index row = first; row < std::min(first + kRows, rows); ++row)
+          for_each_vector(std::min(kPanel, columns - j), [=](Index c, auto span) INLINED {
+            store(panel.at(row, c), load(source.data + row * source.row_stride + j + c, span));
+          });
+      }
+    return;
+  }
+  for (Index j = 0; j < columns; j += kLanes) {
+    const Matrix panel = target.panel(top, j / kPanel * kPanel).from(0, j % kPanel);
+    const Index present = std::min(kLanes, columns - j);
+    for_each_vector(rows, [=](Index k, auto span) INLINED {
+      Vector square[kLanes];
+      UNROLL for (Index i = 0; i < kLanes; ++i)
+        square[i] = i < present ? load(source.at(0, j + i) + k, span) : Vector{};
+      transpose(square);
+      UNROLL for (Index i = 0; i < kLanes; ++i)
+        if (i < as_part(span).lanes) store(panel.at(k + i), square[i]);
+    });
+  }
+}
+
 // Memory that is needed next. Products fetch it into the cache, up to a line for each step.
 class Upcoming {
  public:
@@ -59,15 +88,26 @@ class Upcoming {
   // At most twice.
   template <class T>
   void add(const T* data, Index count) {
-    regions_[count_++] = {reinterpret_cast<const char*>(data), count * Index{sizeof(T)}};
+    regions_[count_++] = {reinterpret_cast<const char*>(data), count * Index{sizeof(T)}, 0};
+  }
+
+  // A block of a matrix. Each product fetches one line of each of its runs in memory.
+  void add(Operand block, Index rows, Index columns) {
+    if (block.column_stride != 1) block = block.transposed(), columns = rows;
+    regions_[count_++] = {reinterpret_cast<const char*>(block.data), 4 * columns,
+                          4 * block.row_stride};
   }
 
   // `idle` is fetched once nothing is left.
   Lines take(Index steps, const void* idle) {
-    while (next_ < count_ && regions_[next_].bytes < steps) ++next_;
+    while (next_ < count_ && regions_[next_].bytes < (regions_[next_].apart ? 1 : steps)) ++next_;
     if (next_ == count_ && afterwards_) return afterwards_->take(steps, idle);
     if (next_ == count_) return {static_cast<const char*>(idle), 0};
     Region& region = regions_[next_];
+    if (region.apart) {
+      region.bytes -= kLineBytes;
+      return {std::exchange(region.data, region.data + kLineBytes), region.apart};
+    }
     const bool is_last = region.bytes < steps * kLineBytes;
     const Lines lines{region.data, is_last ? region.bytes / steps : kLineBytes};
     region.data += steps * lines.stride, region.bytes -= steps * lines.stride;
@@ -77,7 +117,8 @@ class Upcoming {
  private:
   struct Region {
     const char* data;
-    Index bytes;
+    // Of each run, and between runs if there are several.
+    Index bytes, apart;
   } regions_[2];
   Upcoming* afterwards_;
   int count_ = 0, next_ = 0;

@@ -6,12 +6,12 @@ Each computes `activation(norm(images) + shortcut)` for images [batch, height, w
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import keras
-from ipu_train.kernels.binding import NativeKernels, shaped
+from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.kernels import values_per_channel
 from ipu_train.normalization.pooling import Moments
@@ -73,7 +73,7 @@ def _normalize(
     settings = {"epsilon": epsilon, "activation": ACTIVATIONS.index(activation)}
 
     @tf.custom_gradient
-    def run(x: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+    def run(x: tf.Tensor, *others: tf.Tensor) -> WithGradient:
         own, added = others[: len(trained)], others[len(trained) :]
         arguments = {**dict(zip(names, vectors)), **dict(zip(names[2:], own)), **settings}
         y = shaped(kernels.run("Normalize", x.dtype, x=x, shortcuts=added, **arguments), x.shape)

@@ -16,10 +16,10 @@ inline Status new_status() { return {TF_NewStatus(), TF_DeleteStatus}; }
 
 // Each op has some of these.
 struct Attributes {
-  std::int64_t threads = 1, activation = 0;
+  std::int64_t threads = 1, activation = 0, groups = 1;
   // Down and across; and top, bottom, left and right.
   std::int64_t size[2] = {}, extent[2] = {}, strides[2] = {1, 1}, paddings[4] = {};
-  float epsilon = 0;
+  float epsilon = 0, scale = 1;
   TF_Bool backward = false, input_gradient = false, filter_gradient = false;
   TF_Bool pads_with_zeros = false, frozen = false;
 
@@ -28,11 +28,13 @@ struct Attributes {
     TF_Status* const absent = status.get();
     TF_OpKernelConstruction_GetAttrInt64(node, "threads", &threads, absent);
     TF_OpKernelConstruction_GetAttrInt64(node, "activation", &activation, absent);
+    TF_OpKernelConstruction_GetAttrInt64(node, "groups", &groups, absent);
     TF_OpKernelConstruction_GetAttrInt64List(node, "size", size, 2, absent);
     TF_OpKernelConstruction_GetAttrInt64List(node, "extent", extent, 2, absent);
     TF_OpKernelConstruction_GetAttrInt64List(node, "strides", strides, 2, absent);
     TF_OpKernelConstruction_GetAttrInt64List(node, "paddings", paddings, 4, absent);
     TF_OpKernelConstruction_GetAttrFloat(node, "epsilon", &epsilon, absent);
+    TF_OpKernelConstruction_GetAttrFloat(node, "scale", &scale, absent);
     TF_OpKernelConstruction_GetAttrBool(node, "backward", &backward, absent);
     TF_OpKernelConstruction_GetAttrBool(node, "input_gradient", &input_gradient, absent);
     TF_OpKernelConstruction_GetAttrBool(node, "filter_gradient", &filter_gradient, absent);
@@ -114,13 +116,14 @@ class OpCall {
   }
 
   // An input and an output of one shape, which are one array if nothing else needs the input.
-  std::pair<const Element*, Element*> output_over(int source, int index, Dimensions shape) {
+  template <class T = Element>
+  std::pair<const T*, T*> output_over(int source, int index, Dimensions shape) {
     require(dimensions(source) == shape, "The shapes of the inputs do not agree.");
     int reused = -1;
     TF_Tensor* tensor = TF_ForwardInputOrAllocateOutput(context_, &source, 1, index, shape.data(),
                                                         shape.size(), &reused, status_.get());
-    Element* data = static_cast<Element*>(TF_TensorData(hold(tensor)));
-    return {reused == source ? data : input<Element>(source, shape), data};
+    T* data = static_cast<T*>(TF_TensorData(hold(tensor)));
+    return {reused == source ? data : input<T>(source, shape), data};
   }
 
  private:

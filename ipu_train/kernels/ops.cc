@@ -1,10 +1,13 @@
-// The kernels as TensorFlow ops. `window_ops.py` and `norm_ops.py` give them their gradients.
+// The kernels as TensorFlow ops. The files `*_ops.py` give them their gradients.
 #include <initializer_list>
+#include <numeric>
 #include <string>
 
+#include "attention.h"
 #include "batch_norm.h"
-#include "convolution.h"
-#include "depthwise.h"
+#include "dense.h"
+#include "grouped.h"
+#include "layer_norm.h"
 #include "op_call.h"
 #include "pooling.h"
 #include "tensorflow/c/ops.h"
@@ -82,26 +85,28 @@ void convolve_backward(OpCall& call) {
                         call.output_if<float>(node.filter_gradient, 1, weights), call.resources);
 }
 
-Window depthwise_window(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
-  require(filter[2] == x[3] && filter[3] == 1, "The filter does not fit the images.");
-  return window_of(x, filter.data(), node);
+// The filter's last two axes count as one, so it may be a depthwise layer's.
+Convolution grouped_of(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
+  const Index all = filter[2] * filter[3];
+  require(x[3] % node.groups == 0 && all % x[3] == 0, "The filter does not fit the images.");
+  return {window_of(x, filter.data(), node), all / x[3] * node.groups};
 }
 
-void convolve_depthwise(OpCall& call) {
+void convolve_groups(OpCall& call) {
   const Dimensions images = images_at(call, 0), weights = filter_at(call, 1);
-  const Window window = depthwise_window(images, weights, call.attributes);
-  depthwise::forward(window, call.input<Element>(0, images), call.input<float>(1, weights),
-                     call.optional_input<float>(2, {window.channels}),
-                     call.output<Element>(0, result_of(window, window.channels)), call.resources);
+  const Convolution conv = grouped_of(images, weights, call.attributes);
+  grouped::forward(conv, call.attributes.groups, call.input<Element>(0, images),
+                   call.input<float>(1, weights), call.optional_input<float>(2, {conv.outputs}),
+                   call.output<Element>(0, result_of(conv, conv.outputs)), call.resources);
 }
 
-void convolve_depthwise_backward(OpCall& call) {
+void convolve_groups_backward(OpCall& call) {
   const Dimensions images = images_at(call, 0), weights = filter_at(call, 1);
-  const Window window = depthwise_window(images, weights, call.attributes);
+  const Convolution conv = grouped_of(images, weights, call.attributes);
   const auto [x, dx] = call.output_over(0, 0, images);
-  depthwise::backward(window, x, call.input<float>(1, weights),
-                      call.input<Element>(2, result_of(window, window.channels)), dx,
-                      call.output<float>(1, weights), call.resources);
+  grouped::backward(conv, call.attributes.groups, x, call.input<float>(1, weights),
+                    call.input<Element>(2, result_of(conv, conv.outputs)), dx,
+                    call.output<float>(1, weights), call.resources);
 }
 
 // Pooling.
@@ -197,6 +202,97 @@ void normalize_backward(OpCall& call) {
   else batch_norm::backward(matrix_of(images), norm, arrays, dgamma, dbeta, call.resources);
 }
 
+// Dense layers, layer norm and attention.
+
+// The rows and the columns of a tensor whose last axis has the channels.
+std::pair<Index, Index> rows_of(const Dimensions& x) {
+  require(!x.empty() && *std::min_element(x.begin(), x.end()) > 0, "The batch is empty.");
+  return {std::accumulate(x.begin(), x.end() - 1, Index{1}, std::multiplies<>()), x.back()};
+}
+
+struct DenseCall {
+  Dimensions x, filter, y;
+  dense::Shape shape;
+
+  explicit DenseCall(OpCall& call) : x(call.dimensions(0)), filter(call.dimensions(1)), y(x) {
+    const auto [rows, inputs] = rows_of(x);
+    require(filter.size() == 2 && filter[0] == inputs && filter[1], "The kernel does not fit.");
+    shape = {rows, inputs, y.back() = filter[1]};
+  }
+};
+
+void project(OpCall& call) {
+  const Attributes& node = call.attributes;
+  const DenseCall d(call);
+  dense::forward(d.shape, call.input<float>(0, d.x), call.input<float>(1, d.filter),
+                 call.optional_input<float>(2, {d.shape.outputs}), node.activation,
+                 call.output<float>(0, d.y),
+                 call.output_if<float>(node.backward && node.activation, 1, d.y), call.resources);
+}
+
+void project_backward(OpCall& call) {
+  const Attributes& node = call.attributes;
+  const DenseCall d(call);
+  dense::Gradients arrays{};
+  if (call.input_count() > 3)
+    std::tie(arrays.slopes, arrays.dz) = call.output_over<float>(3, 3, d.y);
+  arrays.dy = call.input<float>(2, d.y);
+  arrays.dx = call.output_if<float>(node.input_gradient, 0, d.x);
+  arrays.dfilter = call.output_if<float>(node.filter_gradient, 1, d.filter);
+  arrays.dbias = call.output<float>(2, {d.shape.outputs});
+  dense::backward(d.shape, call.input<float>(0, d.x), call.input<float>(1, d.filter), arrays,
+                  call.resources);
+}
+
+layer_norm::Norm layer_norm_of(OpCall& call, const Dimensions& x) {
+  const auto [rows, channels] = rows_of(x);
+  return {rows, channels, call.input<float>(1, {channels}), call.attributes.epsilon};
+}
+
+void normalize_rows(OpCall& call) {
+  const Dimensions x = call.dimensions(0);
+  const layer_norm::Norm norm = layer_norm_of(call, x);
+  layer_norm::forward(norm, call.input<Element>(0, x), call.input<float>(2, {norm.channels}),
+                      call.output<Element>(0, x), call.resources);
+}
+
+void normalize_rows_backward(OpCall& call) {
+  const Dimensions x = call.dimensions(0);
+  const layer_norm::Norm norm = layer_norm_of(call, x);
+  const auto [dy, dx] = call.output_over(2, 0, x);
+  layer_norm::backward(norm, call.input<Element>(0, x), dy, dx,
+                       call.output<float>(1, {norm.channels}),
+                       call.output<float>(2, {norm.channels}), call.resources);
+}
+
+struct AttentionCall {
+  Dimensions query, key, value, y;
+  attention::Shape shape;
+
+  explicit AttentionCall(OpCall& call) : query(images_at(call, 0)), value(images_at(call, 2)) {
+    require(call.attributes.scale > 0, "The scale must be positive.");
+    require(query[0] == value[0] && query[2] == value[2], "The batches or heads do not agree.");
+    key = {query[0], value[1], query[2], query[3]}, y = {query[0], query[1], query[2], value[3]};
+    shape = {query[0], query[2], query[1], value[1], query[3], value[3], call.attributes.scale};
+  }
+};
+
+void attend(OpCall& call) {
+  const AttentionCall a(call);
+  const auto input = [&](int index, Dimensions shape) { return call.input<Element>(index, shape); };
+  attention::forward(a.shape, {input(0, a.query), input(1, a.key), input(2, a.value)},
+                     call.output<Element>(0, a.y), call.resources);
+}
+
+void attend_backward(OpCall& call) {
+  const AttentionCall a(call);
+  const auto [query, dquery] = call.output_over(0, 0, a.query);
+  const auto [key, dkey] = call.output_over(1, 1, a.key);
+  const auto [value, dvalue] = call.output_over(2, 2, a.value);
+  attention::backward(a.shape, {query, key, value}, call.input<Element>(3, a.y),
+                      {dquery, dkey, dvalue}, call.resources);
+}
+
 // Registration.
 
 using Specs = std::initializer_list<const char*>;
@@ -235,10 +331,11 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
       "ConvolveBackward", {"x: T", "filter: float", "prepared: float", "dy: T"},
       {"dx: T", "dfilter: float"},
       {strides, paddings, "input_gradient: bool", "filter_gradient: bool"});
-  register_op<convolve_depthwise>("Depthwise", {"x: T", "filter: float", "biases: N * float"},
-                                  {"y: T"}, {strides, paddings, count});
-  register_op<convolve_depthwise_backward>("DepthwiseBackward", {"x: T", "filter: float", "dy: T"},
-                                           {"dx: T", "dfilter: float"}, {strides, paddings});
+  register_op<convolve_groups>("Grouped", {"x: T", "filter: float", "biases: N * float"}, {"y: T"},
+                               {strides, paddings, "groups: int >= 1", count});
+  register_op<convolve_groups_backward>("GroupedBackward", {"x: T", "filter: float", "dy: T"},
+                                        {"dx: T", "dfilter: float"},
+                                        {strides, paddings, "groups: int >= 1"});
   register_op<max_pool>("MaxPool", {"x: T"}, {"y: T", "winners: uint8"},
                         {size, strides, paddings, "pads_with_zeros: bool"});
   register_op<max_pool_backward>("MaxPoolBackward", {"dy: T", "winners: uint8"}, {"dx: T"},
@@ -258,6 +355,22 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
        "kept: N * T"},
       {"dx: T", "dgamma: float", "dbeta: float", "dshortcuts: N * T"},
       {"epsilon: float", "activation: int", "frozen: bool", count});
+  if constexpr (kIsFloat) {
+    register_op<project>("Dense", {"x: T", "filter: float", "biases: N * float"},
+                         {"y: T", "slopes: T"}, {"activation: int", "backward: bool", count});
+    register_op<project_backward>("DenseBackward",
+                                  {"x: T", "filter: float", "dy: T", "slopes: N * T"},
+                                  {"dx: T", "dfilter: float", "dbias: float", "dz: N * T"},
+                                  {"input_gradient: bool", "filter_gradient: bool", count});
+  }
+  register_op<normalize_rows>("LayerNorm", {"x: T", "gamma: float", "beta: float"}, {"y: T"},
+                              {"epsilon: float"});
+  register_op<normalize_rows_backward>("LayerNormBackward", {"x: T", "gamma: float", "dy: T"},
+                                       {"dx: T", "dgamma: float", "dbeta: float"},
+                                       {"epsilon: float"});
+  register_op<attend>("Attend", {"query: T", "key: T", "value: T"}, {"y: T"}, {"scale: float"});
+  register_op<attend_backward>("AttendBackward", {"query: T", "key: T", "value: T", "dy: T"},
+                               {"dquery: T", "dkey: T", "dvalue: T"}, {"scale: float"});
   return true;
 }();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "simd.h"
 
@@ -21,6 +22,23 @@ struct Resources {
     for (Index part = 0; part < total; ++part)
       work(part, count * part / total, count * (part + 1) / total);
   }
+};
+
+// Gives a kernel that runs several times on the same shapes the same scratch memory each time.
+class Recycling {
+ public:
+  explicit Recycling(const Resources& resources) : resources_(resources) {}
+
+  Resources again() {
+    return {resources_.threads, [this, next = std::size_t{0}](Index floats) mutable {
+              if (next == given_.size()) given_.push_back(resources_.scratch(floats));
+              return given_[next++];
+            }};
+  }
+
+ private:
+  const Resources& resources_;
+  std::vector<float*> given_;
 };
 
 // `floats` of scratch memory for each part of the work.

@@ -88,15 +88,26 @@ INLINE void store_bits(T* target, V value, Part part) {
 }
 #else
 template <class V, class T>
-OUTLINE V load_bits(const T* source, Part part) {
+OUTLINE V load_some(const T* source, Index lanes) {
   V value{};
-  std::memcpy(&value, source, part.lanes * sizeof(T));
+  std::memcpy(&value, source, lanes * sizeof(T));
   return value;
 }
 
 template <class V, class T>
-OUTLINE void store_bits(T* target, V value, Part part) {
-  std::memcpy(target, &value, part.lanes * sizeof(T));
+OUTLINE void store_some(T* target, V value, Index lanes) {
+  std::memcpy(target, &value, lanes * sizeof(T));
+}
+
+template <class V, class T>
+INLINE V load_bits(const T* source, Part part) {
+  return part.lanes == kLanes ? load_bits<V>(source, Whole{}) : load_some<V>(source, part.lanes);
+}
+
+template <class V, class T>
+INLINE void store_bits(T* target, V value, Part part) {
+  if (part.lanes == kLanes) store_bits(target, value, Whole{});
+  else store_some(target, value, part.lanes);
 }
 #endif
 
@@ -127,6 +138,17 @@ INLINE void store(Bfloat16* target, Vector value, Span span = {}) {
 }
 
 INLINE Vector splat(float value) { return value - Vector{}; }
+
+INLINE Part as_part(Whole) { return {kLanes}; }
+INLINE Part as_part(Part part) { return part; }
+
+// Zeros in the lanes that lie outside.
+INLINE Vector within(Vector value, Whole) { return value; }
+INLINE Vector within(Vector value, Part part) {
+  Bits lane;
+  UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  return lane < std::uint32_t(part.lanes) ? value : Vector{};
+}
 
 // Calls `visit(offset, span)` for each vector of a row of `count` values.
 template <class Visit>
@@ -185,6 +207,21 @@ INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, kLane...
 #else
   return __builtin_shuffle(a, b, Bits{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
 #endif
+}
+
+constexpr auto larger = [](Vector a, Vector b) INLINED { return a > b ? a : b; };
+
+// Joins all lanes into one value, two at a time.
+template <class Join>
+INLINE float across(Vector value, Join join) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  UNROLL for (int round = 1; round < kLanes; round *= 2)
+    value = join(interleave<0>(value, value, kAll), interleave<kLanes / 2>(value, value, kAll));
+  return value[0];
+}
+
+INLINE float total(Vector value) {
+  return across(value, [](Vector a, Vector b) INLINED { return a + b; });
 }
 
 INLINE void transpose(Vector (&square)[kLanes]) {

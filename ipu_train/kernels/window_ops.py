@@ -5,12 +5,11 @@ Images are [batch, height, width, channels], and all but the batch must be known
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import keras_api
-from ipu_train.kernels.binding import NativeKernels, shaped
+from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped, stored
 
 # The number of the tap that wins a max pool is kept in a byte.
 MOST_POOLED_TAPS = 255
@@ -54,7 +53,7 @@ def prepare_filter(
     kernels: NativeKernels, kernel: tf.Variable, strides: Sequence[int], backward: bool
 ) -> tf.Tensor:
     """The kernel in the layout that `filter.h` describes, for one direction."""
-    values = tf.stop_gradient(_stored(kernel))
+    values = tf.stop_gradient(*stored(kernel))
     arguments = {"filter": values, "strides": list(strides), "backward": backward}
     return shaped(kernels.run("PrepareFilter", tf.float32, **arguments), [None])
 
@@ -78,22 +77,14 @@ def convolve(
         return prepare_filter(kernels, w, window.strides, backward) if found is None else found
 
     @tf.custom_gradient
-    def run(
-        x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor
-    ) -> tuple[tf.Tensor, Callable[..., object]]:
+    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> WithGradient:
         arguments = {"x": x, "filter": w, **window.attributes}
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-            given = {**arguments, "prepared": prepared(w, backward=True), "dy": dy}
-
-            def gradients(of_input: bool, of_filter: bool) -> Any:
-                wanted = {"input_gradient": of_input, "filter_gradient": of_filter}
-                return kernels.run("ConvolveBackward", x.dtype, **given, **wanted)
-
-            if needs_both and w.shape[2] > _IMAGE_CHANNELS:
-                dx, dw = gradients(True, True)
-            else:  # A graph drops the op whose result goes unused.
-                dx, dw = gradients(True, False)[0], gradients(False, True)[1]
+            at_once = needs_both and w.shape[2] > _IMAGE_CHANNELS
+            dx, dw = kernels.gradients(
+                "ConvolveBackward", at_once, **arguments, prepared=prepared(w, True), dy=dy
+            )
             return [shaped(dx, x.shape), shaped(dw, w.shape), *_dbiases(kernels, biases, dy)]
 
         y = kernels.run(
@@ -101,32 +92,31 @@ def convolve(
         )
         return shaped(y, window.result(x, w.shape[3])), backward
 
-    return run(images, *_weights(kernel, bias))
+    return run(images, *stored(kernel, bias))
 
 
-def convolve_depthwise(
+def convolve_groups(
     kernels: NativeKernels,
     images: tf.Tensor,
     kernel: tf.Variable,
     bias: tf.Variable | None,
     window: Window,
+    groups: int,
 ) -> tf.Tensor:
-    """As `tf.nn.depthwise_conv2d` with one filter a channel, and the sum with `bias`."""
+    """A grouped convolution and the sum with `bias`. The kernel may also be a depthwise layer's."""
 
     @tf.custom_gradient
-    def run(
-        x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor
-    ) -> tuple[tf.Tensor, Callable[..., object]]:
-        arguments = {"x": x, "filter": w, **window.attributes}
+    def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> WithGradient:
+        arguments = {"x": x, "filter": w, "groups": groups, **window.attributes}
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-            dx, dw = kernels.run("DepthwiseBackward", x.dtype, **arguments, dy=dy)
+            dx, dw = kernels.run("GroupedBackward", x.dtype, **arguments, dy=dy)
             return [shaped(dx, x.shape), shaped(dw, w.shape), *_dbiases(kernels, biases, dy)]
 
-        y = kernels.run("Depthwise", x.dtype, **arguments, biases=biases)
-        return shaped(y, window.result(x, x.shape[3])), backward
+        y = kernels.run("Grouped", x.dtype, **arguments, biases=biases)
+        return shaped(y, window.result(x, w.shape[2] * w.shape[3] * groups // x.shape[3])), backward
 
-    return run(images, *_weights(kernel, bias))
+    return run(images, *stored(kernel, bias))
 
 
 def max_pool(
@@ -137,7 +127,7 @@ def max_pool(
     attributes = {"size": list(window.size), **window.attributes}
 
     @tf.custom_gradient
-    def run(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+    def run(x: tf.Tensor) -> WithGradient:
         y, winners = kernels.run(
             "MaxPool", dtype, x=x, pads_with_zeros=pads_with_zeros, **attributes
         )
@@ -161,20 +151,11 @@ def average_pool(kernels: NativeKernels, images: tf.Tensor, window: Window) -> t
         return shaped(kernels.run("AveragePoolBackward", dtype, **arguments), shape)
 
     @tf.custom_gradient
-    def run(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
+    def run(x: tf.Tensor) -> WithGradient:
         y = kernels.run("AveragePool", dtype, x=x, **attributes)
         return shaped(y, window.result(x, shape[3])), backward
 
     return run(images)
-
-
-def _stored(weight: tf.Variable) -> tf.Tensor:
-    # Inside a layer's call, Keras would hand over a copy in the compute dtype.
-    return tf.convert_to_tensor(keras_api.stored_value(weight))
-
-
-def _weights(kernel: tf.Variable, bias: tf.Variable | None) -> list[tf.Tensor]:
-    return [_stored(weight) for weight in (kernel, bias) if weight is not None]
 
 
 def _dbiases(kernels: NativeKernels, biases: Sequence[tf.Tensor], dy: tf.Tensor) -> list[tf.Tensor]:

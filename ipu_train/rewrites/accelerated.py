@@ -11,8 +11,15 @@ from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import Filters, NativeKernels
 from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.rewrites import chains
 from ipu_train.rewrites.fusion import fused
-from ipu_train.rewrites.native_layers import NativeCall, is_plain_convolution, native_call
+from ipu_train.rewrites.native_layers import (
+    NativeCall,
+    has_fixed_shape,
+    is_plain_convolution,
+    native_call,
+)
+from ipu_train.rewrites.native_tokens import Shortcut, is_plain_dense, token_call
 from ipu_train.rewrites.swapping import (
     BATCH_NORM,
     is_off,
@@ -55,25 +62,45 @@ def accelerated(
         run = norm_ops.normalize_by_batch if by_batch else norm_ops.normalize_by_statistics
         return run(kernels, layer, images, shortcuts, activation)
 
+    def needs_both(layer: keras.layers.Layer) -> bool:
+        return layer.trainable and id(layer) not in first
+
     def call_of(layer: keras.layers.Layer) -> NativeCall | None:
-        return native_call(layer, kernels, first) if kernels else None
+        return native_call(layer, kernels, needs_both(layer)) if kernels else None
+
+    def shortcut_of(layer: keras.layers.Layer) -> Shortcut | None:
+        if takes_norm(layer):
+            return partial(_normalize_alone, partial(normalize, layer))
+        native = call_of(layer)
+        if native:
+            return partial(_on_images, layer, native)
+        if is_plain_convolution(layer) and _is_narrow_projection(layer):
+            return partial(_project_without_stride, layer)
+        return token_call(layer, kernels, needs_both(layer)) if kernels else None
 
     result, first = model, _first_trained(model)
     if fuse and kernels:
-        result = fused(model, takes_norm, normalize, call_of)
+        patterns = (
+            partial(chains.norm_with_sum_and_activation, takes_norm, normalize),
+            partial(chains.padding_with_window, call_of),
+            partial(chains.dense_with_activation, shortcut_of),
+            partial(chains.attention_by_head, kernels),
+        )
+        result = fused(model, patterns)
     for layer in all_layers(model):
-        native = call_of(layer)
-        if takes_norm(layer):
-            override_call(layer, partial(_normalize_alone, partial(normalize, layer)))
-        elif native:
-            override_call(layer, partial(_run_natively, layer.compute_dtype, native))
-        elif is_plain_convolution(layer) and _is_narrow_projection(layer):
-            override_call(layer, partial(_project_without_stride, layer))
+        shortcut = shortcut_of(layer)
+        if shortcut:
+            override_call(layer, partial(_try_first, shortcut))
     return result
 
 
 def uses_kernels(model: keras.Model, kernels: NativeKernels) -> bool:
-    return any(native_call(x, kernels) or _takes_norm(kernels, True, x) for x in all_layers(model))
+    """Whether the kernels take any of the model's layers, other than a head."""
+    return any(
+        native_call(x, kernels) or token_call(x, kernels) or _takes_norm(kernels, True, x)
+        for x in all_layers(model)
+        if not is_plain_dense(x)
+    )
 
 
 def prepared_filters(model: keras.Model, kernels: NativeKernels | None, backward: bool) -> Filters:
@@ -113,26 +140,26 @@ def _takes_norm(kernels: NativeKernels | None, training: bool, layer: keras.laye
     )
 
 
-def _run_natively(
-    dtype: str, native: NativeCall, call: Callable[..., tf.Tensor], inputs: tf.Tensor
+def _try_first(
+    shortcut: Shortcut, call: Callable[..., tf.Tensor], *args: object, **kwargs: object
 ) -> tf.Tensor:
-    is_images = tf.is_tensor(inputs) and inputs.dtype == dtype and inputs.shape.rank == 4
-    if is_images and inputs.shape[1:].is_fully_defined():
-        return native(inputs, None)
-    return call(inputs)
+    outputs = shortcut(*args, **kwargs)
+    return call(*args, **kwargs) if outputs is None else outputs
+
+
+def _on_images(
+    layer: keras.layers.Layer, native: NativeCall, inputs: tf.Tensor
+) -> tf.Tensor | None:
+    return native(inputs, None) if has_fixed_shape(inputs, layer, rank=4) else None
 
 
 def _normalize_alone(
-    normalize: Callable[..., tf.Tensor],
-    call: Callable[..., tf.Tensor],
+    normalize: Shortcut,
     inputs: tf.Tensor,
     training: bool | None = None,
     mask: tf.Tensor | None = None,
-) -> tf.Tensor:
-    outputs = normalize(training, inputs, (), "linear") if mask is None else None
-    if outputs is not None:
-        return outputs
-    return call(inputs, training=training, **({} if mask is None else {"mask": mask}))
+) -> tf.Tensor | None:
+    return normalize(training, inputs, (), "linear") if mask is None else None
 
 
 def _is_narrow_projection(layer: keras.layers.Layer) -> bool:
@@ -140,12 +167,10 @@ def _is_narrow_projection(layer: keras.layers.Layer) -> bool:
     return height == width == 1 and max(layer.strides) > 1 and channels < _AVX2_CHANNELS
 
 
-def _project_without_stride(
-    layer: keras.layers.Layer, call: Callable[..., tf.Tensor], inputs: tf.Tensor
-) -> tf.Tensor:
+def _project_without_stride(layer: keras.layers.Layer, inputs: tf.Tensor) -> tf.Tensor | None:
     """With the stride, oneDNN's AVX2 kernel gets this filter's gradient wrong."""
     if inputs.shape.rank != 4:
-        return call(inputs)
+        return None
     rows, columns = layer.strides
     kernel = tf.cast(layer.kernel, inputs.dtype)
     outputs = tf.nn.conv2d(inputs[:, ::rows, ::columns], kernel, 1, "VALID")

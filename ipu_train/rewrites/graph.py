@@ -76,7 +76,7 @@ class Readers:
 
 def is_plain_call(node: Node) -> bool:
     """Whether the node is just its layer on its tensors, with no mode, mask or penalty."""
-    has_arguments = any(value is not None for value in node.kwargs.values())
+    has_arguments = any(value is not None for value in tf.nest.flatten(node.kwargs))
     regularizer = getattr(node.operation, "activity_regularizer", None)
     return len(node.args) == 1 and not has_arguments and regularizer is None
 

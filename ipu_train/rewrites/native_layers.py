@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Callable, Container, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 import tensorflow as tf
 
@@ -12,7 +12,14 @@ from ipu_train.cpu import has_bfloat16
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import NativeKernels
 from ipu_train.kernels.window_ops import Window
-from ipu_train.rewrites.swapping import anything, equals, is_off, understands, weight_entries
+from ipu_train.rewrites.swapping import (
+    any_of,
+    anything,
+    equals,
+    is_off,
+    understands,
+    weight_entries,
+)
 
 layers = keras.layers
 
@@ -24,13 +31,23 @@ _WINDOW = {**_CHANNELS_LAST, "strides": anything, "padding": equals("same", "val
 _POOL = {**_WINDOW, "pool_size": anything}
 _CONVOLUTION = {
     **_WINDOW,
-    **dict.fromkeys(("filters", "kernel_size", "use_bias", "activation"), anything),
+    **any_of("filters", "kernel_size", "use_bias", "activation"),
     **weight_entries("kernel", "bias"),
     "dilation_rate": equals((1, 1)),
     "groups": equals(1),
     "quantization_config": is_off,
 }
-_DEPTHWISE = {**_CONVOLUTION, **weight_entries("depthwise"), "depth_multiplier": equals(1)}
+_GROUPED = {**_CONVOLUTION, "groups": anything}
+_DEPTHWISE = {
+    **_CONVOLUTION,
+    **weight_entries("depthwise", "pointwise"),
+    "depth_multiplier": anything,
+}
+_CONVOLUTIONS = {
+    layers.Conv2D: _GROUPED,
+    layers.DepthwiseConv2D: _DEPTHWISE,
+    layers.SeparableConv2D: _DEPTHWISE,
+}
 _RELU = {"max_value": equals(None, 6), "negative_slope": is_off, "threshold": is_off}
 _FUNCTIONS = {
     "relu": ("relu",),
@@ -50,7 +67,7 @@ def activation_of(layer: keras.layers.Layer) -> str | None:
     if understands(layer, layers.ReLU, _RELU):
         return "relu" if layer.max_value is None else "relu6"
     if understands(layer, layers.Activation, {"activation": anything}):
-        return _name_of(layer.activation)
+        return activation_name(layer.activation)
     return None
 
 
@@ -59,19 +76,15 @@ def is_plain_convolution(layer: keras.layers.Layer) -> bool:
 
 
 def native_call(
-    layer: keras.layers.Layer, kernels: NativeKernels, first: Container[int] = ()
+    layer: keras.layers.Layer, kernels: NativeKernels, needs_both: bool = True
 ) -> NativeCall | None:
-    """`first` has the ids of layers before which nothing is trained."""
+    """What computes the layer, if anything. `needs_both` is as in `convolve`."""
     if not kernels.takes(layer.compute_dtype) or layer.dtype != "float32":
         return None
-    if is_plain_convolution(layer) and not _is_better_in_bfloat16(layer):
-        convolve = partial(
-            window_ops.convolve, needs_both=layer.trainable and id(layer) not in first
-        )
-        return partial(_convolve, kernels, layer, convolve, lambda: layer.kernel)
-    if understands(layer, layers.DepthwiseConv2D, _DEPTHWISE) and layer.built:
-        kernel = partial(getattr, layer, keras_api.DEPTHWISE_KERNEL)
-        return partial(_convolve, kernels, layer, window_ops.convolve_depthwise, kernel)
+    if is_plain_convolution(layer) and _is_better_in_bfloat16(layer):
+        return None
+    if layer.built and any(understands(layer, *x) for x in _CONVOLUTIONS.items()):
+        return partial(_convolve, kernels, layer, needs_both)
     if understands(layer, layers.MaxPooling2D, _POOL):
         is_small = layer.pool_size[0] * layer.pool_size[1] <= window_ops.MOST_POOLED_TAPS
         return partial(_max_pool, kernels, layer) if is_small else None
@@ -87,12 +100,19 @@ def native_call(
 
 def absorbs_padding(layer: keras.layers.Layer) -> bool:
     """Whether its `native_call`, if it has one, can do the work of a `ZeroPadding2D` before it."""
-    kinds = (layers.Conv2D, layers.DepthwiseConv2D, layers.MaxPooling2D)
-    return type(layer) in kinds and layer.padding == "valid"
+    return type(layer) in (*_CONVOLUTIONS, layers.MaxPooling2D) and layer.padding == "valid"
 
 
-def _name_of(function: object) -> str | None:
-    """By identity, since anybody's function may have one of these names."""
+def has_fixed_shape(inputs: tf.Tensor, layer: keras.layers.Layer, rank: int | None = None) -> bool:
+    """Whether this is a tensor of the layer's type, of which only the batch may be unknown."""
+    if not tf.is_tensor(inputs) or inputs.dtype != layer.compute_dtype:
+        return False
+    return inputs.shape[1:].is_fully_defined() and rank in (None, inputs.shape.rank)
+
+
+def activation_name(function: object) -> str | None:
+    """The function's name in `norm_ops.ACTIVATIONS`, unless it is linear or none of those."""
+    # By identity, since anybody's function may have one of these names.
     for name, aliases in _FUNCTIONS.items():
         if any(
             function is getattr(x, y, None) for x in (keras.activations, tf.nn) for y in aliases
@@ -123,15 +143,29 @@ def _window(
 def _convolve(
     kernels: NativeKernels,
     layer: keras.layers.Layer,
-    convolve: Callable[..., tf.Tensor],
-    kernel: Callable[[], tf.Tensor],
+    needs_both: bool,
     images: tf.Tensor,
     zeros: Sequence[int] | None,
 ) -> tf.Tensor:
     # The weights are looked up only now, since float16 emulation swaps them during a call.
     window = _window(layer, layer.kernel_size, images, zeros)
-    outputs = convolve(kernels, images, kernel(), layer.bias if layer.use_bias else None, window)
-    activation = _name_of(layer.activation)
+    bias, channels = layer.bias if layer.use_bias else None, images.shape[-1]
+    if type(layer) is layers.SeparableConv2D:
+        x = window_ops.convolve_groups(
+            kernels, images, layer.depthwise_kernel, None, window, channels
+        )
+        pixel = Window((1, 1), (1, 1))
+        outputs = window_ops.convolve(kernels, x, layer.pointwise_kernel, bias, pixel)
+    elif type(layer) is layers.DepthwiseConv2D:
+        kernel = getattr(layer, keras_api.DEPTHWISE_KERNEL)
+        outputs = window_ops.convolve_groups(kernels, images, kernel, bias, window, channels)
+    elif layer.groups > 1:
+        outputs = window_ops.convolve_groups(
+            kernels, images, layer.kernel, bias, window, layer.groups
+        )
+    else:
+        outputs = window_ops.convolve(kernels, images, layer.kernel, bias, window, needs_both)
+    activation = activation_name(layer.activation)
     if activation is not None and activation not in _AS_FAST_ALONE:
         return norm_ops.activate(kernels, outputs, activation)
     return outputs if layer.activation is None else layer.activation(outputs)

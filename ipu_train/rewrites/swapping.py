@@ -25,6 +25,11 @@ def equals(*allowed: object) -> Check:
     return lambda value: (tuple(value) if isinstance(value, list) else value) in allowed
 
 
+def any_of(*entries: str) -> dict[str, Check]:
+    """Entries that may have any value."""
+    return dict.fromkeys(entries, anything)
+
+
 def weight_entries(*weights: str) -> dict[str, Check]:
     """The entries that say how these weights start and are trained, not what they compute."""
     kinds = ("initializer", "regularizer", "constraint")

@@ -5,9 +5,11 @@
 #include <list>
 #include <random>
 
+#include "attention.h"
 #include "batch_norm.h"
-#include "convolution.h"
-#include "depthwise.h"
+#include "dense.h"
+#include "grouped.h"
+#include "layer_norm.h"
 #include "pooling.h"
 
 using Exact = std::vector<double>;
@@ -71,8 +73,8 @@ void for_each_tap(const Window& w, Visit visit) {
     }
 }
 
-void check_convolution(const Convolution& conv, bool is_depthwise) {
-  const Index inputs = conv.channels, outputs = conv.outputs, rows = is_depthwise ? 1 : inputs;
+void check_convolution(const Convolution& conv, Index groups = 1) {
+  const Index inputs = conv.channels, outputs = conv.outputs, rows = inputs / groups;
   const Index xs = conv.images * conv.pixels() * inputs, ws = conv.taps() * rows * outputs;
   const Index ys = conv.images * conv.out_pixels() * outputs;
   Array<Element> x(xs), dx(xs), y(ys), dy(ys);
@@ -84,7 +86,7 @@ void check_convolution(const Convolution& conv, bool is_depthwise) {
   for_each_tap(conv, [&](Index to, Index from, Index tap) {
     for (Index i = 0; i < rows; ++i)
       for (Index j = 0; j < outputs; ++j) {
-        const Index in = from * inputs + (is_depthwise ? j : i), out = to * outputs + j;
+        const Index in = from * inputs + j * groups / outputs * rows + i, out = to * outputs + j;
         const Index weight = (tap * rows + i) * outputs + j;
         exact_y[out] += plain_x[in] * w.values[weight];
         exact_dx[in] += plain_dy[out] * w.values[weight];
@@ -99,11 +101,11 @@ void check_convolution(const Convolution& conv, bool is_depthwise) {
   };
   const Resources resources = some_threads();
   const float* added = has_bias ? bias.values.data() : nullptr;
-  if (is_depthwise) {
-    depthwise::forward(conv, x, w, added, y, resources);
+  if (groups > 1) {
+    grouped::forward(conv, groups, x, w, added, y, resources);
     const bool in_place = pick(0, 1);
     if (in_place) dx = x;
-    depthwise::backward(conv, in_place ? dx : x, w, dy, dx, dw, resources);
+    grouped::backward(conv, groups, in_place ? dx : x, w, dy, dx, dw, resources);
   } else {
     convolution::forward(conv, x, prepared(Filter::kForward), added, y, resources);
     const Filter filter = prepared(Filter::kBackward);
@@ -150,6 +152,13 @@ double activated(Index kind, double z) {
   return all[kind];
 }
 
+double slope(Index kind, double z) {
+  return (activated(kind, z + 1e-6) - activated(kind, z - 1e-6)) / 2e-6;
+}
+
+// There, rounding decides the derivative.
+bool is_near_a_kink(double z) { return std::abs(std::remainder(z, 3)) < 0.05 && z > -4 && z < 7; }
+
 void check_batch_norm(batch_norm::Shape shape, Index kind, bool has_shortcut, bool frozen) {
   const auto [rows, channels] = shape;
   const Index size = rows * channels;
@@ -165,11 +174,9 @@ void check_batch_norm(batch_norm::Shape shape, Index kind, bool has_shortcut, bo
   for (Index i = 0, c = 0; i < size; c = ++i % channels) {
     unit[i] = (x[i] - means[c]) / deviation(c);
     const double z = unit[i] * gamma[c] + beta[c] + has_shortcut * shortcut[i];
-    // Near a kink, rounding decides the derivative.
-    for (const double kink : {-3, 0, 3, 6})
-      if (std::abs(z - kink) < 0.05) dy.values[i] = Element{};
+    if (is_near_a_kink(z)) dy.values[i] = Element{};
     exact_y[i] = activated(kind, z);
-    passed[i] = dy[i] * (activated(kind, z + 1e-6) - activated(kind, z - 1e-6)) / 2e-6;
+    passed[i] = dy[i] * slope(kind, z);
     sums[c] += passed[i], products[c] += passed[i] * unit[i];
   }
   for (Index i = 0, c = 0; i < size; c = ++i % channels) {
@@ -197,6 +204,97 @@ void check_batch_norm(batch_norm::Shape shape, Index kind, bool has_shortcut, bo
   if (!frozen) dgamma.expect(products, "gamma's gradient"), dbeta.expect(sums, "beta's gradient");
 }
 
+void check_dense(dense::Shape shape, Index kind) {
+  const auto [rows, inputs, outputs] = shape;
+  Array<float> x(rows * inputs), dx(rows * inputs), w(inputs * outputs), dw(inputs * outputs);
+  Array<float> y(rows * outputs), dy(rows * outputs), slopes(rows * outputs);
+  Array<float> bias(outputs), dbias(outputs);
+  for (float& weight : w.values) weight /= std::sqrt(inputs);
+  Exact exact_y(rows * outputs), exact_dx(rows * inputs), exact_dw(inputs * outputs);
+  Exact exact_dbias(outputs);
+  for (Index at = 0; at < rows * outputs; ++at) {
+    const Index first = at / outputs * inputs, j = at % outputs;
+    double z = bias[j];
+    for (Index i = 0; i < inputs; ++i) z += 1. * x.values[first + i] * w.values[i * outputs + j];
+    if (is_near_a_kink(z)) dy.values[at] = 0;
+    const double passed = dy[at] * slope(kind, z);
+    exact_y[at] = activated(kind, z), exact_dbias[j] += passed;
+    for (Index i = 0; i < inputs; ++i) {
+      exact_dx[first + i] += passed * w.values[i * outputs + j];
+      exact_dw[i * outputs + j] += passed * x.values[first + i];
+    }
+  }
+  const Resources resources = some_threads();
+  float* const kept = kind ? slopes.values.data() : nullptr;
+  dense::forward(shape, x, w, bias, kind, y, kept, resources);
+  dense::backward(shape, x, w, {dy, kept, kept, dx, dw, dbias}, resources);
+  y.expect(exact_y, "a dense layer");
+  dx.expect(exact_dx, "the gradient of its inputs");
+  dw.expect(exact_dw, "the gradient of its kernel"), dbias.expect(exact_dbias, "that of its bias");
+}
+
+void check_layer_norm(Index rows, Index channels) {
+  const Index size = rows * channels;
+  Array<Element> x(size), y(size), dy(size), dx(size);
+  Array<float> gamma(channels), beta(channels), dgamma(channels), dbeta(channels);
+  Exact exact_y(size), exact_dx(size), sums(channels), products(channels), unit(channels);
+  for (Index start = 0; start < size; start += channels) {
+    double mean = 0, variance = 0.125, level = 0, tilt = 0;
+    for (Index c = 0; c < channels; ++c) mean += x[start + c] / channels;
+    for (Index c = 0; c < channels; ++c) variance += std::pow(x[start + c] - mean, 2) / channels;
+    for (Index c = 0, i = start; c < channels; ++c, ++i) {
+      unit[c] = (x[i] - mean) / std::sqrt(variance);
+      exact_y[i] = unit[c] * gamma[c] + beta[c];
+      sums[c] += dy[i], products[c] += dy[i] * unit[c];
+      level += dy[i] * gamma[c] / channels, tilt += dy[i] * gamma[c] * unit[c] / channels;
+    }
+    for (Index c = 0, i = start; c < channels; ++c, ++i)
+      exact_dx[i] = (dy[i] * gamma[c] - level - tilt * unit[c]) / std::sqrt(variance);
+  }
+  const Resources resources = some_threads();
+  const layer_norm::Norm norm{rows, channels, gamma, 0.125};
+  layer_norm::forward(norm, x, beta, y, resources);
+  layer_norm::backward(norm, x, dy, dx, dgamma, dbeta, resources);
+  y.expect(exact_y, "a layer norm");
+  dx.expect(exact_dx, "the gradient of its inputs");
+  dgamma.expect(products, "gamma's gradient"), dbeta.expect(sums, "beta's gradient");
+}
+
+void check_attention(attention::Shape s) {
+  const Index queries = s.batch * s.queries * s.heads, keys = s.batch * s.keys * s.heads;
+  const Index width = s.key_width, wide = s.value_width;
+  Array<Element> q(queries * width), k(keys * width), v(keys * wide), y(queries * wide);
+  Array<Element> dq(queries * width), dk(keys * width), dv(keys * wide), dy(queries * wide);
+  Exact exact_y(queries * wide), exact_dq(queries * width), exact_dk(keys * width);
+  Exact exact_dv(keys * wide);
+  for (Index i = 0; i < queries; ++i) {
+    const auto key = [&](Index t) {
+      return (i / s.heads / s.queries * s.keys + t) * s.heads + i % s.heads;
+    };
+    Exact scores(s.keys), dweights(s.keys);
+    double sum = 0, mean = 0;
+    for (Index t = 0; t < s.keys; ++t) {
+      for (Index c = 0; c < width; ++c) scores[t] += q[i * width + c] * k[key(t) * width + c];
+      for (Index c = 0; c < wide; ++c) dweights[t] += dy[i * wide + c] * v[key(t) * wide + c];
+      sum += std::exp(s.scale * scores[t]), mean += std::exp(s.scale * scores[t]) * dweights[t];
+    }
+    for (Index t = 0; t < s.keys; ++t) {
+      const double weight = std::exp(s.scale * scores[t]) / sum;
+      const double dscore = s.scale * weight * (dweights[t] - mean / sum);
+      for (Index c = 0, own = i * wide, other = key(t) * wide; c < wide; ++c, ++own, ++other)
+        exact_y[own] += weight * v[other], exact_dv[other] += weight * dy[own];
+      for (Index c = 0, own = i * width, other = key(t) * width; c < width; ++c, ++own, ++other)
+        exact_dq[own] += dscore * k[other], exact_dk[other] += dscore * q[own];
+    }
+  }
+  const Resources resources = some_threads();
+  attention::forward(s, {q, k, v}, y, resources);
+  attention::backward(s, {q, k, v}, dy, {dq, dk, dv}, resources);
+  y.expect(exact_y, "attention");
+  dq.expect(exact_dq, "the queries' gradient"), dk.expect(exact_dk, "the keys' gradient");
+  dv.expect(exact_dv, "the values' gradient");
+}
+
 int main(int, char** arguments) {
   const auto channels = [] { return one_of({1, 3, 8, 13, 16, 24, 32, 50, 64, 70}); };
   for (number = 0; number < std::atoi(arguments[1]); ++number) {
@@ -206,17 +304,27 @@ int main(int, char** arguments) {
     const auto kept = [](Index length) { return Axis{length, length, 3, 1, 1}; };
     const auto pooled = [](Index size) { return some_axis(size, pick(1, 3), size - 1, 12); };
     const Index images = pick(1, 6), own = channels();
-    check_convolution({{images, own, any_axis(), any_axis()}, channels()}, false);
-    check_convolution({{images, own, winograds(), winograds()}, channels()}, false);
-    check_convolution({{images, own, plain(), plain()}, channels()}, false);
-    check_convolution({{images, own, any_axis(), any_axis()}, own}, true);
-    check_convolution({{images, own, kept(pick(1, 12)), kept(pick(1, 12))}, own}, true);
+    check_convolution({{images, own, any_axis(), any_axis()}, channels()});
+    check_convolution({{images, own, winograds(), winograds()}, channels()});
+    check_convolution({{images, own, plain(), plain()}, channels()});
+    check_convolution({{images, own, any_axis(), any_axis()}, own}, own);
+    check_convolution({{images, own, kept(pick(1, 12)), kept(pick(1, 12))}, own}, own);
+    const auto large = [](Index size) { return some_axis(size, 1, size, 12); };
+    check_convolution({{images, own, large(pick(1, 7)), large(one_of({5, 7}))}, own}, own);
+    const Index groups = pick(2, 7), inputs = groups * pick(1, 5);
+    check_convolution({{images, inputs, any_axis(), any_axis()}, groups * pick(1, 9)}, groups);
+    check_dense({pick(1, 50), own, channels()}, number % 6);
+    check_layer_norm(pick(1, 300), own);
+    check_attention({pick(1, 2), pick(1, 3), pick(1, 20), pick(1, 20), own, channels(), 0.2});
     check_pooling({images, own, pooled(one_of({1, 2, 3, 7})), pooled(one_of({1, 2, 3, 7}))});
     check_batch_norm({pick(1, 600), own}, number % 6, pick(0, 1), pick(0, 1));
   }
   // A filter too wide to be kept transformed, a product too deep for one step, gathered patches.
-  check_convolution({{4, 263, {7, 7, 3, 1, 1}, {8, 8, 3, 1, 1}}, 277}, false);
-  check_convolution({{2, 531, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 519}, false);
-  check_convolution({{2, 512, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 70}, false);
+  check_convolution({{4, 263, {7, 7, 3, 1, 1}, {8, 8, 3, 1, 1}}, 277});
+  check_convolution({{2, 531, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 519});
+  check_convolution({{2, 512, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 70});
+  // Several blocks along each axis.
+  check_dense({391, 397, 7}, activation::kGelu), check_dense({13, 203, 389}, activation::kSilu);
+  check_attention({1, 1, 301, 205, 5, 3, 0.5});
   std::printf("%d cases agree in vectors of %d.\n", number, LANES);
 }

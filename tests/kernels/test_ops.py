@@ -1,5 +1,6 @@
 """The native kernels against float64 NumPy."""
 
+import functools
 import math
 
 import numpy as np
@@ -66,21 +67,25 @@ def convolution_oracle(x, w, bias, dy, window):
     return [y, dx[inside], dw, dy.sum((0, 1, 2))]
 
 
-def check_convolution(rng, shape, outputs, size, stride, padding, dtype="float32", threads=1):
+def check_convolution(
+    rng, shape, outputs, size, stride, padding, dtype="float32", threads=1, groups=1
+):
     """Without `outputs`, it is depthwise."""
+    outputs, groups = (outputs, groups) if outputs else (shape[-1], shape[-1])
     x = draw(rng, shape, dtype)
     window = window_for(x, size, stride, padding)
-    w, bias = draw(rng, (*window.size, shape[-1], outputs or 1)), draw(rng, outputs or shape[-1])
-    convolve = window_ops.convolve if outputs else window_ops.convolve_depthwise
+    w, bias = draw(rng, (*window.size, shape[-1] // groups, outputs)), draw(rng, outputs)
+    grouped = functools.partial(window_ops.convolve_groups, groups=groups)
+    convolve = window_ops.convolve if groups == 1 else grouped
     with tf.GradientTape() as tape:
         tape.watch([x, w, bias])
         y = convolve(native(threads), x, w, bias, window)
     dy = draw(rng, y.shape, dtype)
     actual = [y, *tape.gradient(y, [x, w, bias], dy)]
-    full = exact(w) if outputs else exact(w) * np.eye(shape[-1])
+    is_linked = np.kron(np.eye(groups), np.ones((w.shape[2], outputs // groups)))
+    full = np.tile(exact(w), (groups, 1)) * is_linked
     expected = convolution_oracle(exact(x), full, exact(bias), exact(dy), window)
-    if not outputs:
-        expected[2] = np.diagonal(expected[2], 0, 2, 3)[..., None]
+    expected[2] = sum(np.split(expected[2] * is_linked, groups, axis=2))
     assert y.dtype == actual[1].dtype == dtype
     for ours, oracles in zip(actual, expected):
         assert_close(ours, oracles)
@@ -111,6 +116,11 @@ def check_convolution(rng, shape, outputs, size, stride, padding, dtype="float32
         pytest.param((4, 1, 5, 37), None, 3, 1, "SAME", id="depthwise on one row"),
         pytest.param((2, 6, 7, 24), None, 3, 1, (0, 2, 1, 1), id="depthwise off centre"),
         pytest.param((3, 8, 9, 37), None, 5, 2, (1, 2, 2, 2), id="depthwise with a stride"),
+        pytest.param((3, 17, 19, 37), None, 7, 1, "SAME", id="a large depthwise window"),
+        pytest.param((3, 4, 2, 96), None, 7, 1, "SAME", id="a window larger than the image"),
+        pytest.param((2, 6, 9, 20), None, (3, 5), 1, (4, 0, 6, 1), id="more padding than window"),
+        pytest.param((2, 1, 31, 45), None, 1, 1, "SAME", id="layer scale"),
+        pytest.param((2, 43, 29, 3), 40, 14, 14, "VALID", id="patches"),
     ],
 )
 def test_convolutions(shape, outputs, size, stride, padding, dtype, threads):
@@ -128,6 +138,18 @@ def test_convolutions_of_random_shapes():
         outputs = int(rng.integers(1, 90)) if rng.random() < 0.75 else None
         threads = int(rng.integers(1, 5))
         check_convolution(rng, shape, outputs, size, stride, padding, threads=threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_grouped_convolutions_of_random_shapes(dtype):
+    rng = np.random.default_rng(10)
+    for _ in range(40):
+        size, stride = [(3, 1), (3, 2), (1, 1), (5, 1), (7, 1), (7, 2)][rng.integers(6)]
+        groups = int(rng.choice([2, 3, 7, 12]))
+        inputs, outputs = (groups * rng.choice([1, 1, 2, 4, 9], 2)).tolist()
+        shape = (*rng.integers(1, [5, 14, 14]).tolist(), inputs)
+        threads = int(rng.integers(1, 4))
+        check_convolution(rng, shape, outputs, size, stride, "SAME", dtype, threads, groups)
 
 
 def test_the_same_padding_is_tensorflows():
@@ -308,7 +330,7 @@ def test_a_graph_that_reuses_memory_gives_what_eager_calls_do(activation):
             tape.watch([x, w])
             y = x * 2
             for shortcuts in (1, 0):
-                z = window_ops.convolve_depthwise(native(), y, w, None, window)
+                z = window_ops.convolve_groups(native(), y, w, None, window, 24)
                 z = norm_ops.normalize_by_batch(native(), layer, z, [y] * shortcuts, activation)
                 y = norm_ops.normalize_by_statistics(
                     native(), layer, z, [y] * shortcuts, activation

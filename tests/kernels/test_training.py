@@ -12,10 +12,10 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.kernels import binding
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import freeze_batch_norms
-from ipu_train.rewrites import native_layers
+from ipu_train.rewrites import chains, native_layers
 from ipu_train.rewrites.accelerated import accelerated
 from ipu_train.rewrites.deferred import deferred
-from ipu_train.rewrites.fusion import FusedNorm, fused
+from ipu_train.rewrites.fusion import fused
 from ipu_train.rewrites.stages import split_into_stages
 from ipu_train.runtime.portable.forward import Forward
 from tests.commands import final_state, summary
@@ -94,10 +94,13 @@ def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
 def test_a_sum_fuses_with_one_of_its_arms_and_within_a_stage(splits, expected):
     stage = split_into_stages(network("resnet18"), splits)[0]
     arms = ("conv3_block1_2_bn", "conv3_block1_0_bn")
-    model = fused(stage.as_model("stage"), lambda layer: layer.name in arms, *[lambda *_: None] * 2)
+    pattern = functools.partial(
+        chains.norm_with_sum_and_activation, lambda layer: layer.name in arms, lambda *_: None
+    )
+    model = fused(stage.as_model("stage"), [pattern])
     nodes, found = keras_api.graph_nodes(model), []
     for node in (x for x in nodes if x.operation.name in arms):
-        relu = isinstance(node.operation, FusedNorm) and node.operation.activation == "relu"
+        relu = getattr(node.operation, "activation", None) == "relu"
         name = node.operation.name[len("conv3_block1_") :]
         found.append([name, *["add"] * (len(node.inputs) - 1), *["out"] * relu])
     assert sorted(found) == sorted(expected)
@@ -126,7 +129,7 @@ def test_an_application_leaves_no_convolution_norm_or_padding_to_tensorflow(name
     function = tf.function(lambda x: model(x, training=True))
     graph = function.get_concrete_function(tf.TensorSpec((2, 32, 32, 3))).graph
     kinds = {op.type for op in graph.get_operations()}
-    assert {"NativeConvolve", "NativeDepthwise", "NativeNormalize", "NativeAveragePool"} < kinds
+    assert {"NativeConvolve", "NativeGrouped", "NativeNormalize", "NativeAveragePool"} < kinds
     assert not kinds & {"Conv2D", "DepthwiseConv2dNative", "FusedBatchNormV3", "Pad", "Mean"}
 
 

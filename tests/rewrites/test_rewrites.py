@@ -13,11 +13,12 @@ from ipu_train.kernels.binding import open_kernels
 from ipu_train.model.weights import named_variables
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.accelerated import accelerated
+from ipu_train.rewrites.chains import FusedNorm
 from ipu_train.rewrites.deferred import deferred
 from ipu_train.rewrites.flattened import flattened
 from ipu_train.rewrites.float16 import Float16Rounding, in_float16
 from ipu_train.rewrites.folded import folded
-from ipu_train.rewrites.fusion import FusedNorm, FusedPadding
+from ipu_train.rewrites.fusion import FusedCall
 from ipu_train.rewrites.stages import split_into_stages
 from ipu_train.rewrites.stock import stock
 from ipu_train.runtime.portable.forward import Forward
@@ -215,7 +216,7 @@ def test_padding_and_activations_fuse_and_give_stock_results(kernels, make, fuse
         expected = results(run(oracle, True), trained_variables(oracle), np.float64(images))
     model = deferred(network())
     fast = accelerated(model, kernels, training=True)
-    assert [type(x) for x in fast.layers[2:4]] == [FusedPadding, FusedNorm]
+    assert [type(x) for x in fast.layers[2:4]] == [FusedCall, FusedNorm]
     assert fast.layers[3].activation == fused_as
     assert_same(results(run(fast, True), trained_variables(model), images), expected)
 

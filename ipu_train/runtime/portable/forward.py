@@ -40,7 +40,9 @@ class Forward:
     def with_fixed_weights(self) -> ContextManager[None]:
         """The calls inside share the work that depends only on the weights."""
         filters = prepared_filters(self._model, self._kernels, backward=True)
-        return self._kernels.sharing(filters) if self._kernels else contextlib.nullcontext()
+        if self._kernels is None:
+            return contextlib.nullcontext()
+        return self._kernels.sharing(filters, is_training=True)
 
     def __call__(self, images: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The logits and the model's own losses. `key` numbers the micro-batch within the run."""

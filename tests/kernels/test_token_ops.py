@@ -1,0 +1,136 @@
+"""The kernels for dense layers, layer norm and attention against TensorFlow in float64."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ipu_train.kernels import norm_ops, token_ops
+from tests.kernels.test_ops import DTYPES, assert_close, clear_of_kinks, draw, exact, native
+
+ACTIVATIONS = {
+    "linear": tf.identity,
+    "relu": tf.nn.relu,
+    "relu6": tf.nn.relu6,
+    "hard_swish": lambda z: z * tf.nn.relu6(z + 3) / 6,
+    "silu": lambda z: z * tf.sigmoid(z),
+    "gelu": lambda z: z * tf.math.erfc(-z / np.sqrt(2)) / 2,
+}
+
+
+def with_gradients(function, inputs, dy):
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        # In a graph, a kernel may write over a tensor that nothing else holds.
+        y = function(*(x * 1 for x in inputs))
+    return [y, *tape.gradient(y, inputs, tf.cast(dy, y.dtype))]
+
+
+def check(ours, oracle, inputs, dy, traced=False):
+    run = tf.function(with_gradients, autograph=False) if traced else with_gradients
+    expected = with_gradients(oracle, [tf.constant(exact(x)) for x in inputs], dy)
+    for actual, wanted in zip(run(ours, inputs, dy), expected):
+        assert_close(actual, wanted.numpy())
+
+
+def check_dense(rng, shape, outputs, activation, threads, is_training=True, needs_both=True):
+    x, bias = draw(rng, shape), draw(rng, outputs)
+    kernel = (draw(rng, (shape[-1], outputs)) - 0.3) / shape[-1] ** 0.5
+    dy = clear_of_kinks(draw(rng, (*shape[:-1], outputs)), exact(x) @ exact(kernel) + exact(bias))
+    kernels = native(threads)
+    with kernels.sharing({}, is_training):
+        check(
+            lambda *inputs: token_ops.dense(kernels, *inputs, activation, needs_both),
+            lambda x, kernel, bias: ACTIVATIONS[activation](tf.tensordot(x, kernel, 1) + bias),
+            [x, kernel, bias],
+            dy,
+            traced=shape[0] == 2,
+        )
+
+
+@pytest.mark.parametrize("activation", norm_ops.ACTIVATIONS)
+@pytest.mark.parametrize("needs_both", [False, True])
+def test_a_dense_layer_of_several_blocks_along_each_axis(activation, needs_both):
+    check_dense(np.random.default_rng(0), (2, 401, 397), 419, activation, 1, True, needs_both)
+
+
+def test_dense_layers_of_random_shapes():
+    rng = np.random.default_rng(1)
+    for _ in range(60):
+        inputs, outputs = rng.choice([1, 7, 16, 33, 96, 200, 385, 800], 2).tolist()
+        shape = (*rng.integers(1, 12, rng.integers(1, 4)).tolist(), inputs)
+        hints = (rng.random(2) < 0.7).tolist()
+        activation, threads = str(rng.choice(norm_ops.ACTIVATIONS)), int(rng.integers(1, 4))
+        check_dense(rng, shape, outputs, activation, threads, *hints)
+
+
+def stock_layer_norm(x, gamma, beta):
+    mean, variance = tf.nn.moments(x, -1, keepdims=True)
+    return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layer_norms_of_random_shapes(dtype):
+    rng = np.random.default_rng(2)
+    for number in range(30):
+        channels, kernels = int(rng.choice([3, 7, 16, 45, 96, 769])), native(1 + number % 3)
+        shape = (*rng.integers(1, 14, rng.integers(1, 4)).tolist(), channels)
+        x = tf.cast(rng.normal(rng.normal(0, 3, (*shape[:-1], 1)), 2, shape), dtype)
+        check(
+            lambda *inputs, kernels=kernels: token_ops.layer_norm(kernels, *inputs, 1e-3),
+            stock_layer_norm,
+            [x, draw(rng, channels), draw(rng, channels)],
+            draw(rng, shape, dtype),
+            traced=number < 3,
+        )
+
+
+def test_a_large_mean_does_not_cancel_a_rows_variance():
+    x = np.random.default_rng(3).normal(1e3, 1, (5, 384)).astype(np.float32)
+    y = token_ops.layer_norm(native(), x, tf.ones(384), tf.zeros(384), 0)
+    np.testing.assert_allclose(exact(y).std(axis=1), 1, 1e-6)
+
+
+def stock_attention(query, key, value):
+    weights = tf.nn.softmax(0.2 * tf.einsum("bqhc,bkhc->bhqk", query, key))
+    return tf.einsum("bhqk,bkhc->bqhc", weights, value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_of_random_shapes(dtype):
+    rng = np.random.default_rng(4)
+    for number in range(30):
+        (batch, heads), kernels = rng.integers(1, 4, 2), native(1 + number % 3)
+        queries, keys = rng.choice([2, 5, 16, 50, 145, 401], 2)
+        width, wide = rng.choice([3, 8, 21, 64], 2)
+        sizes = ((queries, width), (keys, width), (keys, wide), (queries, wide))
+        *inputs, dy = (draw(rng, (batch, count, heads, size), dtype) for count, size in sizes)
+        check(
+            lambda *inputs, kernels=kernels: token_ops.attend(kernels, inputs, 0.2),
+            stock_attention,
+            inputs,
+            dy,
+            traced=number < 3,
+        )
+
+
+def test_large_scores_do_not_overflow():
+    x = tf.reshape(300 * tf.eye(9), (1, 9, 1, 9))
+    np.testing.assert_array_equal(token_ops.attend(native(), [x, x, x], 1.0), x)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x: token_ops.dense(native(), x, tf.ones((8, 3)), None, "gelu"),
+        lambda x: token_ops.layer_norm(native(), x, tf.ones(8), tf.zeros(8), 1e-3),
+        lambda x: token_ops.attend(native(), [x, tf.ones_like(x), tf.ones_like(x)], 1.0),
+    ],
+    ids=["dense", "layer norm", "attention"],
+)
+def test_a_value_that_is_not_finite_reaches_the_gradient(run, bad):
+    values = np.random.default_rng(5).normal(size=(2, 5, 2, 8)).astype(np.float32)
+    values[1, 3, 0, 2] = bad
+    x = tf.constant(values)
+    _, gradient = with_gradients(run, [x], run(x))
+    assert not np.isfinite(gradient).all()
