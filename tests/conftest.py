@@ -1,5 +1,7 @@
 import contextlib
+import functools
 import gc
+import gzip
 import importlib.util
 import math
 import os
@@ -13,10 +15,15 @@ from ipu_train.runtime.onednn import choose_kernels
 from tests.imports import on_import
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Idle threads would spin on the cores that other tests need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Runs in this process are compared bit for bit with runs of the command.
 choose_kernels()
 
 _IPUS = pytest.StashKey()
+# Most runs unpack the same four files of the embedded sample.
+_decompress_once = functools.lru_cache(8)(gzip.decompress)
 
 
 def pytest_addoption(parser):
@@ -120,6 +127,7 @@ def cli(tmp_path, monkeypatch, capsys, _quick_reports):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TF_POPLAR_FLAGS", os.environ.get("TF_POPLAR_FLAGS", ""))
+    monkeypatch.setattr(gzip, "decompress", _decompress_once)
     runner = Cli(capsys)
     module = "ipu_train.runtime.portable.runtime"
 

@@ -306,7 +306,8 @@ def test_random_values_that_would_not_be_saved_are_refused(cli, values):
 def test_other_ways_to_name_the_code(cli):
     cli(*short_run(model_name="absent.py:build")).refused("cannot read absent.py")
     cli(*short_run(model_name="mine.py")).refused("mine.py:build")
-    assert cli.options("--model-name", "absent.py:build")["model-name"] == "absent.py:build"
+    Path("unrun.py").write_text("1 / 0")
+    assert cli.options("--model-name", "unrun.py:build")["model-name"] == "unrun.py:build"
     cli.train(model_name="tests.own_models:small", num_epochs=1, noise_injector={"scale": 0.1})
     assert Checkpoint.read(Path("run/final-weights.npz")).update == 3
     assert Path("run", keras_api.MODEL_FILE).is_file()

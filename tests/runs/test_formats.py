@@ -26,6 +26,7 @@ NAMES = ("image-fit", "random-crop", "crop-padding", "flip", "pixel-norm")
 def test_a_copied_or_extended_config_keeps_its_meaning(cli, stored, flags, meant):
     shutil.copy(ROOT / "tests/stored" / stored / "config.yml", "copy.yml")
     Path("mine.yml").write_text("extends: copy.yml")
+    Path("mine.py").touch()
     for recipe in ("copy.yml", "mine.yml"):
         options = cli.options("--config", recipe, *flags.split())
         assert [options[name] for name in NAMES] == meant
