@@ -10,6 +10,7 @@ from typing import NoReturn, Sequence
 from ipu_train.cli import doctor, evaluate, export, inspect, predict, train
 from ipu_train.errors import RunError, UserError, suggestion
 from ipu_train.logs import log, logging_to_stderr
+from ipu_train.runtime.host import spare_keras_extras
 from ipu_train.training.signals import Interrupted
 
 COMMANDS = {
@@ -23,6 +24,7 @@ COMMANDS = {
 
 
 def run() -> NoReturn:
+    spare_keras_extras()
     status = main(sys.argv[1:])
     if "TF_CONFIG" in os.environ:
         # TensorFlow's own shutdown hangs or aborts once another worker is gone.

@@ -16,6 +16,8 @@ from ipu_train.data.transforms.base import BatchTransform, Crop, Stream, Transfo
 from ipu_train.data.transforms.mixing import Mix, mix_pairs
 
 _NEVER_ENDING = 2**31 - 1
+# Nothing here branches on a tensor, and AutoGraph's rewriting would delay each run's start.
+_as_written = tf.autograph.experimental.do_not_convert
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class TrainingStream:
         """Those of `updates`, each led by its number in the run, which no layout changes."""
         per_update = self.global_batch_size // size
 
+        @_as_written
         def number(taken: tf.Tensor, batch: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             slot = tf.gather(tf.constant(list(slots), tf.int64), taken % len(slots))
             return ((updates.start + taken // len(slots)) * per_update + slot, *batch)
@@ -58,6 +61,7 @@ class TrainingStream:
         # Positions 2k and 2k + 1 mix. A micro-batch of odd size loads the partner that it lacks.
         lacks_partner = size % 2 == 1 and any(isinstance(x, Mix) for x in self.transforms)
 
+        @_as_written
         def epoch_requests(epoch: tf.Tensor) -> tf.data.Dataset:
             by_slot = tf.reshape(tf.range(length), [self.updates_per_epoch, -1, size])
             positions = tf.reshape(tf.gather(by_slot, list(slots), axis=1), [-1, size])
@@ -89,6 +93,7 @@ class TrainingStream:
         if not lacks_partner:
             return batches
 
+        @_as_written
         def without_partner(
             taken: tf.Tensor, batch: tuple[tf.Tensor, ...]
         ) -> tuple[tf.Tensor, ...]:
@@ -126,6 +131,7 @@ def _load(
 ) -> tf.data.Dataset:
     """From batches of indices and each transform's draws to batches of (images, targets)."""
 
+    @_as_written
     def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
         picture, label = split.decode(index)
         for transform, own in zip(transforms, draws):
@@ -133,7 +139,7 @@ def _load(
                 return (transform.crop(picture, own, preprocessing), label, *draws)
         return (picture if split.preprocessed else preprocessing(picture), label, *draws)
 
-    @tf.autograph.experimental.do_not_convert
+    @_as_written
     def transformed(
         images: tf.Tensor, targets: tf.Tensor, *draws: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
@@ -148,7 +154,7 @@ def _load(
     # Shifts and flips are too cheap to be worth threads.
     at_once = threads if any(x.distorts for x in transforms) else None
     if split.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
-        return requests.map(lambda *request: transformed(*fetch(*request)), at_once)
+        return requests.map(_as_written(lambda *request: transformed(*fetch(*request))), at_once)
     examples = requests.unbatch().map(fetch, threads, deterministic=True)
     return examples.batch(size, drop_remainder=True).map(transformed, at_once)
 

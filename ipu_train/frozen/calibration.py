@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import log_softmax
+import scipy  # It loads each part on first use, so a run that fits no head does not wait for them.
 
 # A pull towards zero, which keeps a few images from choosing among the sets of logits by luck.
 _PENALTY = 0.3
@@ -46,13 +45,13 @@ def calibrate(
     targets[np.arange(count), labels] += 1 - doubt
 
     def loss_and_gradient(factors: np.ndarray) -> tuple[float, np.ndarray]:
-        log_shares = log_softmax(np.tensordot(factors, logits, 1) + offsets, axis=1)
+        log_shares = scipy.special.log_softmax(np.tensordot(factors, logits, 1) + offsets, axis=1)
         loss = penalty * factors @ factors / 2 - shares @ np.sum(targets * log_shares, axis=1)
         errors = (np.exp(log_shares) - targets) * shares[:, None]
         return loss, penalty * factors + np.tensordot(logits, errors, 2)
 
     start, bounds = np.ones(len(logits)) / len(logits), [(0, None)] * len(logits)
-    best = minimize(loss_and_gradient, start, jac=True, bounds=bounds)
+    best = scipy.optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds)
     return Calibration(best.x / spreads, float(best.fun))
 
 
@@ -68,7 +67,7 @@ def calibrate_despite_mislabelling(
     for _ in range(_ROUNDS):
         calibration = calibrate(logits, labels, weights * is_right, offsets)
         mixed = np.tensordot(calibration.factors, logits, 1) + offsets
-        own = np.exp(log_softmax(mixed, axis=1)[np.arange(len(labels)), labels])
+        own = np.exp(scipy.special.log_softmax(mixed, axis=1)[np.arange(len(labels)), labels])
         right, wrong = (1 - wrong_share) * own, wrong_share * (1 - own) / (mixed.shape[1] - 1)
         is_right = right / (right + wrong + 1e-30)
         wrong_share = min(1 - is_right.mean(), _MOST_MISLABELLED)

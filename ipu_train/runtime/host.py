@@ -21,6 +21,8 @@ from ipu_train.runtime.onednn import TrainedShapes, choose_kernels
 from ipu_train.runtime.settings import RuntimeSettings
 from ipu_train.version import __version__
 
+_hidden_from_keras: list[str] = []
+
 
 def software_versions() -> list[str]:
     """Lines for a bug report. Graphcore's wheels carry the SDK's version in their own."""
@@ -45,6 +47,15 @@ def poprun_options() -> Overrides:
     if not popdist.isPopdistEnvSet():
         return {}
     return {"num-replicas": Given(str(popdist.getNumTotalReplicas()), "poprun")}
+
+
+def spare_keras_extras() -> None:
+    """Makes Keras load without its plots, its audio files and its wrappers for scikit-learn.
+
+    They import Matplotlib and much of SciPy. Only a process that runs nothing but our command
+    may do without them.
+    """
+    _hidden_from_keras.extend(["matplotlib", "scipy.signal", "sklearn"])
 
 
 def start_tensorflow(
@@ -82,9 +93,13 @@ def _import_quietly() -> None:
         # Loading makes a million objects, all of which stay: searching them for garbage takes
         # seconds, now and again while a graph is traced.
         gc.disable()
+        hidden = [name for name in _hidden_from_keras if name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         try:
             importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
         finally:
+            for name in hidden:
+                del sys.modules[name]
             gc.freeze()
             gc.enable()
 

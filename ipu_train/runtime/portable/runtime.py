@@ -28,7 +28,7 @@ from ipu_train.runtime import objective
 from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.failures import gist
-from ipu_train.runtime.portable import xla
+from ipu_train.runtime.portable import grappler, xla
 from ipu_train.runtime.portable.forward import Forward
 from ipu_train.runtime.portable.inference import Inference
 from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
@@ -216,7 +216,8 @@ class PortableRuntime(Runtime):
         def take_update() -> tf.Tensor:
             return self.strategy.reduce("mean", self.strategy.run(replica_update), axis=None)
 
-        return take_update
+        is_native = self._kernels and uses_kernels(self.model, self._kernels)
+        return grappler.pruning_only()(take_update) if is_native else take_update
 
     def _step(self, variables: Sequence[Any], packing: Packing) -> Step:
         """From a micro-batch to its metrics and gradients."""
