@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Iterator, Mapping, TypeVar
 
 from ipu_train.config.values import Parser
@@ -23,13 +23,15 @@ ABBREVIATIONS = {"model": "model-name", "gradient-accumulation": "gradient-accum
 
 @dataclass(frozen=True)
 class Option:
-    name: str
+    """What `option` declares. `options_of` adds the flag's `name`, and its `group` in the help."""
+
     default: object
     parse: Parser
     help: str
-    group: str
     may_change: bool
     poplar_only: bool
+    name: str = ""
+    group: str = ""
 
 
 def option(
@@ -41,13 +43,7 @@ def option(
     poplar_only: bool = False,
 ) -> Any:
     """`may_change`: a resumed run may differ in it. `poplar_only`: emulation cannot apply it."""
-    metadata = {
-        "default": default,
-        "parse": parse,
-        "help": help,
-        "may_change": may_change or poplar_only,
-        "poplar_only": poplar_only,
-    }
+    metadata = {"option": Option(default, parse, help, may_change or poplar_only, poplar_only)}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
@@ -79,7 +75,9 @@ def options_of(cls: type, group: str = "") -> dict[str, Option]:
             for inner in field.metadata["parts"]:
                 options.update(options_of(inner, group))
         else:
-            options[_flag(field)] = Option(_flag(field), group=group, **field.metadata)
+            options[_flag(field)] = replace(
+                field.metadata["option"], name=_flag(field), group=group
+            )
     return options
 
 
@@ -122,7 +120,7 @@ def filled(settings: T, values: Mapping[str, object]) -> T:
             changes[field.name] = tuple(filled(inner, values) for inner in value)
         elif value is None:
             changes[field.name] = values.get(_flag(field))
-    return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
+    return replace(settings, **changes)  # type: ignore[type-var]
 
 
 def canonical_name(spelling: str) -> str:

@@ -41,16 +41,16 @@ def from_python(options: Mapping[str, object], where: str) -> Overrides:
         name = canonical_name(keyword)
         if name in overrides:
             raise UserError(f"{where}: {name} is given twice.")
-        overrides[name] = value if isinstance(value, Given) else Given(_as_text(value), where)
+        overrides[name] = value if isinstance(value, Given) else Given(as_text(value), where)
     return overrides
 
 
-def _as_text(value: object) -> object:
+def as_text(value: object) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers.
     if isinstance(value, Mapping):
-        return {str(key): _as_text(item) for key, item in value.items()}
+        return {str(key): as_text(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, range)):
-        return [_as_text(item) for item in value]
+        return [as_text(item) for item in value]
     if value is None or callable(value) or hasattr(value, "to_csv"):
         return value
     return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)

@@ -32,7 +32,8 @@ def inspect_folder(settings: DataSettings, output: Path | None = None) -> list[s
     make_ready(settings, data, measured_range(settings, data), validates=False)
     assert data.inventory is not None
     lines = [*overview(data), "", *_classes(data), _sizes(data.inventory), *_duplicates(data)]
-    lines += [f"Warning: {x}" for x in [conflict_warning(data)] if x]
+    if conflict := conflict_warning(data):
+        lines.append(f"Warning: {conflict}")
     if output:
         _write_table(data, data.inventory, os.path.expanduser(settings.dataset_path), output)
         lines.append(f"The inventory is in {output}. Edit it as you like, and give it as --labels.")
@@ -41,27 +42,19 @@ def inspect_folder(settings: DataSettings, output: Path | None = None) -> list[s
 
 def _write_table(data: ImageData, inventory: Inventory, root: str, output: Path) -> None:
     assert isinstance(data.train, FolderSplit) and isinstance(data.validation, FolderSplit)
-    splits = {
-        "train": data.train.rows,
-        "val": data.validation.rows,
-        "test": inventory.rows_in(TEST),
-    }
-    if data.validates_on_test:
-        del splits["val"]
+    validation = {} if data.validates_on_test else {"val": data.validation.rows}
+    splits = {"train": data.train.rows, **validation, "test": inventory.rows_in(TEST)}
     groups: dict[int, str] = {}
-    # The mark tells a spreadsheet that the file is UTF-8.
-    encoding = (
-        "utf-8" if "".join([*inventory.pictures.paths, *data.classes]).isascii() else "utf-8-sig"
-    )
+    is_ascii = "".join([*inventory.pictures.paths, *data.classes]).isascii()
+    encoding = "utf-8" if is_ascii else "utf-8-sig"  # The mark tells a spreadsheet the encoding.
     with replacing(output) as partial, partial.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "split", "group"])
         for split, row in ((name, x) for name, rows in splits.items() for x in rows.tolist()):
             path = os.path.relpath(inventory.pictures.paths[row], root).replace(os.sep, "/")
             group = groups.setdefault(inventory.groups[row], f"g{len(groups) + 1}")
-            writer.writerow(
-                [as_cell(path), as_cell(data.classes[inventory.labels[row]]), split, group]
-            )
+            label = data.classes[inventory.labels[row]]
+            writer.writerow([as_cell(path), as_cell(label), split, group])
 
 
 def _classes(data: ImageData) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
@@ -100,9 +100,7 @@ class Architecture:
         """`source` names the file in an error."""
         try:
             fields = {x.name: stored[x.name] for x in dataclasses.fields(cls) if x.name in stored}
-            fields.update(
-                input_shape=tuple(stored["input_shape"]), classes=tuple(stored["classes"])
-            )
+            fields.update({key: tuple(stored[key]) for key in ("input_shape", "classes")})
             if fields.get("pixel_range"):
                 fields["pixel_range"] = tuple(fields["pixel_range"])
             parameters = stored.get(_parameters_key(spec_of(stored["name"])), {})
@@ -138,9 +136,6 @@ class Architecture:
         """The fields that trained weights take with them into another run."""
         return {"pixel_norm": self.pixel_norm, **self._layer_conventions()}
 
-    def with_conventions(self, conventions: Mapping[str, Any]) -> Architecture:
-        return replace(self, **conventions)
-
     def build(
         self, policy: str = "float32", input_dtype: str = "float32", **kwargs: Any
     ) -> keras.Model:
@@ -148,21 +143,23 @@ class Architecture:
         spec = self.spec
         factory = LayerFactory(self.norm_layer, policy, **self._layer_conventions(), **kwargs)
         images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
-        normalized = (spec.preprocess or self._normalized)(images)
-        outputs = spec.build(factory, normalized, len(self.classes), **self.parameters)
-        return keras.Model(
-            images, outputs, name=self.name if self.name in BUILT_IN else "classifier"
+        outputs = spec.build(
+            factory, self._normalized(images), len(self.classes), **self.parameters
         )
+        name = self.name if self.name in BUILT_IN else "classifier"
+        return keras.Model(images, outputs, name=name)
 
     def normalizer(self) -> keras.Model:
         """From pixels in 0-255 to what the family's network takes."""
         images = keras.Input(tuple(self.input_shape))
-        return keras.Model(images, (self.spec.preprocess or self._normalized)(images))
+        return keras.Model(images, self._normalized(images))
 
     def _layer_conventions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("symmetric_padding", *_RARE_CONVENTIONS)}
 
     def _normalized(self, images: Tensor) -> Tensor:
+        if self.spec.preprocess:
+            return self.spec.preprocess(images)
         rescaling = partial(keras.layers.Rescaling, name="rescale_pixels", dtype="float32")
         if self.pixel_norm == "none":
             return rescaling(1.0, name="pixels_as_float")(images)

@@ -72,9 +72,8 @@ class Predictor:
                     levels.append(picture.levels)
                 else:
                     pixels = _pixels(item, channels)
-                images.append(
-                    tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
-                )
+                prepared = self._architecture.preprocessing(tf.constant(pixels))
+                images.append(tf.cast(prepared, tf.float32))
                 classified.append(item)
             if images and (skip_unreadable or not problems):
                 outputs = self._inference(tf.stack(images)).numpy().reshape(len(images), -1)

@@ -50,25 +50,11 @@ class TrainedModel:
         `checkpoint` is as in `chosen_checkpoint`.
         """
         if checkpoint is None:
-            architecture, weights = read_run(directory)
-            kept = checkpoints.list_checkpoints(directory.checkpoints)
-            if kept and not directory.summary.exists():
-                with contextlib.suppress(UserError):  # `read_run` has named a damaged one.
-                    _warn_if_not_averaged(Checkpoint.read(kept[max(kept)]))
+            architecture, weights = _read_newest(directory)
         else:
-            chosen = chosen_checkpoint(directory, checkpoint)
-            stored = directory.read_manifest().architecture
-            architecture = Architecture.from_mapping(stored, directory.manifest)
-            own = Architecture.from_mapping(chosen.architecture, checkpoint)
-            # A checkpoint need not name its run.
-            if _lasting(own) != _lasting(architecture):
-                raise UserError(f"{checkpoint} is not a checkpoint of {directory.path}.")
-            log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
-            _warn_if_not_averaged(chosen)
-            weights = chosen.weights
-        if not architecture.spec.is_users_code or (
-            model_name and not spec_of(model_name).is_users_code
-        ):
+            architecture, weights = _read_chosen(directory, checkpoint)
+        names_ours = model_name and not spec_of(model_name).is_users_code
+        if names_ours or not architecture.spec.is_users_code:
             if model_name not in (None, architecture.name):
                 raise UserError(
                     f"{directory.path} holds a {architecture.name}, not a {model_name}. Leave "
@@ -76,14 +62,12 @@ class TrainedModel:
                 )
             return cls(architecture, weights)
         if model_name is None:
-            loader = NamedFunction.of(
-                partial(_load, directory, architecture.name), architecture.name
-            )
+            name = architecture.name
+            loader = NamedFunction.of(partial(_load, directory, name), name)
             return cls(replace(architecture, name=loader, pixel_norm="none"), weights)
         architecture = replace(architecture, name=model_name)
-        if not is_same_model(
-            directory.read_manifest().model_fingerprint, fingerprint(architecture)
-        ):
+        trained = directory.read_manifest().model_fingerprint
+        if not is_same_model(trained, fingerprint(architecture)):
             raise UserError(
                 f"{model_name} does not build the model that {directory.path} trained. Restore the "
                 "code as it was then."
@@ -95,6 +79,28 @@ class TrainedModel:
     def keras_model(self) -> keras.Model:
         """A new model from pixels in 0-255 to logits."""
         return stock_classifier(self.architecture, self.weights)
+
+
+def _read_newest(directory: RunDirectory) -> tuple[Architecture, Weights]:
+    found = read_run(directory)
+    kept = checkpoints.list_checkpoints(directory.checkpoints)
+    if kept and not directory.summary.exists():
+        with contextlib.suppress(UserError):  # `read_run` has named a damaged one.
+            _warn_if_not_averaged(Checkpoint.read(kept[max(kept)]))
+    return found
+
+
+def _read_chosen(
+    directory: RunDirectory, choice: str | os.PathLike[str]
+) -> tuple[Architecture, Weights]:
+    chosen, stored = chosen_checkpoint(directory, choice), directory.read_manifest().architecture
+    architecture = Architecture.from_mapping(stored, directory.manifest)
+    # A checkpoint need not name its run.
+    if _lasting(Architecture.from_mapping(chosen.architecture, choice)) != _lasting(architecture):
+        raise UserError(f"{choice} is not a checkpoint of {directory.path}.")
+    log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
+    _warn_if_not_averaged(chosen)
+    return architecture, chosen.weights
 
 
 def _lasting(architecture: Architecture) -> Architecture:

@@ -57,8 +57,5 @@ class Views:
             whole = len(labels) // count * count
             waiting = logits[whole:], labels[whole:]
             by_image = logits[:whole].reshape(-1, count, logits.shape[1])
-            yield (
-                by_image[:, 0],
-                np.einsum("ivc,v->ic", by_image, self.weights),
-                labels[:whole:count],
-            )
+            mean = np.einsum("ivc,v->ic", by_image, self.weights)
+            yield by_image[:, 0], mean, labels[:whole:count]

@@ -121,9 +121,8 @@ def _decode(path: str, decoding: Decoding) -> Picture:
     shown = shown if decoding.channels == 3 else shown.convert("L")
     content = shown.tobytes() if values is None else np.ascontiguousarray(values, np.float32)
     rows = shown.height if values is None else len(values)
-    return Picture(
-        shown, file_digest, digest([b"%d" % rows, content]), size, levels, kind, squeezed
-    )
+    pixel_digest = digest([b"%d" % rows, content])
+    return Picture(shown, file_digest, pixel_digest, size, levels, kind, squeezed)
 
 
 def _decode_past_pillows_limit(task: tuple[str, Decoding]) -> Picture:

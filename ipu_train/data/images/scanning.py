@@ -99,7 +99,8 @@ def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scann
         except UnreadableError as error:
             scanned.problems[place] = str(error)
             continue
-        scanned.facts[place] = (*picture[1:-1], thumbnail_of(picture.image), 0, 0)
+        known = picture.digest, picture.pixel_digest, picture.size, picture.levels, picture.kind
+        scanned.facts[place] = (*known, thumbnail_of(picture.image), 0, 0)
         if with_pixels and np.isnan(picture.levels.least):
             scanned.pixels[place] = picture.pixels
     scanned.facts["hash"] = hashes_of(scanned.facts["thumbnail"])

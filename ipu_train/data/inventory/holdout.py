@@ -52,9 +52,8 @@ def hold_out(data: ImageData, share: float, earlier: DataRecord | None = None) -
 def share_of(split: Split, share: float) -> tuple[Split, Split]:
     """Cuts a split in two between its groups. The second has about `share` of each class."""
     contents, nothing = contents_of(split), np.zeros(split.size, bool)
-    chosen = _choose(
-        contents, _divisible(contents.labels, _groups_of(split)), share, nothing, nothing
-    )
+    groups = _divisible(contents.labels, _groups_of(split))
+    chosen = _choose(contents, groups, share, barred=nothing, due=nothing)
     return split.subset(np.flatnonzero(~chosen)), split.subset(np.flatnonzero(chosen))
 
 
@@ -141,9 +140,10 @@ def _less_copies(data: ImageData) -> ImageData:
         kind = "test" if split == TEST else "validation"
         reason = f"kept out of training, as copies of {kind} images or in their groups"
         data, leaves = data.leaving(reason, int(shared.sum())), leaves | shared
-    for label in np.setdiff1d(whole.labels, whole.labels[~leaves]):
+    emptied = [data.classes[x] for x in np.setdiff1d(whole.labels, whole.labels[~leaves])]
+    if emptied:
         raise UserError(
-            f"Every training image of the class {data.classes[label]} has a copy that is scored. "
+            f"Every training image of the class {emptied[0]} has a copy that is scored. "
             "Remove the copies, or give --split-column none, which holds out a share of all images."
         )
     return replace(data, train=data.train.subset(np.flatnonzero(~leaves)))

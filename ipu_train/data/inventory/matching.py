@@ -86,8 +86,9 @@ class ImageIndex:
             lambda x: _written(os.path.splitext(x)[0]).endswith(cell),
             is_in_class,
         )
-        for prefers in preferences if len(found) > 1 else ():
-            found = list(filter(prefers, found)) or found
+        for prefers in preferences:
+            if len(found) > 1:
+                found = list(filter(prefers, found)) or found
         return sorted(found)
 
     def _candidates(self, stem: str, folders: tuple[str, ...]) -> list[str]:
@@ -103,8 +104,9 @@ class ImageIndex:
 
     def _add(self, folder: Folder, parts: tuple[str, ...]) -> None:
         # A mere wrapper is left out, so that `train/1.jpg` is found in `train/images/` too.
-        for start in range(len(parts)) if folder.images or len(folder.subfolders) != 1 else ():
-            self._by_ending[parts[start:]].add(folder.path)
+        if folder.images or len(folder.subfolders) != 1:
+            for start in range(len(parts)):
+                self._by_ending[parts[start:]].add(folder.path)
         for path in folder.images:
             stem = _stem(_parts(os.path.basename(path))[-1])
             self._by_stem[stem].append(path)

@@ -116,11 +116,13 @@ def take_inventory(request: DataRequest) -> Inventory:
         shared = FolderSettings(label_column=settings.label_column, encoding=settings.encoding)
         folders.append(_ReadFolder(other, shared, classes))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
+    elif validation := own.merger.part(VALIDATION):
+        parts[VALIDATION] = validation
+    elif test := own.merger.part(TEST):
+        parts[TEST] = test
     else:
-        given = next(((x, y) for x in (VALIDATION, TEST) for y in [own.merger.part(x)] if y), None)
-        if given is None:
-            own.merger.check_splits_are_used()
-        parts.update([given or (TRAIN, parts.get(TRAIN) or own.required(TRAIN))])
+        own.merger.check_splits_are_used()
+        parts[TRAIN] = parts.get(TRAIN) or own.required(TRAIN)
     if TRAIN in parts and VALIDATION in parts:
         parts.update(_spare_test(own, classes))
     inventory = checked(request, classes, parts)
@@ -151,9 +153,9 @@ def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Pa
     store.narrow_to(kept)
     labels = np.array([rows[x][1] for x in kept], np.int32)
     splits = np.array([rows[x][2] for x in kept], object)
-    trained = np.bincount(labels[splits == TRAIN], minlength=len(classes))
-    for label in np.flatnonzero(trained == 0).tolist() if request.known_classes is None else ():
-        raise UserError(f"{parts[TRAIN].source}: class {classes[label]} has no readable image.")
+    empty = np.flatnonzero(np.bincount(labels[splits == TRAIN], minlength=len(classes)) == 0)
+    if len(empty) and request.known_classes is None:
+        raise UserError(f"{parts[TRAIN].source}: class {classes[empty[0]]} has no readable image.")
     return Inventory(
         *(classes, store, facts[kept] if problems else facts, labels, splits),
         groups=np.arange(len(kept)),

@@ -40,9 +40,8 @@ def mix_pairs(
         return values + share * (tf.gather(values, partners) - values)
 
     # Broadcasting over whole rows of values is much faster than over the channels.
-    columns = tf.gather(
-        tf.cast(columns, tf.float32), tf.range(width * channels) // channels, axis=1
-    )
+    column_of_value = tf.range(width * channels) // channels
+    columns = tf.gather(tf.cast(columns, tf.float32), column_of_value, axis=1)
     weights = tf.cast(rows, tf.float32)[:, :, None] * columns[:, None, :]
     pixels = mixed(tf.cast(images, tf.float32), tf.reshape(weights, images.shape))
     return tf.cast(pixels + 0.5, tf.uint8), mixed(tf.one_hot(labels, num_classes), shares[:, None])

@@ -73,18 +73,12 @@ def describe(source: str) -> tuple[Parameters, int]:
     mean, std = processor.get("image_mean", mean), processor.get("image_std", std)
     if not processor.get("do_normalize", True):
         mean, std = (0, 0, 0), (1, 1, 1)
-    white = 255 * (
-        processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", 1) else 1
-    )
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    white = 255 * factor
     colours = {"mean": [x / white for x in mean], "std": [x / white for x in std]}
     size = processor.get("crop_size") or processor.get("size") or config.get("image_size", 224)
     side = size.get("height") or size["shortest_edge"] if isinstance(size, dict) else size
     return {**sizes, **colours}, side
-
-
-def as_text(parameters: Parameters) -> dict[str, str]:
-    """As they would stand in a recipe."""
-    return {key: str(list(x) if isinstance(x, tuple) else x) for key, x in parameters.items()}
 
 
 def _of_transformers(source: str, config: Config) -> Parameters:

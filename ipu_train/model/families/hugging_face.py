@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from ipu_train.config.option import option
+from ipu_train.config.recipes import as_text
 from ipu_train.config.values import Choice, ListOf, boolean, integer, mapping, number, positive
 from ipu_train.errors import UserError
 from ipu_train.model.families import convnext, dinov2, hub_configs, published, resnet, vit
@@ -74,7 +75,7 @@ def _implied_options(source: str) -> dict[str, object]:
     try:
         parameters, image_size = hub_configs.describe(source)
         # The option's parser takes text, and checks the limits.
-        parsed = _parse(hub_configs.as_text(parameters))
+        parsed = _parse(as_text(parameters))
         side = integer(4, 4096)(str(image_size))
     except UserError:
         raise

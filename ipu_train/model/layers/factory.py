@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-from functools import partial
 from typing import Callable, Iterator, Sequence, Union
 
 import numpy as np
@@ -18,7 +17,7 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.group_norm import GroupNormalization
 
 #: A layer, followed by any noise that the recipe puts after it.
-Apply = Callable[[Union[Tensor, Sequence[Tensor]]], Tensor]
+LayerCall = Callable[[Union[Tensor, Sequence[Tensor]]], Tensor]
 
 EPSILON = 1.001e-5
 
@@ -46,18 +45,15 @@ class LayerFactory:
         self._seed = seed
         self._seeds = None if seed is None else itertools.count(seed * 1000)
         self.symmetric_padding = symmetric_padding
-        self._group_norm_class = (
-            group_norm_class or keras_api.STOCK_GROUP_NORM or GroupNormalization
-        )
-        if strided_groups:  # Keras's own layer has no such option.
-            self._group_norm_class = partial(
-                group_norm_class or GroupNormalization, strided_channel_grouping=True
-            )
+        # Keras's own layer cannot stride its groups.
+        stock = None if strided_groups else keras_api.STOCK_GROUP_NORM
+        self._group_norm_class = group_norm_class or stock or GroupNormalization
+        self._grouping = {"strided_channel_grouping": True} if strided_groups else {}
         self._noise = noise or NoisePlacer()
 
     def layer(
         self, kind: Callable[..., keras.layers.Layer], name: str, *args: object, **kwargs: object
-    ) -> Apply:
+    ) -> LayerCall:
         layer = kind(*args, name=name, dtype=self.policy, **kwargs)
         return lambda inputs: self._noise.after(layer(inputs), name)
 
@@ -83,11 +79,10 @@ class LayerFactory:
         initializers = {"gamma_initializer": gamma or "ones", "beta_initializer": "zeros"}
         if self.norm_layer["name"] != "group_norm":
             return self.batch_norm(BatchNormIPU, name, scale=bool(gamma), **initializers)(x)
-        groups = self._groups(name, x.shape[-1])
-        kind = self._group_norm_class
-        return self.layer(kind, name, groups=groups, epsilon=EPSILON, **initializers)(x)
+        arguments = {"groups": self._groups(name, x.shape[-1]), **self._grouping, **initializers}
+        return self.layer(self._group_norm_class, name, epsilon=EPSILON, **arguments)(x)
 
-    def batch_norm(self, kind: type, name: str, *args: object, **kwargs: object) -> Apply:
+    def batch_norm(self, kind: type, name: str, *args: object, **kwargs: object) -> LayerCall:
         """`kind` is `BatchNormIPU` or a subclass."""
         momentum = self.norm_layer.get("momentum", DEFERRED_MOMENTUM)
         # One convention for the variance, so that a recipe means the same with either Keras.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Collection, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class StartingWeights:
 
     source: str
     weights: Weights
-    conventions: Mapping[str, object] = field(default_factory=dict)
+    conventions: Mapping[str, Any] = field(default_factory=dict)
     classes: Sequence[str] | None = None
     epoch: float | None = None
     model_name: str | None = None
@@ -41,7 +41,7 @@ class StartingWeights:
             return architecture
         if self.conventions.get("pixel_norm") == "imagenet" and architecture.input_shape[-1] != 3:
             raise UserError(f"{self.source} was trained on colour images, but these are grey.")
-        return architecture.with_conventions(self.conventions)
+        return replace(architecture, **self.conventions)
 
     def fitted_to(
         self, model: keras.Model, architecture: Architecture, may_replace_head: bool

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Collection
 
 import numpy as np
@@ -93,7 +93,7 @@ class GraphcoreCheckpoint(StartingWeights):
                 self.likely_pixel_norm,
             )
             return adapted
-        return adapted.with_conventions({"pixel_norm": self.likely_pixel_norm})
+        return replace(adapted, pixel_norm=self.likely_pixel_norm)
 
     def fitted_to(
         self, model: keras.Model, architecture: Architecture, may_replace_head: bool

@@ -67,9 +67,8 @@ def _fetch(source: str, name: str) -> Path | None:
             "spelling. A private or gated model needs `hf auth login`."
         ) from None
     except Exception as error:  # The hub's errors share no base with its HTTP client's.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, errors.LocalEntryNotFoundError
-        ):
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_offline:
             return None
         raise UserError(
             f"Cannot download {name} of {source} from Hugging Face ({type(error).__name__}). Check "

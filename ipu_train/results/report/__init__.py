@@ -86,9 +86,8 @@ def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, 
     training = {key: {"training": (events, key)} for key in _CURVES}
     training["loss"]["validation"] = (validations, "objective")
     training["accuracy"]["validation"] = (validations, "accuracy")
-    if any(
-        abs(x.get("balanced_accuracy", x["accuracy"]) - x["accuracy"]) > 0.01 for x in validations
-    ):
+    gaps = (abs(x.get("balanced_accuracy", x["accuracy"]) - x["accuracy"]) for x in validations)
+    if max(gaps, default=0) > 0.01:
         training["accuracy"]["balanced"] = (validations, "balanced_accuracy")
     return {
         _CURVES[key]: charts.curves(lines, key == "loss_scale")
@@ -129,7 +128,7 @@ def _mistakes(
         return []
     worst, architecture = indices[:_MISTAKES_SHOWN], run.architecture
     images, _ = next(iter(plain_batches(split, architecture.preprocessing, worst, len(worst))))
-    pictures = map(charts.picture, images.numpy())
+    rows = itertools.zip_longest(map(charts.picture, images.numpy()), indices, *columns)
     return [
         {
             "image": picture,
@@ -138,7 +137,5 @@ def _mistakes(
             "predicted": architecture.classes[predicted],
             "confidence": confidence,
         }
-        for picture, index, label, predicted, confidence in itertools.zip_longest(
-            pictures, indices, *columns
-        )
+        for picture, index, label, predicted, confidence in rows
     ]

@@ -59,9 +59,8 @@ class Merger:
         is_lone = labelled and len(trained or scored) == 1
         self.tables_give_classes = bool(is_asked or folders.label_fault or is_lone or are_apart)
         if self.tables_give_classes and not known:
-            self._classes = {
-                loosely(y.label): y.label for x in labelled for y in x.claims if y.label
-            }
+            names = (claim.label for table in labelled for claim in table.claims)
+            self._classes = {loosely(name): name for name in names if name}
         self._stating = stating_splits(self._tables, settings.split_column)
         self._splits = merged_splits(folders, self._tables, settings.split_column)
         if not self.tables_give_classes and not settings.labels:
@@ -104,10 +103,10 @@ class Merger:
             elif own.split in (VALIDATION, TEST) and path not in self._folders.left_aside:
                 place = self._folders.places.get(own.split, f"the {own.split} split")
                 reason = f"in {place}, where nothing gives them a class"
+            elif self.tables_give_classes and path in rows:
+                reason = "without a class in the table"
             elif self.tables_give_classes:
-                reason = (
-                    "without a class in the table" if path in rows else "not in the label table"
-                )
+                reason = "not in the label table"
             else:
                 reason = self._folders.left_aside.get(path, "in no class folder")
             reasons[path] = reason
@@ -161,9 +160,9 @@ class Merger:
         """Refuses folders such as `day1` and `day2`, if a table gives the images other classes."""
         classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
         classes = {path: name for path, name in classes.items() if name in self._classes}
-        for table in (
-            x for x in self._labelled if x.is_sure or not (x.subjects or x.splits_by_column)
-        ):
+        for table in self._labelled:
+            if not table.is_sure and (table.subjects or table.splits_by_column):
+                continue
             rows = [x for x in table.claims if x.label and len(x.images) == 1]
             pairs = {x.line: (classes.get(x.images[0]), loosely(x.label or "")) for x in rows}
             pairs = {line: pair for line, pair in pairs.items() if pair[0]}

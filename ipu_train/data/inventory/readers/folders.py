@@ -96,9 +96,8 @@ def _masks(top: Folder) -> set[str]:
         derived = [x for x in folder.subfolders if is_derived(x.name)]
         marked = [x for x in folder.images if _MASK_AFFIX.search(stem(x))]
         if derived or marked:
-            photos = {
-                stem(x) for x in (*folder.images, *(y for x in others for y in x.all_images()))
-            }
+            below = (path for other in others for path in other.all_images())
+            photos = set(map(stem, [*folder.images, *below]))
             masks.update(x for x in marked if _photo_name(x) in photos)
             is_plain = any(is_container(x.name) for x in others)
             for paths in (x.all_images() for x in derived):

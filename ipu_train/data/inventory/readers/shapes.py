@@ -31,7 +31,7 @@ def are_subjects(folder_names: Collection[str]) -> bool:
 
 def are_splits(folders: Sequence[Folder]) -> bool:
     """Whether two are splits of one data set. `bullet_train` and `test_tube` are not."""
-    named = [(x, found) for x in folders for found in [names.split_name(x.name)] if found]
+    named = [(x, found) for x in folders if (found := names.split_name(x.name))]
     if len(named) > 50:
         return False
     return any(

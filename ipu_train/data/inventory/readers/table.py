@@ -136,12 +136,9 @@ def _is_id(title: str) -> bool:
 def _numbering(grid: Grid) -> list[int]:
     """The first column, if it only numbers the images in the second."""
     first = grid.columns[0]
-    is_index = (
-        grid.image_column == 1 and len(grid.columns) == 2 and not names_classes(grid.titles[0])
-    )
-    return (
-        [0] if is_index and "".join(first).isdecimal() and len(set(first)) == len(first) > 2 else []
-    )
+    if grid.image_column != 1 or len(grid.columns) != 2 or names_classes(grid.titles[0]):
+        return []
+    return [0] if "".join(first).isdecimal() and len(set(first)) == len(first) > 2 else []
 
 
 def _located(path: str, error: UserError) -> UserError:

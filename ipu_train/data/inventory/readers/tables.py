@@ -82,15 +82,17 @@ def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Rep
     if is_unread or not (text or os.path.isfile(path)):
         raise UserError(f"{path} is not a table in a format that is read. Save it as CSV.")
     reports = reader.read(path, True, text)
-    if not any(x.columns or x.split or x.splits_by_column or x.subjects for x in reports):
-        raise next(filter(None, (x.label_fault or x.split_fault for x in reports)), None) or (
-            UserError(
-                f"{path} is not a label table for {root}. From line 1 on, each row needs the name "
-                "or path of an image in that folder, and its class."
-            )
+    is_used = any(x.columns or x.split or x.splits_by_column or x.subjects for x in reports)
+    for report in reports:
+        if report.label_fault:
+            raise report.label_fault
+        if report.split_fault and not is_used:
+            raise report.split_fault
+    if not is_used:
+        raise UserError(
+            f"{path} is not a label table for {root}. From line 1 on, each row needs the name or "
+            "path of an image in that folder, and its class."
         )
-    for fault in filter(None, (x.label_fault for x in reports)):
-        raise fault
     return reports
 
 

@@ -48,7 +48,8 @@ def class_names(
                 f"line {lines[name]}: the class {name!r} is spelled {first!r} on line "
                 f"{lines[first]}. Spell it one way."
             )
-    for name in _with_several_tags(names, are_tags)[:1]:
+    if several := _with_several_tags(names, are_tags):
+        name = several[0]
         raise UserError(
             f"line {lines[name]}: {name!r} is several tags. That is multi-label, but each image "
             "needs one class. Keep one tag in each cell or, if this is one class, join its words "

@@ -157,14 +157,15 @@ def _image_column(titles: list[str], columns: list[list[str]], candidates: list[
         return [os.path.splitext(os.path.basename(x))[0] for x in samples[column]]
 
     best, *others = sorted(candidates, key=merit, reverse=True)
-    for other in (x for x in others if merit(x) == merit(best) and stems(x) != stems(best)):
+    rivals = [x for x in others if merit(x) == merit(best) and stems(x) != stems(best)]
+    if rivals:
         raise UserError(
-            f"columns {best + 1} and {other + 1} both name images. Give the right one the header "
-            "filename, and the other another header."
+            f"columns {best + 1} and {rivals[0] + 1} both name images. Give the right one the "
+            "header filename, and the other another header."
         )
     are_numbers = [all(map(is_number, filter(None, cells))) for cells in samples]
-    for other in range(len(columns)) if are_numbers[best] else ():
-        if merit(other)[0] and not are_numbers[other]:
+    for other in range(len(columns)):
+        if are_numbers[best] and merit(other)[0] and not are_numbers[other]:
             raise UnclearError(
                 f"column {titles[other] or other + 1} has names such as {samples[other][0]!r}, but "
                 f"those images are not there. If the numbers in column {titles[best] or best + 1} "
