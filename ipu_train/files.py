@@ -42,7 +42,7 @@ def _encoding_of(data: bytes) -> str | None:
 
 
 def as_cell(text: str) -> str:
-    """Text for a CSV file, which neither a spreadsheet nor a terminal will obey."""
+    """Escapes text for a CSV file, so that neither a spreadsheet nor a terminal obeys it."""
     shown = printable(text)
     return f"'{shown}" if _FORMULA.match(shown) else shown
 

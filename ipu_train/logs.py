@@ -18,7 +18,7 @@ _SHOWN = {
 
 
 def printable(text: str) -> str:
-    """The text with no character that a terminal would obey."""
+    """Replaces each character that a terminal would obey with a picture of it."""
     return text if text.isprintable() else text.translate(_SHOWN)
 
 
@@ -31,13 +31,13 @@ class _AboveProgressBar(logging.Handler):
 
 
 def _is_not_about_retracing(record: logging.LogRecord) -> bool:
-    """TensorFlow takes the functions of several runs in a process for one that is traced anew."""
+    """Filters a false warning, which TensorFlow gives for several runs in one process."""
     return "triggered tf.function retracing" not in str(record.msg)
 
 
 @contextlib.contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    """A handler or level that the program has given our logger stands."""
+    """Shows our log on stderr, unless the program has given our logger its own handler or level."""
     with contextlib.ExitStack() as stack:
         if not log.handlers:
             handler = _AboveProgressBar()
@@ -56,7 +56,7 @@ def logging_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def silenced_stderr() -> Iterator[None]:
-    """Also silences C++ code, which writes straight to the file descriptor."""
+    """Silences stderr, also for C++ code, which writes straight to the file descriptor."""
     sys.stderr.flush()
     stderr = os.dup(2)
     try:

@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _temporary_settings_folders() -> Iterator[None]:
-    """Keras, and the Matplotlib that it loads, write to the home folder as they are imported."""
+    """Keeps Keras and Matplotlib from writing to the home folder as they are imported."""
     unset = {"KERAS_HOME", "MPLCONFIGDIR"} - set(os.environ)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(dict.fromkeys(unset, folder))

@@ -32,7 +32,7 @@ class FlagParser(argparse.ArgumentParser):
     def for_stored_run(
         cls, command: str, operands: str, description: str, example: str
     ) -> FlagParser:
-        """With the argument RUN_DIR. Call `add_heeded_options` after adding the command's own."""
+        """Makes a parser with RUN_DIR. Call `add_heeded_options` after adding other arguments."""
         usage = f"%(prog)s RUN_DIR {operands}[--OPTION VALUE ...]"
         parser = cls(command, usage=usage, description=description, epilog=f"example:\n  {example}")
         parser.add_argument("run", metavar="RUN_DIR", type=path, help="The directory of a run.")
@@ -63,7 +63,7 @@ class FlagParser(argparse.ArgumentParser):
         )
 
     def add_all_options(self) -> None:
-        """In their groups, each with its whole description."""
+        """Adds every option in its group, with its whole description."""
         groups: dict[str, argparse._ArgumentGroup] = {}
         for option in OPTIONS.values():
             if option.group not in groups:
@@ -71,13 +71,13 @@ class FlagParser(argparse.ArgumentParser):
             self.add_option(option.name, describe(option), group=groups[option.group])
 
     def add_heeded_options(self) -> None:
-        """Their defaults are the run's own, and so are not shown."""
+        """Adds the options that this command heeds, without defaults, which are the run's own."""
         for name in HEEDED[self._command]:
             is_code = name == "model-name"
             self.add_option(name, _MODEL_NAME_AGAIN if is_code else describe(OPTIONS[name], False))
 
     def parse(self, argv: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
-        """The parser's own arguments, and the options that were given."""
+        """Parses a command line into the parser's own arguments and the options given."""
         words = [_respelled(word) for word in argv]
         if self._command in HEEDED:
             check_heeded(self._command, [x[2:].partition("=")[0] for x in words if x[:2] == "--"])

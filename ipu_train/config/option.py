@@ -42,7 +42,11 @@ def option(
     may_change: bool = False,
     poplar_only: bool = False,
 ) -> Any:
-    """`may_change`: a resumed run may differ in it. `poplar_only`: emulation cannot apply it."""
+    """Declares an option as a dataclass field.
+
+    If it `may_change`, a resumed run may differ in it. If it is `poplar_only`, emulation cannot
+    apply it.
+    """
     metadata = {"option": Option(default, parse, help, may_change or poplar_only, poplar_only)}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 

@@ -35,7 +35,7 @@ Overrides = Dict[str, Given]
 
 
 def from_python(options: Mapping[str, object], where: str) -> Overrides:
-    """Keyword arguments, as the text that a recipe would hold. `Given` values pass as they are."""
+    """Turns keyword arguments into the text that a recipe would hold. `Given` values stay."""
     overrides: Overrides = {}
     for keyword, value in options.items():
         name = canonical_name(keyword)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def resolve(cls: type[T], overrides: Sequence[Overrides]) -> T:
-    """Later overrides win."""
+    """Builds the dataclass `cls` from its defaults and the `overrides`, of which later ones win."""
     options = options_of(cls)
     values = {name: option.default for name, option in options.items()}
     for override in overrides:

@@ -133,7 +133,7 @@ def mapping(**fields: Parser) -> Parser:
 
 
 def check_keys(option: str, given: Collection[str], choice: str, taken: Collection[str]) -> None:
-    """For a mapping whose keys depend on another option's `choice`."""
+    """Refuses the keys of a mapping that another option's `choice` does not take."""
     for key in given:
         if key not in taken:
             raise UserError(f"{option}: {choice} does not take {key}, only {', '.join(taken)}.")

@@ -91,7 +91,7 @@ class Document:
         return {name: entry for layer in layers for name, entry in layer.items()}
 
     def plain(self, node: yaml.Node, depth: int = 0) -> object:
-        """Text, None, and lists and mappings of them."""
+        """Converts a node to text, None, and lists and mappings of them."""
         self._count(node, depth)
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag == _NULL else node.value
@@ -128,7 +128,7 @@ def parse_inline(text: str) -> object:
 
 
 def _restore_quoted(spaced: str, original: str) -> str:
-    """`spaced`, with the tabs and no-break spaces that `original` has inside quoted values."""
+    """Puts back the tabs and no-break spaces that `original` has inside quoted values."""
     if spaced == original:
         return spaced
     # The texts differ only in blanks, so their quotation marks pair up in order.

@@ -20,6 +20,6 @@ def pairs_by_key(keys: Iterable[Hashable]) -> ImagePairs:
 
 
 def components(count: int, pairs: ImagePairs) -> np.ndarray:
-    """For each of `count` images, a number that it shares with all that pairs connect it to."""
+    """Numbers each of `count` images so that all which `pairs` connect share a number."""
     graph = coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
     return connected_components(graph, directed=False)[1] if count else np.zeros(0, int)

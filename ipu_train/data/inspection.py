@@ -25,7 +25,7 @@ _WIDEST_NAME = 60
 
 
 def inspect_folder(settings: DataSettings, output: Path | None = None) -> list[str]:
-    """The lines to print. The inventory is written to `output`, if that is given."""
+    """Describes a folder in lines to print, and writes its inventory to any `output`."""
     if output and (os.path.lexists(output) or output.suffix.lower() != ".csv"):
         raise UserError(f"--output {output} exists already, or is no .csv. Name a new CSV file.")
     data = hold_out(load_data(settings, 0, keeps_pixels=False), settings.validation_share)

@@ -22,7 +22,7 @@ _SYNTHETIC_BYTES = 16 << 20
 
 
 def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
-    """The data as its source gives it. A bad file stops the run here, before it starts.
+    """Loads the data as its source gives it. A bad file stops the run here, before it starts.
 
     `wanted` holds the optional fields of `DataRequest`. `seed` is for synthetic data.
     """
@@ -43,7 +43,7 @@ def request_for(settings: DataSettings, **wanted: Any) -> DataRequest:
 
 
 def refuse_passed_over_images(settings: DataSettings) -> None:
-    """For a `dataset-path` with no recipe and no `dataset`, which then is CIFAR-10."""
+    """Refuses to train on CIFAR-10, the default, if `dataset-path` holds the user's images."""
     root = Path(settings.dataset_path).expanduser()
     is_default = settings.dataset == "cifar10" and not settings.synthetic_data
     if is_default and not CIFAR10.is_in(root, settings.dataset):
@@ -53,7 +53,7 @@ def refuse_passed_over_images(settings: DataSettings) -> None:
 def measured_range(
     settings: DataSettings, data: ImageData, earlier: PixelRange | None = None
 ) -> PixelRange | None:
-    """The `earlier` range, which starting weights are used to, is kept if it suits the data."""
+    """Chooses the pixel range: the option's, an `earlier` one that suits, or the data's own."""
     if settings.pixel_range:
         return settings.pixel_range[0], settings.pixel_range[1]
     own = range_of(_levels(data))
@@ -67,7 +67,7 @@ def measured_range(
 def make_ready(
     settings: DataSettings, data: ImageData, pixel_range: PixelRange | None, validates: bool
 ) -> None:
-    """For data whose splits are final."""
+    """Checks that the final splits have images to score, and sets how they are decoded."""
     if validates and not data.validation.size and data.left_aside.get(SEEN):
         raise UserError(
             f"No image in {settings.dataset_path} can be scored: the weights were trained on them, "
@@ -94,7 +94,7 @@ def data_folder(settings: DataSettings) -> str:
 
 
 def absolute_paths(settings: DataSettings) -> dict[str, str]:
-    """Those of the options beside `dataset-path` that are set, by their names."""
+    """Resolves the options `labels` and `validation-path`, where they name files."""
     folders, paths = settings.folders, {}
     if folders.labels and not (settings.synthetic_data or isinstance(folders.labels, Rows)):
         paths["labels"] = folders.table_path(data_folder(settings))
@@ -104,7 +104,7 @@ def absolute_paths(settings: DataSettings) -> dict[str, str]:
 
 
 def chosen_transforms(settings: DataSettings) -> list[Transform]:
-    """Those that are on, in order. The data set's own values fill what the recipe leaves unset."""
+    """Lists the transforms that are on, in order, with the data set's defaults filled in."""
     return [x for x in filled(settings, settings.defaults).transforms if x.is_on()]
 
 

@@ -18,6 +18,7 @@ _MOST_REASONS = 20
 
 
 def overview(data: ImageData) -> list[str]:
+    """Describes the classes, the splits, the groups and the files left aside, in lines."""
     classes = data.classes
     lines = [f"{len(classes):,} classes: {listed(classes, _MOST_CLASSES_LOGGED)}."]
     # A model that is only scored may be given any split, or another folder.
@@ -48,7 +49,7 @@ def left_aside_lines(counts: Mapping[str, int]) -> list[str]:
 
 
 def overlap_warning(data: ImageData, trained: np.ndarray) -> tuple[int, str | None]:
-    """How many validation images have one of these digests, and the words for that."""
+    """Counts the validation images that have a `trained` digest, and words a warning."""
     repeats = np.flatnonzero(contents_of(data.validation).are_among(trained))
     if not len(repeats):
         return 0, None
@@ -82,7 +83,7 @@ def _per_class(split: Split, classes: Sequence[str]) -> str:
 
 
 def copies(data: ImageData) -> list[list[tuple[str, int]]]:
-    """The name and label of each image that has the same pixels as another, in groups."""
+    """Groups the images that have the same pixels, each as its name and label."""
     if data.inventory is None:
         return []
     inventory, groups = data.inventory, collections.defaultdict(list)

@@ -40,7 +40,7 @@ class TrainingStream:
         return self._unbuffered(size, slots, first_update).prefetch(2)
 
     def numbered(self, size: int, slots: Sequence[int], updates: range) -> tf.data.Dataset:
-        """Those of `updates`, each led by its number in the run, which no layout changes."""
+        """Yields the micro-batches of `updates`, each led by its number in the whole run."""
         per_update = self.global_batch_size // size
 
         @_as_written
@@ -53,7 +53,7 @@ class TrainingStream:
         return batches.enumerate().map(number).prefetch(2)
 
     def undistorted(self) -> TrainingStream:
-        """The same examples, crops and flips, as images like those that inference sees."""
+        """Keeps only the crops and flips, so that images look like those that inference sees."""
         return replace(self, transforms=[x for x in self.transforms if not x.distorts])
 
     def _unbuffered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
@@ -112,7 +112,7 @@ class TrainingStream:
 def plain_batches(
     split: Split, preprocessing: Preprocessing, indices: np.ndarray, size: int, multiple: int = 1
 ) -> tf.data.Dataset:
-    """The given examples in order, unaugmented, in a `multiple` of full batches.
+    """Batches the given examples in order, unaugmented, into a `multiple` of full batches.
 
     Repeats fill the last batches; the caller keeps only the first `len(indices)` results.
     """
@@ -129,7 +129,7 @@ def _load(
     transforms: Sequence[Transform] = (),
     num_classes: int = 0,
 ) -> tf.data.Dataset:
-    """From batches of indices and each transform's draws to batches of (images, targets)."""
+    """Turns batches of indices and each transform's draws into batches of (images, targets)."""
 
     @_as_written
     def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -160,7 +160,7 @@ def _load(
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The autotuner's thread can miss its signal to stop, and hold us up for a minute."""
+    """Turns off the autotuner, whose thread can miss its signal to stop and hang for a minute."""
     options = tf.data.Options()
     keras_api.disable_autotuning(options)
     return dataset.with_options(options)

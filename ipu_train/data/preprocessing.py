@@ -25,7 +25,7 @@ class Preprocessing:
     is_direct: bool = True
 
     def __call__(self, pictures: tf.Tensor) -> tf.Tensor:
-        """Takes one picture or a batch."""
+        """Brings one picture or a batch to the input size."""
         if self.centre_share is not None:
             pictures = pictures if self.is_direct else reduced(pictures, self.height)
             extent = tf.shape(pictures)[-3:-1]

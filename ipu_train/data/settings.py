@@ -87,7 +87,7 @@ class DataSettings:
 
     @property
     def centre_share(self) -> float | None:
-        """As in `Preprocessing`."""
+        """The share of the shorter side that `crop` takes, or None if images are squeezed."""
         crops = (self.image_fit or self.source.image_fit) == "crop"
         return self.source.centre_share or 1.0 if crops else None
 

@@ -35,7 +35,7 @@ class Split(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """One uint8 picture of any size, and its int32 label."""
+        """Gives one uint8 picture of any size, and its int32 label."""
 
     @property
     def levels(self) -> np.ndarray:
@@ -52,15 +52,16 @@ class Split(abc.ABC):
         return f"image number {index + 1}"
 
     def subset(self, indices: np.ndarray) -> Split:
-        """These examples, in this order."""
+        """Selects these examples, in this order."""
         return self if np.array_equal(indices, np.arange(self.size)) else _Subset(self, indices)
 
 
 @dataclass(frozen=True)
 class ImageData:
-    """`sources` says where each split comes from, and `left_aside` counts other files by reason.
+    """A data set's training and validation examples, with its classes.
 
-    Data that `is_split` came with validation images. If not, all of it is in `train`, until some
+    `sources` says where each split comes from, and `left_aside` counts other files by reason. Data
+    that `is_split` came with validation images. If not, all of it is in `train`, until some
     `is_held_out`. If it `validates_on_test`, a folder has no other images to score.
     """
 
@@ -75,14 +76,14 @@ class ImageData:
     inventory: Inventory | None = None
 
     def held_out(self, train: np.ndarray, validation: np.ndarray, how: str) -> ImageData:
-        """With the training images at these indices as its two splits."""
+        """Makes new training and validation splits from the training images at these indices."""
         whole, source = self.train, self.sources[0]
         data = replace(self, train=whole.subset(train), validation=whole.subset(validation))
         sources = (source, f"{source}, held out {how}")
         return replace(data, sources=sources, is_split=True, is_held_out=True)
 
     def leaving(self, reason: str, count: int) -> ImageData:
-        """With `count` more files left aside."""
+        """Notes that `count` files are left aside for this reason."""
         return replace(self, left_aside={**self.left_aside, reason: count})
 
 

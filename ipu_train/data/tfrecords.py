@@ -54,7 +54,7 @@ class ImageNetShards(Split):
 
 
 def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    """Read by TensorFlow, so that the threads do not wait for Python's lock."""
+    """Reads one record in TensorFlow, so that the threads do not wait for Python's lock."""
     if not hasattr(tf.raw_ops, "TFRecordDatasetV2"):  # TensorFlow 2.6 cannot start at an offset.
         return tf.ensure_shape(tf.numpy_function(_read_in_python, [path, offset], tf.string), [])
     records = tf.raw_ops.TFRecordDatasetV2(
@@ -73,7 +73,7 @@ def _read_in_python(path: np.ndarray | bytes, offset: int) -> np.ndarray:
 
 
 def find_tfds(root: Path, name: str) -> list[list[Path]] | None:
-    """The training and test shards of the newest version, given it or a folder above it."""
+    """Finds the training and test shards of the newest version, in `root` or below it."""
     versions = [root, *sorted(root.glob("[0-9]*"))[::-1], *sorted(root.glob(f"{name}/*"))[::-1]]
     for folder in versions:
         shards = [sorted(folder.glob(f"{name}-{split}.tfrecord*")) for split in ("train", "test")]
@@ -112,7 +112,7 @@ def _parse(
 
 
 def _record_offsets(path: Path, checksums: array.array[int]) -> array.array[int]:
-    """Where each record starts, and then where the file ends.
+    """Lists where each record starts, and then where the file ends.
 
     Each record's length and checksum go to `checksums`, and identify it without reading it.
     """

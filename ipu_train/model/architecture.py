@@ -33,7 +33,7 @@ def build_model(
     seed: int | None = None,
     **parameters: object,
 ) -> keras.Model:
-    """A built-in network, from normalized images to logits, in Keras's global dtype policy.
+    """Builds one of our networks, from normalized images to logits, in Keras's global policy.
 
     Args:
         name: A built-in value of the option `model-name`.
@@ -58,7 +58,7 @@ def build_model(
 
 
 def logits_of(classifier: Callable[..., tf.Tensor], images: tf.Tensor) -> tf.Tensor:
-    """Inference. A lone image runs twice, since oneDNN has no fast kernel for a batch of one."""
+    """Runs inference. A lone image runs twice, since oneDNN is slow for a batch of one."""
     count = tf.shape(images)[0]
     batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])
     return tf.cast(classifier(batch, training=False)[:count], tf.float32)
@@ -97,7 +97,7 @@ class Architecture:
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
-        """`source` names the file in an error."""
+        """Reads what `to_mapping` stored. `source` names the file in an error."""
         try:
             fields = {x.name: stored[x.name] for x in dataclasses.fields(cls) if x.name in stored}
             fields.update({key: tuple(stored[key]) for key in ("input_shape", "classes")})
@@ -126,7 +126,7 @@ class Architecture:
 
     @property
     def decoding(self) -> Decoding:
-        """For prediction, which shrinks a file only where that changes next to nothing."""
+        """How prediction decodes a file, which it shrinks only where that changes little."""
         size, _, channels = self.input_shape
         size = max(size, _LEAST_DECODED_SIZE) if self.decodes_directly else size
         return Decoding(size, channels, self.pixel_range, self.decodes_directly)
@@ -139,7 +139,7 @@ class Architecture:
     def build(
         self, policy: str = "float32", input_dtype: str = "float32", **kwargs: Any
     ) -> keras.Model:
-        """The model as its family makes it, from pixels in 0-255. `kwargs` go to the factory."""
+        """Builds the family's model, from pixels in 0-255. `kwargs` go to the factory."""
         spec = self.spec
         factory = LayerFactory(self.norm_layer, policy, **self._layer_conventions(), **kwargs)
         images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
@@ -150,7 +150,7 @@ class Architecture:
         return keras.Model(images, outputs, name=name)
 
     def normalizer(self) -> keras.Model:
-        """From pixels in 0-255 to what the family's network takes."""
+        """Builds the model from pixels in 0-255 to what the family's network takes."""
         images = keras.Input(tuple(self.input_shape))
         return keras.Model(images, self._normalized(images))
 
@@ -180,5 +180,5 @@ class Architecture:
 
 
 def _parameters_key(spec: ModelSpec) -> str:
-    """A family's parameters are stored under the name of its option."""
+    """Gives the key under which a family's parameters are stored: the name of its option."""
     return dataclasses.fields(spec.parameters)[0].name if spec.parameters else ""

@@ -14,7 +14,7 @@ _BLOCK = re.compile(r".*?block_?\d+[a-z]?(?=[_/])")
 
 
 def rate_factors(model: keras.Model, decay: float) -> list[tuple[tf.Variable, float]]:
-    """Each weight with its factor: 1 after the last block, and `decay` times less for each before.
+    """Gives each weight's rate factor: 1 after the last block, times `decay` for each before.
 
     Where no layer is named for a block, each layer with a kernel counts as one.
     """

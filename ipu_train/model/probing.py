@@ -26,7 +26,7 @@ class Loaded(NamedTuple):
 
 
 def loaded_by(architecture: Architecture) -> Loaded:
-    """Weights are loaded if they are no constant, and yet the seed does not change them."""
+    """Finds which weights the user's function loads: those that vary, but not with the seed."""
     first, second = (
         model_weights.read(model_weights.named_variables(architecture.build(seed=seed)))
         for seed in (0, 1)
@@ -39,7 +39,7 @@ def loaded_by(architecture: Architecture) -> Loaded:
 
 
 def expected_pixel_norm(architecture: Architecture) -> str | None:
-    """The `pixel-norm` that the model's own preprocessing calls for. None if it has none.
+    """Finds the `pixel-norm` that the model's own preprocessing needs, or None if it has none.
 
     Whatever comes before its first weights is that preprocessing: layers, operations or a function
     such as `preprocess_input`. It is judged by what it makes of the values 0 and 1.

@@ -148,7 +148,7 @@ class ModelSettings:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Those of the chosen family."""
+        """The chosen family's parameters, such as `spiking-params`."""
         own = dict(zip(_FAMILIES, self.family_parameters)).get(self.spec.parameters or object)
         return (astuple(own)[0] if own else None) or {}
 

@@ -113,6 +113,6 @@ class ModelSpec:
 
 
 def refuse_other_norms(name: str, norm_layer: NormLayer) -> None:
-    """The `check_norm` of a model that brings its own layers."""
+    """Refuses group norm for a model that brings its own norms."""
     if norm_layer["name"] == "group_norm":
         raise UserError(f"{name} brings its own norms: leave norm-layer group_norm out.")

@@ -24,13 +24,13 @@ def weight_name(layer_path: str, keras_name: str) -> str:
 
 
 def own_weights(layer: keras.layers.Layer) -> list[keras.Variable]:
-    """Less those of the layers inside it."""
+    """Lists a layer's weights, without those of the layers inside it."""
     inner = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
     return [weight for weight in layer.weights if id(weight) not in inner]
 
 
 def named_variables(model: keras.Model) -> dict[str, tf.Variable]:
-    """A weight inside another layer is named by the path to it. Each weight comes once."""
+    """Gives each weight once, by its name. One in a nested layer is named by the path to it."""
     named: dict[str, tf.Variable] = {}
     seen = set()
     for path, layer in _paths(model, ""):
@@ -45,7 +45,7 @@ def named_variables(model: keras.Model) -> dict[str, tf.Variable]:
 
 
 def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
-    """The layer of that name. Without one, the last to run with a weight for each class."""
+    """Finds the head by its name, or else as the last layer to run with a weight for each class."""
     if name is not None:
         return model.get_layer(name)
     layers = [x for _, x in _paths(model, "") if own_weights(x) and not isinstance(x, Noise)]
@@ -58,7 +58,7 @@ def head_of(model: keras.Model, name: str | None) -> keras.layers.Layer | None:
 
 
 def _last_called(model: keras.Model, layers: list[keras.layers.Layer]) -> keras.layers.Layer:
-    """A subclassed model lists its layers as they were made, which need not be as they run."""
+    """Finds which layer runs last. A subclassed model lists them only as they were made."""
     outermost = set(map(id, model.layers))
     if len(layers) == 1 or all(id(layer) in outermost for layer in layers):
         return layers[-1]

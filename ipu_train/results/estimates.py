@@ -21,7 +21,7 @@ UNKNOWN = Estimate(None, None)
 
 
 def mean_share(shares: Sequence[float], counts: Sequence[int]) -> Estimate:
-    """Of shares of `counts` images. Their Wilson intervals combine as in Zou and Donner (2008)."""
+    """Averages shares of `counts` images, with the interval of Zou and Donner (2008)."""
     bounds = np.array([wilson_interval(x, count) for x, count in zip(shares, counts)])
     below, above = np.linalg.norm(bounds - np.c_[shares], axis=0) / len(shares)
     centre = float(np.mean(shares))
@@ -33,7 +33,7 @@ def share(value: float, count: int) -> Estimate:
 
 
 def mean(values: np.ndarray) -> Estimate:
-    """For values of at least 0."""
+    """Averages values of at least 0, with the normal interval of that mean."""
     centre = float(np.mean(values, dtype=np.float64))
     margin = _Z_FOR_95_PERCENT * float(np.std(values, dtype=np.float64)) / math.sqrt(len(values))
     return Estimate(centre, [max(centre - margin, 0.0), centre + margin])

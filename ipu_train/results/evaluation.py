@@ -96,7 +96,7 @@ def _score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
-    """Of each class against the rest. Unlike probabilities, they do not all round to 1."""
+    """Gives each class's log odds against the rest, since probabilities may all round to 1."""
     if logits.shape[1] > _MOST_CLASSES_FOR_AUC:
         return logits[:, :0]
     own = np.maximum(softmax(logits), 1e-300)

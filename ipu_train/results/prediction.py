@@ -55,7 +55,7 @@ class Predictor:
     def predict(
         self, pictures: object, skip_unreadable: bool = False
     ) -> tuple[list[Any], np.ndarray]:
-        """The paths and arrays that were classified, and a row of results for each."""
+        """Classifies pictures. Gives the paths and arrays that it used, and a row for each."""
         channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
         items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
         rows = [np.zeros((0, self._width), np.float32)]
@@ -90,7 +90,7 @@ def write_csv(
     classes: Sequence[str],
     top_k: int,
 ) -> None:
-    """Each image's `top_k` likeliest classes."""
+    """Writes a row for each of an image's `top_k` likeliest classes."""
     writer = csv.writer(output)
     writer.writerow(["path", "label", "probability"])
     for path, row in zip(paths, probabilities):
@@ -99,7 +99,7 @@ def write_csv(
 
 
 def _items(pictures: object, bounds: PixelRange | None) -> Iterator[str | np.ndarray]:
-    """Each picture, as a path or an array."""
+    """Yields each picture as a path or an array, from folders, batches and nested lists."""
     if isinstance(pictures, (str, os.PathLike)):
         yield from _pictures_at(os.path.expanduser(pictures))
     elif isinstance(pictures, Image.Image):  # It may have a palette.

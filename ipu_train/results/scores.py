@@ -17,11 +17,12 @@ _MOST_CLASSES_NAMED = 10
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One entry per image. `rank` is the true class's place among the logits, from 0.
+    """The results of scoring a model, with an entry for each image.
 
-    An image whose logits are not finite has the last rank, and NaN for its loss. `tta_rank` is the
-    rank with test-time augmentation, if there was any. `objective` is the loss that training
-    minimizes, if that was asked for. `log_odds` has a row for each class, unless they are many.
+    `rank` is the true class's place among the logits, from 0. An image whose logits are not finite
+    has the last rank, and NaN for its loss. `tta_rank` is the rank with test-time augmentation, and
+    `objective` the loss that training minimizes, if those were asked for. `log_odds` has a row for
+    each class, unless they are many.
     """
 
     labels: np.ndarray
@@ -81,7 +82,7 @@ class Evaluation:
         return {**scores, "validation_examples": count}
 
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
-        """A share of no images is None. `accuracy` is another name for `recall`."""
+        """Scores each class. A share of no images is None, and `accuracy` is the recall."""
         counts = (x.tolist() for x in self._counts(len(classes)))
         return {
             name: {

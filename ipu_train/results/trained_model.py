@@ -45,9 +45,9 @@ class TrainedModel:
         model_name: str | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> TrainedModel:
-        """`model_name` names the code of a user's model. Without it, Keras loads the file.
+        """Opens a run's model, or the `checkpoint` that `chosen_checkpoint` finds.
 
-        `checkpoint` is as in `chosen_checkpoint`.
+        `model_name` names the code of a user's model. Without it, Keras loads the file.
         """
         if checkpoint is None:
             architecture, weights = _read_newest(directory)
@@ -104,7 +104,7 @@ def _read_chosen(
 
 
 def _lasting(architecture: Architecture) -> Architecture:
-    """Without what a resumed run may change: where the user's code is, and the momentum."""
+    """Blanks what a resumed run may change: where the user's code is, and the momentum."""
     name = "" if architecture.spec.is_users_code else architecture.name
     return replace(architecture, name=name, norm_layer={**architecture.norm_layer, "momentum": 0})
 

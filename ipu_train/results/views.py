@@ -24,7 +24,7 @@ class Views:
 
     @classmethod
     def of_settings(cls, settings: DataSettings) -> Views:
-        """A model that never trains on mirror images, as of digits, is not scored on them."""
+        """Chooses a run's views, with mirror images only if it trains on them."""
         return cls(any(isinstance(x, Flip) for x in chosen_transforms(settings)))
 
     @property
@@ -33,7 +33,7 @@ class Views:
         return np.tile([weight / copies for _, weight in _SHIFTS], copies)
 
     def of(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        """Batches of the same size, in which each image's views follow one another."""
+        """Expands batches into more of the same size, with each image's views in a row."""
         count = len(self.weights)
 
         def expand(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -79,7 +79,7 @@ def load(
 
 
 def refuse_unsupported_tiff(file: IO[bytes]) -> None:
-    """For a file that Pillow does not identify. Says what it holds, if it is a whole TIFF."""
+    """Raises an error that describes a file which Pillow cannot open, if it is a whole TIFF."""
     try:
         file.seek(0)
         header = file.read(8)
@@ -95,7 +95,7 @@ def refuse_unsupported_tiff(file: IO[bytes]) -> None:
 
 
 def _stored_depth(image: ImageFile, file: IO[bytes]) -> tuple[int, bool]:
-    """The bits of a sample in the file, and whether it is a signed integer."""
+    """Reads the bits of a sample in the file, and whether it is a signed integer."""
     if isinstance(image, TiffImageFile):
         bits, kind = _tiff_sample(image.tag_v2)
         return bits, kind == _SIGNED
@@ -152,7 +152,7 @@ def _correct_tiff(image: TiffImageFile) -> None:
 
 
 def _obeys_raw_modes(image: ImageFile) -> bool:
-    """Compressed planes are unpacked in one way, whatever the tile says."""
+    """Tells whether Pillow heeds the tiles' raw modes, which it does not for compressed planes."""
     if not isinstance(image, TiffImageFile):
         return True
     return not (image.use_load_libtiff and _is_planar(image.tag_v2))
@@ -195,5 +195,5 @@ def _set_raw_modes(image: ImageFile, changed: Callable[[str], str]) -> None:
 
 
 def _like(tile: Tile, *fields: object) -> Any:
-    """A tile is a plain tuple in Pillow 10, and a named one since."""
+    """Makes a tile of the same type: a plain tuple in Pillow 10, and a named one since."""
     return getattr(tile, "_make", tuple)(fields)

@@ -11,7 +11,7 @@ _SMALL_SIDE, _LARGE_SIDE = 224, 1024
 
 @dataclass(frozen=True)
 class Decoding:
-    """Pixels for a model of `input_size`, or with None, at the image's own size.
+    """How to decode a file: for a model of `input_size`, or with None, at its own size.
 
     If it `is_direct`, an image comes at twice the input size, which is enough to crop. Runs of
     earlier formats go on with the pixels that they had: at 1,024, for TensorFlow to reduce.
@@ -28,12 +28,12 @@ class Decoding:
 
     @property
     def shorter_side(self) -> int | None:
-        """What that of a larger image is reduced to."""
+        """The length that a large image's shorter side is reduced to."""
         return self.input_size and max(2 * self.input_size, 0 if self.is_direct else _LARGE_SIDE)
 
     @property
     def rough_side(self) -> int | None:
-        """How far the quick steps may reduce it, which shift its pixels a little."""
+        """The least side that quick reductions may leave, since they shift the pixels a little."""
         return self.shorter_side and max(self.shorter_side, _SMALL_SIDE)
 
     def range_for(self, levels: Levels) -> PixelRange | None:

@@ -55,7 +55,7 @@ def is_image(entry: os.DirEntry[str]) -> bool:
 def open_image(
     file: IO[bytes], least_side: int | None, is_strict: bool = True
 ) -> tuple[Image.Image, tuple[int, int], np.ndarray | None]:
-    """The decoded image, its stored size, and its values if they have more than 8 bits.
+    """Decodes a file. Gives the image, its stored size, and its values if they are deep.
 
     A JPEG may be reduced, down to `least_side`. Unless it `is_strict`, it gives what Pillow makes
     of a file, as runs of earlier formats had it, even if that is not all that the file shows.
@@ -96,7 +96,7 @@ def _identify(file: IO[bytes]) -> ImageFile:
 
 
 def _refuse_pages(image: TiffImageFile) -> None:
-    """Smaller pages after the first are its previews."""
+    """Refuses a TIFF of several pages. Smaller pages after the first are only its previews."""
     size = image.size
     if image.is_animated:
         image.seek(1)

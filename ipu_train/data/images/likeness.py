@@ -32,7 +32,7 @@ def thumbnail_of(image: Image.Image) -> np.ndarray:
 
 
 def hashes_of(thumbnails: np.ndarray) -> np.ndarray:
-    """A hash for each, which its mirror image shares, since it is folded down the middle first."""
+    """Hashes each thumbnail, folded down the middle so that its mirror image gets the same hash."""
     half = THUMBNAIL_SIDE // 2
     left, right = thumbnails[..., :half], thumbnails[..., : half - 1 : -1]
     folded = np.concatenate([np.maximum(left, right), np.minimum(left, right)[..., ::-1]], axis=2)
@@ -42,7 +42,7 @@ def hashes_of(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
-    """The pairs of images that show one picture, and have one label.
+    """Finds the pairs of images that show one picture, and have one label.
 
     With another label, a likeness cannot raise a score: it is a mirrored sign, or a small defect.
     """
@@ -59,7 +59,7 @@ def near_copies(thumbnails: np.ndarray, hashes: np.ndarray, labels: np.ndarray) 
 
 
 def _candidates(hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
-    """Hashes that differ in few bits are neighbours in some order (Charikar, 2002)."""
+    """Finds pairs whose hashes differ in few bits, by sorting in many orders (Charikar, 2002)."""
     hashes, count = hashes.astype("<u8"), len(hashes)
     bits = np.unpackbits(hashes.view(np.uint8).reshape(-1, 8), axis=1)
     classes = np.unique(labels, return_inverse=True)[1].astype(np.uint64)
@@ -76,7 +76,7 @@ def _candidates(hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Between each two thumbnails, or one and the other's mirror image if that is nearer."""
+    """Measures how far each pair of thumbnails is apart, mirrored if that brings them nearer."""
 
     def products(one: np.ndarray, other: np.ndarray) -> np.ndarray:
         return np.einsum("nij,nij->n", one, other) / THUMBNAIL_SIDE**2

@@ -66,7 +66,7 @@ def read_picture(path: str, decoding: Decoding) -> Picture:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """An 8-bit image upright, in sRGB and on white."""
+    """Turns an 8-bit image upright, converts it to sRGB, and puts it on white."""
     profile = image.info.get("icc_profile")
     with contextlib.suppress(Exception):  # A viewer shows an image whose EXIF is damaged, too.
         if image.getexif().get(Tag.Orientation, 1) != 1:

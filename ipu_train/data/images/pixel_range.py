@@ -49,7 +49,7 @@ def levels_of(values: np.ndarray) -> Levels:
 
 
 def range_of(rows: np.ndarray) -> PixelRange | None:
-    """From a row of `Levels` for each image. None if all have 8 bits.
+    """Chooses a data set's range from each image's `Levels`. Gives None if all have 8 bits.
 
     It covers every value, except that a stuck pixel, a blank frame or a value that marks missing
     data cannot stretch it far.
@@ -69,7 +69,7 @@ def range_of(rows: np.ndarray) -> PixelRange | None:
 
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
-    """Without a range, it is the usual one of the number type."""
+    """Scales values to uint8 by `pixel_range`, or without one, by their number type's range."""
     if pixel_range is None and values.ndim == 3:
         return (values >> 8).astype(np.uint8)
     usual_white = 65535 if values.dtype.kind != "f" else 1 if np.nanmax(values) <= 1 else 255

@@ -108,7 +108,7 @@ def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scann
 
 
 def _stamp(path: str, root: str) -> int:
-    """What changes whenever the file does, or 0 if that cannot be told."""
+    """Gives a number that changes whenever the file does, or 0 if that cannot be told."""
     try:
         status = os.stat(path)
     except OSError:
@@ -120,7 +120,7 @@ def _stamp(path: str, root: str) -> int:
 
 
 class _Cache:
-    """A file for each folder, which stays that folder's if it is renamed. Losing it costs time."""
+    """Keeps a folder's facts in a file between runs, also if the folder is renamed."""
 
     def __init__(self, root: str, decoding: Decoding) -> None:
         status = os.stat(root)

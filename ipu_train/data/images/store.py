@@ -26,7 +26,7 @@ CHANGED_SINCE_CHECK = "has changed since the run checked it"
 
 
 class PictureStore:
-    """Past the file's budget, images are decoded again on each use. The pixels are the same."""
+    """Gives images' pixels by index: from a temporary file or, past its budget, decoded anew."""
 
     def __init__(self, paths: Sequence[str], decoding: Decoding) -> None:
         self.paths = paths

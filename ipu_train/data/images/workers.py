@@ -62,7 +62,7 @@ class Worker:
 def mapped(
     function: Callable[[Task], Answer], tasks: Iterable[Task], cores: int, in_processes: bool
 ) -> Generator[Answer, None, None]:
-    """As `map`, on threads or in processes. It works only a little ahead of its reader."""
+    """Maps `function` over `tasks` on threads or in processes, a little ahead of the reader."""
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def call_worker(task: Task) -> Answer:

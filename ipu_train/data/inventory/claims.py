@@ -13,7 +13,10 @@ class UnclearError(UserError):
 
 
 class Claim(NamedTuple):
-    """`images` are all that a table's `cell` may mean, so a sound claim has one."""
+    """The class and split that one row or folder gives an image.
+
+    `images` are all that a table's `cell` may mean, so a sound claim has one.
+    """
 
     images: Sequence[str]
     label: str | None
@@ -23,7 +26,7 @@ class Claim(NamedTuple):
 
 
 class Subjects(NamedTuple):
-    """A key by path, which images of one subject share. `name` is for the log.
+    """One reason to group images: `keys` by path, which the images of a subject share.
 
     Unless it `is_certain`, it may be a camera or a day. It then counts only for a held-out share,
     and only if its groups are small enough for that. `column` is the table's that gives them.

@@ -29,7 +29,7 @@ _KINDS_OF_FORMAT_1 = b"JPEG MPO PNG WEBP BMP GIF TIFF".split()
 def by_content(
     request: DataRequest, record: DataRecord, classes: Sequence[str]
 ) -> ImageData | None:
-    """A run's images wherever they lie in the folder, or None if any is gone."""
+    """Finds a run's images anywhere in the folder by their digests. Gives None if any is gone."""
     roots = [str(request.root), os.path.expanduser(request.folders.validation_path or "")]
     paths = [path for root in roots if os.path.isdir(root) for path in Tree(root).images()]
     if not paths:
@@ -48,7 +48,7 @@ def by_content(
 
 
 def is_edited(data: ImageData, record: DataRecord, classes: Sequence[str]) -> bool:
-    """Whether today's reading has new images or classes, beyond what it reads better."""
+    """Tells whether the user has added or relabelled images since the run recorded them."""
     before = Contents.joined([record.train, record.validation])
     now = all_contents(data)
     known = {(x, classes[y]) for x, y in zip(before.digests.tolist(), before.labels.tolist())}

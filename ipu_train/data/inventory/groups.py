@@ -29,7 +29,7 @@ _MOST_CLASSES_NAMED = 5
 
 
 def grouped(inventory: Inventory, subjects: Sequence[Subjects], share: float) -> Inventory:
-    """The inventory with its groups. `share` of it is to be held out, unless it has a split."""
+    """Adds the groups to an inventory, of which `share` is to be held out unless it is split."""
     facts, paths = inventory.facts, inventory.pictures.paths
     grouping = _Grouping(inventory, share)
     order = np.argsort(facts["digest"])  # So that the files' names have no say.
@@ -43,6 +43,8 @@ def grouped(inventory: Inventory, subjects: Sequence[Subjects], share: float) ->
 
 
 class _Grouping:
+    """Joins an inventory's images into `groups`, one reason at a time, with `notes` for the log."""
+
     def __init__(self, inventory: Inventory, share: float) -> None:
         self.notes: list[str] = []
         self.groups = np.arange(len(inventory.labels))

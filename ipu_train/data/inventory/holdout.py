@@ -30,7 +30,7 @@ def fingerprint_of(data: ImageData) -> str | None:
 
 
 def hold_out(data: ImageData, share: float, earlier: DataRecord | None = None) -> ImageData:
-    """The final splits of a new run, in which no group is on both sides.
+    """Makes the final splits of a new run, in which no group is on both sides.
 
     Without a given split, `share` of each class is held out. Names, order and the seed have no say
     in which. With one, the groups of scored images leave training. Either way, nothing is scored
@@ -58,7 +58,7 @@ def share_of(split: Split, share: float) -> tuple[Split, Split]:
 
 
 def folds(labels: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-    """Each image's fold. A group is in one fold, and each class is spread evenly over them."""
+    """Gives each image a fold, so that groups stay whole and each class is spread evenly."""
     members = _members(_divisible(labels, groups), np.arange(len(labels)))
     taken, found = np.zeros((labels.max() + 1, count), int), np.zeros(len(labels), int)
     sizes = np.zeros(count, int)
@@ -70,7 +70,7 @@ def folds(labels: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
 
 
 def as_recorded(data: ImageData, record: DataRecord) -> ImageData:
-    """The same images in the run's own splits and order, whatever their files are now called."""
+    """Puts the images in the run's own splits and order, whatever their files are now called."""
     train = _places(record.train, contents_of(data.train))
     if not data.is_split:
         held_out = _places(record.validation, contents_of(data.train))
@@ -89,7 +89,7 @@ def cuts_groups(data: ImageData) -> bool:
 
 
 def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
-    """Of a folder with most of the run's images, those it held out. Of another, all unseen."""
+    """Picks the images to score a model on: those its run held out, or else all unseen ones."""
     if data.is_split:
         return _less_seen(data, record) if data.inventory else data
     contents = contents_of(data.train)
@@ -105,7 +105,7 @@ def for_scoring(data: ImageData, record: DataRecord | None) -> ImageData:
 
 
 def missing_from(data: ImageData, record: DataRecord) -> int:
-    """How many of the run's validation images are not among those that `data` offers to score."""
+    """Counts the run's validation images that are not among those that `data` offers to score."""
     offered = contents_of(data.validation if data.is_split else data.train)
     wanted = record.validation
     # The second count notices that one of several copies is gone.
@@ -114,6 +114,7 @@ def missing_from(data: ImageData, record: DataRecord) -> int:
 
 
 def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
+    """Records which images a run trains on and scores, with those of the `earlier` stages."""
     train, validation = contents_of(data.train), contents_of(data.validation)
     none, likenesses = np.zeros(0, "u8"), data.train.likenesses
     if earlier:
@@ -131,7 +132,7 @@ def record_of(data: ImageData, earlier: DataRecord | None) -> DataRecord:
 
 
 def _less_copies(data: ImageData) -> ImageData:
-    """Without the training images whose groups have validation or test images."""
+    """Drops the training images whose groups have validation or test images."""
     inventory, groups, whole = data.inventory, _groups_of(data.train), contents_of(data.train)
     assert inventory is not None
     leaves = np.zeros(len(groups), bool)
@@ -150,7 +151,7 @@ def _less_copies(data: ImageData) -> ImageData:
 
 
 def _less_seen(data: ImageData, earlier: DataRecord | None, is_own: bool = True) -> ImageData:
-    """Without the validation images that an earlier run trained on, or whose groups it did.
+    """Drops the validation images that an earlier run trained on, or whose groups it did.
 
     If the run `is_own`, the one that is scored, it keeps its validation images and so its score.
     """
@@ -184,7 +185,7 @@ def _groups_of(split: Split) -> np.ndarray:
 
 
 def _divisible(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The groups, numbered anew. In a class that is one group, each image is its own."""
+    """Numbers the groups anew, and breaks up any that is a whole class into single images."""
     numbers = np.unique(groups, return_inverse=True)[1]
     counts = np.bincount(np.unique(np.c_[labels, numbers], axis=0)[:, 0])
     return np.where(counts[labels] > 1, numbers, len(labels) + np.arange(len(labels)))
@@ -200,7 +201,7 @@ def _members(groups: np.ndarray, order: np.ndarray) -> list[list[int]]:
 def _choose(
     contents: Contents, groups: np.ndarray, share: float, barred: np.ndarray, due: np.ndarray
 ) -> np.ndarray:
-    """Whether each image is held out. Groups that are `due` are, beyond the share too."""
+    """Marks groups to hold out, up to `share` of each class: all `due` ones, and none `barred`."""
     labels = contents.labels.tolist()
     remaining = collections.Counter(labels)
     wanted = {label: max(round(share * n), int(share > 0)) for label, n in remaining.items()}
@@ -236,7 +237,7 @@ def _choose(
 
 
 def _places(recorded: Contents, found: Contents) -> np.ndarray:
-    """Where each recorded example is now. Copies of one file with one label are alike."""
+    """Finds each recorded example's index now. Copies of one file with one label are alike."""
     places = {key: index for index, key in enumerate(zip(found.digests, found.labels))}
     if np.array_equal(recorded.digests, found.digests) and (recorded.labels == found.labels).all():
         return np.arange(len(found.labels))

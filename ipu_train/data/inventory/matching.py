@@ -47,7 +47,7 @@ class ImageIndex:
     def find(
         self, cell: str, table: str, split: str | None = None, label: str | None = None
     ) -> list[str]:
-        """The images that fit equally well. `split` and `label` are what the row says."""
+        """Lists the images that fit a cell equally well, given its row's `split` and `label`."""
         written = _written(cell)
         for base in (os.path.dirname(table), self._root):
             path = os.path.normpath(os.path.join(base, written))
@@ -63,6 +63,7 @@ class ImageIndex:
         return found
 
     def _alike(self, cell: str, table: str, split: str | None, label: str | None) -> list[str]:
+        """Finds the images of the cell's name, and keeps those that fit its row best."""
         *folders, name = _parts(cell) or ("",)
         stems = {_stem(name), _number(name)}
         found = [path for stem in stems for path in self._candidates(stem, tuple(folders))]
@@ -92,7 +93,7 @@ class ImageIndex:
         return sorted(found)
 
     def _candidates(self, stem: str, folders: tuple[str, ...]) -> list[str]:
-        """Those in the folders whose paths end as much of `folders` as any folder's does."""
+        """Lists the images of this stem whose folders match the longest ending of `folders`."""
         paths = self._by_stem.get(stem, [])
         endings = (self._by_ending.get(folders[start:]) for start in range(len(folders)))
         allowed = next(filter(None, endings), None)
@@ -120,12 +121,12 @@ def has_image_suffix(name: str) -> bool:
 
 
 def _written(path: str) -> str:
-    """As a table on any system would have it."""
+    """Spells a path as a table on any system would."""
     return printable(unicodedata.normalize("NFC", path)).replace("\\", "/")
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    """Its names, as uploads may spell them too."""
+    """Splits a path into its names, in lower case and with `_` for spaces, as uploads have them."""
     parts = _written(path).casefold().split("/")
     return tuple(part.strip().replace(" ", "_") for part in parts if part not in ("", "."))
 

@@ -51,7 +51,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 
 
 class SplitName(NamedTuple):
-    """`affix` is the rest of the name, as `seg` in `seg_train` or `bullet` in `bullet_train`."""
+    """The split that a name tells, and the rest of the name, such as `seg` in `seg_train`."""
 
     split: str
     affix: tuple[str, ...]
@@ -64,7 +64,7 @@ def words(name: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def loosely(name: str) -> str:
-    """The same for spellings that differ in letter case, leading zeros or what separates words.
+    """Reduces a name to a key that ignores letter case, leading zeros and what separates words.
 
     A sign is kept, as in `-1` and `A-`, and so is the gap between two numbers.
     """
@@ -117,7 +117,7 @@ def names_images(title: str) -> bool:
 
 
 def names_files(title: str) -> bool:
-    """Whether a column's title says so more surely than `id` or `name` does."""
+    """Tells whether a column's title means images more surely than `id` or `name` does."""
     return names_images(title) and loosely(title).rstrip("s") not in ("id", "name", "code")
 
 
@@ -134,7 +134,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_container(name: str) -> bool:
-    """Whether it says only that images are inside, as `images` and `HAM_images_part_1` do."""
+    """Tells whether a name says only that images are inside, as `HAM_images_part_1` does."""
     parts = [word for word in words(name) if not word.isdigit()]
     generic = [word in _CONTAINERS and not word.startswith(("class", "label")) for word in parts]
     is_shard = parts[-1:] in (["part"], ["batch"], ["shard"], ["images"]) and name[-1].isdigit()
@@ -142,7 +142,7 @@ def is_container(name: str) -> bool:
 
 
 def is_derived(name: str) -> bool:
-    """Whether it is the usual name of images that are made from others, and named like them."""
+    """Tells whether a folder's name is usual for images made from others, such as `masks`."""
     return not _DERIVED.isdisjoint(words(name))
 
 
@@ -151,6 +151,6 @@ def means_no_class(name: str) -> bool:
 
 
 def accompanies_data(name: str) -> bool:
-    """Whether it is the usual name of illustrations that come with a data set."""
+    """Tells whether a folder's name is usual for a data set's illustrations, such as `docs`."""
     parts = set(words(name))
     return bool(parts & _ACCOMPANYING) and parts <= _ACCOMPANYING | set(_CONTAINERS)

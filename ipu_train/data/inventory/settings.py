@@ -46,7 +46,7 @@ def _encoding(raw: object) -> str:
 
 @dataclass(frozen=True)
 class FolderSettings:
-    """Most may change on resuming, since the run compares the images and classes that they give."""
+    """How a folder is read. Most may change on resuming, when the run compares the images."""
 
     labels: str | None = option(
         None,

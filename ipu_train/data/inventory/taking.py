@@ -75,7 +75,7 @@ class _ReadFolder:
         self._given = f"{settings.labels} has no column of classes. " if settings.labels else ""
 
     def required(self, *splits: str) -> Part:
-        """The first of these that there is, or a refusal that says why there is none."""
+        """Gives the first of these splits that there is, or refuses with why there is none."""
         part = next(filter(None, map(self.merger.part, splits)), None)
         if part:
             return part
@@ -101,7 +101,7 @@ class _ReadFolder:
 
 
 def take_inventory(request: DataRequest) -> Inventory:
-    """Reads all splits for training. To score a model, it reads only the one that is needed."""
+    """Takes a folder's inventory: of all splits to train, or of just one to score a model."""
     settings, known = request.folders, request.known_classes
     other = settings.validation_path and os.path.expanduser(settings.validation_path)
     own = _ReadFolder(str(request.root), settings, known, excluded=other)
@@ -166,7 +166,7 @@ def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Pa
 
 
 def _spare_test(folder: _ReadFolder, classes: Sequence[str]) -> dict[str, Part]:
-    """Training needs the test images only to keep their copies out, so a fault does not stop it."""
+    """Reads the test split, so that its copies leave training. A fault in it is only a warning."""
     try:
         part = folder.merger.part(TEST)
         return {TEST: part} if part and _in_order(part, classes) else {}
@@ -198,7 +198,7 @@ def _classes(train: Part) -> list[str]:
 
 
 def _in_order(part: Part, classes: Sequence[str]) -> list[tuple[str, int]]:
-    """Each image with the number of its class, by class and then by name."""
+    """Lists each image with the number of its class, by class and then by name."""
     numbers = {name: number for number, name in enumerate(classes)}
     alike = collections.Counter(map(loosely, classes))
     # `Golden_Retriever` in one split is `golden retriever` in another.

@@ -11,11 +11,12 @@ from ipu_train.data.splits import ImageData
 
 @dataclass(frozen=True)
 class Source:
-    """`classes` and `sizes`, of the training and validation parts, also shape synthetic data.
+    """A data set that `--dataset` names: how to load it, and its defaults.
 
-    `image_fit` is the default of that option, and `centre_share` the part of a picture's shorter
-    side that `crop` takes. `augmentation` gives values to the transforms' options that a recipe
-    leaves unset. `reads_folders` tells that it heeds `FolderSettings`.
+    `classes` and `sizes`, of the training and validation parts, also shape synthetic data.
+    `centre_share` is the part of a picture's shorter side that `image-fit crop` takes.
+    `augmentation` fills the transforms' unset options. With `reads_folders`, it heeds
+    `FolderSettings`.
     """
 
     load: Callable[[DataRequest], ImageData]

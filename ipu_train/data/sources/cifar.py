@@ -20,7 +20,7 @@ _OFFICIAL_TEST_IMAGES = 10_000
 
 
 def read(paths: Sequence[Path], label_bytes: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The training and the test examples; the last path holds the latter."""
+    """Reads the training and the test examples. The last path holds the latter."""
     files = [_records(path, label_bytes) for path in paths]
     # The format has no header, so a file cut between two records shows only beside the others.
     official = [_OFFICIAL_TEST_IMAGES] * len(files)

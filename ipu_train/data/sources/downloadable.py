@@ -19,10 +19,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Downloadable:
-    """`read` turns the `files` into (images, labels) for training and for testing.
+    """A small public data set, which is found in `dataset-path` or else downloaded.
 
-    The files may lie in any of the `folders` below `dataset-path`. Downloads go to the first. The
-    test images also serve for validation. `pickled_names` show a version that is not read.
+    `read` turns the `files` into (images, labels) for training and for testing. They may lie in any
+    of the `folders`, and downloads go to the first. `pickled_names` show a version that is not
+    read.
     """
 
     read: Callable[[Sequence[Path]], list[tuple[np.ndarray, np.ndarray]]]
@@ -60,7 +61,7 @@ class Downloadable:
         return bool(tfrecords.find_tfds(root, name) or self._find_files(root))
 
     def _refuse_other_data(self, name: str, root: Path) -> None:
-        """A folder that holds the data in another form, or other images, gets no download."""
+        """Refuses to download into a folder that has the data's pickled form, or other images."""
         for path in (folder / x for x in self.pickled_names for folder in (root, *root.glob("*"))):
             if os.path.isfile(path):
                 raise UserError(
@@ -124,5 +125,5 @@ class Downloadable:
 
 
 def _spellings(name: str) -> list[str]:
-    """Browsers and archivers unpack the files, and some turn a dash into a dot."""
+    """Lists a file's names as browsers and archivers leave it: unpacked, or with a dot."""
     return [stem + gz for stem in (name, name.replace("-idx", ".idx")) for gz in ("", ".gz")]

@@ -21,7 +21,7 @@ def load(request: DataRequest) -> ImageData:
 
 
 def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) -> None:
-    """For a `dataset-path` whose images the data set `instead` would pass over.
+    """Refuses a `dataset-path` with images that the data set `instead` would pass over.
 
     With `only_if_arranged`, it may be a parent of many data sets, or the working directory.
     """

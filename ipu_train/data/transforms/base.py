@@ -55,9 +55,9 @@ class BatchTransform(Transform):
     def apply(
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`targets` are int32 labels, or soft: float32 probabilities of shape [images, classes]."""
+        """Gives new images and targets: int32 labels, or float32 [images, classes] shares."""
 
 
 def pick(draws: tf.Tensor, choices: tf.Tensor | int) -> tf.Tensor:
-    """A whole number below `choices` for each draw."""
+    """Turns each uniform draw into a whole number below `choices`."""
     return tf.minimum(tf.cast(draws * tf.cast(choices, tf.float32), tf.int32), choices - 1)

@@ -22,13 +22,13 @@ class Mix(Transform):
     def partner_weights(
         self, draws: tf.Tensor, height: int, width: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Float64 [images, height] and [images, width], whose product is the partner's share."""
+        """Gives the partner's share by row and by column: float64 [images, height or width]."""
 
 
 def mix_pairs(
     images: tf.Tensor, labels: tf.Tensor, mixes: Sequence[tuple[Mix, tf.Tensor]], num_classes: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Images 2k and 2k + 1 are partners. Each takes the mix that drew the highest priority."""
+    """Mixes images 2k and 2k + 1 and their targets, each by the mix that drew the top priority."""
     count, height, width, channels = images.shape
     chosen = tf.argmax(tf.stack([draws[:, PRIORITY] for _, draws in mixes]), 0)
     offered = zip(*(mix.partner_weights(draws, height, width) for mix, draws in mixes))
@@ -48,7 +48,7 @@ def mix_pairs(
 
 
 def symmetric_beta(alpha: float, draws: tf.Tensor) -> tf.Tensor:
-    """A float64 sample of Beta(alpha, alpha) for each row, exact and without rejection.
+    """Samples Beta(alpha, alpha) for each row in float64, exactly and without rejection.
 
     The polar method gives Student's t with n = 2 alpha degrees of freedom, and then
     t / sqrt(n + t^2) is that beta distribution, stretched to lie between -1 and 1.

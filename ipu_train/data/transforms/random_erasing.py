@@ -60,7 +60,7 @@ def _boxes(draws: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Ten
 
 
 def _noise(draws: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-    """Each image's noise has a seed of its own, so that no layout changes it."""
+    """Draws each image's noise from a seed of its own, so that no layout changes it."""
     seeds = tf.bitcast(draws[:, SEED:], tf.int32)
     normal = tf.map_fn(
         lambda seed: tf.random.stateless_normal(shape, seed),

@@ -69,7 +69,7 @@ WARPS: dict[str, Callable[[float, float, float], list[float]]] = {
 
 
 def _warped(images: tf.Tensor, warps: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
-    """Takes the nearest pixel, and black outside the image."""
+    """Warps each image, taking the nearest pixel, and black outside the image."""
     _, height, width, _ = images.shape
     centre, strengths = ((width - 1) / 2, (height - 1) / 2), _levels() / _TOP_LEVEL
     matrices = [[[*warp(s, *centre), 0, 0] for s in strengths] for warp in WARPS.values()]
@@ -98,7 +98,7 @@ def contrast(images: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
 
 
 def sharpness(images: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
-    """Blurring weighs a pixel by 5 and its eight neighbours by 1, and leaves the border alone."""
+    """Moves each image away from its blur, in which a pixel weighs 5 and each neighbour 1."""
     pixels = tf.cast(images, tf.float32)
     rows = pixels[:, :-2] + pixels[:, 1:-1] + pixels[:, 2:]
     nine = rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]
@@ -177,7 +177,7 @@ def _brightest(counts: tf.Tensor) -> tf.Tensor:
 
 
 def _looked_up(images: tf.Tensor, table_of: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """`table_of` turns a histogram for each channel of each image into its 256 new values."""
+    """Recolours each channel of each image by the table that `table_of` makes of its histogram."""
     channels = images.shape[-1]
     size = 256 * channels * tf.shape(images)[0]
     bins = tf.cast(images, tf.int32) + tf.reshape(tf.range(0, size, 256), [-1, 1, 1, channels])

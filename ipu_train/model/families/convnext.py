@@ -40,7 +40,7 @@ def convnext(
     epsilon: float = 1e-6,
     final_epsilon: float = 1e-6,
 ) -> Tensor:
-    """The defaults are those of ConvNeXt-Tiny."""
+    """Builds a ConvNeXt. The defaults are those of ConvNeXt-Tiny."""
     x = factory.layer_norm(factory.patches(x, "stem", widths[0], patch), "stem_norm", epsilon)
     for stage, (width, count) in enumerate(zip(widths, blocks)):
         if stage:
@@ -57,7 +57,7 @@ def convnext(
 
 
 def from_pytorch(tensors: Weights, _: Sequence[int]) -> Weights:
-    """The weights of timm's or `transformers`' ConvNeXt under our names."""
+    """Renames the weights of timm's or `transformers`' ConvNeXt to ours."""
     return converted(tensors, _LAYERS)
 
 

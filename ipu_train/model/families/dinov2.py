@@ -20,7 +20,7 @@ _REPOSITORY = "facebook/dinov2-small"
 
 
 def dinov2(factory: LayerFactory, x: Tensor, num_classes: int, **sizes: float) -> Tensor:
-    """`sizes` are the arguments of `vit.encoder`."""
+    """Builds a DINOv2. `sizes` are the arguments of `vit.encoder`."""
     tokens = vit.encoder(factory, x, layer_scale=True, **sizes)[-1]  # type: ignore[arg-type]
     patches = _patches(factory, tokens, "patch_tokens")
     mean = factory.layer(keras.layers.GlobalAveragePooling2D, "mean_patch")(patches)
@@ -63,7 +63,7 @@ def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
 
 
 def _working_size(image_size: Sequence[int]) -> tuple[int, ...]:
-    """Large enough for good features, and of an even number of whole patches."""
+    """Rounds an image's size up for good features, to an even number of whole patches."""
     return tuple(-(-max(side, _LEAST_SIDE) // (2 * _PATCH)) * 2 * _PATCH for side in image_size)
 
 

@@ -59,7 +59,7 @@ _TIMM_ARGUMENTS_OF_NO_EFFECT = re.compile(r"img_size|num_classes|\w*drop\w*")
 
 
 def describe(source: str) -> tuple[Parameters, int]:
-    """The model's `hf-params`, and the image size that it was published for."""
+    """Reads a model's `hf-params` from its config, with the image size it was published for."""
     config = hub.read_json(source, CONFIG)
     if config is None:
         raise UserError(f"{source} has no {CONFIG}. Name a model of timm or transformers.")

@@ -61,7 +61,7 @@ def _build(name: str, factory: LayerFactory, images: Tensor, num_classes: int) -
 
 
 def _preprocess(name: str, images: Tensor) -> Tensor:
-    """Every `preprocess_input` scales and shifts each colour, and some reverse their order."""
+    """Redoes the network's `preprocess_input` in layers: a scale, a shift, and perhaps BGR."""
     module = sys.modules[inspect.unwrap(_application(name)).__module__]
     # Black, and then each colour at its brightest.
     probes = 255 * np.eye(4, 3, -1, np.float32).reshape(4, 1, 1, 3)

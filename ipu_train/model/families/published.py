@@ -51,7 +51,7 @@ def published_weights(
 
 
 def in_colour(images: Tensor) -> Tensor:
-    """Float32 pixels in three channels."""
+    """Casts pixels to float32, and repeats a grey channel three times."""
     x = keras.layers.Rescaling(1.0, name="cast_pixels", dtype="float32")(images)
     if x.shape[-1] == 1:
         x = keras.layers.Concatenate(name="grey_to_colour", dtype="float32")([x] * 3)
@@ -59,6 +59,6 @@ def in_colour(images: Tensor) -> Tensor:
 
 
 def normalized(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """`mean` and `std` are each colour's, as shares of 255."""
+    """Standardizes each colour by its `mean` and `std`, which are shares of 255."""
     scale, offset = [1 / (255 * x) for x in std], [-m / s for m, s in zip(mean, std)]
     return keras.layers.Rescaling(scale, offset, name="rescale_pixels", dtype="float32")(images)

@@ -36,7 +36,7 @@ def resnet(
     widths: Sequence[int] = (64, 128, 256, 512),
     stem_width: int = 64,
 ) -> Tensor:
-    """Version 1.5: a bottleneck's stride is in its 3x3 convolution."""
+    """Builds a ResNet of version 1.5, in which a bottleneck's stride is in its 3x3 convolution."""
     x = factory.layer(keras.layers.ZeroPadding2D, "conv1_pad", 3)(x)
     x = factory.conv(x, "conv1_conv", stem_width, 7, stride=2, padding="valid")
     x = factory.relu(factory.norm(x, "conv1_bn"), "conv1_relu")
@@ -79,7 +79,7 @@ def _imagenet_weights(repository: str, *_: object) -> PublishedWeights:
 
 
 def from_pytorch(tensors: Weights) -> Weights:
-    """The weights of timm's or `transformers`' ResNet under our names."""
+    """Renames the weights of timm's or `transformers`' ResNet to ours."""
     from ipu_train.model.layers.factory import EPSILON
 
     weights = converted(tensors, _LAYERS)
@@ -89,7 +89,7 @@ def from_pytorch(tensors: Weights) -> Weights:
 
 
 def _name(stage: int | str, block: str, index: int | str, kind: str) -> str:
-    """`stage` and `block` count from 0."""
+    """Names a layer of a block, given PyTorch's `stage` and `block`, which count from 0."""
     return f"conv{int(stage) + 2}_block{int(block) + 1}_{index}_{_KINDS.get(kind, kind)}"
 
 

@@ -53,7 +53,7 @@ def spiking_resnet(
     threshold: float = 1.0,
     decay: float = 0.5,
 ) -> Tensor:
-    """Each width is a stage of `blocks` blocks, the first of which halves height and width."""
+    """Builds the network, with a stage for each width. Each stage halves height and width."""
     from ipu_train.model.layers.spiking import LIF, RepeatOverTime, TimeFoldedConv2D
     from ipu_train.normalization.td_batch_norm import TdBatchNorm
 

@@ -33,7 +33,7 @@ _CUBIC = -0.75  # PyTorch's parameter of the bicubic kernel. TensorFlow and Pill
 
 
 def vit(factory: LayerFactory, x: Tensor, num_classes: int, **sizes: float) -> Tensor:
-    """`sizes` are the arguments of `encoder`."""
+    """Builds a ViT, whose head sees the class token. `sizes` are the arguments of `encoder`."""
     tokens = encoder(factory, x, **sizes)[-1]  # type: ignore[arg-type]
     return factory.dense(class_token(factory, tokens), HEAD, num_classes)
 
@@ -49,7 +49,7 @@ def encoder(
     layer_scale: bool = False,
     epsilon: float = 1e-6,
 ) -> list[Tensor]:
-    """The tokens after each block, and then after the final norm. The defaults are ViT-Small's."""
+    """Gives the tokens after each block, then after the final norm. Defaults are ViT-Small's."""
     from ipu_train.compat import keras_api
 
     layers = keras.layers
@@ -83,7 +83,7 @@ def class_token(factory: LayerFactory, tokens: Tensor) -> Tensor:
 
 
 def _attention(factory: LayerFactory, x: Tensor, name: str, heads: int) -> Tensor:
-    """Faster on a CPU than `MultiHeadAttention`, and its products are plain `Dense` layers."""
+    """Applies self-attention from `Dense` layers, faster on a CPU than `MultiHeadAttention`."""
     layers, (_, _, count, width) = keras.layers, x.shape
 
     def by_head(role: str) -> Tensor:
@@ -100,7 +100,7 @@ def _attention(factory: LayerFactory, x: Tensor, name: str, heads: int) -> Tenso
 
 
 def from_pytorch(tensors: Weights, image_size: Sequence[int]) -> Weights:
-    """The weights of timm's or `transformers`' ViT or DINOv2 under our names."""
+    """Renames the weights of timm's or `transformers`' ViT or DINOv2, and resizes its positions."""
     weights = {x.replace("embeddings.", ""): y for x, y in converted(tensors, _LAYERS).items()}
     for name in [name for name in weights if "_qkv/" in name]:
         parts = np.split(weights.pop(name), 3, axis=-1)

@@ -23,9 +23,10 @@ EPSILON = 1.001e-5
 
 
 class LayerFactory:
-    """Recipes split pipelines at the names given here, and checkpoints store weights under them.
+    """Makes the named layers of a built-in network.
 
-    The three flags are conventions of `Architecture`.
+    Recipes split pipelines at those names, and checkpoints store weights under them. The three
+    flags are conventions of `Architecture`.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class LayerFactory:
         return self.layer(kind, name, width, size, **arguments, kernel_initializer=initializer)(x)
 
     def norm(self, x: Tensor, name: str, gamma: str | None = "ones") -> Tensor:
-        """`gamma` initializes the scale. With None, a batch norm has no scale."""
+        """Applies the run's norm. `gamma` initializes its scale; None leaves a batch norm's out."""
         initializers = {"gamma_initializer": gamma or "ones", "beta_initializer": "zeros"}
         if self.norm_layer["name"] != "group_norm":
             return self.batch_norm(BatchNormIPU, name, scale=bool(gamma), **initializers)(x)
@@ -83,7 +84,7 @@ class LayerFactory:
         return self.layer(self._group_norm_class, name, epsilon=EPSILON, **arguments)(x)
 
     def batch_norm(self, kind: type, name: str, *args: object, **kwargs: object) -> LayerCall:
-        """`kind` is `BatchNormIPU` or a subclass."""
+        """Makes a `BatchNormIPU`, or a subclass `kind`, with the run's momentum."""
         momentum = self.norm_layer.get("momentum", DEFERRED_MOMENTUM)
         # One convention for the variance, so that a recipe means the same with either Keras.
         shared = {"momentum": momentum, "epsilon": EPSILON, "unbiased_variance": False}
@@ -126,14 +127,14 @@ class LayerFactory:
         return self.layer(keras.layers.DepthwiseConv2D, name + PER_CHANNEL, 1, **arguments)(x)
 
     def dense(self, x: Tensor, name: str, width: int, use_bias: bool = True) -> Tensor:
-        """The head."""
+        """Applies the head, after any noise that goes before it."""
         arguments = {"use_bias": use_bias, "kernel_initializer": self._initializer()}
         head = self.layer(keras.layers.Dense, name, width, **arguments)
         return head(self._noise.after(x, BEFORE_HEAD))
 
     @contextlib.contextmanager
     def building_own_layers(self) -> Iterator[None]:
-        """Any Keras layer made inside gets the precision, and names and weights that repeat."""
+        """Gives any Keras layer made inside the precision, and names and weights that repeat."""
         policy = keras.mixed_precision.global_policy()
         python_state, numpy_state = random.getstate(), np.random.get_state()
         if self._seed is not None:

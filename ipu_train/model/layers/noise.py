@@ -64,8 +64,10 @@ class Noise(keras.layers.Layer):
         return outputs
 
     def perturb(self, inputs: tf.Tensor, key: tf.Tensor, loss_share: float = 1.0) -> tf.Tensor:
-        """`key` is an integer that no other micro-batch has. `loss_share` is the factor, besides
-        the loss scale, on the micro-batch's loss when its gradients are taken."""
+        """Applies the noise of `key`, an integer that no other micro-batch has.
+
+        `loss_share` is the factor, besides the loss scale, on the micro-batch's loss.
+        """
         if not backend.is_recomputing():
             scale_in_force.forget()
         dtype = tf.float64 if inputs.dtype == tf.float64 else tf.float32
@@ -97,7 +99,7 @@ class Noise(keras.layers.Layer):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
     def _mix(self, values: tf.Tensor, noise: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
-        """`unit` is what 1 has been scaled to in `values`."""
+        """Combines values with noise. `unit` is what 1 has been scaled to in `values`."""
         raise NotImplementedError
 
     def _next_key(self) -> tf.Tensor:
@@ -207,7 +209,7 @@ class NoisePlacer:
         self._passed: list[str] = []
 
     def after(self, x: Tensor, place: str) -> Tensor:
-        """`x`, the output of the layer `place`, with any noise that is to follow it."""
+        """Adds any noise that is to follow `x`, the output of the layer `place`."""
         repeats = self._passed.count(place) if self._noise else 0
         self._passed.append(place)
         for kind, settings in self._noise.items():

@@ -22,9 +22,9 @@ _IMAGE_KINDS = {1: "grey", 3: "colour"}
 
 @dataclass(frozen=True)
 class StartingWeights:
-    """`conventions` are the fields of `Architecture` that the weights were trained under.
+    """Weights that were trained elsewhere, with what their source tells of them.
 
-    `classes`, `epoch`, `model_name` and `norm_layer` are None where the source does not tell.
+    `conventions` are the fields of `Architecture` that they were trained under.
     """
 
     source: str
@@ -36,7 +36,7 @@ class StartingWeights:
     norm_layer: NormLayer | None = None
 
     def adapt(self, architecture: Architecture, given_pixel_norm: str | None) -> Architecture:
-        """`architecture` under the weights' conventions. A stored one overrules the user's."""
+        """Gives `architecture` the weights' conventions, which overrule the user's."""
         if architecture.spec.preprocess:
             return architecture
         if self.conventions.get("pixel_norm") == "imagenet" and architecture.input_shape[-1] != 3:
@@ -46,7 +46,7 @@ class StartingWeights:
     def fitted_to(
         self, model: keras.Model, architecture: Architecture, may_replace_head: bool
     ) -> Weights:
-        """The weights for the `model` of an adapted `architecture`.
+        """Picks the weights for the `model` of an adapted `architecture`, or says why none fit.
 
         With `may_replace_head`, training follows: a head that does not fit is left out, and the
         first kernel is converted between grey and colour.
@@ -66,7 +66,7 @@ class StartingWeights:
     def _recoloured(
         self, shapes: Mapping[str, Sequence[int]], architecture: Architecture
     ) -> StartingWeights:
-        """With a first kernel for the images' channels, which answers a grey image as before."""
+        """Converts the first kernel between grey and colour, so that grey images give the same."""
         name = next((name for name in shapes if len(shapes[name]) == 4), "")
         kernel, channels = self.weights.get(name), architecture.input_shape[-1]
         if kernel is None or kernel.ndim != 4 or {kernel.shape[2], channels} != {1, 3}:

@@ -32,10 +32,11 @@ _PIXEL_NORMS = {(1, 10): "unit", (3, 10): "per_image", (3, 1000): "imagenet"}
 
 @dataclass(frozen=True)
 class GraphcoreCheckpoint(StartingWeights):
-    """`likely_pixel_norm` is that of the application's data set which the weights' shapes match.
+    """The weights of a ResNet that Graphcore's application trained.
 
-    With `raw_pixels` the network took pixels from 0 to 255. With `strided_groups` it has the SDK's
-    group norm, whose group `g` holds every channel `c` with `c % groups == g`.
+    `likely_pixel_norm` is that of its data set which the weights' shapes match. With `raw_pixels`
+    the network took pixels from 0 to 255. With `strided_groups` it has the SDK's group norm, whose
+    group `g` holds every channel `c` with `c % groups == g`.
     """
 
     likely_pixel_norm: str | None = None
@@ -46,7 +47,7 @@ class GraphcoreCheckpoint(StartingWeights):
     def recognize(
         cls, source: str, layers: Collection[str], stored: Weights
     ) -> GraphcoreCheckpoint | None:
-        """None for a file from elsewhere. Refuses the application's toy models."""
+        """Translates the application's file, or gives None for another. Refuses its toy models."""
         if "images" in layers:  # Our input layer.
             return None
         _refuse_toy_model(source, stored)
@@ -124,7 +125,7 @@ def _refuse_toy_model(source: str, weights: Weights) -> None:
 
 
 def _resnet_name(weights: Weights) -> str | None:
-    """A ResNet's depth counts the convolutions of its blocks, the first one and the head."""
+    """Names the ResNet by its depth: the convolutions of its blocks, the first one and the head."""
     if np.ndim(weights.get(_FIRST_KERNEL, 0)) != 4:
         return None
     for family, convolution in (("cifar_resnet", r"layer\d_conv(_ds)?"), ("resnet", "[123]_conv")):
@@ -136,7 +137,7 @@ def _resnet_name(weights: Weights) -> str | None:
 
 
 def _regrouped(name: str, values: np.ndarray, norm_layer: NormLayer) -> np.ndarray:
-    """A weight with its channels reordered so that each strided group is a run of neighbours.
+    """Reorders a weight's channels so that each strided group is a run of neighbours.
 
     The order depends on the width alone, so the two sides of every residual sum agree on it.
     """

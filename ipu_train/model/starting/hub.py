@@ -18,7 +18,7 @@ _NEEDS_EXTRA = 'Published weights need an extra: pip install ".[pretrained]" in 
 
 
 def read_json(source: str, name: str) -> dict[str, Any] | None:
-    """None if the model has no such file. `source` is a folder, or else `OWNER/NAME`."""
+    """Reads a JSON file of a folder or of `OWNER/NAME`. Gives None if there is no such file."""
     path = _fetch(source, name)
     if path is None:
         return None

@@ -23,7 +23,7 @@ _NORM_WEIGHTS = {
 
 
 def converted(tensors: Weights, layers: Layers) -> Weights:
-    """Our weights by name. An unknown tensor keeps its own name, and so fits no model."""
+    """Gives PyTorch's tensors our names and layouts. An unknown one stays, and so fits no model."""
     weights = {}
     for full_name, values in tensors.items():
         key = _FAMILY_PREFIX.sub("", full_name)
@@ -53,7 +53,7 @@ def _layer_name(module: str, layers: Layers) -> str | None:
 
 
 def _kernel(layer: str, values: np.ndarray) -> np.ndarray:
-    """PyTorch puts output and input channels first, Keras last and the other way round."""
+    """Moves a kernel's output and input channels from PyTorch's places to Keras's."""
     if values.ndim == 1:
         return values.reshape(1, 1, -1, 1)
     if layer.endswith(PER_CHANNEL):

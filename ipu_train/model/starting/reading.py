@@ -36,7 +36,7 @@ _IMAGENET_CLASSES = 1000
 
 
 def read_starting_weights(source: str, architecture: Architecture) -> StartingWeights:
-    """`source` is the option `init-from`."""
+    """Reads the weights that `source`, the option `init-from`, names."""
     path = Path(source).expanduser()
     if source in PUBLISHED:
         if architecture.spec.pretrained is None:
@@ -71,7 +71,7 @@ def read_weights_file(path: Path) -> StartingWeights:
 
 
 def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
-    """A run's final weights, or those of its newest checkpoint while it is unfinished."""
+    """Reads a run's final weights, or those of its newest checkpoint while it is unfinished."""
     manifest = directory.read_manifest()
     architecture = Architecture.from_mapping(manifest.architecture, directory.manifest)
     foreign = checkpoints.of_other_runs(directory.checkpoints, manifest.run_id)
@@ -164,7 +164,7 @@ def _read_keras_archive(path: Path) -> StartingWeights:
 
 
 def _arrays(path: Path, group: h5py.Group) -> dict[str, h5py.Dataset]:
-    """Those that lie in the file itself, still unread. Their shapes must suit its size."""
+    """Lists the arrays in the file itself, unread. Refuses shapes that its size cannot hold."""
     arrays = {}
 
     def collect(name: str, item: h5py.HLObject) -> None:
@@ -178,7 +178,7 @@ def _arrays(path: Path, group: h5py.Group) -> dict[str, h5py.Dataset]:
 
 
 def _read_hdf5(path: Path) -> StartingWeights:
-    """Keras 2's weight files, as Graphcore's application writes them, and its model files."""
+    """Reads Keras 2's model files, and its weight files as Graphcore's application writes them."""
     try:
         with h5py.File(path, "r") as file:
             group = file.get("model_weights", file)

@@ -54,7 +54,7 @@ def export(request: ExportRequest) -> None:
 
 
 def _move(written: Path, target: Path) -> None:
-    """By way of a partial name, since it may have to be copied from another file system."""
+    """Moves an export into place by way of a partial name, as it may cross file systems."""
     target.parent.mkdir(parents=True, exist_ok=True)
     remove_partial_files(target.parent, target.name.__eq__)
     try:

@@ -29,7 +29,7 @@ _NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
 
 
 def check(architecture: Architecture, model: keras.Model, *served: Classify) -> None:
-    """Each of `served` is a way into the export, from float32 images to probabilities."""
+    """Compares each way into an export with the trained model, and refuses one that differs."""
     images = _test_images(architecture.input_shape)
     inputs = architecture.preprocessing(tf.constant(images)).numpy()
 

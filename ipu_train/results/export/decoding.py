@@ -13,7 +13,7 @@ _ORIENTATION_TAG, _EXIF_ENTRY, _LONGEST_EXIF = 0x0112, 12, 1 << 16
 
 
 def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> tf.Tensor:
-    """Float32 pixels in 0-255, upright and on white."""
+    """Decodes a file's bytes to float32 pixels in 0-255, upright and on white."""
     pixels = tf.case(
         [
             (_starts_with(file, b"\xff\xd8\xff"), lambda: _jpeg(file)),
@@ -57,7 +57,7 @@ def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
 
 
 def _bmp(file: tf.Tensor) -> tf.Tensor:
-    """TensorFlow ignores a palette, and takes any fourth byte for opacity."""
+    """Decodes a BMP. TensorFlow alone ignores a palette, and takes any fourth byte for opacity."""
     pixels, header = _first_frame(file), _bytes(file, 2048)
 
     def from_palette() -> tf.Tensor:
@@ -79,7 +79,7 @@ def _first_frame(file: tf.Tensor) -> tf.Tensor:
 
 
 def _on_white(pixels: tf.Tensor) -> tf.Tensor:
-    """From three or four channels to three."""
+    """Puts pixels of three or four channels on a white ground."""
     colours = tf.cast(pixels[..., :3], tf.int32)
     opacity = tf.reduce_min(tf.cast(pixels[..., 3:], tf.int32), axis=-1, keepdims=True)
     return tf.cast(255 - ((255 - colours) * tf.minimum(opacity, 255) + 127) // 255, tf.uint8)
@@ -96,7 +96,7 @@ def _upright(pixels: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
 
 
 def _orientation(exif: tf.Tensor) -> tf.Tensor:
-    """The tag's value in the first directory, or 0 if there is none."""
+    """Reads the orientation tag of the first EXIF directory, or 0 if there is none."""
     data, is_little_endian = _bytes(exif, _LONGEST_EXIF), _starts_with(exif, b"II*\0")
 
     def short_at(offset: tf.Tensor) -> tf.Tensor:
@@ -121,5 +121,5 @@ def _after(file: tf.Tensor, marker: bytes, skipped: int = 0) -> tf.Tensor:
 
 
 def _bytes(file: tf.Tensor, count: int) -> tf.Tensor:
-    """The first `count` as integers, padded with zeros."""
+    """Gives the first `count` bytes as integers, padded with zeros."""
     return tf.cast(tf.io.decode_raw(file, tf.uint8, fixed_length=count), tf.int32)

@@ -43,7 +43,7 @@ def first_line(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _inlining_functions() -> Iterator[None]:
-    """Keras wraps a grouped convolution in an XLA function, which converters do not enter."""
+    """Inlines `tf.function`s, since converters do not enter Keras's for a grouped convolution."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:

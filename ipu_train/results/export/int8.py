@@ -28,7 +28,7 @@ _MOST_LOST_ACCURACY, _MOST_SIZE = 0.02, 1 / 3
 
 
 def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load: Loader) -> bytes:
-    """Training images choose the method, so the held-out ones only accept or refuse its result."""
+    """Quantizes an export by a method that training images choose, and held-out ones accept."""
     assert request.int8_data is not None
     train, held_out = request.int8_data.train, request.int8_data.validation
 

@@ -49,7 +49,7 @@ def write(request: ExportRequest, path: Path) -> None:
 
 
 def _with_archive(content: bytes, entries: Mapping[str, str]) -> bytes:
-    """Interpreters give no access to metadata, so LiteRT's convention is an archive at the end."""
+    """Appends the metadata as a zip archive, since interpreters give no other access to it."""
     file = io.BytesIO(content)
     with zipfile.ZipFile(file, "a") as archive:
         for name, text in entries.items():
@@ -65,7 +65,7 @@ def _reason(error: Exception) -> str:
 
 
 def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
-    """With the metadata, and with the signature's names on the tensors too."""
+    """Adds the metadata, and names the input and output tensors as the signature does."""
     import flatbuffers
     from tensorflow.lite.python import schema_py_generated as schema
 

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def entries(architecture: Architecture) -> dict[str, str]:
-    """Each is a JSON text."""
+    """Describes the classes and the preprocessing, each as a JSON text."""
     height, width, channels = architecture.input_shape
     share = architecture.centre_share
     preprocessing = {

@@ -59,7 +59,7 @@ def _load(content: bytes) -> Classify:
 
 
 def _quantize(content: bytes, path: Path, batches: Iterable[np.ndarray] | None) -> bytes:
-    """Unsigned and by channel: ONNX Runtime's defaults lose far more accuracy."""
+    """Quantizes to unsigned bytes by channel. ONNX Runtime's defaults lose far more accuracy."""
     from onnxruntime import quantization
 
     source, unsigned = path.with_name("float32.onnx"), quantization.QuantType.QUInt8
@@ -110,7 +110,7 @@ def _missing_extra() -> str:
 
 
 def _erfc(graph: Graph, node: Node, name: str, _: object) -> None:
-    """The exact GELU uses it, and tf2onnx knows only `Erf`."""
+    """Writes `Erfc`, which the exact GELU uses and tf2onnx does not know, as 1 less `Erf`."""
     one = graph.make_const(f"{name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", list(node.input))
     node.type = "Sub"

@@ -12,7 +12,7 @@ from ipu_train.runtime.settings import RuntimeSettings
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """`output` is the path that the user gave. `runtime` is where the model is to be served.
+    """A model to export to `output`, the path that the user gave, to be served on `runtime`.
 
     With `int8_data`, the export is quantized: calibrated and checked on those images.
     """

@@ -63,7 +63,7 @@ def module_of(serve: tf.types.experimental.PolymorphicFunction) -> tf.Module:
 
 
 def _refuse_python_calls(graph: tf.Graph) -> None:
-    """They would pass the check, since they work in this process."""
+    """Refuses a graph that calls Python, which works only in this process."""
     definition = graph.as_graph_def()
     inner = (node for function in definition.library.function for node in function.node_def)
     if any("PyFunc" in node.op for node in (*definition.node, *inner)):

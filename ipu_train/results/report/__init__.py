@@ -82,7 +82,7 @@ def write_report(
 
 
 def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, str]:
-    """Only those in which something changes."""
+    """Charts each measure that changes during the run, by its title."""
     training = {key: {"training": (events, key)} for key in _CURVES}
     training["loss"]["validation"] = (validations, "objective")
     training["accuracy"]["validation"] = (validations, "accuracy")
@@ -123,7 +123,7 @@ def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, object]:
 def _mistakes(
     run: ReportedRun, split: Split, indices: np.ndarray, *columns: np.ndarray
 ) -> list[dict[str, object]]:
-    """`columns` are the labels, the predictions and their confidence. The first have pictures."""
+    """Describes mistakes from columns of labels, predictions and confidence. Some get pictures."""
     if not len(indices):
         return []
     worst, architecture = indices[:_MISTAKES_SHOWN], run.architecture

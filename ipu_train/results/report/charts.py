@@ -17,7 +17,7 @@ _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
 
 
 def curves(lines: Mapping[str, tuple[Sequence[Event], str]], log_scale: bool = False) -> str:
-    """Each line is named, and given by its events and the key to plot against the epoch."""
+    """Plots named lines against the epoch, each given by its events and their key."""
     figure = Figure(figsize=(4.4, 2.7))
     figure.subplots_adjust(0.17, 0.18, 0.97, 0.88)
     axes = figure.subplots()

@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Part:
-    """One split. `labels` gives each image's class by its path, and `origins` where each class
-    was first seen. `missing` has a problem for each row whose image is not there."""
+    """One split's images, with where they come from.
+
+    `labels` gives each image's class by its path, and `origins` where each class was first seen.
+    `missing` has a problem for each row whose image is not there.
+    """
 
     source: str = ""
     labels: dict[str, str] = field(default_factory=dict)
@@ -28,9 +31,10 @@ class Part:
 
 
 class Merger:
-    """Gives a split only when it is asked for, so that a fault in an unused one stops nothing.
+    """Merges the folders' and the tables' claims into a `Part` for each split.
 
-    `known` are the classes of a model that is to be scored. `used` has the tables that were heeded.
+    It does so only on demand, so that a fault in an unused split stops nothing. `known` are the
+    classes of a model that is to be scored. `used` has the tables that were heeded.
     """
 
     def __init__(
@@ -67,7 +71,7 @@ class Merger:
             self._check_agreement()
 
     def part(self, split: str) -> Part | None:
-        """None if nothing gives a class to any image of that split."""
+        """Gives a split's images and classes, or None if nothing gives any of them a class."""
         part = self._from_folders(split)
         # Folders and tables may each give the classes of a split for which the other has none.
         has_classes = any(loosely(name) in self._classes for name in part.origins)
@@ -83,7 +87,7 @@ class Merger:
         return replace(part, source=f"{part.source}, as listed in {others}") if others else part
 
     def check_splits_are_used(self) -> None:
-        """For data in which no split was found: refuses it if any source seems to give one."""
+        """Refuses data in which no split was found, if any table seems to give one."""
         for table in self._stating:
             if table.split_fault:
                 raise table.split_fault
@@ -183,7 +187,7 @@ class Merger:
 
 
 def _less_placeholders(table: Report) -> Report:
-    """Competitions give all their test images one class, such as -1."""
+    """Drops the one class, such as -1, that competitions give all their test images."""
     claims = table.claims
     for split in (VALIDATION, TEST):
         labels = [x.label for x in claims if (x.split or table.split) == split and x.label]

@@ -14,14 +14,14 @@ from ipu_train.errors import UserError
 
 
 def stating_splits(tables: Sequence[Report], chosen: str | None) -> list[Report]:
-    """The tables whose splits count. `chosen` is the option `split-column`."""
+    """Picks the tables whose splits count. `chosen` is the option `split-column`."""
     return [x for x in tables if chosen != NONE and (x.splits_by_column or not chosen)]
 
 
 def merged_splits(
     folders: Report, tables: Sequence[Report], chosen: str | None
 ) -> dict[str, str | None]:
-    """Each image's split. A table goes before a folder, and one that is listed twice is scored.
+    """Gives each image's split. A table goes before a folder, and one in two lists is scored.
 
     Where tables list the training images too, an image in no list is in no split.
     """
@@ -58,7 +58,7 @@ def _stated(tables: Sequence[Report], root: str) -> dict[str, dict[str, Report]]
 
 
 def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
-    """Several lists for one split, with images that change sides, are several splits."""
+    """Refuses tables that give several splits, as shown by images that change sides."""
     training = sorted(x.path for x in tables if any(y.split == TRAIN for y in x.claims))
     for split in (VALIDATION, TEST):
         lists = {frozenset(y.cell for y in x.claims if y.split == split) for x in tables}

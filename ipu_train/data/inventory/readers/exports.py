@@ -19,7 +19,7 @@ _ALTERED = re.compile(
 
 
 def source_images(labels: Mapping[str, int]) -> Subjects:
-    """Takes each image's class by its path. Names such as `1.jpg` repeat in other classes."""
+    """Groups altered copies with their source image, by name and within the class in `labels`."""
     matches = {path: _ALTERED.fullmatch(stem(path)) for path in labels}
     sources = {x: f"{labels[x]}/{y[y.lastindex or 0]}" for x, y in matches.items() if y}
     originals = {path: f"{labels[path]}/{stem(path)}" for path in labels} if sources else {}

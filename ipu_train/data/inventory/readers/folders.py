@@ -56,7 +56,7 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
 def _lack_of_classes(
     places: dict[str, Place], root: str, known: Collection[str] | None
 ) -> UnclearError | None:
-    """Training needs two. A model is scored on any of its own."""
+    """Gives the error for folders with under two classes, unless a `known` one is among them."""
     place, own = places.get(TRAIN), set(map(loosely, known or ()))
     is_scored = any(loosely(name) in own for x in places.values() for name in x.classes)
     if is_scored or (place and len(place.classes) > 1):
@@ -89,7 +89,7 @@ def _subjects(folder: Folder, above: str | None, masks: set[str]) -> Iterator[tu
 
 
 def _masks(top: Folder) -> set[str]:
-    """Those of a class's images that are named after a photo, or lie in `masks/` beside photos."""
+    """Finds a class's masks: those named after a photo, and those in `masks/` beside photos."""
     masks: set[str] = set()
     for folder in top.and_below():
         others = [x for x in folder.subfolders if not is_derived(x.name)]

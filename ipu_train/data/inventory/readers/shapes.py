@@ -30,7 +30,7 @@ def are_subjects(folder_names: Collection[str]) -> bool:
 
 
 def are_splits(folders: Sequence[Folder]) -> bool:
-    """Whether two are splits of one data set. `bullet_train` and `test_tube` are not."""
+    """Tells whether two of the folders are splits of one data set, unlike `bullet_train`."""
     named = [(x, found) for x in folders if (found := names.split_name(x.name))]
     if len(named) > 50:
         return False
@@ -48,7 +48,7 @@ def are_splits(folders: Sequence[Folder]) -> bool:
 
 
 def train_is_a_class(folders: Sequence[Folder]) -> bool:
-    """As in `bus/`, `train/` and `val/bus/`, `val/train/`."""
+    """Tells whether `train/` is a class, as beside `bus/`, `val/bus/` and `val/train/`."""
     beside = {loosely(x.name) for x in folders if not has_classes(x)}
     trains = {loosely(x.name) for x in folders if split_of(x) == TRAIN}
     inner = (subfolder_names(x) & beside for x in folders if split_of(x) in (VALIDATION, TEST))

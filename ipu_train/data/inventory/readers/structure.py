@@ -41,11 +41,11 @@ class Place:
 
 
 class Structure:
-    """`places` has each split that was found. Data that is not split is all under `TRAIN`.
+    """Finds the `places` of a folder's splits and classes. Unsplit data is all under `TRAIN`.
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
-    `left_aside` gives the reason for some folders that are no part of any place. `subjects` has
-    the folder above each class folder, where those are patients or folds.
+    `left_aside` gives the reason for some folders that are no part of any place. `subjects` has the
+    folder above each class folder, where those are patients or folds.
     """
 
     def __init__(self, root: Folder, layout: str, known: Collection[str] | None) -> None:
@@ -84,7 +84,7 @@ class Structure:
         return folder
 
     def _wraps_known(self, folder: Folder) -> bool:
-        """A wrapper may have the name of a class."""
+        """Tells whether a folder only wraps the known classes, though it may be named as one."""
         inner = unwrapped(folder)
         return inner is not folder and self._are_known(inner.subfolders)
 
@@ -92,7 +92,7 @@ class Structure:
         return bool(folders) and all(loosely(x.name) in self._known for x in folders)
 
     def _has_lone_training_folder(self, top: Folder) -> bool:
-        """`train` is also a class of vehicles, which may have subfolders as any class may."""
+        """Tells whether `train/` is the only split, and refuses if it could be a class too."""
         if len(top.subfolders) == 1:
             return plain_split(top.subfolders[0].name) is not None
         for train in (x for x in top.subfolders if plain_split(x.name) == TRAIN and has_classes(x)):
@@ -128,7 +128,7 @@ class Structure:
         self.places.update({k: self._held_out_place(x) for k, x in chosen.items() if x})
 
     def _held_out_place(self, folder: Folder) -> Place:
-        """It may lack classes, so a lone subfolder is a class if it can be one."""
+        """Finds the class folders of a validation or test split, which may have one or none."""
         inner = folder
         while len(inner.subfolders) == 1:
             (only,) = inner.subfolders
@@ -156,7 +156,7 @@ class Structure:
                     classes.setdefault(folder.name, []).append(part)
 
     def _read_classes(self, top: Folder) -> None:
-        """Class folders, with perhaps a validation or test folder among them."""
+        """Reads class folders, with perhaps a validation or test folder among them."""
         folders = top.subfolders
         beside = {loosely(x.name) for x in folders}
         parts = [
@@ -171,7 +171,7 @@ class Structure:
         self.places[TRAIN] = Place(top.path, classes)
 
     def _class_folders(self, top: Folder, folders: list[Folder] | None = None) -> ClassFolders:
-        """Without `folders`, they are those of the training split `top`."""
+        """Finds the training classes among `folders`, or without them, in the split `top`."""
         in_split = folders is None
         folders = self._without_copies(top.subfolders if folders is None else folders)
         folders = self._labelled(folders, 2)
@@ -201,7 +201,7 @@ class Structure:
         return _as_classes(self._labelled(list(inside), 2))
 
     def _labelled(self, folders: list[Folder], least: int) -> list[Folder]:
-        """Less a folder `Unlabeled`, if at `least` that many are left."""
+        """Leaves aside a folder `Unlabeled`, if `least` or more folders remain."""
         kept = [x for x in folders if not names.means_no_class(x.name) or self._are_known([x])]
         if len(kept) < least:
             return folders
@@ -210,7 +210,7 @@ class Structure:
         return kept
 
     def _without_copies(self, folders: list[Folder]) -> list[Folder]:
-        """Some archives hold all their class folders again, in one more folder."""
+        """Leaves aside a folder that holds the class folders again, as some archives have."""
         beside = {loosely(x.name) for x in folders}
         for folder in folders:
             inner = subfolder_names(folder) - {loosely(folder.name)}

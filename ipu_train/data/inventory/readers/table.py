@@ -44,7 +44,7 @@ class TableReader:
         self._index, self._settings, self._needs_classes = index, settings, needs_classes
 
     def read(self, path: str, is_given: bool = False, text: str | None = None) -> list[Report]:
-        """Gives a report for each sheet that names images. The user may have `is_given` it."""
+        """Reports on each sheet that names images. `is_given` tells that `labels` named it."""
         size = len(text) if text else os.path.getsize(path)
         takes_numbers = is_given or size < _BYTES_BESIDES + _BYTES_FOR_IMAGE * len(self._index)
         own_split = named_split(path)
@@ -118,7 +118,7 @@ class TableReader:
         return read_labels(grid, taken, chosen, self._index.folder_names)
 
     def _subject_columns(self, grid: Grid, taken: list[int | None]) -> Iterator[tuple[int, bool]]:
-        """Each with whether it is certain. Any column of ids may be a subject's."""
+        """Yields each column that may name subjects, with whether it certainly does."""
         chosen = self._settings.group_column
         named = grid.column_named(chosen) if chosen else None
         for column, title in enumerate(grid.titles):

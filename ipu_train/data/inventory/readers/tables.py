@@ -74,6 +74,7 @@ def read_tables(tree: Tree, settings: FolderSettings, needs_classes: bool) -> li
 
 
 def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Report]:
+    """Reads the table that `labels` names, and refuses it if it has a fault or says nothing."""
     if isinstance(settings.labels, Rows):
         path, text = "the table of labels=", settings.labels.csv
     else:
@@ -97,7 +98,10 @@ def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Rep
 
 
 def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Report]:
-    """Tables of splits come last, since they may go by another table's ids."""
+    """Reads the folder's own tables, with a fault for each split that cannot be read.
+
+    Tables of splits come last, since they may go by another table's ids.
+    """
     reports: list[Report] = []
     for path in sorted(paths, key=lambda x: bool(named_split(x) or is_split_file(x))):
         found = reader.read(path)

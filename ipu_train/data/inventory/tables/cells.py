@@ -26,7 +26,7 @@ def are_marks(cells: Iterable[str]) -> bool:
 def class_names(
     cells: Sequence[str], numbers: Sequence[int], folders: Collection[str], are_tags: bool
 ) -> tuple[list[str | None], str]:
-    """Each cell's class or None, and the words that stood for none. `numbers` are their lines.
+    """Gives each cell's class or None, and the words that meant none. `numbers` are the lines.
 
     A cell that is the name of one of the `folders` is a class as it stands. The header may
     say that the cells `are_tags`.
@@ -59,7 +59,7 @@ def class_names(
 
 
 def _blanks(cells: set[str], lines: dict[str, int]) -> set[str]:
-    """Those that stand for a missing class."""
+    """Picks the cells that stand for a missing class."""
     blanks = {x for x in cells if x in NO_VALUE or means_no_class(x)}
     # Among other signs, as in a set of characters, these are classes.
     if not any(len(x) == 1 and not x.isalnum() for x in cells - {"?", "-"}):

@@ -50,7 +50,7 @@ def _most_images(texts: list[str], separator: str, find: Find) -> int:
 
 
 def _records(texts: io.StringIO, separator: str, find: Find) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line's number. A quoted cell may hold line ends, but no other rows."""
+    """Yields each row with its line. A quoted cell may hold line ends, but no other rows."""
     reader, number = csv.reader(texts, delimiter=separator, skipinitialspace=True), 1
     try:
         for row in reader:

@@ -45,13 +45,13 @@ class Grid:
         return self.titles[column] or str(column + 1)
 
     def column_named(self, name: str) -> int | None:
-        """By its title, or its number from 1."""
+        """Finds a column by its title, or by its number from 1."""
         names = [*map(loosely, self.titles), *map(str, range(1, len(self.titles) + 1))]
         return names.index(loosely(name)) % len(self.titles) if loosely(name) in names else None
 
 
 def read_grid(sheet: Sheet, find: Find) -> Grid | None:
-    """None if no column names any image."""
+    """Cuts a sheet into titled columns. Gives None if no column names any image."""
     rest, by_spaces = iter(sheet.lines), sheet.separator == " "
     sample = list(itertools.islice(rest, SAMPLED_ROWS))
     found = [sum(bool(find(cell)) for cell in set(cells)) for cells in _by_column(sample)]
@@ -93,7 +93,7 @@ def _by_column(lines: list[Line]) -> list[tuple[str, ...]]:
 
 
 def _plain(cells: tuple[str, ...]) -> list[str]:
-    """A spreadsheet may write 3 as 3.0. But 3,000 is a thousand times that."""
+    """Undoes a spreadsheet's spellings: 3.0 for 3 (but not 3,000), and a `'` before a sign."""
     numbers = list(filter(None, map(_WHOLE_NUMBER.fullmatch, set(cells))))
     has_decimals = any(x[1] == "0" for x in numbers)
     plain = {x[0]: x[1] for x in numbers if has_decimals or x[2] != "000"}
@@ -175,7 +175,7 @@ def _image_column(titles: list[str], columns: list[list[str]], candidates: list[
 
 
 def _is_note(line: Line, find: Find) -> bool:
-    """Whether it is a title or a comment: one cell that names no image."""
+    """Tells whether a line is a title or a comment: one cell that names no image."""
     first = line.cells[0]
     if len(line.cells) > 1 and not first.startswith("#"):
         return False

@@ -43,7 +43,7 @@ def _parsed(text: str, first_line: int) -> object:
 
 
 def _rows(key: str, value: object, file: TableFile) -> list[object]:
-    """An image with its class or its columns, or a class with its images."""
+    """Turns an entry into rows: an image with its class or columns, or a class with its images."""
     if isinstance(value, dict):
         return [{"image": key, **value}]
     if isinstance(value, list) and not file.find(key):

@@ -105,7 +105,7 @@ def _look_like_classes(cells: Sequence[str]) -> bool:
 
 
 def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> LabelColumn:
-    """Unless the columns are alone in the table, they could be any yes-or-no attributes."""
+    """Reads each row's class from columns of marks, which beside others may be mere attributes."""
     values = []
     for number, *cells in zip(grid.numbers, *(grid.columns[column] for column in marks)):
         marked = [grid.titles[x] for x, cell in zip(marks, cells) if MARKS[cell.lower()]]

@@ -42,7 +42,7 @@ class TableFile:
     given_text: str | None = None
 
     def text(self, only_head: bool = False) -> str:
-        """The head shows whether a file is about the images, before all of it is read."""
+        """Decodes the file, or only its head, which shows whether it is about the images."""
         text = self.given_text
         if text is None:
             with open(self.path, "rb") as file:
