@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -36,7 +37,7 @@ def logits_from(source, model_name, norm, images, classes=10):
     wanted = Architecture(model_name, images.shape[1:], range(classes), norm, pixel_norm)
     start = read_starting_weights(str(source), wanted)
     if start.classes:
-        wanted = wanted.with_conventions({"classes": start.classes})
+        wanted = replace(wanted, classes=start.classes)
     architecture = start.adapt(wanted, None)
     model = stock(flat_classifier(architecture))
     write(named_variables(model), start.fitted_to(model, architecture, may_replace_head=False))
