@@ -116,7 +116,8 @@ def assert_agrees(path, predict, shape):
     expected = predict(images)
     assert np.ptp(expected, axis=0).max() > 1e-3
     for count in (1, 5):
-        np.testing.assert_allclose(answers(path, images[:count]), expected[:count], 0, 1e-4)
+        found = answers(path, images[:count])
+        np.testing.assert_allclose(found, expected[:count], 0, 1e-4, err_msg=path.name)
 
 
 @pytest.mark.parametrize("name", [*FILES, "served.v2"])
@@ -170,7 +171,6 @@ def case(name, *marks, **arguments):
 
 
 @needs_keras_3
-@pytest.mark.parametrize("output", FILES)
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -190,10 +190,11 @@ def case(name, *marks, **arguments):
         case(own_models.subclassed, slow),
     ],
 )
-def test_other_models_give_predicts_probabilities(cli, name, arguments, output):
+def test_other_models_give_predicts_probabilities(cli, name, arguments):
     model = untrained(name, **arguments)
     predictor, shape = Predictor(model), model.architecture.input_shape
-    assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], shape)
+    for output in ("m.onnx", "m.tflite"):
+        assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], shape)
 
 
 @pytest.fixture(scope="module")
