@@ -16,7 +16,7 @@ from ipu_train.runs.directory import RunDirectory
 from tests.commands import events, final_state, summary, write_pictures
 from tests.support import ROOT, assert_all_close
 
-STORED = sorted(path for path in (ROOT / "tests" / "stored").iterdir() if path.is_dir())
+STORED = sorted((ROOT / "tests" / "stored").glob("format*"))
 for_each = pytest.mark.parametrize("stored", STORED, ids=lambda x: x.name)
 FORMAT_1_FOLDER = ROOT / "tests" / "stored" / "format1_folder"
 RESUME = ("--config", "run/config.yml", "--run-dir", "run")
