@@ -26,7 +26,7 @@ _PREFIXES = {"float32": "Native", "bfloat16": "NativeBfloat16"}
 
 
 def open_kernels(choice: str, threads: int, bfloat16: bool = False) -> NativeKernels | None:
-    """By the option `cpu-kernels`. None stands for TensorFlow's own."""
+    """Loads the kernels as the option `cpu-kernels` asks. None stands for TensorFlow's own."""
     if not build.wanted(choice):
         if choice == "auto":
             log.info("Using TensorFlow's CPU kernels, as is the default on Python 3.8.")
@@ -62,7 +62,7 @@ class NativeKernels:
         return dtype in self._modules
 
     def run(self, op: str, dtype: tf.DType, **arguments: object) -> tf.Tensor | Sequence[tf.Tensor]:
-        """`op` is its name in `ops.cc`. The outputs' shapes are unknown."""
+        """Runs the op of this name in `ops.cc`. The outputs' shapes are unknown."""
         function = getattr(self._modules[dtype.name], _PREFIXES[dtype.name] + op)
         return function(**arguments, threads=self._threads)
 

@@ -43,7 +43,7 @@ class NotApplicableError(BuildError):
 
 
 def wanted(choice: str) -> bool:
-    """By the option `cpu-kernels`."""
+    """Whether the option `cpu-kernels` asks for ours."""
     # Python 3.8 means Graphcore's build of TensorFlow, which the kernels have never run in.
     return choice == "native" or (choice == "auto" and sys.version_info >= (3, 9))
 
@@ -127,7 +127,7 @@ def _compiled(compiler: Sequence[str], flags: Sequence[str], path: Path) -> Path
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a damaged library would crash the process, so ours ends in its own checksum."""
+    """Whether the library ends in its own checksum. Loading a damaged one would crash."""
     try:
         data = path.read_bytes()
     except OSError:

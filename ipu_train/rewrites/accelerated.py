@@ -35,7 +35,7 @@ _AVX2_CHANNELS = 8
 def accelerated(
     model: keras.Model, kernels: NativeKernels | None, training: bool, fuse: bool = True
 ) -> keras.Model:
-    """Changes the model's layers, and returns a model with some of them fused if `fuse`.
+    """Puts the model's layers on our kernels, and returns a model with chains fused if `fuse`.
 
     For `training`, it takes deferred batch norms. Otherwise it takes stock ones, whose weights get
     no gradients. Without `kernels`, it only steers clear of a fault in oneDNN.
@@ -104,7 +104,7 @@ def uses_kernels(model: keras.Model, kernels: NativeKernels) -> bool:
 
 
 def prepared_filters(model: keras.Model, kernels: NativeKernels | None, backward: bool) -> Filters:
-    """Those of the model's weights as they are now: forwards, and if `backward` backwards too."""
+    """Lays out the model's filters as they are now, for the forward pass and perhaps `backward`."""
     return {
         window_ops.filter_key(layer.kernel, layer.strides, direction): window_ops.prepare_filter(
             kernels, layer.kernel, layer.strides, direction

@@ -28,12 +28,12 @@ def flat_classifier(
 
 
 def deferred_classifier(architecture: Architecture, **kwargs: Any) -> keras.Model:
-    """For training. Its forward pass leaves the moving statistics to the optimizer."""
+    """The classifier for training, which leaves the moving statistics to the optimizer."""
     return _with_confined_modes(deferred(flat_classifier(architecture, **kwargs)))
 
 
 def stock_classifier(architecture: Architecture, weights: model_weights.Weights) -> keras.Model:
-    """For inference and saving: float32, with Keras's own batch norms."""
+    """The classifier for inference and saving: float32, with Keras's own batch norms."""
     model = stock(flat_classifier(architecture))
     model_weights.load(model, weights)
     return _with_confined_modes(model)

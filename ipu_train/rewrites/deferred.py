@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ipu_train.compat import all_layers, become, keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.normalization.batch_norm import BatchNormIPU, is_stock_batch_norm
@@ -31,7 +29,7 @@ def defer_batch_norm(model: keras.Model) -> keras.Model:
 
 
 def deferred(model: keras.Model) -> keras.Model:
-    """Changes the model itself, and so reaches the batch norms inside any code."""
+    """Defers the batch norms of the model itself, and so reaches those inside any code."""
     for layer in all_layers(model):
         if understands(layer, StockBatchNorm, BATCH_NORM) and layer.built:
             # One convention for the variance, so that a recipe means the same with either Keras.
@@ -61,7 +59,7 @@ def replace_norm(layer: Layer, replacement: Layer) -> None:
     become(layer, replacement)
 
 
-def _deferred_like(layer: Layer, **changes: Any) -> Layer:
+def _deferred_like(layer: Layer, **changes: bool) -> Layer:
     # Keras 2.6 leaves this out of its config, though it decides which variance is stored.
     unfused = {"fused": False} if getattr(layer, "fused", None) is False else {}
     return BatchNormIPU.from_config({**layer.get_config(), **unfused, **changes})

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from typing import Any, Iterable, Iterator, Tuple
+from typing import Iterable, Iterator, Tuple
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import all_layers, is_keras_own, keras, keras_api
+from ipu_train.compat import Node, all_layers, is_keras_own, keras, keras_api
 
-Pairs = Iterable[Tuple[Any, Any]]
+Pairs = Iterable[Tuple[keras.layers.Layer, keras.layers.Layer]]
 # A subclass that defines only these is a plain model under another name.
 _CONSTRUCTION = {"build", "get_config", "from_config", "get_build_config", "build_from_config"}
 
 
 def own_methods(model: keras.Model) -> list[str]:
-    """Those of Keras's that the model's class replaces, and that a copy of its graph would lack."""
+    """The methods of Keras's that the model's class replaces. A copy of its graph lacks them."""
     replaced = {
         name
         for kind in type(model).__mro__
@@ -52,12 +52,12 @@ def difference(original: keras.layers.Layer, copy: keras.layers.Layer) -> str | 
     return None
 
 
-def tied_weight(everything: Pairs, rebuilt: Pairs) -> Any:
+def tied_weight(everything: Pairs, rebuilt: Pairs) -> object | None:
     """A weight that several layers use, and that their copies would no longer share.
 
     Each pair is a layer and its copy. `rebuilt` are those that got new weights from a config.
     """
-    owners: dict[int, Any] = {}
+    owners: dict[int, keras.layers.Layer] = {}
     for original, _ in rebuilt:
         for weight in original.weights:
             if owners.setdefault(id(weight), original) is not original:
@@ -72,11 +72,11 @@ def tied_weight(everything: Pairs, rebuilt: Pairs) -> Any:
     return None
 
 
-def _nodes(model: keras.Model) -> list[Any]:
+def _nodes(model: keras.Model) -> list[Node]:
     return [] if isinstance(model, keras.Sequential) else keras_api.graph_nodes(model)
 
 
-def _weights_behind(value: object, follow: bool = True) -> Iterator[Any]:
+def _weights_behind(value: object, follow: bool = True) -> Iterator[object]:
     """What a value holds, with the weights of its layers and whatever its functions refer to."""
     if isinstance(value, (list, tuple, dict)):
         for each in value.values() if isinstance(value, dict) else value:
@@ -110,7 +110,7 @@ def _shapes(layer: keras.layers.Layer) -> list[tuple[int, ...]]:
 
 
 def _settings(layer: keras.layers.Layer) -> dict[str, str]:
-    """Less names, and whatever holds a further layer, which is compared by itself."""
+    """The numbers and texts in its config. An inner layer is compared by itself."""
     return {
         name: repr(value)
         for name, value in layer.get_config().items()

@@ -29,7 +29,7 @@ def fingerprint(architecture: Architecture) -> dict[str, Any]:
     model = flat_classifier(architecture, seed=0)
     digest = hashlib.sha256(repr([tuple(x.shape) for x in model.trainable_weights]).encode())
     for weight in model.trainable_weights:
-        constraint: Any = weight.constraint
+        constraint = weight.constraint
         config = constraint.get_config() if hasattr(constraint, "get_config") else {}
         digest.update(repr((type(constraint).__name__, config)).encode())
     # A deferred batch norm's momentum is in no op of the forward pass.
@@ -47,7 +47,7 @@ def fingerprint(architecture: Architecture) -> dict[str, Any]:
 
 
 def is_same_model(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) -> bool:
-    """Other versions of TensorFlow and Keras trace other ops, and so cannot be told apart."""
+    """Whether two fingerprints agree. Those of other versions of TensorFlow or Keras pass."""
     if stored is None or stored["versions"] != built["versions"]:
         return True
     sizes = stored["initial_squares"], built["initial_squares"]
@@ -56,7 +56,7 @@ def is_same_model(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) ->
     )
 
 
-def training_graph(model: keras.Model, name: str) -> Any:
+def training_graph(model: keras.Model, name: str) -> tf.Graph:
     """The graph of a training forward pass with the model's own losses. It is not run."""
 
     def forward(images: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
@@ -71,8 +71,8 @@ def training_graph(model: keras.Model, name: str) -> Any:
     return traced.graph
 
 
-def _add_nodes(digest: Any, nodes: Iterable[Any]) -> str:
-    """By each op's type, attributes and inputs. Names are left out, since they count upwards."""
+def _add_nodes(digest: hashlib._Hash, nodes: Iterable[tf.compat.v1.NodeDef]) -> str:
+    """Digests each op's type, attributes and inputs, but not its name, which counts upwards."""
     places = {node.name: place for place, node in enumerate(nodes)}
     for node in nodes:
         inputs = [places.get(x.partition(":")[0]) for x in node.input if not x.startswith("^")]
@@ -81,4 +81,4 @@ def _add_nodes(digest: Any, nodes: Iterable[Any]) -> str:
             is_function = value.HasField("func") or value.list.func
             if not (is_function or key.startswith(("_", "seed")) or key in _PASSING_ATTRIBUTES):
                 digest.update(value.SerializeToString(deterministic=True))
-    return str(digest.hexdigest())
+    return digest.hexdigest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -26,11 +26,11 @@ _RESHAPES = (keras.layers.Flatten, keras.layers.Reshape)
 
 
 def flattened(model: keras.Model) -> keras.Model:
-    """Pipelines and fusion need one graph. A subclassed model stays a single node of it.
+    """The model as one graph, as pipelines and fusion need. A subclassed model stays one node.
 
     The layers are shared with `model`. One whose name is taken gets a number after it.
     """
-    owners: dict[str, Any] = {"images": None}
+    owners: dict[str, keras.layers.Layer | None] = {"images": None}
 
     def apply(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
         operation = node.operation

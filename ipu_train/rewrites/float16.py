@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
 import tensorflow as tf
 
@@ -32,7 +32,7 @@ class Float16Rounding:
             partial(float16.round_to_nearest, saturate=saturate), jit_compile=True
         )
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: tf.Tensor) -> tf.Tensor:
         """Anything but float32 values passes as it is."""
         if not tf.is_tensor(values) or values.dtype != tf.float32:
             return values
@@ -42,7 +42,7 @@ class Float16Rounding:
 
 
 def in_float16(model: keras.Model, rounding: Float16Rounding) -> keras.Model:
-    """Changes the model's layers. Each still computes for itself, whatever its class."""
+    """Makes the model's layers round their kernels and outputs, whatever their class."""
 
     def rounded(
         layer: keras.layers.Layer, call: Callable[..., tf.Tensor], *args: object, **kwargs: object

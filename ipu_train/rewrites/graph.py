@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api
 
 # Takes a node and its arguments in the new graph, and gives its outputs there.
-Apply = Callable[[Node, Sequence[Any], Mapping[str, Any]], Any]
+Apply = Callable[[Node, Sequence[tf.Tensor], Mapping[str, object]], tf.Tensor]
 
 
 def call_operation(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> tf.Tensor:
@@ -23,7 +23,7 @@ def run_nodes(
     values: Sequence[tf.Tensor],
     outputs: Sequence[tf.Tensor],
     apply: Apply = call_operation,
-) -> list[Any]:
+) -> list[tf.Tensor]:
     """What `outputs` become when `values` take the place of `inputs`."""
     table = {id(symbol): value for symbol, value in zip(inputs, values)}
     for node in nodes:
@@ -81,5 +81,5 @@ def is_plain_call(node: Node) -> bool:
     return len(node.args) == 1 and not has_arguments and regularizer is None
 
 
-def _unwrapped(tensors: list[Any]) -> Any:
+def _unwrapped(tensors: list[tf.Tensor]) -> tf.Tensor | list[tf.Tensor]:
     return tensors[0] if len(tensors) == 1 else tensors

@@ -29,7 +29,7 @@ def to_stock_batch_norm(model: keras.Model) -> keras.Model:
 
 
 def stock(model: keras.Model) -> keras.Model:
-    """Changes the model itself. Its weights keep their names and values."""
+    """Puts stock batch norms into the model itself. Its weights keep their names and values."""
     for layer in all_layers(model):
         if understands(layer, BatchNormIPU, BATCH_NORM) and layer.built:
             replace_norm(layer, _stock_like(layer))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping
 
 import tensorflow as tf
 
 from ipu_train.compat import keras
 
-Check = Callable[[Any], bool]
+Check = Callable[[object], bool]
 
 
 def anything(_: object) -> bool:
@@ -51,7 +51,9 @@ BATCH_NORM = {
 }
 
 
-def understands(layer: Any, kind: Any, entries: Mapping[str, Check]) -> bool:
+def understands(
+    layer: keras.layers.Layer, kind: type[keras.layers.Layer] | None, entries: Mapping[str, Check]
+) -> bool:
     """Whether the layer is of exactly this class, and each entry of its config passes a check.
 
     An entry that has no check fails, so a new argument of Keras's is never ignored.

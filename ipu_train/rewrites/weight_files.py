@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tempfile
-from typing import Any, Iterator
+from typing import Callable, Iterator, Mapping, Sequence
 
 import h5py
 
@@ -28,7 +28,12 @@ def exchange_files_with_stock(model: keras.Model) -> None:
         override(model, "load_weights", _load)
 
 
-def _save(model: keras.Model, save: Any, args: Any, kwargs: Any) -> Any:
+def _save(
+    model: keras.Model,
+    save: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
     path = _path_in(args, kwargs)
     with (
         _in_stock_order(model) if keras_api.saves_older_h5(path, kwargs) else contextlib.ExitStack()
@@ -39,7 +44,12 @@ def _save(model: keras.Model, save: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _load(model: keras.Model, load: Any, args: Any, kwargs: Any) -> Any:
+def _load(
+    model: keras.Model,
+    load: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
     path = _path_in(args, kwargs)
     if not (os.path.isfile(path) and h5py.is_hdf5(path)):
         return load(*args, **kwargs)
@@ -57,7 +67,7 @@ def _load(model: keras.Model, load: Any, args: Any, kwargs: Any) -> Any:
         return load(path, *args[1:], **others)
 
 
-def _path_in(args: Any, kwargs: Any) -> str:
+def _path_in(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     return str(args[0] if args else kwargs.get("filepath"))
 
 
