@@ -116,7 +116,7 @@ class Keras3WrapperHooks(keras.optimizers.Optimizer):
         # Until the first update, the averages that would replace the weights are zeros.
         if self.iterations.numpy() > 0:
             super().finalize_variable_values(self.weight_update.trained(var_list))
-        self.weight_update.review.on_fit_end()
+        self.weight_update.on_fit_end()
 
 
 class Keras3PenaltyHooks(keras.optimizers.Optimizer):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import types
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 from ipu_train import arguments
-from ipu_train.compat import backend, is_ipu_strategy, keras, keras_api
+from ipu_train.compat import Variable, backend, is_ipu_strategy, keras, keras_api
 from ipu_train.compat.common import require_tensorflow
 from ipu_train.compat.poplar import fused_batch_norm_takes_float16
 from ipu_train.lazy import tf
@@ -21,6 +21,7 @@ _UNSUPPORTED = {
     "adjustment": "apply it in a layer of its own",
     "virtual_batch_size": "use micro-batches of that size, with gradient accumulation",
 }
+_PLAIN = ("momentum", "epsilon", "center", "scale", "synchronized", "fused", "unbiased_variance")
 _SERIALIZERS = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,
@@ -72,19 +73,19 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        moving_mean_initializer: Any = "zeros",
-        moving_variance_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: str | keras.initializers.Initializer = "zeros",
+        gamma_initializer: str | keras.initializers.Initializer = "ones",
+        moving_mean_initializer: str | keras.initializers.Initializer = "zeros",
+        moving_variance_initializer: str | keras.initializers.Initializer = "ones",
+        beta_regularizer: keras.regularizers.Regularizer | None = None,
+        gamma_regularizer: keras.regularizers.Regularizer | None = None,
+        beta_constraint: keras.constraints.Constraint | None = None,
+        gamma_constraint: keras.constraints.Constraint | None = None,
         *,
         synchronized: bool = False,
         fused: bool | None = None,
         unbiased_variance: bool | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         require_tensorflow(type(self).__name__)
         for name, reason in _UNSUPPORTED.items():
@@ -139,7 +140,7 @@ class BatchNormIPU(keras.layers.BatchNormalization):
             rank, axes, self.fused
         )
 
-        def add(name: str, constraint: Any, regularizer: Any = None) -> Any:
+        def add(name: str, constraint: object, regularizer: object = None) -> Variable:
             return self.add_weight(
                 name=name,
                 shape=(shape[axes[0]],) if len(axes) == 1 else self._broadcast_shape,
@@ -161,7 +162,9 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         self.moving_variance = add("moving_variance", Carrier(self, is_mean=False))
         self.built = True
 
-    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+    def call(
+        self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
         inputs = tf.cast(inputs, self.compute_dtype)
         mask = mask if keras_api.STOCK_BATCH_NORM_READS_MASKS else None
         training = self.trainable and keras_api.resolve_training(training)
@@ -175,16 +178,13 @@ class BatchNormIPU(keras.layers.BatchNormalization):
             return self._normalize_by_batch(inputs, mask)
         return self._normalize_by_statistics(inputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: tf.TensorShape) -> tf.TensorShape:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         config = keras.layers.Layer.get_config(self)
         config["axis"] = self.axis if isinstance(self.axis, int) else list(self.axis)
-        for name in ("momentum", "epsilon", "center", "scale"):
-            config[name] = getattr(self, name)
-        for name in ("synchronized", "fused", "unbiased_variance"):
-            config[name] = getattr(self, name)
+        config.update({name: getattr(self, name) for name in _PLAIN})
         for name in _SERIALIZED:
             config[name] = _SERIALIZERS[name.rsplit("_", 1)[1]].serialize(getattr(self, name))
         return config
@@ -255,7 +255,7 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         )
 
     def _stays_float16(self, inputs: tf.Tensor) -> bool:
-        """Under the policy `float16`, an IPU has no room for a float32 copy of the activations."""
+        """Whether to compute in float16, as an IPU has no room for float32 activations."""
         return (
             self.dtype == "float16"
             and is_ipu_strategy()
@@ -265,17 +265,18 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         )
 
     def _can_fuse(self, inputs: tf.Tensor) -> bool:
+        rank = inputs.shape.rank
         return (
             self.fused is not False
-            and self._reduced_axes == tuple(range(inputs.shape.rank - 1))
-            and (inputs.shape.rank == 4 or _folds_to_rank_4(inputs.shape))
+            and self._reduced_axes == tuple(range(rank - 1))
+            and (rank == 4 or (rank == 5 and inputs.shape[1:].is_fully_defined()))
             and inputs.dtype.name in keras_api.FUSED_DTYPES
         )
 
     # What the optimizer asks of the layer.
 
     def open_ledger(self) -> None:
-        """From now on, off an IPU, a backward pass leaves its moments in a variable."""
+        """Makes each later backward pass off an IPU leave its moments in a variable."""
         self._ledger.is_open = not self.writes_nothing
         self.ledger()
 
@@ -289,7 +290,7 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         return ledger.sums
 
     def micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
-        """Values per channel in the micro-batch whose gradients were taken last."""
+        """Returns the values per channel in the micro-batch whose gradients were taken last."""
         count = self._channel.last_count()
         if count is not None:
             return count
@@ -305,10 +306,6 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         return self._stock_is_unbiased if self.unbiased_variance is None else self.unbiased_variance
 
 
-def is_stock_batch_norm(layer: Any) -> bool:
+def is_stock_batch_norm(layer: keras.layers.Layer) -> bool:
     """Whether it is Keras's layer or a subclass of it, other than ours."""
     return isinstance(layer, keras_api.BATCH_NORM_BASE) and not isinstance(layer, BatchNormIPU)
-
-
-def _folds_to_rank_4(shape: tf.TensorShape) -> bool:
-    return shape.rank == 5 and shape[1:].is_fully_defined()

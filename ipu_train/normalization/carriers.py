@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Callable, NoReturn, Sequence, TypeVar
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import (
+    GradientPairs,
     Variable,
     all_layers,
     backend,
@@ -24,6 +25,7 @@ from ipu_train.normalization.recording import recorder_of
 # Keeps a real second moment above zero, so that zeros can mean "this layer did not run".
 _PRESENT = 1e-30
 _ARITHMETIC = ("Add", "AddN", "AddV2", "Sub", "Mul", "RealDiv")
+T = TypeVar("T")
 
 
 class Carrier(keras.constraints.Constraint):
@@ -33,11 +35,11 @@ class Carrier(keras.constraints.Constraint):
     constraint, which is why the tag is one.
     """
 
-    def __init__(self, layer: Any, is_mean: bool) -> None:
+    def __init__(self, layer: keras.layers.Layer, is_mean: bool) -> None:
         self.layer = layer
         self.is_mean = is_mean
 
-    def __call__(self, variable: Any) -> Any:
+    def __call__(self, variable: Variable) -> NoReturn:
         raise self.missing_wrapper()
 
     def missing_wrapper(self) -> ValueError:
@@ -48,7 +50,7 @@ class Carrier(keras.constraints.Constraint):
         )
 
 
-def carrier_of(variable: Any) -> Carrier | None:
+def carrier_of(variable: Variable) -> Carrier | None:
     constraint = getattr(variable, "constraint", None)
     return constraint if isinstance(constraint, Carrier) else None
 
@@ -61,8 +63,8 @@ def carries_moments(layer: keras.layers.Layer) -> bool:
 class CarriedMoments:
     """A `MomentSource` for one micro-batch. Its pools are sums about the moving mean."""
 
-    layer: Any
-    #: Those of the two statistics.
+    layer: keras.layers.Layer
+    #: The gradients of the two statistics.
     gradients: Statistics
     batch: BatchConfig
     #: How many micro-batches were averaged into the gradients before they got here.
@@ -97,7 +99,7 @@ class CarriedMoments:
         return statistics
 
     def _refuse_if_changed(self, gradient: tf.Tensor) -> None:
-        """An IPU has no ledger and drops assertions, but its step is all in one graph."""
+        """Refuses an altered gradient by reading the graph, as an IPU drops assertions."""
         if tf.executing_eagerly():
             return
         last = _producer(gradient)
@@ -114,11 +116,9 @@ class CarriedMoments:
             )
 
 
-def moments_among(
-    pairs: Sequence[tuple[tf.Tensor | None, Variable]], batch: BatchConfig, averaged: int
-) -> list[CarriedMoments]:
-    """A source for each layer whose statistics have gradients among these."""
-    found: dict[Any, dict[bool, tf.Tensor]] = {}
+def moments_among(pairs: GradientPairs, batch: BatchConfig, averaged: int) -> list[CarriedMoments]:
+    """Returns a source for each layer whose statistics have gradients among these."""
+    found: dict[keras.layers.Layer, dict[bool, tf.Tensor]] = {}
     for gradient, variable in pairs:
         carrier = carrier_of(variable)
         if carrier and gradient is not None and not recorder_of(carrier.layer):
@@ -167,7 +167,7 @@ class _Call:
 
 
 class MomentChannel(threading.local):
-    """One layer's way into the backward pass. Each replica's thread has its own state.
+    """Sends one layer's moments into the backward pass. Each replica's thread has its own state.
 
     Autodiff sums the gradients of a shared layer's calls, where we need their weighted mean. So
     each call is chained to the one before by dummy tensors, whose gradients hand the mean so far
@@ -182,7 +182,7 @@ class MomentChannel(threading.local):
         self._calls_in_forward_pass = 0
         self._in_backward_pass: list[tuple[tf.Graph | None, bool]] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._layer_name,)
 
     def send(
@@ -220,7 +220,7 @@ class MomentChannel(threading.local):
         return _with_gradient(lambda x, *_: x, report, outputs, *ports[:3])
 
     def last_count(self) -> tf.Tensor | None:
-        """How many values the latest gradients describe, if that tensor is in reach."""
+        """Returns how many values the latest gradients describe, if that tensor is in reach."""
         if self._last_count is None or self._last_count[0] is not current_graph():
             return None
         return self._last_count[1]
@@ -261,7 +261,7 @@ def send_nothing(outputs: tf.Tensor, *carriers: tf.Tensor) -> tf.Tensor:
 
 
 def _shift(moments: Moments, moving_mean: tf.Tensor) -> Shifted:
-    """Unlike variances, moments about the moving mean pool by plain averaging."""
+    """Returns the moments about the moving mean, which unlike variances pool by averaging."""
     first = moments.mean - moving_mean
     second = moments.variance + tf.square(first) + _PRESENT
     if not tf.get_static_value(moments.count):
@@ -284,14 +284,16 @@ def _producer(tensor: tf.Tensor) -> tf.Operation:
 
 
 def _merge(own: Shifted, later: Shifted) -> tuple[Sequence[tf.Tensor], Shifted]:
-    """What `own` changes in the weighted mean of the later calls, and the new mean."""
+    """Returns what `own` changes in the weighted mean of the later calls, and the new mean."""
     count = own.count + later.count
     share = tf.math.divide_no_nan(own.count, count)
     first, second = share * (own.first - later.first), share * (own.second - later.second)
     return (first, second), Shifted(later.first + first, later.second + second, count)
 
 
-def _with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Any:
+def _with_gradient(
+    forward: Callable[..., T], backward: Callable[..., list[tf.Tensor]], *inputs: tf.Tensor
+) -> T:
     return tf.custom_gradient(lambda *args: (forward(*args), backward))(*inputs)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
@@ -23,7 +23,7 @@ class GroupNormalization(keras.layers.Layer):
         gamma_initializer: str = "ones",
         beta_initializer: str = "zeros",
         strided_channel_grouping: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         self.groups = groups
@@ -50,7 +50,7 @@ class GroupNormalization(keras.layers.Layer):
         outputs = tf.cast(normalized * self.gamma + self.beta, inputs.dtype)
         return tf.ensure_shape(outputs, inputs.shape)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         names = ["groups", "epsilon", "gamma_initializer", "beta_initializer"]
         if self.strided_channel_grouping:  # Releases without the option still read other models.
             names.append("strided_channel_grouping")

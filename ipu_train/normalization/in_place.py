@@ -6,9 +6,10 @@ import contextlib
 import functools
 import math
 import warnings
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 from ipu_train.compat import Array, backend, keras, keras_api, ops, override, view_as
+from ipu_train.compat.overriding import Args, Kwargs, Method
 from ipu_train.normalization import kernels, pooling
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import Moments
@@ -17,17 +18,17 @@ from ipu_train.normalization.recording import Recorder, recorder_of
 Observer = Callable[[Moments], None]
 
 
-def is_batch_norm(layer: Any) -> bool:
+def is_batch_norm(layer: keras.layers.Layer) -> bool:
     return isinstance(layer, keras_api.BATCH_NORM_BASE)
 
 
-def can_defer(layer: Any) -> bool:
-    """Renormalization trains on further statistics, which each call has to move."""
+def can_defer(layer: keras.layers.Layer) -> bool:
+    """Whether it is a batch norm without renorm, whose statistics each call has to move."""
     return is_batch_norm(layer) and not layer.renorm
 
 
-def start_recording(layer: Any) -> Recorder:
-    """From now on, the layer's training calls record their moments and move no statistics."""
+def start_recording(layer: keras.layers.Layer) -> Recorder:
+    """Makes the layer's training calls record their moments, and returns its recorder."""
     recorder = recorder_of(layer)
     if recorder is None:
         recorder = Recorder(layer)
@@ -37,8 +38,8 @@ def start_recording(layer: Any) -> Recorder:
 
 
 @contextlib.contextmanager
-def observing(layer: Any, observer: Observer) -> Iterator[None]:
-    """Meanwhile, the moments of the layer's training calls go to `observer` and nowhere else."""
+def observing(layer: keras.layers.Layer, observer: Observer) -> Iterator[None]:
+    """Sends the moments of the layer's training calls to `observer` alone, for a while."""
     with contextlib.ExitStack() as stack:
         if not (isinstance(layer, BatchNormIPU) or recorder_of(layer)):
             stack.callback(override(layer, "call", _call))
@@ -48,7 +49,7 @@ def observing(layer: Any, observer: Observer) -> Iterator[None]:
 
 
 @backend.untraced
-def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
+def _call(layer: keras.layers.Layer, call: Method, args: Args, kwargs: Kwargs) -> object:
     if keras_api.calls_leave_no_trace():
         return call(*args, **kwargs)
     vars(layer)["_reached_stock_call"] = False
@@ -60,7 +61,7 @@ def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
     return outputs
 
 
-def warn_unpooled(layer: Any, reason: str) -> None:
+def warn_unpooled(layer: keras.layers.Layer, reason: str) -> None:
     warnings.warn(
         f"Layer {layer.name!r} {reason}, so it keeps its statistics itself. They are not pooled "
         "over micro-batches and replicas, and a skipped update does not restore them.",
@@ -70,8 +71,8 @@ def warn_unpooled(layer: Any, reason: str) -> None:
 
 @backend.untraced
 @functools.lru_cache(maxsize=None)
-def _deferring(kind: Any) -> type:
-    """The class with `_stock_call` in place of Keras's `call`, also behind a `super().call`."""
+def _deferring(kind: type) -> type:
+    """Returns a subclass with `_stock_call` for Keras's `call`, also behind a `super().call`."""
     base = keras_api.BATCH_NORM_BASE
     deferring = type(kind.__name__, (base,), {"call": _stock_call})
     if kind is not base:
@@ -83,7 +84,9 @@ def _deferring(kind: Any) -> type:
 
 
 @backend.untraced
-def _stock_call(self: Any, inputs: Array, training: Any = None, mask: Array = None) -> Array:
+def _stock_call(
+    self: keras.layers.Layer, inputs: Array, training: bool | Array = None, mask: Array = None
+) -> Array:
     vars(self)["_reached_stock_call"] = True
     arrays = [inputs] if mask is None else [inputs, mask]
 
@@ -111,13 +114,17 @@ def _stock_call(self: Any, inputs: Array, training: Any = None, mask: Array = No
     return train() if training else infer()
 
 
-def _keras_call(layer: Any, training: bool, inputs: Array, mask: Array = None) -> Array:
+def _keras_call(
+    layer: keras.layers.Layer, training: bool, inputs: Array, mask: Array = None
+) -> Array:
     masks = {} if mask is None else {"mask": mask}
     return keras_api.BATCH_NORM_BASE.call(layer, inputs, training=training, **masks)
 
 
-def _by_keras(layer: Any, inputs: Array, mask: Array = None) -> tuple[Array, Moments]:
-    """Keras's own code, which at momentum 0 leaves the moments in the statistics for us to read."""
+def _by_keras(
+    layer: keras.layers.Layer, inputs: Array, mask: Array = None
+) -> tuple[Array, Moments]:
+    """Normalizes by Keras's own code, which at momentum 0 leaves the moments in the statistics."""
     before = [ops.copy(x) for x in pooling.read_statistics(layer)]
     dtype = "float64" if layer.moving_mean.dtype == "float64" else backend.widest_float
     values = backend.size(inputs)
@@ -136,8 +143,8 @@ def _by_keras(layer: Any, inputs: Array, mask: Array = None) -> tuple[Array, Mom
     return outputs, Moments(mean, variance, count)
 
 
-def _by_replica(layer: Any, replicas: int, *arrays: Array) -> tuple[Array, Moments]:
-    """On JAX one call gets all replicas' micro-batches. Each is normalized by itself."""
+def _by_replica(layer: keras.layers.Layer, replicas: int, *arrays: Array) -> tuple[Array, Moments]:
+    """Normalizes each replica's micro-batch by itself, as on JAX one call gets them all."""
     outputs, each = backend.map_over_replicas(
         functools.partial(_by_keras, layer), replicas, *arrays
     )
@@ -148,8 +155,10 @@ def _by_replica(layer: Any, replicas: int, *arrays: Array) -> tuple[Array, Momen
     return outputs.reshape(arrays[0].shape), Moments(mean, variance, count)
 
 
-def _by_kernel(layer: Any, inputs: Array, pools: bool) -> tuple[Array, Moments] | None:
-    """By the backend's fused kernel, where it has one for these inputs."""
+def _by_kernel(
+    layer: keras.layers.Layer, inputs: Array, pools: bool
+) -> tuple[Array, Moments] | None:
+    """Normalizes by the backend's fused kernel, where it has one for these inputs."""
     if layer.moving_mean.dtype != "float32":
         return None
     gamma = backend.read(layer.gamma) if layer.scale else ops.ones(layer.moving_mean.shape)

@@ -50,7 +50,7 @@ def fused_inference(
 def float16_inference(
     inputs: tf.Tensor, mean: tf.Tensor, scale: tf.Tensor, beta: tf.Tensor
 ) -> tf.Tensor:
-    """`(inputs - mean) * scale + beta` in float16, from float32 vectors."""
+    """Computes `(inputs - mean) * scale + beta` in float16, from float32 vectors."""
     rounded_mean = tf.cast(mean, tf.float16)
     offset = beta + (tf.cast(rounded_mean, tf.float32) - mean) * scale
     return (inputs - rounded_mean) * tf.cast(scale, tf.float16) + tf.cast(offset, tf.float16)
@@ -59,15 +59,17 @@ def float16_inference(
 def moments(
     values: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None, across_replicas: bool
 ) -> Moments:
-    """Moments over `axes`, which keep a length of 1. The count is always this replica's own."""
+    """Returns the moments over `axes`, which keep a length of 1, with this replica's own count."""
     if mask is None:
-        weights, count = None, values_per_channel(values, axes, values.dtype)
+        kept, count = None, values_per_channel(values, axes, values.dtype)
     else:
-        weights = tf.cast(spread_mask(mask, values), values.dtype)
-        count = tf.reduce_max(tf.reduce_sum(weights, axes))
+        kept = tf.cast(spread_mask(mask, values), tf.bool)
+        count = tf.reduce_max(tf.reduce_sum(tf.cast(kept, values.dtype), axes))
 
     def average(terms: tf.Tensor) -> tf.Tensor:
-        sums = [tf.reduce_sum(terms if weights is None else terms * weights, axes, True), count]
+        if kept is not None:
+            terms = tf.where(kept, terms, tf.zeros_like(terms))
+        sums = [tf.reduce_sum(terms, axes, True), count]
         if across_replicas:
             sums = backend.sum_over_replicas(sums)
         return sums[0] / tf.maximum(sums[1], 1)
@@ -77,7 +79,7 @@ def moments(
 
 
 def spread_mask(mask: Array, values: Array) -> Array:
-    """The mask, with an entry for every value."""
+    """Returns the mask, with an entry for every value."""
     mask = ops.convert_to_tensor(mask)
     while len(mask.shape) < len(values.shape):
         mask = mask[..., None]

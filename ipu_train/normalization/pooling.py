@@ -47,19 +47,19 @@ class MomentSource(Protocol):
     layer: keras.layers.Layer
 
     def take(self) -> Pool:
-        """Those of this replica's calls since the last time."""
+        """Returns the moments of this replica's calls since the last time, and forgets them."""
 
     def merge(self, first: Pool, second: Pool) -> Pool: ...
 
     def commit(self, statistics: Statistics, pool: Pool, momentum: float) -> Statistics:
-        """The statistics after an update that is applied."""
+        """Returns the statistics after an update that is applied."""
 
     def drop(self, statistics: Statistics, pool: Pool) -> Statistics:
-        """The statistics after an update that is skipped."""
+        """Returns the statistics after an update that is skipped."""
 
 
 def merged(first: Moments, second: Moments) -> Moments:
-    """Those of both groups of values, not both empty, by the formula of Chan et al. (1979)."""
+    """Returns the moments of two groups of values, not both empty (Chan et al., 1979)."""
     count = first.count + second.count
     share, gap = second.count / count, second.mean - first.mean
     variance = (1 - share) * (first.variance + share * gap**2) + share * second.variance
@@ -67,7 +67,7 @@ def merged(first: Moments, second: Moments) -> Moments:
 
 
 def from_sums(sums: Shifted, origin: Array) -> Moments:
-    """The moments of all the summed values, the spread between their groups included."""
+    """Returns the moments of all the summed values, the spread between their groups included."""
     first, second = (total / ops.maximum(sums.count, 1) for total in sums[:2])
     return Moments(origin + first, ops.maximum(second - ops.square(first), 0), sums.count)
 
@@ -75,7 +75,7 @@ def from_sums(sums: Shifted, origin: Array) -> Moments:
 def moved(
     layer: keras.layers.Layer, statistics: Statistics, pooled: Moments, momentum: float
 ) -> Statistics:
-    """After one momentum step towards the pooled moments, unless those are of no values."""
+    """Returns the statistics one momentum step nearer the pooled moments, if there are any."""
 
     def step(old: Array, target: Array) -> Array:
         new = old * momentum + ops.cast(target, old.dtype) * (1 - momentum)
@@ -92,7 +92,7 @@ def biased(variance: Array, count: Array) -> Array:
 
 
 def stores_unbiased(layer: keras.layers.Layer) -> bool:
-    """A stock layer applies Bessel's correction only with Keras 2.6's fused kernel."""
+    """Whether it applies Bessel's correction. A stock layer does only if fused, on Keras 2.6."""
     return bool(getattr(layer, "stores_unbiased", getattr(layer, "fused", False)))
 
 

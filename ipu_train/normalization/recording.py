@@ -100,7 +100,7 @@ class Recorder:
         return self.pools and self._rows is not None and bool(self._rows.numpy().any())
 
     def on_weight_update(self) -> None:
-        """Under an optimizer that takes no moments, the statistics move with the weights."""
+        """Moves the statistics along with the weights, if the optimizer takes no moments."""
         if not self._is_taken_care_of:
             pool, layer = self.take(), self.layer
             if self.pools:
@@ -116,7 +116,7 @@ class Recorder:
         backend.assign(self._undo, ops.stack([before, ops.stack(list(after))]))
 
     def _statistics_before(self, calls: Array) -> Array:
-        """As they were before these calls, unless something else has set them since."""
+        """Returns the statistics from before these calls, unless they have been set since."""
         now = ops.stack(list(pooling.read_statistics(self.layer)))
         before, after = ops.unstack(backend.read(self._undo))
         return ops.where(ops.any(calls[2] > 0) & ops.all(now == after), before, now)
@@ -145,7 +145,7 @@ def recorder_behind(variable: Variable) -> Recorder | None:
 
 @contextlib.contextmanager
 def taking_care_of(recorders: Iterable[Recorder]) -> Iterator[None]:
-    """Around the update of an optimizer that moves these layers' statistics itself."""
+    """Turns `on_weight_update` off while an optimizer that moves the statistics itself runs."""
     with contextlib.ExitStack() as stack:
         for recorder in recorders:
             stack.callback(setattr, recorder, "_is_taken_care_of", recorder._is_taken_care_of)
@@ -154,7 +154,7 @@ def taking_care_of(recorders: Iterable[Recorder]) -> Iterator[None]:
 
 
 def to_file(rows: np.ndarray) -> np.ndarray:
-    """A file holds a pool as sums in float64, whichever backend wrote it."""
+    """Returns a pool as the float64 sums that a file holds, whichever backend writes it."""
     if _KEEPS_SUMS:
         return rows
     mean, variance, count = rows.astype(np.float64)

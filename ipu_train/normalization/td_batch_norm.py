@@ -33,7 +33,7 @@ class TdBatchNorm(BatchNormIPU):
         self.alpha = arguments.positive("alpha", alpha)
         self.threshold = arguments.positive("threshold", threshold)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "alpha": self.alpha, "threshold": self.threshold}
 
     def scale_and_offset(self) -> tuple[tf.Tensor, tf.Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from ipu_train.compat import Array, Variable, backend, ops, tree
+from ipu_train.compat import Array, GradientPairs, Variable, backend, ops, tree
 from ipu_train.normalization.carriers import carrier_of
 from ipu_train.normalization.pooling import MomentSource, Pool, Shifted, variables_of
 from ipu_train.normalization.recording import Recorder
@@ -14,7 +14,7 @@ AddVariable = Callable[[str, Sequence[int], str, float], Variable]
 
 
 class Accumulator:
-    """Its sums are already reduced over replicas, so a file saved midway has them all."""
+    """Holds the sums of an update, reduced over replicas, so a file saved midway has them all."""
 
     def __init__(self, add: AddVariable) -> None:
         self.micro_batches = add("accumulated_micro_batches", (), backend.widest_integer, 0)
@@ -37,13 +37,12 @@ class Accumulator:
             if carrier and carrier.is_mean:
                 self._counts[key] = self._add(f"accumulated_count_{index}", (), dtype, 0)
         if self._excess_weight is None:
-            self._excess_weight = self._add(
-                "accumulated_excess_weight", (), backend.widest_float, 0
-            )
+            dtype = backend.widest_float
+            self._excess_weight = self._add("accumulated_excess_weight", (), dtype, 0)
         for recorder in recorders:
             self._pool_of(recorder)
 
-    def fill_gaps(self, pairs: Sequence[tuple[Array, Variable]]) -> list[tuple[Array, Variable]]:
+    def fill_gaps(self, pairs: GradientPairs) -> GradientPairs:
         """Gives zeros to a weight that only earlier micro-batches of this update reached."""
         filled = {backend.key(variable): (g, variable) for g, variable in pairs}
         self.reached.update({key: v for key, (g, v) in filled.items() if g is not None})
@@ -60,7 +59,7 @@ class Accumulator:
         return Accumulation(gradients, pools, self.micro_batches, self._excess_weight)
 
     def start_afresh_if(self, is_concluded: Array, used: Accumulation) -> None:
-        """Also clears the sums that an update has not `used`, as of a layer frozen partway."""
+        """Ends an update, clearing the sums that it has not `used`, as of a layer since frozen."""
         if backend.is_known(is_concluded) and is_concluded:
             self.reached.clear()
         in_use = set(map(id, tree.flatten(used)))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Mapping, Optional
 
 from ipu_train.compat import keras
 
+#: The classes that a saved file may name, beside those that are registered.
+CustomObjects = Optional[Mapping[str, object]]
 
-def check_optimizer_class(given: Any) -> None:
+
+def check_optimizer_class(given: object) -> None:
     if not (isinstance(given, type) and issubclass(given, keras.optimizers.Optimizer)):
         raise TypeError(
             f"Expected an optimizer class, such as keras.optimizers.SGD, not {given!r}. "
@@ -15,11 +18,10 @@ def check_optimizer_class(given: Any) -> None:
         )
 
 
-def optimizer_class_named(name: str, custom_objects: Any) -> Any:
-    """By the name that a saved file gives it."""
-    found = keras.utils.get_registered_object(name, custom_objects) or getattr(
-        keras.optimizers, name, None
-    )
+def optimizer_class_named(name: str, custom_objects: CustomObjects) -> type:
+    """Returns the optimizer class that a saved file gives this name."""
+    found = keras.utils.get_registered_object(name, custom_objects)
+    found = found or getattr(keras.optimizers, name, None)
     if found is None:
         raise ValueError(f"Unknown optimizer class {name!r}: pass it in custom_objects.")
     return found

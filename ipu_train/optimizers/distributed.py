@@ -14,7 +14,7 @@ from ipu_train.optimizers.update import MicroBatch
 
 
 def over_replicas(own: MicroBatch, overwritten: Sequence[bool]) -> tuple[MicroBatch, tf.Tensor]:
-    """The sums of gradients and moments with the mean weight, and the factor for a mean loss."""
+    """Sums the replicas' micro-batches, and also returns the factor that a mean loss needs."""
     in_sync = backend.replicas_in_sync()
 
     def in_own_row(gradient: tf.Tensor) -> tf.Tensor:

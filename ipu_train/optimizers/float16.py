@@ -24,11 +24,11 @@ def round_stochastically(values: tf.Tensor, seed: tf.Tensor, saturate: bool) -> 
     steps = values / spacing
     below = tf.floor(steps)
     up = tf.random.stateless_uniform(tf.shape(values), seed) < steps - below
-    return _limited((below + tf.cast(up, tf.float32)) * spacing, values, saturate)
+    return _limited((below + tf.where(up, 1.0, 0.0)) * spacing, values, saturate)
 
 
 def _spacing(values: tf.Tensor) -> tf.Tensor:
-    """The gap between the two float16 values around each value."""
+    """Returns the gap between the two float16 values around each value."""
     exponent = tf.bitwise.bitwise_and(tf.bitcast(values, tf.int32), _EXPONENT_BITS)
     power_of_two = tf.clip_by_value(tf.bitcast(exponent, tf.float32), _SMALLEST_NORMAL, 2.0**16)
     return power_of_two * 2.0**-10

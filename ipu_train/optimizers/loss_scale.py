@@ -42,7 +42,7 @@ def initial_scale(setting: LossScaleSetting) -> float:
 
 
 def scaled(loss: Array, setting: LossScaleSetting, variable: Variable) -> Array:
-    """The loss, in at least float32, times the scale that `variable` holds."""
+    """Returns the loss, in at least float32, times the scale that `variable` holds."""
     # Outside a scope, a step that JAX compiles would keep the value that it was traced with.
     is_stale = backend.is_stateless and not (
         backend.is_differentiating() and backend.is_in_reach(variable)
@@ -107,7 +107,7 @@ class ScaledLossTracker:
         self._scaled.discard(backend.current_trace())
 
     def note_applying(self) -> bool:
-        """Whether the gradients are scaled, and the step has not unscaled them itself."""
+        """Notes an update, and returns whether its gradients still have to be unscaled."""
         graph = backend.current_trace()
         was_scaled = graph in self._scaled or bool(self._unapplied)
         if self._is_on and not was_scaled:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import MutableMapping
 
-from ipu_train.compat import all_layers
+from ipu_train.compat import all_layers, keras
 
-_frozen_originals: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+_frozen_originals: MutableMapping[keras.layers.Layer, weakref.ref[keras.layers.Layer]]
+_frozen_originals = weakref.WeakKeyDictionary()
 
 
-def remember_original(copy: Any, original: Any) -> None:
+def remember_original(copy: keras.layers.Layer, original: keras.layers.Layer) -> None:
     if original.weights and not original.trainable:
         _frozen_originals[copy] = weakref.ref(original)
 
 
-def check_originals(model: Any) -> None:
+def check_originals(model: keras.Model) -> None:
+    """Refuses a model with a frozen copy of a layer that has since been unfrozen."""
     for layer in all_layers(model) if _frozen_originals else ():
         original = _frozen_originals.get(layer, lambda: None)()
         if layer.trainable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
@@ -27,7 +26,7 @@ class L1L2Avg(keras.regularizers.Regularizer):
         self.l1 = arguments.number("l1", l1)
         self.l2 = arguments.number("l2", l2)
 
-    def __call__(self, weight: Any) -> tf.Tensor:
+    def __call__(self, weight: tf.Tensor) -> tf.Tensor:
         weight = backend.widened(weight)
         # In this order, no square overflows unless the penalty itself does.
         share = weight / tf.cast(tf.size(weight), weight.dtype)
@@ -62,25 +61,27 @@ class Confidence(keras.losses.Loss):
         weight: float = 1.0,
         from_logits: bool = False,
         name: str = "confidence",
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.weight = arguments.number("weight", weight)
         self.from_logits = from_logits
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(
+        self, y_true: tf.Tensor | None, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None
+    ) -> tf.Tensor:
         return super().__call__(y_pred if y_true is None else y_true, y_pred, sample_weight)
 
-    def call(self, y_true: Any, y_pred: tf.Tensor) -> tf.Tensor:
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         values = backend.widened(y_pred)
         return self.weight * confidence(tf.nn.softmax(values) if self.from_logits else values)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "weight": self.weight, "from_logits": self.from_logits}
 
 
 def confidence(probabilities: tf.Tensor) -> tf.Tensor:
-    """One value for each example."""
+    """Returns each example's confidence, from 0 for an even guess to 1 for certainty."""
     classes = probabilities.shape[-1]
     if classes is None or classes < 2:
         raise ValueError(f"Confidence needs 2 or more classes on the last axis, not {classes}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
@@ -34,7 +34,7 @@ class LookupSchedule(keras.optimizers.schedules.LearningRateSchedule):
         self.updates_per_epoch = arguments.count("updates_per_epoch", updates_per_epoch)
         self.lerp = bool(lerp)
 
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
         length, rates = self.updates_per_epoch, tf.constant([*self.rates, self.rates[-1]])
         # In whole numbers, since float32 cannot tell late steps apart.
         step = tf.clip_by_value(tf.cast(step, tf.int64), 0, (len(self.rates) - 1) * length)
@@ -44,14 +44,14 @@ class LookupSchedule(keras.optimizers.schedules.LearningRateSchedule):
         done = tf.cast(step % length, tf.float32) / length
         return (1 - done) * rate + done * tf.gather(rates, step // length + 1)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {"rates": self.rates, "updates_per_epoch": self.updates_per_epoch, "lerp": self.lerp}
 
 
 @keras.utils.register_keras_serializable("ipu_train")
 @dataclass(eq=False)
 class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """`kind` is const, cosine, polynomial, or with several rates stepped or lookup.
+    """A recipe's schedule: const, cosine, polynomial, or with several rates stepped or lookup.
 
     During warm-up the rate is scaled by `(step + 1) / (warmup_steps + 1)`. A warm-up that `shifts`
     starts the schedule afterwards. The rate changes only every `hold_steps`.
@@ -69,7 +69,7 @@ class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
     epoch_steps: int = 1
     lerp: bool = False
 
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
         step = tf.cast(tf.cast(step, tf.int32) // self.hold_steps * self.hold_steps, tf.float32)
         warmth = tf.minimum((step + 1) / (self.warmup_steps + 1), 1.0)
         if self.shifts:
@@ -89,5 +89,5 @@ class RecipeSchedule(keras.optimizers.schedules.LearningRateSchedule):
             return rate * (self.end_ratio + (1 - self.end_ratio) * (1 - done) ** self.power)
         return rate
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return asdict(self)

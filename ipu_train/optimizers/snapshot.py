@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import inspect
 import numbers
 import re
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, Collection, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_train.compat import backend, copies_of, keras, keras_api, optimizer_api
+from ipu_train.compat import Variable, backend, copies_of, keras, keras_api, optimizer_api
+from ipu_train.optimizers.options import UpdateOptions
 
 # A wrapped optimizer's config holds its `UpdateOptions` under this key.
 CONFIG_KEY = "ipu_train"
@@ -30,17 +31,17 @@ class _Value(NamedTuple):
 class Snapshot:
     config: dict[str, Any]
     #: What the config may have left out.
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     base_state: list[_Value]
     wrapper_state: list[_Value]
-    wrapper_options: Any
+    wrapper_options: UpdateOptions
     #: The keys of the variables that it has state for.
     trained: Sequence[str] = ()
     #: How many of the base optimizer's variables come before `base_state`.
     first: int = 0
 
     @classmethod
-    def of(cls, optimizer: Any) -> Snapshot:
+    def of(cls, optimizer: keras.optimizers.Optimizer) -> Snapshot:
         config = optimizer_api.live_config(optimizer)
         config.pop(CONFIG_KEY, None)
         attributes = optimizer_api.settings_outside_config(optimizer)
@@ -49,7 +50,7 @@ class Snapshot:
         update = getattr(optimizer, "weight_update", None)
         trained = optimizer_api.trained_keys(optimizer)
         if update is None:
-            return cls(config, settings, base_state, [], None, trained)
+            return cls(config, settings, base_state, [], UpdateOptions(), trained)
         if update.inherited is None:
             return cls(config, settings, base_state, _values(update.state), update.options, trained)
         # It is not built yet, and so still has to get the rest of its own forerunner's state.
@@ -58,8 +59,8 @@ class Snapshot:
             update.inherited, config=config, attributes=settings, base_state=base_state, first=0
         )
 
-    def restore(self, kind: Any) -> Any:
-        """A new optimizer. It gets its slots' values once it knows its variables."""
+    def restore(self, kind: type) -> keras.optimizers.Optimizer:
+        """Returns a new optimizer of this class. It gets its slots' values when it is built."""
         arguments = self._arguments_for(getattr(kind, "_base", kind))
         optimizer = optimizer_api.from_live_config(kind, arguments)
         for name, value in self.attributes.items():
@@ -69,24 +70,21 @@ class Snapshot:
         _assign(first, self.base_state[: len(first)])
         update = getattr(optimizer, "weight_update", None)
         if update is not None:
-            if self._scales_as(update):
+            if self._scales_as(update.options):
                 _assign(update.create_scalars(), self.wrapper_state[:_SCALARS])
             update.inherited = replace(
                 self, base_state=self.base_state[len(first) :], first=len(first)
             )
         return optimizer
 
-    def restore_slots(self, optimizer: Any) -> None:
-        """For what `restore` has left with the optimizer, now that it is built."""
-        update, slots = (
-            optimizer.weight_update,
-            optimizer_api.base_variables(optimizer)[self.first :],
-        )
+    def restore_slots(self, optimizer: keras.optimizers.Optimizer) -> None:
+        """Gives an optimizer from `restore` its slots and sums, now that it is built."""
+        update = optimizer.weight_update
+        slots = optimizer_api.base_variables(optimizer)[self.first :]
         with backend.outside_trace():
             has_stepped = optimizer.iterations.numpy() > 0
-        # Keras starts an average at the first step only, which newly unfrozen weights have missed.
-        for average, weight in optimizer_api.averages(optimizer) if has_stepped else ():
-            with backend.outside_trace():
+            # Keras starts an average at the first step, which newly unfrozen weights have missed.
+            for average, weight in optimizer_api.averages(optimizer) if has_stepped else ():
                 _assign([average], _values([weight]))
         is_same = not self._has_other_variables(optimizer) and _assign(slots, self.base_state)
         scope = f"{self.config.get('name')}/"
@@ -98,7 +96,7 @@ class Snapshot:
                 stacklevel=2,
             )
         sums = self.wrapper_state[_SCALARS:]
-        is_same = is_same and self._scales_as(update) and self.wrapper_options.batch == update.batch
+        is_same &= self._scales_as(update.options) and self.wrapper_options.batch == update.batch
         if sums and sums[0].array and not (is_same and _assign(update.state[_SCALARS:], sums)):
             warnings.warn(
                 "The optimizer was partway through an accumulation. As its batch, loss scale or "
@@ -106,20 +104,18 @@ class Snapshot:
                 stacklevel=2,
             )
 
-    def _has_other_variables(self, optimizer: Any) -> bool:
+    def _has_other_variables(self, optimizer: keras.optimizers.Optimizer) -> bool:
         """Whether it now trains other weights of the same model, maybe of the same shapes."""
         model = optimizer.trained_model()
         weights = () if model is None else map(backend.key, model.weights)
         is_same_model = not set(self.trained).isdisjoint(weights)
         return is_same_model and self.trained != optimizer_api.trained_keys(optimizer)
 
-    def _scales_as(self, update: Any) -> bool:
-        return bool(self.wrapper_state) and (
-            self.wrapper_options.loss_scale == update.options.loss_scale
-        )
+    def _scales_as(self, options: UpdateOptions) -> bool:
+        return bool(self.wrapper_state) and self.wrapper_options.loss_scale == options.loss_scale
 
-    def _arguments_for(self, kind: type) -> dict[str, Any]:
-        """The config, made to fit a constructor that `get_config` was not written for."""
+    def _arguments_for(self, kind: type) -> dict[str, object]:
+        """Returns the config, made to fit a constructor that `get_config` was not written for."""
         kind = getattr(kind, "_unregularized", kind)
         parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
         arguments = dict(self.config)
@@ -131,8 +127,8 @@ class Snapshot:
         return arguments
 
 
-def _is_setting(value: Any) -> bool:
-    """Plain data or a function, and so neither a variable nor anything that holds one."""
+def _is_setting(value: object) -> bool:
+    """Whether it is plain data or a function, and so holds no variable."""
     if isinstance(value, dict):
         return all(map(_is_setting, value.values()))
     if isinstance(value, (list, tuple, set, frozenset)):
@@ -142,8 +138,8 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, _ATOMS) or callable(value)
 
 
-def _plain(value: Any) -> Any:
-    """A copy of a container, without Keras's tracking."""
+def _plain(value: object) -> object:
+    """Returns a copy of a container, without Keras's tracking."""
     if isinstance(value, dict):
         return {key: _plain(x) for key, x in value.items()}
     if isinstance(value, list):
@@ -151,17 +147,13 @@ def _plain(value: Any) -> Any:
     return set(value) if isinstance(value, set) else value
 
 
-def _values(variables: Sequence[Any]) -> list[_Value]:
+def _values(variables: Sequence[Variable]) -> list[_Value]:
     return [_Value(keras_api.variable_path(x), np.array(x.numpy())) for x in variables]
 
 
-def _shapes(values: Any) -> list[tuple[int, ...]]:
-    return [tuple(x.shape) for x in values]
-
-
-def _assign(variables: Collection[Any], values: Sequence[_Value]) -> bool:
-    """All of them in order if their shapes agree, and else none."""
-    if _shapes(variables) != _shapes(x.array for x in values):
+def _assign(variables: Collection[Variable], values: Sequence[_Value]) -> bool:
+    """Assigns the values in order if all shapes agree, and returns whether they do."""
+    if [tuple(x.shape) for x in variables] != [x.array.shape for x in values]:
         return False
     with backend.outside_trace():
         for variable, value in zip(variables, values):
@@ -170,9 +162,11 @@ def _assign(variables: Collection[Any], values: Sequence[_Value]) -> bool:
     return True
 
 
-def _assign_by_name(variables: Sequence[Any], values: Sequence[_Value], scope: str) -> list[str]:
-    """For a model with more or fewer layers frozen. Returns the names that found no place."""
-    groups: dict[str, tuple[list[Any], list[_Value]]] = collections.defaultdict(lambda: ([], []))
+def _assign_by_name(
+    variables: Sequence[Variable], values: Sequence[_Value], scope: str
+) -> list[str]:
+    """Assigns values to the variables of the same names, and returns the names left over."""
+    groups: dict[str, tuple[list[Variable], list[_Value]]] = defaultdict(lambda: ([], []))
     for variable in variables:
         groups[keras_api.variable_path(variable).rpartition(scope)[2]][0].append(variable)
     for value in values:

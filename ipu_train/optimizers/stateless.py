@@ -6,20 +6,22 @@ update also needs the model's non-trainable ones, which hold the moments and the
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, NoReturn, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NoReturn, Sequence, Tuple
 
 from ipu_train.compat import Array, Variable, keras, override
+from ipu_train.compat.overriding import Args, Kwargs
 from ipu_train.normalization.recording import Recorder, taking_care_of
 
 #: The trainable, non-trainable, optimizer's and metrics' variables, as Keras's steps pass them.
 StepState = Tuple[List[Array], List[Array], List[Array], List[Array]]
-Step = Callable[[StepState, Any], Tuple[Any, StepState]]
+Logs = Dict[str, Array]
+Step = Callable[[StepState, object], Tuple[Logs, StepState]]
 
 
 def run_on(
     action: Callable[[], object], *groups: tuple[Sequence[Variable], Sequence[Array]]
 ) -> tuple[list[Array], ...]:
-    """The values of each group of variables after `action`, given those before."""
+    """Returns the values of each group of variables after `action`, given those before."""
     for variables, values in groups:
         if len(variables) != len(values):
             raise ValueError(
@@ -31,11 +33,15 @@ def run_on(
     return tuple([scope.get_current_value(x) for x in variables] for variables, _ in groups)
 
 
-def step_with_update(model: keras.Model, step: Step, state: StepState, data: Any) -> Any:
+def step_with_update(
+    model: keras.Model, step: Step, state: StepState, data: object
+) -> tuple[Logs, StepState]:
     """Runs a step that was written for a stock optimizer, and applies its gradients afterwards."""
     optimizer, postponed = model.optimizer, []
 
-    def postpone(_: Any, stateless_apply: Any, args: Any, kwargs: Any) -> Any:
+    def postpone(
+        _: object, stateless_apply: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> object:
         if len(args) + len(kwargs) > 3:  # The step passes the non-trainable variables itself.
             return stateless_apply(*args, **kwargs)
         postponed.append(
@@ -57,8 +63,8 @@ def step_with_update(model: keras.Model, step: Step, state: StepState, data: Any
 
 
 def step_with_plain_optimizer(
-    model: keras.Model, recorders: Sequence[Recorder], step: Step, state: StepState, data: Any
-) -> Any:
+    model: keras.Model, recorders: Sequence[Recorder], step: Step, state: StepState, data: object
+) -> tuple[Logs, StepState]:
     """Runs the step, and then moves the statistics by its calls."""
     with taking_care_of(recorders):
         logs, state = step(state, data)

@@ -52,7 +52,7 @@ class UpdateState(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """If an update `is_due`, the optimizer's own rule clips, decays and applies `gradients`."""
+    """Whether an update is due, and the gradients that the optimizer's rule then applies."""
 
     is_due: Array
     gradients: list[Array]
@@ -123,7 +123,7 @@ def _accumulate(settings: UpdateSettings, sums: Accumulation, new: MicroBatch) -
 def _conclude(
     settings: UpdateSettings, state: UpdateState, total: MicroBatch, count: Array
 ) -> tuple[UpdateState, Verdict]:
-    """From the sum of `count` micro-batches: all of the update if it is finite, or else nothing."""
+    """Makes an update of the sum of `count` micro-batches, or skips it if that is not finite."""
     gradients = _unscaled_mean(settings, state.loss_scale.scale, total, count)
     is_finite = backend.all_finite(tree.flatten([gradients, total.moments]))
     statistics = []
@@ -150,7 +150,7 @@ def _unscaled_mean(
 
 
 def _next_scale(old: LossScale, is_finite: Array, is_dynamic: bool) -> LossScale:
-    """A dynamic scale halves on a skipped update, and doubles after a long run of good ones."""
+    """Counts skips. A dynamic scale halves on one, and doubles after a long run without any."""
     zero = ops.zeros_like(old.skipped_updates)
     new = old._replace(
         skipped_updates=ops.where(is_finite, old.skipped_updates, old.skipped_updates + 1),

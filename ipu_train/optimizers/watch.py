@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import (
@@ -22,13 +22,11 @@ from ipu_train.compat import (
     override,
     tree,
 )
+from ipu_train.compat.overriding import Args, Kwargs, Method
 from ipu_train.normalization import in_place
 from ipu_train.normalization.recording import Recorder, recorder_of
 from ipu_train.optimizers import review, stateless
 from ipu_train.optimizers.originals import check_originals
-
-if TYPE_CHECKING:
-    from ipu_train.optimizers.weight_update import WeightUpdate
 
 _ATTRIBUTE = "_training_watch"
 # The gradients of a sum, or of an unreduced loss, are already in proportion to the examples.
@@ -42,12 +40,12 @@ _TOO_LATE = (
 class Watch:
     """Knows a model's batch norms, the size of its latest micro-batch, and when `fit` ends."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self._updates: weakref.WeakSet[WeightUpdate] = weakref.WeakSet()
+        self._reviews: weakref.WeakSet[review.FitReview] = weakref.WeakSet()
         self._records_moments = False
         self._pools = False
-        #: Those of the optimizer that it was last given.
+        #: The momentum and batch of the optimizer that it was last given.
         self._momentum: float | None = None
         self._batch = BatchConfig(gradient_accumulation_count=1)
         self.is_fitting = False
@@ -55,10 +53,10 @@ class Watch:
         self.uses_compiled_loss = True
         self._followed_losses: weakref.WeakSet[keras.losses.Loss] = weakref.WeakSet()
         #: The optimizers that `prepare` was given, and has made others from.
-        self.superseded: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.superseded: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
         self._seen: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
         # The graphs whose current step has made a training call. Eager mode counts as one.
-        self._training_in: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._training_in: weakref.WeakSet[object] = weakref.WeakSet()
         # What the latest loss is a mean over. It is negative until that is known.
         self._divisor = backend.hidden_variable(model, "loss_divisor", (), "float32", -1)
         self._largest_step = backend.hidden_variable(model, "largest_step", (), "float32", 0)
@@ -74,15 +72,15 @@ class Watch:
                 override(model, "compute_loss", _compute_loss)
 
     @classmethod
-    def of(cls, model: Any) -> Watch:
+    def of(cls, model: keras.Model) -> Watch:
         return vars(model).get(_ATTRIBUTE) or cls(model)
 
-    def serve(self, update: WeightUpdate) -> None:
-        """Takes on a `WeightUpdate`. Once one has had several micro-batches, the model pools."""
-        self._updates.add(update)
-        self._pools |= update.batch.num_micro_batches_per_weight_update > 1
-        self._momentum, self._batch = update.options.bn_momentum, update.batch
-        if update.options.prepared_model is not None:
+    def serve(self, fit_review: review.FitReview) -> None:
+        """Takes on an optimizer. Once one has several micro-batches an update, the model pools."""
+        self._reviews.add(fit_review)
+        self._momentum, self._batch = fit_review.options.bn_momentum, fit_review.batch
+        self._pools |= self._batch.num_micro_batches_per_weight_update > 1
+        if fit_review.options.prepared_model is not None:
             self._records_moments = True
             for layer in all_layers(self.model):
                 forget_traces(layer)
@@ -96,7 +94,7 @@ class Watch:
 
     @backend.untraced
     def find_batch_norms(self, warn_of_new: bool = False) -> list[Recorder]:
-        """The recorders of its built batch norms. In a prepared model, new ones get one."""
+        """Returns the recorders of the built batch norms. In a prepared model, new ones get one."""
         layers = all_layers(self.model)
         for layer in layers if self._records_moments else ():
             if layer not in self._seen:
@@ -111,7 +109,7 @@ class Watch:
         return [recorder for recorder in recorders if recorder.layer.built]
 
     def weight(self, batch: BatchConfig) -> Array:
-        """How much this replica's latest gradients count. A whole micro-batch counts 1."""
+        """Returns how much this replica's latest gradients count: 1 for a whole micro-batch."""
         self._training_in.discard(backend.current_trace())
         is_alone = batch.num_micro_batches_per_weight_update == 1
         if is_alone or has_summed_loss(self.model, batch) or not backend.is_in_reach(self._divisor):
@@ -121,7 +119,7 @@ class Watch:
         return backend.static(ops.where(divisor < 0, 1.0, divisor / whole))
 
     def with_penalties_shared(self, loss: Array) -> Array:
-        """The same value. If micro-batches add up, they share the penalties' gradient."""
+        """Returns the loss, with the penalties' gradient split over micro-batches that add up."""
         batch, model = self._batch, self.model
         if batch.gradient_accumulation_count == 1 or "sum" not in _reductions(model):
             return loss
@@ -149,10 +147,10 @@ class Watch:
         recorder.momentum = self._momentum
         recorder.replicas = backend.replicas_per_call(self._batch)
 
-    def _look_again_once_built(self, layer: Any) -> None:
-        """A layer's `build` may make batch norms, which its first call would run."""
+    def _look_again_once_built(self, layer: keras.layers.Layer) -> None:
+        """Looks for batch norms again at the layer's first call, as its `build` may make some."""
 
-        def first_call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
+        def first_call(_: object, call: Method, args: Args, kwargs: Kwargs) -> object:
             self.find_batch_norms()
             if layer.built:
                 undo()
@@ -161,7 +159,7 @@ class Watch:
         undo = override(layer, "call", first_call)
 
     @backend.untraced
-    def _note_call(self, args: Any, kwargs: Any) -> None:
+    def _note_call(self, args: Args, kwargs: Kwargs) -> None:
         self.find_batch_norms()
         training, graph = kwargs.get("training"), backend.current_trace()
         # After a training call, another in the same step is for a log or a target.
@@ -175,9 +173,9 @@ class Watch:
                 self._training_in.add(graph)
 
     def _follow_compiled_losses(self) -> None:
-        """A loop may train by a mean of its own, in a model that is compiled only to evaluate."""
+        """Notes whether this step calls a compiled sum, as a loop may train by another loss."""
 
-        def note_use(_: object, call: Callable[..., Array], args: Any, kwargs: Any) -> Array:
+        def note_use(_: object, call: Method, args: Args, kwargs: Kwargs) -> object:
             self.uses_compiled_loss = True
             return call(*args, **kwargs)
 
@@ -188,8 +186,8 @@ class Watch:
                 override(loss, "call", note_use)
 
     @backend.untraced
-    def _note_examples(self, data: Any, largest: Variable | None) -> None:
-        """By the first axis of the first input, as Keras counts them."""
+    def _note_examples(self, data: object, largest: Variable | None) -> None:
+        """Counts the examples along the first axis of the first input, as Keras does."""
         examples = next((x for x in map(backend.length, tree.flatten(data)) if x is not None), None)
         if examples is not None:
             examples = backend.scalar(examples)
@@ -200,25 +198,25 @@ class Watch:
     @backend.untraced
     def _note_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
+        x: object = None,
+        y: object = None,
+        y_pred: object = None,
+        sample_weight: object = None,
+        training: object = True,
     ) -> None:
-        """With the arguments of `compute_loss`."""
+        """Notes what the compiled loss divides by, given the arguments of `compute_loss`."""
         if self._may_count(None):
             divisor = keras_api.loss_divisor(self.model.loss, y, y_pred, sample_weight)
             if divisor is not None:
                 backend.assign(self._divisor, divisor)
 
-    def _may_count(self, training: Any) -> bool:
-        """Inference has to write no variable, or it could not be exported."""
+    def _may_count(self, training: object) -> bool:
+        """Whether this call trains. Inference must write no variable, or it cannot be exported."""
         is_training = training is True or backend.is_differentiating()
         return self._pools and is_training and not keras_api.calls_leave_no_trace()
 
     def _take_batch_sizes(self) -> list[int]:
-        """The most examples that a replica has had in a step, and in a call of the model."""
+        """Returns and resets a replica's largest batch in a step, and in a call of the model."""
         sizes = []
         for variable in (self._largest_step, self._largest_call):
             most = int(max(x.numpy() for x in copies_of(variable)))
@@ -247,19 +245,21 @@ def _reductions(model: keras.Model | None) -> list[str | None]:
     return [getattr(loss, "reduction", "mean") for loss in losses if loss is not None]
 
 
-def _call(model: Any, call: Any, args: Any, kwargs: Any) -> Any:
+def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> object:
     Watch.of(model)._note_call(args, kwargs)
     return call(*args, **kwargs)
 
 
-def _train_step(model: Any, train_step: Any, args: Any, kwargs: Any) -> Any:
+def _train_step(model: keras.Model, train_step: Method, args: Args, kwargs: Kwargs) -> object:
     watch = Watch.of(model)
     watch.take_charge()
     watch._note_examples((args, kwargs), watch._largest_step)
     return train_step(*args, **kwargs)
 
 
-def _stateless_step(model: Any, train_step: Any, args: Any, kwargs: Any) -> Any:
+def _stateless_step(
+    model: keras.Model, train_step: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> object:
     watch = Watch.of(model)
     watch.take_charge()
     state, data = inspect.signature(train_step).bind(*args, **kwargs).args
@@ -268,24 +268,25 @@ def _stateless_step(model: Any, train_step: Any, args: Any, kwargs: Any) -> Any:
         (model.non_trainable_variables, state[1]),
     )
     state = (state[0], non_trainable, state[2], state[3])
-    if getattr(model.optimizer, "weight_update", None) in watch._updates:
+    update = getattr(model.optimizer, "weight_update", None)
+    if update and update.review in watch._reviews:
         return stateless.step_with_update(model, train_step, state, data)
     return stateless.step_with_plain_optimizer(
         model, watch.find_batch_norms(), train_step, state, data
     )
 
 
-def _compute_loss(model: Any, compute_loss: Any, args: Any, kwargs: Any) -> Any:
+def _compute_loss(model: keras.Model, compute_loss: Method, args: Args, kwargs: Kwargs) -> object:
     watch = Watch.of(model)
     watch._note_loss(*args, **kwargs)
     return watch.with_penalties_shared(compute_loss(*args, **kwargs))
 
 
-def _fit(model: Any, fit: Any, args: Any, kwargs: Any) -> Any:
+def _fit(model: keras.Model, fit: Method, args: Args, kwargs: Kwargs) -> object:
     check_originals(model)
     watch = Watch.of(model)
     review.review_optimizer(getattr(model, "optimizer", None), watch.superseded)
-    reviews = [update.review for update in watch._updates]
+    reviews = list(watch._reviews)
     norms = [layer for layer in all_layers(model) if recorder_of(layer) and layer.trainable]
     for each in reviews:
         each.start(norms)

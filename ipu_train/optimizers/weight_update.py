@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import Array, Variable, backend, is_ipu_strategy, ops, optimizer_api, tree
+from ipu_train.compat import (
+    Array,
+    GradientPairs,
+    Variable,
+    backend,
+    is_ipu_strategy,
+    ops,
+    optimizer_api,
+    tree,
+)
 from ipu_train.compat.poplar import sdk_accumulation
 from ipu_train.normalization import carriers, pooling, recording
 from ipu_train.normalization.carriers import carrier_of
@@ -17,37 +26,21 @@ from ipu_train.normalization.pooling import MomentSource
 from ipu_train.normalization.recording import Recorder, recorder_behind, recorder_of, taking_care_of
 from ipu_train.optimizers import distributed, loss_scale, update
 from ipu_train.optimizers.accumulation import Accumulator
-from ipu_train.optimizers.review import FitReview
+from ipu_train.optimizers.options import UpdateOptions
+from ipu_train.optimizers.review import FitReview, UpdateCounts
+from ipu_train.optimizers.snapshot import Snapshot
 from ipu_train.optimizers.update import LossScale, MicroBatch, UpdateSettings, UpdateState
 from ipu_train.optimizers.watch import Watch, has_summed_loss
 
-if TYPE_CHECKING:
-    from ipu_train.optimizers.snapshot import Snapshot
-    from ipu_train.optimizers.wrapped import WrappedOptimizer
-
-
-@dataclass(frozen=True)
-class UpdateOptions:
-    """What the `add_*` functions have asked for."""
-
-    loss_scale: loss_scale.LossScaleSetting = None
-    batch: BatchConfig | None = None
-    accumulates: bool = False
-    moves_statistics: bool = False
-    bn_momentum: float | None = None
-    #: The name of the model whose batch norms `prepare` has made record their moments.
-    prepared_model: str | None = None
-    needs_model: bool = False
-
 
 class WeightUpdate:
-    """The state that a wrapped optimizer adds to its base, and the way through `update`."""
+    """Holds the state that a wrapped optimizer adds to its base, and steps it by `update`."""
 
-    def __init__(self, optimizer: WrappedOptimizer, options: UpdateOptions) -> None:
+    def __init__(self, optimizer: optimizer_api.WrapperHooks, options: UpdateOptions) -> None:
         self.optimizer, self.options = optimizer, options
         self.batch = options.batch or BatchConfig(gradient_accumulation_count=1)
         self.steps = self.batch.gradient_accumulation_count if options.accumulates else 1
-        #: Those that it was built for, and those that it has added, in the order of saved files.
+        #: The variables that it was built for, and its own, in the order of saved files.
         self.variables: list[Variable] = []
         self.state: list[Variable] = []
         self.loss_scale: LossScale | None = None
@@ -55,17 +48,17 @@ class WeightUpdate:
         self.scaled_losses = loss_scale.ScaledLossTracker(options.loss_scale)
         #: The optimizer that this one was made from, until `build` restores its slots.
         self.inherited: Snapshot | None = None
-        self.review = FitReview(self)
+        self.review = FitReview(options, self.batch, self.steps, self.counts)
         self.watch: Watch | None = None
         model = optimizer.trained_model()
         if model is not None and not is_ipu_strategy():
             carriers.open_ledgers(model)
             if options.accumulates:
                 self.watch = Watch.of(model)
-                self.watch.serve(self)
+                self.watch.serve(self.review)
 
     def trained(self, variables: Sequence[Variable]) -> list[Variable]:
-        """The variables that the base optimizer gets to see."""
+        """Returns the variables that the base optimizer steps: all but the moving statistics."""
         found = [carrier_of(variable) for variable in variables]
         for carrier in found:
             if carrier and not self.options.moves_statistics:
@@ -102,7 +95,7 @@ class WeightUpdate:
         return loss_scale.scaled(loss, setting, self.create_scalars().scale)
 
     @backend.untraced
-    def apply(self, pairs: Sequence[tuple[Array, Variable]], reduce: bool = True) -> object:
+    def apply(self, pairs: GradientPairs, reduce: bool = True) -> object:
         """Takes one replica's gradients of one micro-batch, or of their mean."""
         self._check_devices()
         self._check_model()
@@ -140,6 +133,22 @@ class WeightUpdate:
         with backend.scope_of(self.accumulator.micro_batches):
             self._run(settings, weights, weights, None)
 
+    def counts(self) -> UpdateCounts:
+        """Reads how many updates were applied and skipped, and how many micro-batches wait."""
+        scale = self.loss_scale
+        return UpdateCounts(
+            applied=int(self.optimizer.iterations.numpy()),
+            skipped=int(scale.skipped_updates.numpy()) if scale else 0,
+            consecutive_skips=int(scale.consecutive_skips.numpy()) if scale else 0,
+            waiting=int(self.accumulator.micro_batches.numpy()) if self.accumulator else 0,
+        )
+
+    def on_fit_end(self) -> None:
+        """Reviews a `fit` that has just ended, unless a `Watch` is going to."""
+        self.scaled_losses.note_end_of_fit()
+        if not (self.watch and self.watch.is_fitting):
+            self.review.finish(batch_sizes=())
+
     def for_sdk_accumulation(self, gradients: list[Array]) -> list[Array]:
         self._check_devices()
         model = self.optimizer.trained_model()
@@ -152,7 +161,7 @@ class WeightUpdate:
         return recording.from_file(np.asarray(value)) if self._is_pool(variable) else value
 
     def completed(self, values: Sequence[np.ndarray], expected: int) -> list[np.ndarray]:
-        """A saved optimizer's values. Release 0.1 had no last one, and counted as if it were 0."""
+        """Appends a zero to saved values that lack the excess weight, as release 0.1's do."""
         lacks_last = self.accumulator is not None and len(values) == expected - 1
         return [*values, np.zeros(())] if lacks_last else list(values)
 
@@ -163,7 +172,7 @@ class WeightUpdate:
         reached: Sequence[Variable],
         micro_batch: MicroBatch | None,
     ) -> None:
-        """The one place where an update has effects. Without a micro-batch, it flushes."""
+        """Runs the update and writes every result. Without a micro-batch, it flushes."""
         accumulator, sources = self.accumulator, settings.sources
         sums = accumulator.variables_for(reached, sources) if accumulator else None
         statistics = [pooling.variables_of(source.layer) for source in sources]
@@ -205,8 +214,8 @@ class WeightUpdate:
             loss_is_summed=has_summed_loss(model, self.batch),
         )
 
-    def _sources(self, pairs: Sequence[tuple[Array, Variable]]) -> list[MomentSource]:
-        """Those of the batch norms that this micro-batch may have trained."""
+    def _sources(self, pairs: GradientPairs) -> list[MomentSource]:
+        """Returns a source for each batch norm that this micro-batch may have trained."""
         if not self.options.moves_statistics:
             return []
         recorders = [x for x in self._recorders([v for _, v in pairs]) if x.layer.trainable]
@@ -218,7 +227,7 @@ class WeightUpdate:
         return sources
 
     def _recorders(self, variables: Sequence[Variable]) -> list[Recorder]:
-        """Those of the optimizer's model, and of any other layer whose weights it is given."""
+        """Returns the recorders of the model, and of any other layer with one of these weights."""
         found: list[Recorder | None] = []
         if self.watch:
             found += self.watch.find_batch_norms(warn_of_new=True)
@@ -233,7 +242,7 @@ class WeightUpdate:
     def _over_replicas(
         self, settings: UpdateSettings, own: MicroBatch, reduce: bool
     ) -> tuple[MicroBatch, Array]:
-        """The sum of all replicas' micro-batches, and its `UpdateSettings.correction`."""
+        """Returns the sum of all replicas' micro-batches, and its `UpdateSettings.correction`."""
         correction = 1.0
         if reduce and backend.has_strategy():
             own, correction = distributed.over_replicas(own, settings.overwritten)

@@ -18,11 +18,12 @@ from ipu_train.compat import (
 )
 from ipu_train.compat.common import TWO_LOSS_SCALES, inert_loss_scale_optimizer
 from ipu_train.optimizers import stateless
-from ipu_train.optimizers.classes import check_optimizer_class, optimizer_class_named
+from ipu_train.optimizers.classes import CustomObjects, check_optimizer_class, optimizer_class_named
 from ipu_train.optimizers.l2 import L2Regularized, add_l2_regularization
 from ipu_train.optimizers.loss_scale import DYNAMIC, initial_scale
+from ipu_train.optimizers.options import UpdateOptions
 from ipu_train.optimizers.snapshot import CONFIG_KEY, Snapshot
-from ipu_train.optimizers.weight_update import UpdateOptions, WeightUpdate
+from ipu_train.optimizers.weight_update import WeightUpdate
 
 # Saved files name every wrapped class by this.
 _SAVED_CLASS_NAME = "IpuTrainOptimizer"
@@ -36,7 +37,7 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
     _options: UpdateOptions
     _model_is_float16: bool
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         if kwargs.get("loss_scale_factor"):
             raise ValueError(TWO_LOSS_SCALES.format(other="loss_scale_factor"))
         if kwargs.get("gradient_accumulation_steps"):
@@ -59,17 +60,17 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
 
     @staticmethod
     def trained_model() -> keras.Model | None:
-        """The model that the class was made for, if there was one."""
+        """Returns the model that the class was made for, if there was one."""
         return None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         # For code that unwraps any LossScaleOptimizer. Keras's loader would follow a property.
         if name == "inner_optimizer":
             return self
         return getattr(super(), "__getattr__", self.__getattribute__)(name)
 
     def scale_loss(self, loss: Array) -> Array:
-        """The loss to take gradients of."""
+        """Returns the loss to take gradients of."""
         return self.weight_update.scale_loss(loss)
 
     def flush(self) -> None:
@@ -117,13 +118,11 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
     def skipped_updates(self) -> Array:
         """How many updates were skipped for gradients or moments that were not finite."""
         state = self.weight_update.loss_scale
-        return (
-            ops.copy(backend.read(state.skipped_updates))
-            if state
-            else ops.zeros((), backend.widest_integer)
-        )
+        if state is None:
+            return ops.zeros((), backend.widest_integer)
+        return ops.copy(backend.read(state.skipped_updates))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         options = dataclasses.asdict(self.weight_update.options)
         if options["batch"]:
             del options["batch"]["global_batch_size"]
@@ -133,7 +132,9 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
         return {**super().get_config(), CONFIG_KEY: options}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: CustomObjects = None
+    ) -> WrappedOptimizer:
         config = dict(config)
         if CONFIG_KEY not in config:
             with keras.utils.custom_object_scope(custom_objects or {}):
@@ -146,36 +147,41 @@ class WrappedOptimizer(optimizer_api.WrapperHooks):
         batch = options.pop("batch")
         if batch:
             options["batch"] = BatchConfig(**batch)
-        wrapped = wrapped_class(base, **options)
         model = cls.trained_model() or _loaded_model(options.get("prepared_model"))
-        if model is not None:
-            wrapped.trained_model = staticmethod(weakref.ref(model))
-        return wrapped.from_config(config, custom_objects)
+        return wrapped_class(base, model, **options).from_config(config, custom_objects)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        base: Any = self._base
-        regularized = issubclass(base, L2Regularized)
-        recipe = (base._unregularized, base.l2_regularization) if regularized else (base, None)
+    def __reduce__(self) -> tuple[object, ...]:
+        base = self._base
+        recipe: tuple[type, float | None] = (base, None)
+        if issubclass(base, L2Regularized):
+            recipe = (base._unregularized, base.l2_regularization)
         return _unpickled, (*recipe, self.weight_update.options, Snapshot.of(self))
 
 
 keras.utils.get_custom_objects()[_SAVED_CLASS_NAME] = WrappedOptimizer
 
 
-def _unpickled(base: type, l2: float | None, options: UpdateOptions, snapshot: Snapshot) -> Any:
+def _unpickled(
+    base: type, l2: float | None, options: UpdateOptions, snapshot: Snapshot
+) -> WrappedOptimizer:
     base = base if l2 is None else add_l2_regularization(base, l2)
     return snapshot.restore(wrapped_class(base, **vars(options)))
 
 
 def _loaded_model(name: str | None) -> keras.Model | None:
-    """The model that Keras is loading, or the part of it that was prepared."""
+    """Returns the model that Keras is loading, or the part of it that was prepared."""
     model = model_being_loaded()
     parts = [] if model is None else all_layers(model)
     return next((part for part in parts if part.name == name), model)
 
 
-def wrapped_class(optimizer_class: Any, model_is_float16: bool = False, **changes: Any) -> Any:
-    """A subclass with these `UpdateOptions` changed."""
+def wrapped_class(
+    optimizer_class: type,
+    model: keras.Model | None = None,
+    model_is_float16: bool = False,
+    **changes: Any,
+) -> type[WrappedOptimizer]:
+    """Returns a subclass with these `UpdateOptions` changed, for `model` if one is given."""
     check_optimizer_class(optimizer_class)
     if issubclass(optimizer_class, WrappedOptimizer):
         bases: tuple[type, ...] = (optimizer_class,)
@@ -201,4 +207,6 @@ def wrapped_class(optimizer_class: Any, model_is_float16: bool = False, **change
         "_options": dataclasses.replace(options, **changes),
         "_model_is_float16": model_is_float16,
     }
+    if model is not None:
+        attributes["trained_model"] = staticmethod(weakref.ref(model))
     return type(_SAVED_CLASS_NAME, bases, attributes)

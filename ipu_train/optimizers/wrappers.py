@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
-from typing import Any
 
 from ipu_train import arguments
 from ipu_train.batch_config import BatchConfig
@@ -14,15 +12,15 @@ from ipu_train.normalization.batch_norm import is_stock_batch_norm
 from ipu_train.normalization.in_place import is_batch_norm
 from ipu_train.normalization.recording import recorder_of
 from ipu_train.optimizers.loss_scale import checked_loss_scale
+from ipu_train.optimizers.options import UpdateOptions
 from ipu_train.optimizers.originals import check_originals
 from ipu_train.optimizers.snapshot import Snapshot
 from ipu_train.optimizers.watch import Watch
-from ipu_train.optimizers.weight_update import UpdateOptions
 from ipu_train.optimizers.wrapped import WrappedOptimizer, wrapped_class
 
 
 def add_loss_scaling_to_optimizer(optimizer_class: type, loss_scaling: float | str) -> type:
-    """A subclass of an optimizer that scales the loss, so that float16 gradients do not underflow.
+    """Returns a subclass that scales the loss, so that float16 gradients do not underflow.
 
     Gradients are unscaled in float32 before clipping. An update in which any is not finite is
     skipped whole. A custom step must take its gradients of `optimizer.scale_loss(loss)`.
@@ -46,7 +44,7 @@ def add_bn_moving_vars_updates_to_optimizer(
     batch_config: BatchConfig,
     bn_momentum: float | None = None,
 ) -> type:
-    """A subclass that moves the statistics of `BatchNormIPU` layers once per weight update.
+    """Returns a subclass that moves the statistics of `BatchNormIPU` layers once per update.
 
     They move towards the mean and variance of the whole global batch.
 
@@ -78,7 +76,7 @@ def add_bn_moving_vars_updates_to_optimizer(
 def add_gradient_accumulation_to_optimizer(
     optimizer_class: type, batch_config: BatchConfig
 ) -> type:
-    """A subclass that applies the mean of every `gradient_accumulation_count` micro-batches.
+    """Returns a subclass that applies the mean of each `gradient_accumulation_count` gradients.
 
     Schedules, weight decay, bias correction and weight averaging tick once per applied update.
     Under an IPU strategy the SDK accumulates instead, and a count above 1 is refused.
@@ -102,7 +100,7 @@ def wrap_optimizer(
     loss_scaling: float | str | None = None,
     bn_momentum: float | None = None,
 ) -> keras.optimizers.Optimizer:
-    """A new optimizer that accumulates gradients, scales the loss and pools batch-norm statistics.
+    """Returns a new optimizer that accumulates gradients, scales the loss and pools moments.
 
     In the scope of an IPU strategy, the model is set up to accumulate in the SDK instead.
 
@@ -177,13 +175,13 @@ def prepare(
     kind = type(optimizer)
     if issubclass(kind, WrappedOptimizer):
         kind = wrapped_class(kind, batch=None)
-    scaling: Any = {} if loss_scaling is None else {"loss_scale": checked_loss_scale(loss_scaling)}
+    if loss_scaling is not None:
+        kind = wrapped_class(kind, loss_scale=checked_loss_scale(loss_scaling))
     kind = wrapped_class(
         _for_model(kind, model, batch_config, bn_momentum),
         accumulates=True,
         prepared_model=model.name,
         needs_model=any(map(is_batch_norm, all_layers(model))),
-        **scaling,
     )
     prepared = Snapshot.of(optimizer).restore(kind)
     Watch.of(model).superseded.add(optimizer)
@@ -192,23 +190,22 @@ def prepare(
 
 def _for_model(
     optimizer_class: type, model: keras.Model, batch_config: BatchConfig, bn_momentum: float | None
-) -> Any:
+) -> type[WrappedOptimizer]:
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras model, not {model!r}.")
     if bn_momentum is not None:
         bn_momentum = arguments.number("bn_momentum", bn_momentum, most=1)
-    wrapped = wrapped_class(
+    return wrapped_class(
         optimizer_class,
+        model,
         any(layer.compute_dtype == "float16" for layer in all_layers(model)),
         batch=_checked_batch(batch_config),
         moves_statistics=True,
         bn_momentum=bn_momentum,
     )
-    wrapped.trained_model = staticmethod(weakref.ref(model))
-    return wrapped
 
 
-def _optimizer_from(given: Any) -> keras.optimizers.Optimizer:
+def _optimizer_from(given: object) -> keras.optimizers.Optimizer:
     if isinstance(given, type):
         raise TypeError(f"Pass an optimizer, such as {given.__name__}(), not its class.")
     if hasattr(given, "param_groups"):
@@ -216,7 +213,7 @@ def _optimizer_from(given: Any) -> keras.optimizers.Optimizer:
     return keras.optimizers.get(given)
 
 
-def _checked_batch(given: Any) -> BatchConfig:
+def _checked_batch(given: object) -> BatchConfig:
     if not isinstance(given, BatchConfig):
         raise TypeError(f"batch_config must be a BatchConfig, not {given!r}.")
     return given

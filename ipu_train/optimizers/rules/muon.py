@@ -16,8 +16,9 @@ _LEAST_NORM = 1e-12
 
 @dataclass(frozen=True)
 class Muon(UpdateRule):
-    """`v = momentum * v + g`, and the direction is `v`, or with Nesterov `g + momentum * v`.
+    """Steps each hidden kernel along its orthogonalized momentum.
 
+    With `v = momentum * v + g`, the direction is `v`, or with Nesterov `g + momentum * v`.
     A hidden kernel is a matrix with a column for each output, and steps along its direction after
     `steps` Newton-Schulz iterations. With `renormalize`, it is first scaled to a norm of the root
     of its outputs. Any other weight steps along its direction itself, with `sgd_momentum`, at

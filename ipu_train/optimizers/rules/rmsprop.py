@@ -13,7 +13,7 @@ from ipu_train.optimizers.rules.base import DECAY, Change, Parameter, UpdateRule
 
 @dataclass(frozen=True)
 class RMSprop(UpdateRule):
-    """`v = momentum * v - learning_rate * g / sqrt(mean_square + epsilon)`, then `w += v`."""
+    """Steps by `v = momentum * v - learning_rate * g / sqrt(mean_square + epsilon)`."""
 
     rho: float = 0.9
     momentum: float = 0.0

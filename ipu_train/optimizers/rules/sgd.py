@@ -12,7 +12,7 @@ from ipu_train.optimizers.rules.base import DECAY, Change, Parameter, UpdateRule
 
 @dataclass(frozen=True)
 class SGD(UpdateRule):
-    """`v = momentum * v - learning_rate * g`, then `w += v`. Nesterov's looks a step ahead."""
+    """Steps by the velocity `v = momentum * v - learning_rate * g`, or Nesterov's look ahead."""
 
     momentum: float = 0.0
     nesterov: bool = False
