@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train import BatchConfig, BatchNormIPU, load_model, prepare, wrap_optimizer
+from ipu_train import (
+    BatchConfig,
+    BatchNormIPU,
+    LARSIpuOptimizer,
+    load_model,
+    prepare,
+    wrap_optimizer,
+)
 from ipu_train.compat import keras, keras_api
 from tests.commands import run_python
 from tests.forks import run_fork
@@ -134,6 +141,16 @@ def test_a_pickled_prepared_model_goes_on_exactly():
     for model in models:
         fit(model, *examples(4, 1))
     assert_all_close(models[1].get_weights(), models[0].get_weights(), 0)
+
+
+def test_a_pickled_lars_keeps_its_exclusions_and_its_state():
+    model = small_network()
+    lars = LARSIpuOptimizer(0.1, exclude_from_layer_adaptation=["bias"])
+    optimizer = prepare(model, lars, BatchConfig(4, 1, 1))
+    take_step(model, optimizer, *examples(4))
+    copy = pickle.loads(pickle.dumps(optimizer))
+    assert copy.get_config()["exclude_from_layer_adaptation"] == ["bias"]
+    assert copy.iterations.numpy() == 1
 
 
 def test_an_optimizers_state_without_the_weight_of_its_micro_batches_loads():
