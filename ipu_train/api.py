@@ -6,7 +6,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Union
+from typing import TYPE_CHECKING, Any, Callable, Sequence, Union
 
 from ipu_train.config.recipes import Given, Overrides, from_python, read_recipe
 from ipu_train.config.resolve import resolve
@@ -24,18 +24,21 @@ from ipu_train.training.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
+    from numpy.typing import ArrayLike
 
     from ipu_train.compat import keras
     from ipu_train.results.prediction import Predictor
     from ipu_train.results.trained_model import TrainedModel
 
 PathLike = Union[str, "os.PathLike[str]"]
-ModelName = Union[str, Callable[..., Any], Given]
+ModelName = Union[str, Callable[..., "keras.Model"], Given]
+#: A file, a folder or an array of pixels, or several of those.
+Images = Union[PathLike, "ArrayLike", Sequence[Union[PathLike, "ArrayLike"]]]
 SPLITS = ("validation", "test")
 
 
 def train(
-    config: PathLike | None = None, *, config_path: PathLike | None = None, **options: Any
+    config: PathLike | None = None, *, config_path: PathLike | None = None, **options: object
 ) -> Run:
     """Trains a classifier, or resumes the same run if it was stopped, as the command does.
 
@@ -113,7 +116,7 @@ class Run:
         self._model_name = model_name
         # A worker that writes no files, and a run that only compiles, have none stored.
         self._summary = summary
-        self._predictor: tuple[Any, Predictor] | None = None
+        self._predictor: tuple[object, Predictor] | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -133,7 +136,7 @@ class Run:
         """The lines of `metrics.jsonl`: a dictionary for each log event."""
         return read_events(self._directory.metrics)
 
-    def predict(self, images: Any, checkpoint: PathLike | None = None) -> np.ndarray:
+    def predict(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
         """Classifies images of any size.
 
         Args:
@@ -150,7 +153,7 @@ class Run:
         """
         return classify(self, images, False, checkpoint)[1]
 
-    def embed(self, images: Any, checkpoint: PathLike | None = None) -> np.ndarray:
+    def embed(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
         """The features that the head classifies images by, as for a search or a clustering.
 
         Args:
@@ -166,7 +169,7 @@ class Run:
         return classify(self, images, False, checkpoint, embeds=True)[1]
 
     def evaluate(
-        self, split: str = "validation", checkpoint: PathLike | None = None, **options: Any
+        self, split: str = "validation", checkpoint: PathLike | None = None, **options: object
     ) -> dict[str, Any]:
         """Scores the model, and returns what `ipu-train evaluate` prints.
 
@@ -194,7 +197,7 @@ class Run:
         output: PathLike,
         checkpoint: PathLike | None = None,
         quantize: str | None = None,
-        **options: Any,
+        **options: object,
     ) -> Path:
         """Writes a model from `images` in 0-255 to `probabilities`, checked against this one.
 
@@ -254,12 +257,12 @@ class Run:
 
 def classify(
     run: Run,
-    pictures: Any,
+    pictures: Images,
     skip_unreadable: bool,
     checkpoint: PathLike | None,
     embeds: bool = False,
 ) -> tuple[list[Any], np.ndarray]:
-    """As `Run.predict` or `Run.embed`, with the pictures that the rows stand for."""
+    """Does `Run.predict` or `Run.embed`, and also returns the pictures that the rows stand for."""
     directory = run._directory
     # The run may have gone on since the model was built.
     times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]

@@ -93,6 +93,11 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, "utf-8", "replace")

@@ -63,12 +63,12 @@ def calibrate_despite_mislabelling(
     A few wrong labels would make every probability timid. Expectation-maximization finds their
     share, and counts each image by the chance that its label is right.
     """
-    is_right, wrong_share = np.ones(len(labels)), _MOST_MISLABELLED / 3
+    trust, wrong_share = np.ones(len(labels)), _MOST_MISLABELLED / 3
     for _ in range(_ROUNDS):
-        calibration = calibrate(logits, labels, weights * is_right, offsets)
+        calibration = calibrate(logits, labels, weights * trust, offsets)
         mixed = np.tensordot(calibration.factors, logits, 1) + offsets
         own = np.exp(scipy.special.log_softmax(mixed, axis=1)[np.arange(len(labels)), labels])
         right, wrong = (1 - wrong_share) * own, wrong_share * (1 - own) / (mixed.shape[1] - 1)
-        is_right = right / (right + wrong + 1e-30)
-        wrong_share = min(1 - is_right.mean(), _MOST_MISLABELLED)
+        trust = right / (right + wrong + 1e-30)
+        wrong_share = min(1 - trust.mean(), _MOST_MISLABELLED)
     return calibration

@@ -52,7 +52,7 @@ class HeadRecipe:
 
 
 class CrossValidation(NamedTuple):
-    """Each image's `logits` come from a head that was fitted without its fold.
+    """The best recipe, and each image's `logits` from a head that was fitted without its fold.
 
     An image `is_scored` unless its fold holds all of its class.
     """
@@ -70,7 +70,10 @@ def cross_validate(
     classes: int,
     is_balanced: bool,
 ) -> CrossValidation:
-    """`widths` are those of the features' parts, and `folds` has a number for each image."""
+    """Chooses a head's recipe by its loss on held-out folds.
+
+    `widths` are those of the features' parts, and `folds` has a number for each image.
+    """
     ends = np.cumsum(widths)
     parts = [slice(end - width, end) for end, width in zip(ends, widths)]
     # How many images of each class there are outside each image's fold.
@@ -140,7 +143,7 @@ def _scaled_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _held_out_logits(
     features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int
 ) -> np.ndarray:
-    """`[shrinkages, images, classes]`."""
+    """Returns each image's logits from the other folds, as `[shrinkages, images, classes]`."""
     logits = np.zeros((len(_SHRINKAGES), len(labels), classes), np.float32)
     for is_held in (folds == fold for fold in np.unique(folds)):
         heads = discriminants(features[~is_held], labels[~is_held], classes, _SHRINKAGES)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Iterator
 
@@ -62,23 +60,13 @@ class Extractor:
         return rows[:, 1:], rows[:, 0].astype(int)
 
     def _batches(self, split: Split, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """Each row is an image's label and then its features."""
-        dataset, cores = plain_batches(split, self._preprocessing, indices, _BATCH), usable_cores()
-        extract = self._inference.traced(dataset.element_spec[0])
-
-        def rows(images: tf.Tensor, labels: tf.Tensor) -> np.ndarray:
-            return np.c_[np.float32(labels), np.reshape(extract(images), (_BATCH, -1))]
-
-        running: collections.deque[Future[np.ndarray]] = collections.deque()
-        with ThreadPoolExecutor(cores) as pool:
-            for batch in dataset:
-                running.append(pool.submit(rows, *batch))
-                if len(running) > cores:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+        """Yields batches of rows, each an image's label and then its features."""
+        batches = plain_batches(split, self._preprocessing, indices, _BATCH)
+        for features, labels in self._inference.over(batches, usable_cores()):
+            yield np.c_[np.float32(labels), features.reshape(_BATCH, -1)]
 
     def _signature(self, split: Split, indices: np.ndarray) -> bytes:
-        """Differs for other weights, images, labels or preprocessing."""
+        """Returns a digest of the weights, the images, their labels and the preprocessing."""
         weights = (x.numpy().tobytes() for x in named_variables(self._backbone.model).values())
         contents = split.contents and split.contents.take(indices)
         images = (contents.digests, contents.labels) if contents else (indices,)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ipu_train.data.inventory import holdout
 from ipu_train.data.splits import Split
+from ipu_train.errors import listed
 from ipu_train.frozen.calibration import calibrate
 from ipu_train.frozen.discriminant import Head, class_weights, cross_validate
 from ipu_train.frozen.features import Extractor
@@ -66,7 +67,7 @@ class FrozenFit:
 
 
 class HeadFitter:
-    """Works on the host, with the network's weights as they are given."""
+    """Fits and scores a network's head on the host, with the other weights as they are given."""
 
     def __init__(
         self, architecture: Architecture, weights: Weights, is_balanced: bool, cpu_kernels: str
@@ -80,7 +81,7 @@ class HeadFitter:
             self._extract = Extractor(backbone, architecture.preprocessing, cpu_kernels)
 
     def fit(self, split: Split, most_images: int, cache: Path | None = None) -> FrozenFit | None:
-        """None for a head that is not linear in the features, or is too large."""
+        """Fits the head to up to `most_images`. Returns None if it is not linear, or too large."""
         fewest = min(_FEWEST_PER_CLASS * self._classes, split.size)
         if not self._head or fewest * sum(self._widths) > _MOST_VALUES:
             log.info("fit-head is not applied: it needs a plain linear head of moderate size.")
@@ -114,7 +115,7 @@ class HeadFitter:
         )
 
     def score(self, split: Split, images: np.ndarray) -> Score:
-        """Of the head that the weights have."""
+        """Scores the head that the weights have on these images."""
         features, labels = self._extract(split, images)
         kernel, *bias = self._head.values()
         return self._score(features @ kernel.reshape(-1, self._classes) + sum(bias), labels)
@@ -140,10 +141,8 @@ class HeadFitter:
         return warnings
 
     def _named(self, labels: Collection[int]) -> str:
-        names = ", ".join([self._names[x] for x in labels][:_MOST_CLASSES_NAMED])
-        more = len(labels) - _MOST_CLASSES_NAMED
-        kind = "the class" if len(labels) == 1 else "each of the classes"
-        return f"{kind} {names} and {more} more" if more > 0 else f"{kind} {names}"
+        names = listed([self._names[x] for x in labels], _MOST_CLASSES_NAMED)
+        return f"the class {names}" if len(labels) == 1 else f"each of the classes {names}"
 
     def _score(self, logits: np.ndarray, labels: np.ndarray) -> Score:
         if not (len(labels) and np.isfinite(logits).all()):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Container, Iterable, Iterator
 
 from ipu_train.errors import RunError, UserError
-from ipu_train.files import check_unpacked_size, replacing
+from ipu_train.files import check_unpacked_size, write_bytes
 from ipu_train.lazy import np
 from ipu_train.runs import formats
 
@@ -40,10 +40,10 @@ class DamagedCheckpointError(UserError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`architecture` is `Architecture.to_mapping()`, and `state` is `Runtime.state()`.
+    """A run's variables after an update, with what it takes to go on from there.
 
-    `update` is the data position, and `history` is the trainer's. `run_id` and `run_path` are those
-    of the run that wrote it, if that has an id.
+    `architecture` is `Architecture.to_mapping()`, `state` is `Runtime.state()` and `history` is the
+    trainer's. `run_id` and `run_path` are those of the run that wrote it, if that has an id.
     """
 
     architecture: dict[str, Any]
@@ -56,7 +56,7 @@ class Checkpoint:
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
-        """Those to use. `averaged` has the ones that differ from what training goes on with."""
+        """The weights to use. The group `averaged` has those that training does not go on with."""
         return {**self.arrays_in("weights"), **self.arrays_in("averaged")}
 
     def weights_only(self) -> Checkpoint:
@@ -76,11 +76,8 @@ class Checkpoint:
             "run_id": self.run_id,
             "run_path": self.run_path,
         }
-        arrays: dict[str, Any] = dict(self.state)
-        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        buffer = io.BytesIO()
-        np.savez(buffer, **arrays)
-        return buffer.getvalue()
+        text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        return formats.as_archive({**self.state, "header": text})
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object) -> Checkpoint:
@@ -109,8 +106,7 @@ class Checkpoint:
                 raise RunError(f"Another run has written {path}. Give each run its own folder.")
             if is_renamed(path, self.update):
                 raise RunError(f"{path} is a copy of another checkpoint. Give it another name.")
-            with replacing(path) as partial:
-                partial.write_bytes(data)
+            write_bytes(path, data)
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -141,7 +137,7 @@ def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
 
 
 def is_another_runs(path: Path, run_id: str | None, trusts_unmarked: bool = True) -> bool:
-    """A damaged checkpoint, or one of a run without an id, is unmarked."""
+    """Whether another run wrote a checkpoint. A damaged one, or one without an id, is unmarked."""
     try:
         owner = read_header(path).get("run_id")
     except DamagedCheckpointError:
@@ -173,7 +169,7 @@ def path_in(folder: Path, update: int) -> Path:
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By update, oldest first."""
+    """Returns the checkpoints in a folder by their update, oldest first."""
     matches = ((NAME.fullmatch(path.name), path) for path in folder.glob("update-*.npz"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
@@ -190,7 +186,7 @@ def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint 
 
 
 def to_resume_from(folder: Path, run_id: str | None) -> Checkpoint | None:
-    """The newest whole one, if it has the optimizer's state. Refuses any that are in its way."""
+    """Reads the newest whole checkpoint, if it can be resumed. Refuses strays in its way."""
     for path in of_other_runs(folder, run_id):
         raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
     newest = newest_whole(folder)
@@ -201,7 +197,7 @@ def to_resume_from(folder: Path, run_id: str | None) -> Checkpoint | None:
 
 
 def prune(folder: Path, run_id: str | None, latest: int, best: int | None, is_over: bool) -> None:
-    """Keeps the last few and the best. Once the run `is_over`, the best needs only its weights."""
+    """Deletes all but the last few and the best, which loses its slots once the run `is_over`."""
     written = [x for x in _written_by(run_id, folder).items() if x[0] <= latest]
     is_small = all(path.stat().st_size <= _SMALL_BYTES for _, path in written)
     kept = _KEPT_IF_SMALL if is_small else _KEPT_AT_THE_END if is_over else _KEPT_MIDWAY
@@ -219,7 +215,7 @@ def delete(folder: Path, run_id: str | None) -> None:
 
 
 def _written_by(run_id: str | None, folder: Path) -> dict[int, Path]:
-    """Those whose header shows that the run wrote them, under the name that they have."""
+    """Lists the checkpoints that the run wrote, under the names that it gave them."""
     written = {}
     for update, path in list_checkpoints(folder).items():
         with contextlib.suppress(DamagedCheckpointError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Sequence, TypedDict
 
 from ipu_train.errors import UserError
 from ipu_train.runs import checkpoints
@@ -12,15 +12,29 @@ from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
 
 
-def best_validation(validations: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-    """The first of those with the highest `score`. If no images may choose, it is the last."""
+class Validation(TypedDict, total=False):
+    """The scores after an update. `score` chooses the best, and is None if no images may choose."""
+
+    update: int
+    epoch: float
+    seconds: float
+    accuracy: float
+    tta_accuracy: float
+    balanced_accuracy: float
+    loss: float | None
+    objective: float | None
+    score: float | None
+
+
+def best_validation(validations: Sequence[Validation]) -> Validation | None:
+    """Returns the first validation with the highest `score`, or the last if none may choose."""
     if any(x["score"] is None for x in validations):
         return validations[-1]
-    return max(validations, key=lambda x: x["score"], default=None)
+    return max(validations, key=lambda x: x["score"] or 0, default=None)
 
 
 def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -> Checkpoint:
-    """`choice` is `best`, `last`, or a file, whose path may start in the run directory."""
+    """Reads the `best` or the `last` checkpoint, or a file, whose path may start in the run."""
     run_id = directory.read_manifest().run_id
     if choice not in ("best", "last"):
         given = Path(choice).expanduser()

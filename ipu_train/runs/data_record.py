@@ -7,11 +7,15 @@ import io
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
 
 from ipu_train.errors import UserError
-from ipu_train.files import replacing
+from ipu_train.files import write_bytes
 from ipu_train.lazy import np
+from ipu_train.runs.formats import as_archive
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 #: For a record whose label is inside it, and so covered by its digest.
 UNREAD_LABEL = -1
@@ -37,7 +41,7 @@ def digest(chunks: Iterable[Any]) -> int:
 
 
 class Contents(NamedTuple):
-    """A value for each image of a split, in its order.
+    """The digests and the label of each image of a split, in its order.
 
     `digests` are of the stored bytes, which no release of a decoder changes. `pixel_digests` are
     the same for copies in other formats or with other metadata.
@@ -48,14 +52,14 @@ class Contents(NamedTuple):
     labels: np.ndarray
 
     @classmethod
-    def of(cls, digests: Any, pixel_digests: Any, labels: Any) -> Contents:
+    def of(cls, digests: ArrayLike, pixel_digests: ArrayLike, labels: ArrayLike) -> Contents:
         return cls(*map(np.asarray, (digests, pixel_digests, labels), ("u8", "u8", "i4")))
 
     @classmethod
     def joined(cls, parts: Sequence[Contents]) -> Contents:
         return cls(*map(np.concatenate, zip(*parts)))
 
-    def take(self, indices: Any) -> Contents:
+    def take(self, indices: np.ndarray) -> Contents:
         return Contents(*(column[indices] for column in self))
 
     @property
@@ -67,7 +71,7 @@ class Contents(NamedTuple):
 
 
 def fingerprint(classes: Sequence[str], train: Contents, validation: Contents) -> str:
-    """The same for the same images in the same classes and splits, whatever their order."""
+    """Returns a digest of the images with their classes and splits, whatever their order."""
     state = hashlib.sha256(json.dumps([list(classes), len(train.labels)]).encode())
     for part in (train, validation):
         order = np.lexsort((part.labels, part.digests))
@@ -78,7 +82,9 @@ def fingerprint(classes: Sequence[str], train: Contents, validation: Contents) -
 
 @dataclass(frozen=True)
 class DataRecord:
-    """`is_held_out` tells that the run drew its validation images from its training images.
+    """The images that a run trained on and held out, and those of the runs before it.
+
+    `is_held_out` tells that the run drew its validation images from its training images.
 
     `trained_before` and `held_out_before` are digests from the runs that it started from. With
     `has_unknown_origin`, the first of them began with weights whose training images are unknown.
@@ -107,7 +113,7 @@ class DataRecord:
 
     @property
     def checksum(self) -> str:
-        """Of which images are on which side, and in which order."""
+        """A digest of which images are on which side, and in which order."""
         parts = (self.train.digests, self.validation.digests, self.trained_before)
         return hashlib.sha256(b"/".join(x.astype("<u8").tobytes() for x in parts)).hexdigest()
 
@@ -123,9 +129,7 @@ class DataRecord:
         arrays["starting_weights"] = np.uint64(self.starting_weights)
         for split in ("train", "validation"):
             arrays.update({f"{split}/{k}": x for k, x in getattr(self, split)._asdict().items()})
-        buffer = io.BytesIO()
-        np.savez(buffer, **arrays)
-        return buffer.getvalue()
+        return as_archive(arrays)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> DataRecord:
@@ -140,8 +144,7 @@ class DataRecord:
             return cls(train, validation, bool(stored["is_held_out"]), *before, *origin, likenesses)
 
     def write(self, path: Path) -> None:
-        with replacing(path) as partial:
-            partial.write_bytes(self.to_bytes())
+        write_bytes(path, self.to_bytes())
 
     @classmethod
     def read(cls, path: Path) -> DataRecord:

@@ -50,7 +50,7 @@ class Manifest:
     architecture: dict[str, Any]
     training_examples: int
     data_folder: str | None = None
-    model_fingerprint: dict[str, Any] | None = None
+    model_fingerprint: dict[str, object] | None = None
     data_fingerprint: str | None = None
     data_paths: dict[str, str] | None = None
     run_id: str | None = None
@@ -63,6 +63,8 @@ class Manifest:
 
 
 class RunDirectory:
+    """The paths of a run's files, and the reading and writing of those that describe it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yml"
@@ -156,11 +158,15 @@ class RunDirectory:
         files = (x for x in (self.saved_model(), self.final_weights) if x and x.is_file())
         return summary, next((x for x in files if summary and not _is_whole(x)), None)
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, object]) -> None:
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def start(
-        self, options: Mapping[str, Any], manifest: Manifest, record: DataRecord, table: str | None
+        self,
+        options: Mapping[str, object],
+        manifest: Manifest,
+        record: DataRecord,
+        table: str | None,
     ) -> None:
         """Records what is about to run, and sets the results of a shorter run aside.
 
@@ -188,9 +194,10 @@ class RunDirectory:
             record.write(self.data_record)
         manifest, options = replace(manifest, record_checksum=record.checksum), dict(options)
         if table:
-            options["labels"] = os.path.realpath(self.labels)
-            paths = {**(manifest.data_paths or {}), "labels": options["labels"]}
-            manifest = replace(manifest, data_paths=paths)
+            options["labels"] = labels = os.path.realpath(self.labels)
+            manifest = replace(
+                manifest, data_paths={**(manifest.data_paths or {}), "labels": labels}
+            )
         write_text(self.manifest, json.dumps(asdict(manifest)))
         if not self.holds_run:
             record.write(self.data_record)

@@ -7,10 +7,12 @@ value that was decided.
 
 from __future__ import annotations
 
+import io
 from typing import Any, Mapping, Sequence
 
 from ipu_train.config.recipes import Given, Overrides
 from ipu_train.errors import UserError
+from ipu_train.lazy import np
 
 FORMAT_VERSION = 3
 
@@ -21,6 +23,13 @@ _LEFT_TO_DEFAULTS = ("image-fit", "random-crop", "crop-padding", "flip", "pixel-
 _ALWAYS_STORED = {"training", "seed", "prefetch-depth", "target-accuracy", "min-crop-area"}
 
 
+def as_archive(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Returns the content of an `.npz` file of these arrays."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    return buffer.getvalue()
+
+
 def check_version(source: object, version: int) -> None:
     if version > FORMAT_VERSION:
         raise UserError(
@@ -29,7 +38,7 @@ def check_version(source: object, version: int) -> None:
 
 
 def upgraded_manifest(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of `run.json`. An older run goes on by the rules that it began with."""
+    """Upgrades the content of `run.json`. An older run keeps the rules that it began with."""
     if stored["format_version"] > 2:
         return dict(stored)
     rules = {"chosen_by": "validation", "recalibrates_checkpoints": False}
@@ -37,7 +46,7 @@ def upgraded_manifest(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_history(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's history. In format 1, the accuracy alone decides which one is the best."""
+    """Upgrades a checkpoint's history. In format 1, the accuracy alone chooses the best."""
     validations = [{"score": x["accuracy"], **x} for x in stored.get("validations", ())]
     return {**stored, "validations": validations} if validations else dict(stored)
 
@@ -68,7 +77,7 @@ def _is_stored(recipe: Overrides) -> bool:
     return "run-dir" not in recipe and set(recipe) >= _ALWAYS_STORED
 
 
-def _earlier_defaults(options: Mapping[str, Any]) -> dict[str, str]:
+def _earlier_defaults(options: Mapping[str, object]) -> dict[str, str]:
     is_photo, is_cifar = (options.get("dataset") in names for names in (_PHOTOGRAPHS, _CIFAR))
     is_whole = options.get("image-fit") == "squeeze" or options.get("synthetic-data")
     return {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping
 
 from ipu_train.errors import RunError, UserError
-from ipu_train.files import replacing, reporting_write_errors
+from ipu_train.files import reporting_write_errors, write_bytes
 from ipu_train.lazy import tf
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.settings import MirrorSettings
@@ -40,7 +40,8 @@ def _read_lines(path: Path) -> Iterator[tuple[bytes, Event | None]]:
     for number, line in enumerate(lines, 1):
         event = _event(line)
         if event or (line.strip() and (line.endswith(b"\n") or not line.startswith(b'{"u'))):
-            foreign += [number] * (event is None)
+            if event is None:
+                foreign.append(number)
             yield line.rstrip(b"\r\n"), event
     if foreign:
         log.warning("%s, line %d is no log event of a run, and is passed over.", path, foreign[0])
@@ -56,16 +57,18 @@ def _event(line: bytes) -> Event | None:
 
 
 def _without_nan(event: Event) -> Event:
-    """JSON has no NaN."""
+    """Replaces each value that is not finite by None, since JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in event.items()}
 
 
 class Journal(contextlib.ExitStack):
+    """Writes a run's log events to `metrics.jsonl` and to each mirror that is asked for."""
+
     def __init__(
         self,
         directory: RunDirectory,
         settings: MirrorSettings,
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
         last_logged: int,
     ) -> None:
         super().__init__()
@@ -103,8 +106,7 @@ class Journal(contextlib.ExitStack):
         self._rewrite([*(json.dumps(events[x]).encode() for x in sorted(events)), *foreign])
 
     def _rewrite(self, lines: Iterable[bytes]) -> None:
-        with replacing(self._path) as partial:
-            partial.write_bytes(b"".join(line + b"\n" for line in lines))
+        write_bytes(self._path, b"".join(line + b"\n" for line in lines))
 
     def _mirror(self, event: Event) -> None:
         for mirror in self._mirrors:
@@ -123,7 +125,7 @@ class Journal(contextlib.ExitStack):
         return write
 
     def _wandb(
-        self, folder: Path, settings: MirrorSettings, options: Mapping[str, Any]
+        self, folder: Path, settings: MirrorSettings, options: Mapping[str, object]
     ) -> Callable[[Event], None]:
         import wandb
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import yaml
 
-from ipu_train.compat import Node, keras, keras_api
+from ipu_train.compat import Node, Variable, keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.rewrites.stages import Stage, crossing_tensors, split_into_stages
 from ipu_train.runtime.ipu_settings import PipelineSettings
@@ -92,13 +92,13 @@ class PipelineCosts:
         self._crossing = np.array([_size(x) for x in crossing_tensors(model, self._nodes)])
         first_calls = {id(x.operation): x for x in reversed(self._nodes)}
         weights = [
-            sum(math.prod(w.shape) for w in _weights(x)) * (first_calls[id(x.operation)] is x)
+            sum(math.prod(w.shape) for w in _weights(x)) if first_calls[id(x.operation)] is x else 0
             for x in self._nodes
         ]
         self._weights = np.cumsum([0, *weights])
         self._work = np.cumsum([0, *map(_work, self._nodes)], dtype=float)
         # The backward pass needs the input of each layer that has weights.
-        self._kept = np.cumsum([0, *(_size(x.inputs) * bool(_weights(x)) for x in self._nodes)])
+        self._kept = np.cumsum([0, *(_size(x.inputs) if _weights(x) else 0 for x in self._nodes)])
 
     def balanced_splits(self) -> tuple[str, ...]:
         """The splits whose worst stage is nearest to the least possible compute and memory."""
@@ -113,9 +113,7 @@ class PipelineCosts:
         devices = self._pipeline.stage_devices
         sharing = [devices.count(ipu) for ipu in devices]
         compute = [count * self._compute(start, end) for count in sharing]
-        memory: list[Any] = [
-            count * sum(self._memory(x, start, end)) for x, count in enumerate(sharing)
-        ]
+        memory = [count * np.add(*self._memory(x, start, end)) for x, count in enumerate(sharing)]
         least_compute, least_memory = _least_worst(compute)[0], _least_worst(memory)[0]
         # Where some splits fit on the chips, no gain in speed justifies others.
         limit = max(self._footprint.ipu_bytes, least_memory)
@@ -131,7 +129,8 @@ class PipelineCosts:
         by_ipu: dict[int, dict[int, tuple[float, float]]] = {}
         for index, (stage, ipu) in enumerate(zip(stages, self._pipeline.stage_devices)):
             start, end = ends[index] - len(stage.nodes), ends[index]
-            resident, passing = by_ipu.setdefault(ipu, {})[index] = self._memory(index, start, end)
+            resident, passing = map(float, self._memory(index, start, end))
+            by_ipu.setdefault(ipu, {})[index] = resident, passing
             if len(stages) > 1 or self._pipeline.pipeline_stages:
                 log.info(
                     "Stage %d on IPU %d, from %s: about %.0f%% of the compute, and %.2f MiB of "
@@ -156,7 +155,7 @@ class PipelineCosts:
                 )
 
     def _possible_borders(self) -> np.ndarray:
-        """No border may part the calls of a shared layer, whose weights live on one IPU."""
+        """Lists where a stage may start or end: never between the calls of a shared layer."""
         last_call = {id(node.operation): index for index, node in enumerate(self._nodes)}
         borders, reach = [], -1
         for index, node in enumerate(self._nodes):
@@ -168,11 +167,13 @@ class PipelineCosts:
                 reach = max(reach, last_call[id(node.operation)])
         return np.array([*borders, len(self._nodes)])
 
-    def _compute(self, start: Any, end: Any) -> Any:
+    def _compute(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         sent = self._crossing[start] + self._crossing[end]
         return self._work[end] - self._work[start] + _ELEMENTWISE_COST * sent
 
-    def _memory(self, stage: int, start: Any, end: Any) -> tuple[Any, Any]:
+    def _memory(
+        self, stage: int, start: np.ndarray, end: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The bytes that a stage holds all the time, and those that it needs only as it runs."""
         later = self._pipeline.num_stages - 1 - stage
         # The micro-batches that have passed the stage forwards but not yet backwards.
@@ -182,7 +183,7 @@ class PipelineCosts:
         weights = (self._weights[end] - self._weights[start]) * self._footprint.weight_bytes
         kept = (self._kept[end] - self._kept[start]) * self._footprint.activation_bytes
         if not self._pipeline.recomputation:
-            return weights + in_flight * kept, 0
+            return weights + in_flight * kept, np.zeros_like(kept)
         inputs = self._crossing[start] * self._footprint.activation_bytes
         return weights + in_flight * inputs, kept
 
@@ -202,12 +203,12 @@ def _least_worst(costs: Sequence[np.ndarray]) -> tuple[float, list[int]]:
     return float(worst[-1]), borders[:0:-1]
 
 
-def _weights(node: Node) -> list[Any]:
+def _weights(node: Node) -> list[Variable]:
     return list(getattr(node.operation, "weights", ()))
 
 
-def _size(tensors: Sequence[Any]) -> int:
-    """Values per image."""
+def _size(tensors: Sequence[keras.KerasTensor]) -> int:
+    """Counts the values that these tensors have for one image."""
     return sum(math.prod(n or 1 for n in x.shape[1:]) for x in tensors)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 from dataclasses import dataclass, replace
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+from typing import Callable, ContextManager, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -67,7 +67,7 @@ class Devices:
     cluster: Cluster
 
     def runtime(self, batch: BatchSettings, class_sizes: Sequence[int] = ()) -> Runtime:
-        """`batch` may have smaller micro-batches than the devices were attached for."""
+        """Opens a runtime. Its micro-batches may be smaller than those of `settings`."""
         return self.kind(replace(self.settings, batch=batch), self, class_sizes)
 
 
@@ -80,8 +80,15 @@ class Runtime(abc.ABC):
     #: Whether outputs reach the host. With synthetic data on an IPU, none do.
     returns_results = True
 
+    #: Keras's dtype policy for training.
+    policy: str
+    #: The batch as the optimizer really gets it.
+    batch: BatchConfig
+    #: How an update to a float16 weight is rounded.
+    weight_rounding: str
+
     model: keras.Model
-    optimizer: Any
+    optimizer: keras.optimizers.Optimizer
     stages: list[Stage]
     seed: int
 
@@ -98,17 +105,19 @@ class Runtime(abc.ABC):
         architecture: Architecture,
         seed: int,
         rule: type,
-        arguments: Mapping[str, Any],
+        arguments: Mapping[str, object],
         model: ModelSettings,
     ) -> None:
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
-        numerics, policy, noise = self.settings.numerics, self._policy(), model.noise
+        numerics, noise = self.settings.numerics, model.noise
         self.seed = seed
         with self.strategy.scope():
             placer = None
             if noise != NoiseSettings():
-                placer = NoisePlacer(noise.noise_injector, noise.noise_multiplier, seed, policy)
-            self.model = self._build_model(architecture, seed=seed, noise=placer)
+                placer = NoisePlacer(
+                    noise.noise_injector, noise.noise_multiplier, seed, self.policy
+                )
+            self.model = self._build_model(architecture, placer)
             if placer:
                 placer.check_all_placed()
             if model.freeze_batch_norm:
@@ -121,8 +130,8 @@ class Runtime(abc.ABC):
             # Even a scale of 1 is spelled out, or a float16 model would get a dynamic one.
             scale = DYNAMIC if numerics.auto_loss_scaling else numerics.loss_scaling or 1
             cls = add_loss_scaling_to_optimizer(rule, scale)
-            cls = add_bn_moving_vars_updates_to_optimizer(cls, self.model, self._batch())
-            rounding = self._weight_rounding() if numerics.has_float16_weights else None
+            cls = add_bn_moving_vars_updates_to_optimizer(cls, self.model, self.batch)
+            rounding = self.weight_rounding if numerics.has_float16_weights else None
             self.optimizer = self._extend_optimizer(cls)(
                 rounding=rounding, saturate=numerics.overflow_saturates, seed=seed, **arguments
             )
@@ -163,18 +172,8 @@ class Runtime(abc.ABC):
         """Batches of (logits, labels) on this worker, in order."""
 
     @abc.abstractmethod
-    def _policy(self) -> str:
-        """Keras's dtype policy for training."""
+    def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
+        """Builds the classifier for training, from the runtime's `seed`."""
 
-    @abc.abstractmethod
-    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model: ...
-
-    @abc.abstractmethod
-    def _batch(self) -> BatchConfig:
-        """The batch as the optimizer really gets it."""
-
-    @abc.abstractmethod
-    def _weight_rounding(self) -> str: ...
-
-    def _extend_optimizer(self, optimizer_class: Any) -> Any:
+    def _extend_optimizer(self, optimizer_class: type) -> type:
         return optimizer_class

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cluster:
-    """`add` sums a float32 or int32 vector over the workers, each of which must call it."""
+    """This worker's place among all. `add` sums a float32 or int32 vector, and all must call it."""
 
     index: int = 0
     size: int = 1
@@ -38,6 +38,10 @@ class Cluster:
         length = int(self.add(np.array([len(data)], np.int32))[0])
         words = np.frombuffer(data.ljust(length + 4 - length % 4, b"\0"), np.int32)
         return self.add(words).tobytes()[:length]
+
+    def share(self, value: T, source: int = 0) -> T:
+        """Returns the value that worker `source` passes, which must be made of JSON's types."""
+        return json.loads(self.broadcast(json.dumps(value).encode(), source))
 
 
 def configured_workers() -> int:
@@ -70,7 +74,7 @@ def cluster_of(strategy: tf.distribute.MultiWorkerMirroredStrategy) -> Cluster:
         def contribution(context: tf.distribute.experimental.ValueContext) -> tf.Tensor:
             speaks = context.replica_id_in_sync_group % local_replicas == 0
             # GPUs reduce no int32, and float64 holds every one exactly.
-            return tf.constant(values * speaks, tf.float64)
+            return tf.constant(values if speaks else np.zeros_like(values), tf.float64)
 
         spread = strategy.experimental_distribute_values_from_function(contribution)
         return strategy.reduce("sum", spread, axis=None).numpy().astype(values.dtype)
@@ -89,7 +93,7 @@ def on_every_worker(cluster: Cluster, action: Callable[[], T]) -> T:
         problem = str(error)
     if cluster.any(bool(problem)):
         for worker in range(cluster.size):
-            reported = cluster.broadcast(json.dumps(problem).encode(), worker)
-            if json.loads(reported):
-                raise UserError(f"On worker {worker}: {json.loads(reported)}")
+            reported = cluster.share(problem, worker)
+            if reported:
+                raise UserError(f"On worker {worker}: {reported}")
     return result

@@ -24,7 +24,7 @@ class NoSdkError(UserError):
 
 
 def open_runtime(settings: RuntimeSettings) -> Runtime:
-    """A runtime for inference alone."""
+    """Opens a runtime for inference alone."""
     return open_devices(settings, trains=False).runtime(settings.batch)
 
 
@@ -39,7 +39,7 @@ def open_devices(settings: RuntimeSettings, trains: bool = True) -> Devices:
 
 
 def ipu_settings(settings: RuntimeSettings) -> RuntimeSettings:
-    """With the device and the precision decided. Raises `NoSdkError` without the SDK."""
+    """Decides the device and the precision for IPUs. Raises `NoSdkError` without the SDK."""
     try:
         importlib.import_module("tensorflow.python.ipu")
     except ImportError:

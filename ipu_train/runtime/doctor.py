@@ -30,7 +30,7 @@ _NETWORK = Architecture("toy_model_bn", (8, 8, 3), ("a", "b", "c"), _NORM, "unit
 
 
 class Check(NamedTuple):
-    """`limit` bounds the error of each weight's change, as a share of that change."""
+    """A way to train. `limit` bounds the error of each weight's change, as a share of that."""
 
     name: str
     options: Mapping[str, object]
@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """`lacks` gives the reason for each check that cannot run on it."""
+    """A device, and in `lacks` the reason for each check that cannot run on it."""
 
     device: str
     description: str
@@ -69,7 +69,7 @@ CHECKS = (
 
 
 def find_machine(asked: str) -> Machine:
-    """Raises a `UserError` if the device is not there."""
+    """Describes the device that is asked for, or raises a `UserError` if it is not there."""
     decided = open_devices(_settings(asked, {"precision": "auto"})).settings
     device, lacks = decided.device, {}
     if decided.precision != "bf16.32":

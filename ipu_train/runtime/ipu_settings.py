@@ -11,7 +11,7 @@ from ipu_train.config.values import Choice, ListOf, Parser, boolean, integer, nu
 from ipu_train.errors import UserError
 
 
-def _poplar(default: Any, parse: Parser, help: str) -> Any:
+def _poplar(default: object, parse: Parser, help: str) -> Any:
     return option(default, parse, help, poplar_only=True)
 
 

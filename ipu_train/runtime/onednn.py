@@ -15,14 +15,14 @@ from ipu_train.cpu import ONEDNN_SWITCH, cpu_flags
 
 @dataclass(frozen=True)
 class TrainedShapes:
-    """`lone_images` says whether float32 micro-batches hold one image each."""
+    """What the choice depends on. With `lone_images`, a float32 micro-batch holds one image."""
 
     smallest_feature_map: int
     lone_images: bool
 
 
 def choose_kernels(trained: TrainedShapes | None = None) -> None:
-    """For training, or else for inference. The user's own choice stands."""
+    """Turns oneDNN on or off, for training or else for inference, unless the user has chosen."""
     # TensorFlow's default asks for more than AVX2, which lacks kernels for the smallest maps.
     avx2_will_do = "avx2" in cpu_flags() and not (trained and trained.smallest_feature_map < 3)
     if trained and trained.lone_images:

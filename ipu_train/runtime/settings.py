@@ -87,7 +87,7 @@ class BatchSettings:
         return self.validation_micro_batch_size or self.micro_batch_size
 
     @staticmethod
-    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
         sizes = {name: given.pop(name, None) for name in (_COUNT, _GLOBAL)}
         if any(sizes.values()):
             values.update(sizes)
@@ -137,7 +137,7 @@ class PrecisionSettings:
 
     @property
     def overflow_saturates(self) -> bool:
-        """A dynamic scale and a trap both have to see overflow."""
+        """Whether an overflow gives the largest value. A dynamic scale and a trap must see it."""
         return not (self.nanoo or self.auto_loss_scaling or self.fp_exceptions)
 
     @property
@@ -149,7 +149,7 @@ class PrecisionSettings:
         return self.precision == "16.16"
 
     @staticmethod
-    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
         if given.get("loss-scaling"):
             values["auto-loss-scaling"] = False
         elif given.get("auto-loss-scaling"):

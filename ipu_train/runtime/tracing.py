@@ -19,7 +19,7 @@ _WAIT_FOR_INPUT = "IteratorGetNextOp::DoCompute"
 
 @dataclass
 class OpTimes:
-    """Summed over threads. `seconds` and `calls` go by the op's type."""
+    """The seconds and the calls of each type of op, summed over threads."""
 
     seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     calls: dict[str, int] = field(default_factory=collections.Counter)
@@ -28,7 +28,7 @@ class OpTimes:
 
 @contextlib.contextmanager
 def timing_ops() -> Iterator[OpTimes]:
-    """The result is filled in as the block ends. It leaves out the input pipeline's own ops."""
+    """Times the ops inside, but for the input pipeline's. The result is filled in at the end."""
     times = OpTimes()
     with tempfile.TemporaryDirectory() as folder:
         # Below level 3, TensorFlow skips the ops that it takes to be cheap.

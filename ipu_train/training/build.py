@@ -19,6 +19,7 @@ from ipu_train.model.weights import Weights
 from ipu_train.optimizers.schedules import RecipeSchedule
 from ipu_train.results.evaluation import evaluate
 from ipu_train.results.scores import Evaluation
+from ipu_train.runs.formats import as_archive
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.runtime.objective import example_losses
@@ -43,7 +44,7 @@ class Job:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
     def evaluate(self, weights: Weights, split: Split | None = None) -> Evaluation | None:
-        """On the validation images, unless another `split` is given."""
+        """Scores weights on the validation images, or on another `split`."""
         plan, runtime = self.plan, self.runtime
 
         def losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
@@ -55,7 +56,7 @@ class Job:
 
 
 def build(plan: Plan, devices: Devices) -> Job:
-    """A resumed run gets its weights from its checkpoint, later."""
+    """Opens the plan's runtime and builds its model. `Trainer` restores a resumed run's weights."""
     sizes = class_counts(plan.stream.split, plan.architecture.classes).tolist()
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
@@ -94,6 +95,7 @@ def _build_model(job: Job) -> bool:
 
 
 def _first_weights(job: Job) -> Weights:
+    """Returns the weights that the model's family computes from a sample of the images."""
     architecture, split = job.plan.architecture, job.plan.stream.split
     height, width, _ = architecture.input_shape
     count = min(split.size, max(_MOST_SAMPLED_PIXELS // (height * width), 1))
@@ -105,8 +107,7 @@ def _first_weights(job: Job) -> Weights:
 
 
 def _load_the_chiefs(job: Job, compute: Callable[[Job], Weights]) -> None:
-    """The chief's weights go to every worker, since their copies of the model must be equal."""
-    cluster, buffer = job.runtime.cluster, io.BytesIO()
-    if cluster.is_chief:
-        np.savez(buffer, **compute(job))  # type: ignore[arg-type]
-    model_weights.load(job.runtime.model, np.load(io.BytesIO(cluster.broadcast(buffer.getvalue()))))
+    """Computes weights on the chief, and loads them on every worker, so that all are equal."""
+    cluster = job.runtime.cluster
+    archive = cluster.broadcast(as_archive(compute(job)) if cluster.is_chief else b"")
+    model_weights.load(job.runtime.model, np.load(io.BytesIO(archive)))

@@ -25,9 +25,10 @@ def diverged(evidence: str) -> RunError:
 
 
 def check_updates(applied: int, skipped: int, scale_is_dynamic: bool) -> None:
+    """Raises a `RunError` if most updates were skipped, and warns if many were."""
     if skipped and not applied:
         raise RunError(ALL_SKIPPED)
-    unexplained = skipped - _SKIPS_TO_FIND_SCALE * scale_is_dynamic
+    unexplained = skipped - _SKIPS_TO_FIND_SCALE if scale_is_dynamic else skipped
     evidence = f"{skipped} of {applied + skipped} updates were skipped, since they were not finite"
     if unexplained > applied:
         raise diverged(evidence)
@@ -36,7 +37,7 @@ def check_updates(applied: int, skipped: int, scale_is_dynamic: bool) -> None:
 
 
 def check_losses(history: History, num_classes: int) -> None:
-    """A spike that the run recovers from is no failure."""
+    """Raises a `RunError` if the loss has exploded and not recovered."""
     recent = [x if math.isfinite(x) else math.inf for x in history.recent_losses]
     if recent[-2:] == [math.inf] * 2:
         raise diverged("its last losses are not finite")

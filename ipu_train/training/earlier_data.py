@@ -29,7 +29,7 @@ def is_earlier(manifest: Manifest, settings: DataSettings) -> bool:
 def as_it_was_read(
     settings: DataSettings, manifest: Manifest, record: DataRecord | None, seed: int
 ) -> ImageData:
-    """The data of such a run. If the user has changed it, it is the data as it is now."""
+    """Loads an earlier run's data as that run read it, or as it is now if it has been edited."""
     classes = manifest.architecture["classes"]
     if record is None or manifest.run_id is None:
         return _as_format_1(settings, seed)
@@ -47,6 +47,7 @@ def as_it_was_read(
 
 
 def by_content(settings: DataSettings, manifest: Manifest, record: DataRecord) -> ImageData | None:
+    """Finds the images of a record in the folder by their digests, or returns None."""
     with reading_files():
         return earlier.by_content(request_for(settings), record, manifest.architecture["classes"])
 
@@ -61,7 +62,7 @@ def _as_format_1(settings: DataSettings, seed: int, **wanted: bool) -> ImageData
 
 
 def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord | None:
-    """Format 1 has none, so its split is drawn again: in its folder, or that of `settings`."""
+    """Returns a run's record of its images. For format 1, which has none, it splits them again."""
     manifest = directory.read_manifest()
     if manifest.has_record:
         return directory.read_record()
@@ -75,7 +76,7 @@ def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord
 
 
 def record_of_recipe(settings: DataSettings, seed: int) -> DataRecord:
-    """For a checkpoint of format 1 that is scored by its own recipe, which has its seed."""
+    """Splits the images as a recipe with this seed did in format 1, and returns their record."""
     return holdout.record_of(_as_format_1(settings, seed), None)
 
 

@@ -57,6 +57,7 @@ def midway_weights(job: Job, update: int, applied: int) -> Weights | None:
 
 
 def _settled(job: Job, applied: int, batches: int) -> Weights:
+    """Returns the weights, averaged if the run averages, with statistics from these `batches`."""
     weights, state = job.weights(), job.runtime.state()
     for name in weights if applied else ():
         if f"slots/{name}/{AVERAGE}" in state:
@@ -79,7 +80,10 @@ def _settled(job: Job, applied: int, batches: int) -> Weights:
 
 
 def _recalibration_batches(job: Job, update: int, applied: int) -> int:
-    """The moving statistics describe the latest weights, so an average's are always measured."""
+    """Counts the micro-batches over which to measure the statistics again, or returns 0.
+
+    The moving statistics describe the latest weights, so an average's are always measured.
+    """
     plan, asked = job.plan, job.plan.model.recalibrate_batches
     if not _momenta(job):
         return 0

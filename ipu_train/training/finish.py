@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import textwrap
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,14 +12,14 @@ import tensorflow as tf
 from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import RunError
-from ipu_train.files import replacing
+from ipu_train.files import replacing, write_bytes
 from ipu_train.model.weights import Weights
 from ipu_train.results.scores import NO_SCORES, Evaluation
 from ipu_train.results.suspects import Suspects
 from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
-from ipu_train.runs.choice import best_validation
+from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
 from ipu_train.training.final_weights import final_weights
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _MOST_SAMPLED_IMAGES = 256
 
 
-def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
+def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, object]:
     """Scores the final weights, writes the results, and gives the summary."""
     plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
@@ -66,7 +66,9 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
             summary[statistic.key] = statistic.measure(model, _sample_batches(plan))
         suspects = tuning.suspects if tuning else None
         if suspects:
-            suspects.write(plan.directory.suspect_labels, plan.stream.split, summary["classes"])
+            suspects.write(
+                plan.directory.suspect_labels, plan.stream.split, plan.architecture.classes
+            )
             plan.directory.features.unlink(missing_ok=True)
         _write_report(plan, warnings, suspects, summary, trainer.history.validations, evaluation)
         trainer.prune(is_over=True, keeps_best=tuning is None)
@@ -80,7 +82,7 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, Any]:
 
 def _summary(
     plan: Plan, trainer: Trainer, evaluation: Evaluation | None, tuning: Tuning | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     history, classes = trainer.history, plan.architecture.classes
     summary = {
         **(evaluation.scores() if evaluation else NO_SCORES),
@@ -97,7 +99,11 @@ def _summary(
         summary["tuning"] = tuning.summary
     if evaluation:
         # Of a trial's checkpoints, only the last holds a model that is tested and calibrated.
-        final = {**history.validations[-1], **trainer.scores(evaluation)}
+        final = history.validations[-1].copy()
+        final["accuracy"], final["balanced_accuracy"] = (
+            evaluation.accuracy,
+            evaluation.balanced_accuracy,
+        )
         summary.update(
             _best(plan, [final] if tuning else history.validations),
             per_class=evaluation.per_class(classes),
@@ -109,7 +115,7 @@ def _summary(
     return summary
 
 
-def time_to_target(validations: list[dict[str, Any]], target: float) -> dict[str, Any]:
+def time_to_target(validations: Sequence[Mapping[str, Any]], target: float) -> dict[str, object]:
     reached = next((x for x in validations if (x["accuracy"] or 0) >= target), {})
     if reached:
         log.info("The target accuracy %g was reached at epoch %s.", target, reached["epoch"])
@@ -118,7 +124,7 @@ def time_to_target(validations: list[dict[str, Any]], target: float) -> dict[str
     return {"epochs_to_target": reached.get("epoch"), "seconds_to_target": reached.get("seconds")}
 
 
-def compile_programs(job: Job) -> dict[str, Any]:
+def compile_programs(job: Job) -> dict[str, object]:
     """Runs each program once on a device that only compiles, and whose results are all zeros."""
     period = job.plan.timetable.report_period(0)
     job.runtime.train(job.plan.stream, range(period), period, lambda _: True)
@@ -127,8 +133,8 @@ def compile_programs(job: Job) -> dict[str, Any]:
     return {"compiled_to": job.plan.runtime.poplar.executable_cache_path}
 
 
-def _best(plan: Plan, validations: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of the checkpoints that are kept. Its score is chosen, and so apart from the run's."""
+def _best(plan: Plan, validations: list[Validation]) -> dict[str, object]:
+    """Returns the summary's entries for the best of the checkpoints that are kept."""
     kept = {} if plan.logs.clean_dir else checkpoints.list_checkpoints(plan.directory.checkpoints)
     best = best_validation([x for x in validations if x["update"] in kept])
     if best is None:
@@ -172,8 +178,7 @@ def _save_model(plan: Plan, update: int, model: keras.Model, weights: Weights) -
         state = {f"weights/{name}": values for name, values in weights.items()}
         position = update, plan.timetable.epoch(update)
         final = Checkpoint(architecture.to_mapping(), *position, {}, state, plan.manifest.run_id)
-        with replacing(directory.final_weights) as partial:
-            partial.write_bytes(final.to_bytes())
+        write_bytes(directory.final_weights, final.to_bytes())
     try:
         with replacing(directory.path / keras_api.MODEL_FILE) as partial:
             keras_api.save_model(model, partial)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from typing import Sequence
@@ -10,7 +9,7 @@ from typing import Sequence
 import numpy as np
 
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.files import replacing
+from ipu_train.files import write_bytes
 from ipu_train.frozen.fit import HeadFitter, Score
 from ipu_train.model.weights import Weights
 from ipu_train.results.suspects import Suspects
@@ -26,7 +25,10 @@ _FEWEST_JUDGES = 10
 
 
 def starting_head(plan: Plan, weights: Weights) -> Weights:
-    """A random head's gradients would undo some of what the network knows (Kumar et al., 2022)."""
+    """Fits a head for training to start from.
+
+    A random head's gradients would undo some of what the network knows (Kumar et al., 2022).
+    """
     fit = _fitter(plan, weights).fit(plan.stream.split, _IMAGES_FOR_A_START)
     return fit.head if fit else {}
 
@@ -51,7 +53,7 @@ class Tuning:
 
     @classmethod
     def begin(cls, plan: Plan, weights: Weights, cluster: Cluster) -> Tuning | None:
-        """The chief fits the head, or reads what a resumed run has stored. All workers get it."""
+        """Fits the head on the chief, or reads a resumed run's, and gives it to all workers."""
         path = plan.directory.tuning
 
         def as_chief() -> bytes:
@@ -60,8 +62,7 @@ class Tuning:
             tuning = cls._fitted(plan, weights) if plan.is_pretrained else None
             stored = tuning._stored(plan).to_bytes() if tuning else b""
             if tuning and tuning.has_trial:
-                with replacing(path) as partial:
-                    partial.write_bytes(stored)
+                write_bytes(path, stored)
             return stored
 
         own = on_every_worker(cluster, as_chief if cluster.is_chief else bytes)
@@ -82,10 +83,10 @@ class Tuning:
         return replace(stream, split=stream.split.subset(others))
 
     def judged(self, plan: Plan, trained: Weights, cluster: Cluster) -> Tuning:
-        """With the `trained` weights, calibrated, if they have won the trial."""
+        """Ends the trial. If the `trained` weights win, the result has them, calibrated."""
         fitter = _fitter(plan, trained)
         own = fitter.score(plan.stream.split, self.judges) if cluster.is_chief else ()
-        score = Score(*json.loads(cluster.broadcast(json.dumps(own).encode())))
+        score = Score(*cluster.share(list(own)))
         wins = score.beats(self.to_beat)
         reason = (
             f"On {len(self.judges)} training images that neither saw, the trained network has an "

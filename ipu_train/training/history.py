@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ipu_train.runs.choice import best_validation
+from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.runtime.base import Progress
 
 _RECENT_REPORTS = 5
@@ -26,12 +26,12 @@ class Tally:
 
 @dataclass
 class History:
-    """`first_loss` and `peak_loss` are among the finite losses."""
+    """A run's sums, validations and recent losses. The first and the peak loss are finite."""
 
     whole_run: Tally = field(default_factory=Tally)
     since_log: Tally = field(default_factory=Tally)
     training_seconds: float = 0.0
-    validations: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[Validation] = field(default_factory=list)
     first_loss: float | None = None
     peak_loss: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
@@ -58,13 +58,13 @@ class History:
             self.first_loss = loss if self.first_loss is None else self.first_loss
             self.peak_loss = max(self.peak_loss, loss)
 
-    def validation_at(self, update: int) -> dict[str, Any] | None:
+    def validation_at(self, update: int) -> Validation | None:
         return next((x for x in self.validations if x["update"] == update), None)
 
     @property
     def best_update(self) -> int | None:
         best = best_validation(self.validations)
-        return int(best["update"]) if best else None
+        return best["update"] if best else None
 
     @property
     def validations_without_gain(self) -> int:

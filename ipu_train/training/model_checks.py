@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +20,7 @@ _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
 def check_forward_pass(architecture: Architecture) -> None:
+    """Refuses a model with state that training would not save, or would write out of order."""
     (nodes, constants), (_, other_constants) = (_traced(architecture, seed) for seed in (0, 1))
     if constants != other_constants:
         raise UserError(
@@ -45,7 +45,9 @@ def check_forward_pass(architecture: Architecture) -> None:
             )
 
 
-def _traced(architecture: Architecture, seed: int) -> tuple[list[Any], list[bytes]]:
+def _traced(
+    architecture: Architecture, seed: int
+) -> tuple[list[tf.compat.v1.NodeDef], list[bytes]]:
     """The ops of a training pass, and the values other than weights that it computes with."""
     model = deferred_classifier(architecture, seed=seed)
     traced = training_graph(model, architecture.name)

@@ -18,9 +18,10 @@ from ipu_train.runs.directory import MODEL_FILES, RunDirectory
 
 @dataclass(frozen=True)
 class Origin:
-    """The weights may be known to be `is_ours` even where their run's `directory` is not found.
+    """What is known of the run that some starting weights come from.
 
-    A checkpoint `is_unmarked` if it does not name its run.
+    They may be known to be `is_ours` even where that run's `directory` is not found. A checkpoint
+    `is_unmarked` if it does not name its run.
     """
 
     source: str | None = None
@@ -31,7 +32,7 @@ class Origin:
 
     @classmethod
     def of(cls, source: str | Path | None) -> Origin:
-        """`source` is a run directory or a file of weights. Whoever reads those reports a fault."""
+        """Looks for the run of a directory or a file of weights. Damage is no error here."""
         if source is None or source in PUBLISHED:
             return cls()
         path, header = Path(source).expanduser().resolve(), None
@@ -41,10 +42,8 @@ class Origin:
                 header = checkpoints.read_header(path)
                 places = [*list(path.parents)[:3], Path(header.get("run_path") or path)]
         elif path.name in MODEL_FILES:
-            places = [
-                path.parent,
-                *[path.parent.parent.parent] * (path.parts[-3:-2] == ("earlier",)),
-            ]
+            is_set_aside = path.parts[-3:-2] == ("earlier",)
+            places = [path.parent, path.parents[2]] if is_set_aside else [path.parent]
         for directory in (x for x in map(RunDirectory, places) if x.holds_run):
             manifest = directory.read_manifest()
             if header is None or header.get("run_id") == manifest.run_id:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.data.splits import Split
@@ -23,7 +23,7 @@ from ipu_train.training.timetable import Timetable
 
 @dataclass(frozen=True)
 class Plan:
-    """No value in it is left to a default or to `auto`, and nothing changes it.
+    """All that is decided about a run. No value is left to a default, and nothing changes it.
 
     Attributes:
         directory: Where the run is written.
@@ -44,7 +44,7 @@ class Plan:
     """
 
     directory: RunDirectory
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
     manifest: Manifest
     table: str | None
     resumed: Checkpoint | None
@@ -78,4 +78,4 @@ class Finished:
     """What `resolve` gives in place of a plan, for a run that has nothing left to do."""
 
     directory: RunDirectory
-    summary: dict[str, Any]
+    summary: dict[str, object]

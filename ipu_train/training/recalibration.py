@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable
+from typing import Iterable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.pooling import Moments
 
 
-def recalibrate(model: keras.Model, batches: Iterable[Any]) -> None:
+def recalibrate(model: keras.Model, batches: Iterable[object]) -> None:
     """Sets a model's moving statistics to the mean and variance over some batches, in place.
 
     Its other weights stay as they are, and frozen layers keep their statistics.
@@ -47,7 +47,9 @@ class _Pool:
             self.moments = pooling.merged(self.moments, moments)
 
 
-def _recalibrate(model: keras.Model, norms: list[Any], batches: Iterable[Any]) -> None:
+def _recalibrate(
+    model: keras.Model, norms: list[keras.layers.Layer], batches: Iterable[object]
+) -> None:
     pools = [(layer, _Pool()) for layer in norms]
     # PyTorch's DataLoader turns tuples into lists.
     with_targets = (tuple, list) if hasattr(batches, "collate_fn") else tuple

@@ -203,7 +203,7 @@ def _suited_to_own_model(
 def _manifest(
     asked: Settings, standing: Standing, architecture: Architecture, data: RunData
 ) -> Manifest:
-    """A resumed run keeps the rules that it began with."""
+    """Returns what the run stores as `run.json`. A resumed run keeps the rules it began with."""
     stored = standing.manifest
     return Manifest(
         architecture.to_mapping(),
@@ -250,8 +250,8 @@ def _scored_files(settings: Settings) -> list[Path]:
 
 
 def _check_same_images(cluster: Cluster, data: RunData) -> None:
-    own = digest([data.record.train.digests.tobytes()]).to_bytes(8, "big")
-    if cluster.any(cluster.broadcast(own) != own):
+    own = digest([data.record.train.digests.tobytes()])
+    if cluster.any(cluster.share(own) != own):
         raise UserError(
             "The workers have different training images. Give each a copy of the same data."
         )

@@ -39,19 +39,25 @@ class Standing:
 
     directory: RunDirectory = field(default_factory=lambda: RunDirectory(Path()))
     run_id: str | None = None
-    inherited: dict[str, Any] = field(default_factory=dict)
-    summary: dict[str, Any] | None = None
+    inherited: dict[str, object] = field(default_factory=dict)
+    summary: dict[str, object] | None = None
     manifest: Manifest | None = None
     checkpoint: Checkpoint | None = None
     record: DataRecord | None = None
 
     def shared(self, cluster: Cluster) -> Standing:
-        """The chief's, on every worker."""
+        """Returns the chief's standing on every worker."""
         if cluster.size == 1:
             return self
         manifest = self.manifest and asdict(self.manifest)
-        plain = [str(self.directory.path), manifest, self.run_id, self.inherited, self.summary]
-        path, manifest, *rest = json.loads(cluster.broadcast(json.dumps(plain).encode()))
+        plain: list[Any] = [
+            str(self.directory.path),
+            manifest,
+            self.run_id,
+            self.inherited,
+            self.summary,
+        ]
+        path, manifest, *rest = cluster.share(plain)
         checkpoint, record = (
             cluster.broadcast(x.to_bytes() if x else b"") for x in (self.checkpoint, self.record)
         )
@@ -72,7 +78,10 @@ def find_run(
     from_data: Collection[str],
     locks: contextlib.ExitStack,
 ) -> Standing:
-    """Creates nothing. `from_data` are the options that follow the size of the data."""
+    """Finds and locks the directory that the command means, and tells where its run stands.
+
+    Creates nothing. `from_data` are the options that follow the size of the data.
+    """
     comparison = _Comparison(asked, finder, from_data)
     if asked.run.run_dir:
         directory = RunDirectory(Path(asked.run.run_dir).expanduser())
@@ -131,7 +140,7 @@ def _stored_standing(directory: RunDirectory, asked: Settings) -> Standing:
     )
 
 
-def _inherited(directory: RunDirectory, stored: Settings) -> dict[str, Any]:
+def _inherited(directory: RunDirectory, stored: Settings) -> dict[str, object]:
     values = values_of(stored)
     return {name: values[name] for name in ("seed", *directory.left_unset())}
 
@@ -153,7 +162,7 @@ class _Comparison:
 
     def __init__(self, asked: Settings, finder: DataFinder, from_data: Collection[str]) -> None:
         self._asked, self._finder, self._from_data = asked, finder, from_data
-        self._fingerprints: dict[str, dict[str, Any]] = {}
+        self._fingerprints: dict[str, dict[str, object]] = {}
         self._digest_of = functools.lru_cache(weights_digest)
 
     def misfit(self, directory: RunDirectory) -> _Misfit | None:
@@ -217,7 +226,7 @@ class _Comparison:
         return _Misfit(refusal, "was trained on other images", change.is_edit)
 
     def _other_start(self, directory: RunDirectory) -> _Misfit | None:
-        """A run has no more need of its starting weights, so they may be gone."""
+        """Compares `init-from` with the weights that the run began with, unless it is gone."""
         source = self._asked.model.init_from
         if not (source and Path(source).expanduser().exists()):
             return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any
 
 from ipu_train.compat import releasing_gradients
 from ipu_train.files import write_text
@@ -27,8 +26,8 @@ from ipu_train.training.validation_run import validate_only
 log = logging.getLogger(__name__)
 
 
-def run(asked: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
-    """The run's summary and its directory."""
+def run(asked: Settings, recipe_name: str) -> tuple[dict[str, object], Path]:
+    """Trains, resumes or validates a run, and returns its summary and its directory."""
     check_extras(asked.logs.mirrors)
     devices = open_devices(asked.runtime, asked.run.training)
     with contextlib.ExitStack() as stack:
@@ -51,7 +50,7 @@ def run(asked: Settings, recipe_name: str) -> tuple[dict[str, Any], Path]:
         return summary, plan.directory.path
 
 
-def _train(job: Job) -> dict[str, Any]:
+def _train(job: Job) -> dict[str, object]:
     plan, cluster, directory = job.plan, job.runtime.cluster, job.plan.directory
     trainer = Trainer(job)
     timings = profile(job, trainer.update) if plan.logs.profile else None

@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunData:
-    """`overlap` counts the validation images that the weights are trained on, if that is known."""
+    """A run's images, ready to be read, with their record and what the log says of them.
+
+    `overlap` counts the validation images that the weights are trained on, if that is known.
+    """
 
     images: ImageData
     record: DataRecord
@@ -44,7 +47,7 @@ class RunData:
     warnings: list[str]
 
 
-class Change(NamedTuple):
+class DataChange(NamedTuple):
     """How data differs from a run's. It `is_edit` if it is the run's folder, changed in part."""
 
     description: str
@@ -59,7 +62,8 @@ class DataFinder:
         self._validates = validates
         self._loaded: dict[tuple[str | None, int] | None, ImageData] = {}
 
-    def change_from(self, directory: RunDirectory) -> Change | None:
+    def change_from(self, directory: RunDirectory) -> DataChange | None:
+        """Tells how the data differs from that of the run in `directory`, or returns None."""
         if self._settings.synthetic_data:
             return None
         manifest, seed = directory.read_manifest(), stored_settings(directory).run.seed or 0
@@ -68,15 +72,17 @@ class DataFinder:
         data = self._found_for(manifest, record, seed)
         if record is None:
             description = change_without_record(directory, self._settings, data)
-            return Change(description, is_same_folder) if description else None
+            return DataChange(description, is_same_folder) if description else None
         if not _holds_run(data, manifest, record):
             # Copies that were kept out of training are not new.
             data = holdout.hold_out(data, 0) if data.is_split else data
             description, shares_images = _difference(record, manifest.architecture["classes"], data)
-            return Change(description, is_same_folder and shares_images)
+            return DataChange(description, is_same_folder and shares_images)
         has_groups = data.inventory and not is_earlier(manifest, self._settings)
         if has_groups and holdout.cuts_groups(holdout.as_recorded(data, record)):
-            return Change("images on both sides of its split are in one group now", is_same_folder)
+            return DataChange(
+                "images on both sides of its split are in one group now", is_same_folder
+            )
         return None
 
     def new_split(self, origin: Origin) -> ImageData:
@@ -85,6 +91,7 @@ class DataFinder:
         return holdout.hold_out(self._found(), self._settings.validation_share, earlier)
 
     def for_new_run(self, seed: int, origin: Origin, trains: bool = True) -> RunData:
+        """Splits the images for a new run, keeping held out what its `origin` held out."""
         found = self._found(seed)
         earlier = record_of_run(origin.directory, self._settings) if origin.directory else None
         is_unknown = origin.is_unknown or (earlier is None and _reads_folders(origin.directory))
@@ -113,7 +120,7 @@ class DataFinder:
         record: DataRecord | None,
         pixel_range: PixelRange | None,
     ) -> RunData:
-        """A run that has no `record` yet gets one."""
+        """Restores a run's own split and order. A run that has no `record` yet gets one."""
         found = self._found_for(manifest, record, seed)
         if record and not _holds_run(found, manifest, record):
             raise UserError(f"{self._settings.dataset_path} does not hold the run's images.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 from dataclasses import replace
-from typing import Any
 
 from ipu_train.compat import releasing_gradients
 from ipu_train.data.inventory import holdout
@@ -35,7 +34,8 @@ def score_run(
     settings: Settings,
     split: str,
     checkpoint: object,
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """Scores a run's model on a split of the data, and returns what `evaluate` prints."""
     architecture, path = trained.architecture, directory.path
     if settings.data.input_shape != architecture.input_shape:
         raise UserError(
@@ -108,7 +108,7 @@ def _scored_data(
 def _data(
     directory: RunDirectory, settings: Settings, trained: TrainedModel, split: str
 ) -> ImageData:
-    """A run of an earlier release keeps its validation images, however its folder is read now."""
+    """Loads the data to score. An earlier release's run gets its images back by their content."""
     known, direct = trained.architecture.classes, trained.architecture.decodes_directly
     manifest, seed, record = directory.read_manifest(), settings.run.seed or 0, None
     if split != "test" and is_earlier(manifest, settings.data):
@@ -144,7 +144,7 @@ def _has_chosen(
 def _warn_of_missing_images(
     directory: RunDirectory, settings: Settings, data: ImageData, record: DataRecord, split: str
 ) -> None:
-    """Other data, which has none of the run's validation images, is not expected to."""
+    """Warns if the run's own data has lost some of its validation images."""
     manifest, missing = directory.read_manifest(), holdout.missing_from(data, record)
     places = data_folder(settings.data), absolute_paths(settings.data)
     is_own = split != "test" and places == (manifest.data_folder, manifest.data_paths or {})
@@ -158,7 +158,7 @@ def _warn_of_missing_images(
 
 
 def _record(directory: RunDirectory, settings: Settings, data: ImageData) -> DataRecord | None:
-    """Data with a validation part can be scored without it."""
+    """Returns the run's record of its images. Data with a validation part can do without it."""
     try:
         record = record_of_run(directory, settings.data)
     except UserError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from ipu_train.config.option import filled, option, options_of, part, values_of
 from ipu_train.config.values import boolean, integer, number, or_auto, text
@@ -59,7 +58,7 @@ class RunSettings:
         return int(self.num_epochs)
 
     @staticmethod
-    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
         if {"global-batch-size", "gradient-accumulation-count"} & set(given):
             values["fit-batch"] = False
 
@@ -125,7 +124,7 @@ class ValidationSettings:
         return self.validation and (self.reports_target or bool(self.checkpoint_input_dir))
 
     @staticmethod
-    def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
         if given.get("validation") is False:
             values["tta"] = False
 
@@ -187,7 +186,7 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """Only the code that assembles a run sees all of it. Each part gets its own."""
+    """All options. Only the code that assembles a run sees them all; each part gets its own."""
 
     run: RunSettings = part(RunSettings)
     data: DataSettings = part(DataSettings)
@@ -205,7 +204,7 @@ class Settings:
         return [name for name in (*self.data.defaults, *_OF_THE_MODEL) if values[name] is None]
 
     def with_defaults(self) -> Settings:
-        """With values for `left_unset`, but for those that only the user's own model can tell."""
+        """Fills in `left_unset`, but for the values that only the user's own model can tell."""
         model, defaults = self.model, self.data.defaults
         if not model.spec.is_users_code:
             defaults["pixel-norm"] = self.data.source.pixel_norm
@@ -214,7 +213,7 @@ class Settings:
         return filled(self, defaults)
 
     def check(self) -> None:
-        """The rules that span parts."""
+        """Checks the rules that span parts."""
         self.optimizer.check_batch(self.runtime.batch.global_batch_size)
         self._check_sizes()
         validates = self.scoring.validation and self.logs.ckpts_per_epoch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from typing import Any, Iterator
+from typing import Iterator
 
 # Schedulers send these ahead of a time limit, and a closed terminal sends the first.
 # Windows has only the last, for Ctrl-Break.
@@ -14,7 +14,7 @@ _WARNINGS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Interrupted(KeyboardInterrupt):
-    """It stops a program's loop over runs as Ctrl-C would.
+    """Raised once a run has saved and stopped. It ends a program's loop over runs, as Ctrl-C does.
 
     `signal_number` is None on a worker that stops because another was asked to.
     """
@@ -57,7 +57,7 @@ class StopRequest(contextlib.ExitStack):
         finally:
             self._abandons = False
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object) -> None:
         if self.signal is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number

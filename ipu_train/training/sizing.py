@@ -23,7 +23,10 @@ def sized_options(settings: Settings) -> set[str]:
 
 
 def sized(settings: Settings, training_images: int) -> Settings:
-    """Shrinking each micro-batch, and not their number, keeps the layout on the devices."""
+    """Decides `num-epochs: auto`, and under `fit-batch` shrinks the batch to the data.
+
+    Shrinking each micro-batch, and not their number, keeps the layout on the devices.
+    """
     run, batch = settings.run, settings.runtime.batch
     if run.num_epochs == "auto":
         epochs = min(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)), _MOST_EPOCHS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from typing import Any, Collection
+from typing import Collection
 
 from ipu_train.config.option import options_of
 from ipu_train.config.recipes import Overrides, from_python
@@ -61,7 +61,7 @@ def stored_settings(directory: RunDirectory) -> Settings:
 
 def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
     check_heeded("evaluate", given)
-    own: dict[str, Any] = {"device": "auto", "precision": "auto"}
+    own: dict[str, object] = {"device": "auto", "precision": "auto"}
     manifest = directory.read_manifest()
     trained_on, paths = manifest.data_folder, manifest.data_paths or {}
     keeps_labels = os.path.basename(paths.get("labels", "")) == directory.labels.name
@@ -118,7 +118,7 @@ def _table_within(folder: str, table: str | None, trained_on: str | None) -> str
     return path if not inside.startswith(os.pardir) and os.path.isfile(path) else None
 
 
-def _resolve(directory: RunDirectory, own: dict[str, Any], given: Overrides) -> Settings:
+def _resolve(directory: RunDirectory, own: dict[str, object], given: Overrides) -> Settings:
     # The model's name says which code to open the run with, and does not change the model.
     given = {name: value for name, value in given.items() if name != "model-name"}
     here = from_python({**_INFERENCE, **own}, str(directory.config))

@@ -14,7 +14,10 @@ from ipu_train.training.settings import LogSettings, RunSettings
 
 @dataclass(frozen=True)
 class Timetable:
-    """A period of 0 means never. Otherwise the last update is logged and saved too."""
+    """A run's updates, and which are logged and saved.
+
+    A period of 0 means never. Otherwise the last update is logged and saved too.
+    """
 
     updates_per_epoch: int
     total_updates: int

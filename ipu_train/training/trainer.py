@@ -7,7 +7,7 @@ import json
 import logging
 import time
 from dataclasses import asdict
-from typing import Any, ContextManager, Iterator
+from typing import ContextManager, Iterator
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.choice import Validation
 from ipu_train.runs.journal import Event, Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
@@ -34,9 +35,10 @@ _TRAINING_LINE = "Epoch %.4g: loss: %.4f, accuracy: %.2f %%, throughput: %.1f sa
 
 
 class Trainer:
-    """Every worker runs one, since they validate together. Only the chief has a journal.
+    """Takes a run's updates, and logs, validates and saves between them.
 
-    Enter `stop` before training. Signals are then heeded until the results are written.
+    Every worker runs one, since they validate together. Only the chief has a journal. Enter `stop`
+    before training: signals are then heeded until the results are written.
     """
 
     def __init__(self, job: Job) -> None:
@@ -121,7 +123,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def saving_if_stopped(self) -> Iterator[None]:
-        """For work between updates. An `OSError` comes from a closed pipe or terminal."""
+        """Saves a checkpoint if a signal, or a closed pipe or terminal, ends the work inside."""
         try:
             yield
         except (Abandoned, OSError) as error:
@@ -131,7 +133,7 @@ class Trainer:
             raise Interrupted(self.stop.signal, self.update) from None
 
     def abandoning(self) -> ContextManager[None]:
-        """For long work that a resumed run does again. Workers have to finish it together."""
+        """Lets a signal end the work inside at once, unless workers must finish it together."""
         alone = self._job.runtime.cluster.size == 1
         return self.stop.abandoning() if alone else contextlib.nullcontext()
 
@@ -211,7 +213,7 @@ class Trainer:
                 "the loss scale or the learning rate."
             )
 
-    def _now(self) -> dict[str, float]:
+    def _now(self) -> Validation:
         epoch = self._plan.timetable.epoch(self.update)
         return {"update": self.update, "epoch": epoch, "seconds": self.history.training_seconds}
 
@@ -224,7 +226,7 @@ class Trainer:
             for x in paths
             if self._plan.timetable.checkpoints_at(x) and not history.validation_at(x)
         ]
-        for update in json.loads(cluster.broadcast(json.dumps(due).encode())):
+        for update in cluster.share(due):
             if update >= self.update:
                 break
             data = cluster.broadcast(paths[update].read_bytes() if cluster.is_chief else b"")
@@ -234,18 +236,20 @@ class Trainer:
                 log.warning("%s It gets no score.", error)
                 continue
             seconds = stored.history["training_seconds"]
-            moment = {"update": update, "epoch": stored.epoch, "seconds": seconds}
+            moment = Validation(update=update, epoch=stored.epoch, seconds=seconds)
             self._validate(moment, stored.weights)
             self._show_scores(history.validation_at(update))
 
-    def _validate(
-        self, moment: dict[str, float], weights: model_weights.Weights
-    ) -> Evaluation | None:
+    def _validate(self, moment: Validation, weights: model_weights.Weights) -> Evaluation | None:
         evaluation = self._job.evaluate(weights)
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
-        scores = {**moment, **self.scores(evaluation), "score": self._merit(weights, evaluation)}
+        scores: Validation = {
+            **moment,
+            **_scores(evaluation),
+            "score": self._merit(weights, evaluation),
+        }
         self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
         if self._plan.scoring.mlperf_logging:
             line = {
@@ -270,15 +274,6 @@ class Trainer:
         is_balanced = plan.runtime.loss.class_balance != "none"
         return chosen.balanced_accuracy if is_balanced else chosen.accuracy
 
-    def scores(self, evaluation: Evaluation) -> dict[str, Any]:
-        return {
-            "accuracy": evaluation.accuracy,
-            **({"tta_accuracy": evaluation.tta_accuracy} if self._plan.views else {}),
-            "balanced_accuracy": evaluation.balanced_accuracy,
-            "loss": evaluation.mean_loss,
-            "objective": evaluation.mean_objective,
-        }
-
     def _log(self) -> None:
         tally, self.history.since_log = self.history.since_log, Tally()
         speed = self.images_per_second(tally)
@@ -299,17 +294,17 @@ class Trainer:
         log.info(_TRAINING_LINE, event["epoch"], event["loss"], 100 * event["accuracy"], speed)
         self._show_scores(scores)
 
-    def _validation_event(self, scores: Event) -> Event:
+    def _validation_event(self, scores: Validation) -> Event:
         names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
-        event = {"update": scores["update"], "epoch": scores["epoch"]}
-        event.update({f"validation_{x}": scores[x] for x in names if scores.get(x) is not None})
+        event: Event = {"update": scores["update"], "epoch": scores["epoch"]}
+        event.update({f"validation_{x}": scores.get(x) for x in names if scores.get(x) is not None})
         target = self._plan.scoring.target_accuracy
         first = next((x for x in self.history.validations if x["accuracy"] >= target), None)
         if self._plan.scoring.reports_target and first is scores:
             event["epochs_to_target"] = scores["epoch"]
         return event
 
-    def _show_scores(self, scores: Event | None) -> None:
+    def _show_scores(self, scores: Validation | None) -> None:
         if scores is None:
             return
         line = f"Epoch {scores['epoch']:.4g}: validation accuracy: {100 * scores['accuracy']:.2f} %"
@@ -324,7 +319,7 @@ class Trainer:
             self._save(None)
 
     def _save(self, used: model_weights.Weights | None) -> None:
-        """Where training may go on from other weights than the `used` ones, both are stored."""
+        """Writes a checkpoint, with the weights to be `used` if training goes on from others."""
         plan = self._plan
         if self.checkpoint_folders:
             state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
@@ -344,3 +339,15 @@ class Trainer:
         self._saved_update = self.update
         if self._job.runtime.cluster.is_chief and not self._checkpoints_await_scores:
             self.prune(is_over=False)
+
+
+def _scores(evaluation: Evaluation) -> Validation:
+    scores = Validation(
+        accuracy=evaluation.accuracy,
+        balanced_accuracy=evaluation.balanced_accuracy,
+        loss=evaluation.mean_loss,
+        objective=evaluation.mean_objective,
+    )
+    if evaluation.tta_accuracy is not None:
+        scores["tta_accuracy"] = evaluation.tta_accuracy
+    return scores

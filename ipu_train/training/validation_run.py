@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Iterable
+from typing import Iterable
 
 from ipu_train.model import weights as model_weights
 from ipu_train.model.starting.fitting import StartingWeights
@@ -18,7 +18,8 @@ from ipu_train.training.plan import Plan
 log = logging.getLogger(__name__)
 
 
-def validate_only(plan: Plan, runtime: Runtime) -> dict[str, Any]:
+def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
+    """Scores each set of weights that the plan names, and writes the summary."""
     wanted, data, scoring, views = plan.architecture, plan.data, plan.scoring, plan.views
     built, model = wanted, flat_classifier(wanted, seed=plan.stream.seed)
     starts: Iterable[StartingWeights] = map(read_weights_file, plan.scored_files)

@@ -18,6 +18,7 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.results.report import charts
 from ipu_train.results.scores import Evaluation
 from ipu_train.results.suspects import Suspects
+from ipu_train.runs.choice import Validation
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, read_events
 
@@ -60,7 +61,7 @@ def write_report(
     directory: RunDirectory,
     run: ReportedRun,
     summary: dict[str, Any],
-    validations: Sequence[Event],
+    validations: Sequence[Validation],
     evaluation: Evaluation | None,
 ) -> None:
     statistic = run.architecture.spec.statistic
@@ -81,8 +82,9 @@ def write_report(
     write_text(directory.report, page)
 
 
-def _curves(events: Sequence[Event], validations: Sequence[Event]) -> dict[str, str]:
+def _curves(events: Sequence[Event], validations: Sequence[Validation]) -> dict[str, str]:
     """Charts each measure that changes during the run, by its title."""
+    training: dict[str, dict[str, tuple[Sequence[Mapping[str, object]], str]]]
     training = {key: {"training": (events, key)} for key in _CURVES}
     training["loss"]["validation"] = (validations, "objective")
     training["accuracy"]["validation"] = (validations, "accuracy")

@@ -11,12 +11,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ipu_train.runs.journal import Event
-
 _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
 
 
-def curves(lines: Mapping[str, tuple[Sequence[Event], str]], log_scale: bool = False) -> str:
+def curves(
+    lines: Mapping[str, tuple[Sequence[Mapping[str, object]], str]], log_scale: bool = False
+) -> str:
     """Plots named lines against the epoch, each given by its events and their key."""
     figure = Figure(figsize=(4.4, 2.7))
     figure.subplots_adjust(0.17, 0.18, 0.97, 0.88)

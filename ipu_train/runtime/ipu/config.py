@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 from tensorflow.python import ipu
@@ -24,8 +24,8 @@ class NoIpuError(UserError):
     pass
 
 
-def make_config(settings: RuntimeSettings, training: bool) -> Any:
-    """Everything but the choice of devices. The SDK checks each value's exact type."""
+def make_config(settings: RuntimeSettings, training: bool) -> ipu.config.IPUConfig:
+    """Sets all but the choice of devices. The SDK checks each value's exact type."""
     config = ipu.config.IPUConfig()
     config.allow_recompute = settings.pipeline.recomputation and training
     config.scheduling.algorithm = ipu.config.SchedulingAlgorithm[
@@ -76,7 +76,7 @@ def make_config(settings: RuntimeSettings, training: bool) -> Any:
 
 
 def attach(
-    config: Any,
+    config: ipu.config.IPUConfig,
     settings: RuntimeSettings,
     replicas: int,
     ipus_per_replica: int,
@@ -127,8 +127,8 @@ def attach(
         ) from None
 
 
-def _announce_waiting(config: Any, count: int) -> None:
-    """The SDK waits for busy IPUs in silence. Only an attempt to take them tells of it."""
+def _announce_waiting(config: ipu.config.IPUConfig, count: int) -> None:
+    """Warns if the IPUs are busy, which only an attempt to take them can tell."""
     connection, kinds = config.device_connection, ipu.config.DeviceConnectionType
     connection.type = kinds.ALWAYS
     try:
@@ -159,7 +159,7 @@ def count_ipus() -> int:
 
 
 def attach_for_compiling(settings: RuntimeSettings) -> None:
-    """For one replica's inference. Compiling needs to know the chip, but not to have one."""
+    """Configures one replica for inference, on real IPUs or on a chip of `ipu-version`."""
     config, version = make_config(settings, training=False), settings.poplar.ipu_version
     try:
         attach(config, settings, 1, settings.pipeline.ipus_per_replica)
@@ -186,7 +186,9 @@ def has_stage_proportions(settings: RuntimeSettings) -> bool:
     )
 
 
-def stage_options(settings: RuntimeSettings) -> list[Any] | None:
+def stage_options(
+    settings: RuntimeSettings,
+) -> list[ipu.pipelining_ops.PipelineStageOptions] | None:
     if not has_stage_proportions(settings):
         return None
     proportions = settings.pipeline.available_memory_proportion

@@ -7,16 +7,16 @@ the SDK averages over micro-batches and the optimizer over replicas.
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Callable
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import keras
+from ipu_train.compat import GradientPairs, keras
 
 
 class MetricChannel:
-    """Make it in the strategy's scope. It adds one trainable variable to `model`."""
+    """Carries metrics through a trainable variable that it adds to `model`, in its scope."""
 
     def __init__(self, model: keras.Model, count: int) -> None:
         self._carrier = model.metric_carrier = tf.Variable(tf.zeros(count), name="metric_carrier")
@@ -27,17 +27,17 @@ class MetricChannel:
         """Returns `losses`, such that differentiating them gives the carrier `metrics`."""
 
         @tf.custom_gradient
-        def identity(values: tf.Tensor, _: tf.Tensor) -> Any:
+        def identity(values: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Callable[..., object]]:
             return values, lambda upstream: (upstream, metrics)
 
         return identity(losses, tf.convert_to_tensor(self._carrier))
 
-    def receiving(self, optimizer_class: Any) -> Any:
+    def receiving(self, optimizer_class: type) -> type:
         """A subclass that takes the carrier's gradient aside, and adds it to the totals."""
         carrier, totals = self._carrier, self._totals
 
         class Receiving(optimizer_class):
-            def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any) -> tf.Operation:
+            def apply_gradients(self, grads_and_vars: GradientPairs, *args: object) -> tf.Operation:
                 pairs = list(grads_and_vars)
                 (metrics,) = (gradient for gradient, variable in pairs if variable is carrier)
                 replica = tf.distribute.get_replica_context()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 from tensorflow.python import ipu
@@ -20,8 +20,8 @@ from ipu_train.runtime.settings import RuntimeSettings
 POLICIES = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
 
 
-def build(architecture: Architecture, settings: RuntimeSettings, **kwargs: Any) -> keras.Model:
-    """From 8-bit images to logits.
+def build(architecture: Architecture, settings: RuntimeSettings, **kwargs: object) -> keras.Model:
+    """Builds the classifier from 8-bit images to logits.
 
     Its batch norms are deferred for inference too, since Graphcore's stock layer would hold the
     statistics in float16.
@@ -64,7 +64,7 @@ def check_trainable_pipeline(stages: Sequence[Stage], devices: Sequence[int]) ->
 
 
 def _check_losses(layer: keras.layers.Layer, on_last_ipu: bool) -> None:
-    """For a layer before the last stage, which is where the SDK computes every loss."""
+    """Refuses the losses that the SDK cannot compute for a layer before the last stage."""
     # A call's loss is one tensor that the layer keeps. A weight's is computed at each reading.
     losses = layer.losses
     from_calls = any(first is again for first, again in zip(losses, layer.losses))
@@ -81,7 +81,7 @@ def _check_losses(layer: keras.layers.Layer, on_last_ipu: bool) -> None:
 
 
 def set_pipeline(
-    model: keras.Model, stages: Sequence[Stage], settings: RuntimeSettings, **options: Any
+    model: keras.Model, stages: Sequence[Stage], settings: RuntimeSettings, **options: object
 ) -> None:
     stage_of = {
         id(node.outputs[0]): index for index, stage in enumerate(stages) for node in stage.nodes

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python import ipu
 
-from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import keras
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.runtime import objective
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
@@ -31,6 +31,7 @@ _REPORTED = 1 + len(objective.METRICS)
 
 class IpuRuntime(Runtime):
     validates_while_training = False
+    weight_rounding = "device"
 
     @classmethod
     def attach(cls, settings: RuntimeSettings) -> Devices:
@@ -52,6 +53,7 @@ class IpuRuntime(Runtime):
         self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
     ) -> None:
         super().__init__(settings, devices, class_sizes)
+        self.policy, self.batch = models.POLICIES[settings.precision], settings.batch.config
         self._validation_replicas, self._pipelined_validation = _validation_layout(
             settings, ipu_config.under_poprun()
         )
@@ -82,7 +84,7 @@ class IpuRuntime(Runtime):
             (self.seed + updates.start) % 2**31, experimental_identical_replicas=True
         )
 
-        def report(execution: int, _: dict[str, Any]) -> None:
+        def report(execution: int, _: object) -> None:
             means = self._metrics.take_means() if self.returns_results else [np.nan] * _REPORTED
             update = updates.start + (execution + 1) * report_period
             self.model.stop_training = not listener(Progress(update, *means))
@@ -123,22 +125,13 @@ class IpuRuntime(Runtime):
             logits = np.full((len(labels), logits.shape[1]), np.nan)
         yield logits, labels
 
-    def _policy(self) -> str:
-        return models.POLICIES[self.settings.precision]
-
-    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
-        return models.build(architecture, self.settings, **kwargs)
-
-    def _batch(self) -> BatchConfig:
-        return self.settings.batch.config
-
-    def _weight_rounding(self) -> str:
-        return "device"
+    def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
+        return models.build(architecture, self.settings, seed=self.seed, noise=noise)
 
     def _local(self, replicas: int) -> int:
         return replicas // self.cluster.size
 
-    def _extend_optimizer(self, optimizer_class: Any) -> Any:
+    def _extend_optimizer(self, optimizer_class: type) -> type:
         self._metrics = MetricChannel(self.model, _REPORTED)
         return self._metrics.receiving(optimizer_class)
 

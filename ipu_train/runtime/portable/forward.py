@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Callable, ContextManager, Sequence
 
 import tensorflow as tf
 
@@ -17,8 +17,10 @@ from ipu_train.runtime import objective
 
 
 class Forward:
-    """Rewrites `model`, so make only one for it. With several `recomputed` stages, each but the
-    last keeps only its inputs for the backward pass."""
+    """The training pass of a model. It rewrites the model, so make only one for each.
+
+    Of several `recomputed` stages, each but the last keeps only its inputs for the backward pass.
+    """
 
     def __init__(
         self,
@@ -58,10 +60,12 @@ class Forward:
         return tensors[0], losses
 
 
-def _function_of(segment: keras.Model, draws: KeyedDraws) -> Callable[..., Any]:
+def _function_of(
+    segment: keras.Model, draws: KeyedDraws
+) -> Callable[..., tf.Tensor | list[tf.Tensor]]:
     first_draw = draws.count
 
-    def run(*tensors: tf.Tensor) -> Any:
+    def run(*tensors: tf.Tensor) -> tf.Tensor | list[tf.Tensor]:
         draws.count = first_draw  # A recomputation repeats the draws.
         with draws.in_force(segment):
             inputs = list(tensors) if len(tensors) > 1 else tensors[0]

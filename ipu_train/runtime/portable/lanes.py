@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import tensorflow as tf
 
 Step = Callable[..., Sequence[tf.Tensor]]
 
 
-def run_lane(step: Step, batches: Any, count: int) -> Sequence[tf.Tensor]:
+def run_lane(step: Step, batches: tf.data.Iterator, count: int) -> Sequence[tf.Tensor]:
     """The sums of `step`, a `tf.function`, over the next `count` batches, one after another."""
     if count == 1:
         return step(*next(batches))

@@ -11,7 +11,7 @@ from ipu_train.runtime.settings import BatchSettings
 
 @dataclass(frozen=True)
 class Layout:
-    """Each replica is one device, which takes its micro-batches in `lanes` side by side."""
+    """The devices, and the `lanes` in which each takes its micro-batches side by side."""
 
     batch: BatchConfig
     lanes: int
@@ -25,7 +25,7 @@ class Layout:
 def plan_layout(
     settings: BatchSettings, workers: int, devices_per_worker: int, cores: int
 ) -> Layout:
-    """Uses the most devices that divide the work evenly. `cores` is 1 for a GPU."""
+    """Spreads a batch over the most devices that divide it evenly. `cores` is 1 for a GPU."""
     size = settings.normalized_together
     micro_batches = settings.global_batch_size // size
     if workers > 1:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.batch_config import BatchConfig
-from ipu_train.compat import all_layers, keras, keras_api
+from ipu_train.compat import Variable, all_layers, keras, keras_api
 from ipu_train.config.option import options_of, values_of
 from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.kernels.binding import NativeKernels, open_kernels
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_kernels
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
@@ -71,7 +69,11 @@ class PortableRuntime(Runtime):
         super().__init__(settings, devices, class_sizes)
         self._on_gpu = settings.device == "gpu"
         self.layout, self._cores = _layout_and_cores(settings)
-        lanes = self.layout.lanes * self.layout.batch.num_replicas // self.cluster.size
+        self.batch = self.layout.batch
+        self.policy = "mixed_bfloat16" if settings.precision == "bf16.32" else "float32"
+        is_stochastic = settings.numerics.stochastic_rounding != "OFF"
+        self.weight_rounding = "stochastic" if is_stochastic else "nearest"
+        lanes = self.layout.lanes * self.batch.num_replicas // self.cluster.size
         self._threads_per_lane = max(self._cores // lanes, 1)
         self._classifier: tuple[Architecture, Inference] | None = None
 
@@ -98,15 +100,7 @@ class PortableRuntime(Runtime):
             self._classifier = architecture, Inference(model, kernels)
         inference = self._classifier[1]
         inference.load(weights)
-        dataset = batches(self.settings.batch.validation_size, 1)
-        classify = inference.traced(dataset.element_spec[0])
-        running: collections.deque[Future[Any]] = collections.deque()
-        with ThreadPoolExecutor(self._cores) as pool:
-            for batch in dataset:
-                running.append(pool.submit(lambda x, y: (classify(x).numpy(), y.numpy()), *batch))
-                if len(running) > self._cores:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+        yield from inference.over(batches(self.settings.batch.validation_size, 1), self._cores)
 
     @contextlib.contextmanager
     def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
@@ -134,12 +128,9 @@ class PortableRuntime(Runtime):
             rounding if numerics.computes_in_float16 else None,
         )
 
-    def _policy(self) -> str:
-        return "mixed_bfloat16" if self.settings.precision == "bf16.32" else "float32"
-
-    def _build_model(self, architecture: Architecture, **kwargs: Any) -> keras.Model:
+    def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
         self._log_emulation()
-        model = deferred_classifier(architecture, policy=self._policy(), **kwargs)
+        model = deferred_classifier(architecture, policy=self.policy, seed=self.seed, noise=noise)
         if self._on_gpu and self.settings.deterministic:
             # The fused kernel has no deterministic gradient for a norm in inference mode.
             for norm in (x for x in all_layers(model) if isinstance(x, BatchNormIPU)):
@@ -149,12 +140,6 @@ class PortableRuntime(Runtime):
         elif self._kernels:
             log.info("Using TensorFlow's CPU kernels, since ours take no layer of this model.")
         return model
-
-    def _batch(self) -> BatchConfig:
-        return self.layout.batch
-
-    def _weight_rounding(self) -> str:
-        return "nearest" if self.settings.numerics.stochastic_rounding == "OFF" else "stochastic"
 
     def _updates(self, stream: TrainingStream, updates: range) -> Iterator[tf.Tensor]:
         """Takes an update for each set of metrics that it yields."""
@@ -175,7 +160,7 @@ class PortableRuntime(Runtime):
     def _compile_update(
         self, stream: TrainingStream, updates: range, use_xla: str
     ) -> Callable[[], tf.Tensor]:
-        layout, batch = self.layout, self.layout.batch
+        layout, batch = self.layout, self.batch
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
         variables, forward = self.model.trainable_variables, self._forward
@@ -219,9 +204,9 @@ class PortableRuntime(Runtime):
         is_native = self._kernels and uses_kernels(self.model, self._kernels)
         return grappler.pruning_only()(take_update) if is_native else take_update
 
-    def _step(self, variables: Sequence[Any], packing: Packing) -> Step:
-        """From a micro-batch to its metrics and gradients."""
-        settings, replicas = self.settings, self.layout.batch.num_replicas
+    def _step(self, variables: Sequence[Variable], packing: Packing) -> Step:
+        """Returns the function from a micro-batch to its metrics and gradients."""
+        settings, replicas = self.settings, self.batch.num_replicas
 
         def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             with tf.GradientTape() as tape:
@@ -249,7 +234,7 @@ class PortableRuntime(Runtime):
         return step
 
     def _log_emulation(self) -> None:
-        settings, batch = self.settings, self.layout.batch
+        settings, batch = self.settings, self.batch
         log.info(
             "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) "
             "x %d images, in %d lane(s) each.",
@@ -273,7 +258,7 @@ class PortableRuntime(Runtime):
 
 @functools.lru_cache(maxsize=None)
 def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
-    """One for all runs of a process, since the collective keys of two strategies can clash."""
+    """Returns a strategy that all runs of a process share, since two can clash in their keys."""
     reduction = None if kind == "GPU" else tf.distribute.ReductionToOneDevice()
     return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(count)], reduction)
 

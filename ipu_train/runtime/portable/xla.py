@@ -26,7 +26,7 @@ def choice_for(settings: RuntimeSettings) -> str:
 
 
 def compiled(function: Callable[..., T], choice: str, inputs: Sequence[object]) -> Callable[..., T]:
-    """As a `tf.function`. Under `auto`, one that draws random numbers is left to TensorFlow."""
+    """Returns a `tf.function`, for XLA unless `choice` is `off`, or `auto` and it draws numbers."""
     if choice != "off":
         by_xla = tf.function(function, autograph=False, jit_compile=True)
         if choice == "on" or not _draws(by_xla.get_concrete_function(*inputs).graph):
