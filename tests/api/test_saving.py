@@ -153,6 +153,15 @@ def test_a_pickled_lars_keeps_its_exclusions_and_its_state():
     assert copy.iterations.numpy() == 1
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("lars", "LARSIpuOptimizer"), ("sign", "AddSignClip"), ("sign", "PowerSignClip")],
+)
+def test_a_pickle_of_release_0_1_finds_its_optimizers_class(module, name):
+    reference = f"cipu_train.optimizers.rules.{module}\n{name}\n."
+    assert pickle.loads(reference.encode()) is getattr(ipu_train, name)
+
+
 def test_an_optimizers_state_without_the_weight_of_its_micro_batches_loads():
     """As release 0.1 saved it."""
     models = small_network(), small_network()

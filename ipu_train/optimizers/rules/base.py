@@ -6,8 +6,9 @@ differently. Writing each rule once makes a recipe mean the same on every device
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
-from typing import Any, ClassVar, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 from ipu_train.config.values import Parser, number
 from ipu_train.lazy import tf
@@ -56,3 +57,14 @@ class UpdateRule:
     def step(self, parameter: Parameter, learning_rate: tf.Tensor) -> Change:
         """Returns what to add to the weight, and the new slots. It has no side effects."""
         raise NotImplementedError
+
+
+def pickled_here(*names: str) -> Callable[[str], type]:
+    """A module's `__getattr__`, for the public optimizers that stored pickles look for in it."""
+
+    def find(name: str) -> type:
+        if name not in names:
+            raise AttributeError(name)
+        return getattr(sys.modules["ipu_train"], name)
+
+    return find

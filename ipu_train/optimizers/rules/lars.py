@@ -8,8 +8,10 @@ from typing import ClassVar, Sequence
 
 from ipu_train.config.values import number
 from ipu_train.lazy import tf
-from ipu_train.optimizers.rules.base import Change, Parameter
+from ipu_train.optimizers.rules.base import Change, Parameter, pickled_here
 from ipu_train.optimizers.rules.sgd import SGD
+
+__getattr__ = pickled_here("LARSIpuOptimizer")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from typing import ClassVar, Iterable
 
 from ipu_train.config.values import number, positive
 from ipu_train.lazy import tf
-from ipu_train.optimizers.rules.base import Change, Parameter, UpdateRule
+from ipu_train.optimizers.rules.base import Change, Parameter, UpdateRule, pickled_here
+
+__getattr__ = pickled_here("AddSignClip", "PowerSignClip")
 
 
 @dataclass(frozen=True)
