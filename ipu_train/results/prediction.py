@@ -29,7 +29,7 @@ from ipu_train.runtime.portable.inference import Inference
 
 log = logging.getLogger(__name__)
 
-_BATCH = 32
+_BATCH = 8
 # As Pillow turns colour into grey.
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -49,7 +49,7 @@ class Predictor:
                 raise UserError("embed needs a functional model whose head is called once.")
             model, self._width = backbone.model, sum(backbone.widths)
         on_gpu = bool(tf.config.get_visible_devices("GPU"))
-        kernels = None if on_gpu else open_kernels(cpu_kernels, usable_cores())
+        kernels = None if on_gpu else open_kernels(cpu_kernels, 1)
         self._inference = Inference(model, kernels)
 
     def predict(
@@ -57,11 +57,10 @@ class Predictor:
     ) -> tuple[list[Any], np.ndarray]:
         """Classifies pictures. Gives the paths and arrays that it used, and a row for each."""
         channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
-        items, classified, problems, levels = iter(list(_items(pictures, bounds))), [], {}, []
-        rows = [np.zeros((0, self._width), np.float32)]
-        while batch := list(itertools.islice(items, _BATCH)):
-            images = []
-            for item in batch:
+        items, classified, problems, levels = list(_items(pictures, bounds)), [], {}, []
+
+        def prepared() -> Iterator[tf.Tensor]:
+            for item in items:
                 if isinstance(item, str):
                     try:
                         picture = read_picture(item, self._architecture.decoding)
@@ -72,12 +71,14 @@ class Predictor:
                     levels.append(picture.levels)
                 else:
                     pixels = _pixels(item, channels)
-                prepared = self._architecture.preprocessing(tf.constant(pixels))
-                images.append(tf.cast(prepared, tf.float32))
                 classified.append(item)
-            if images and (skip_unreadable or not problems):
-                outputs = self._inference(tf.stack(images)).numpy().reshape(len(images), -1)
-                rows.append(outputs if self._embeds else softmax(outputs))
+                if skip_unreadable or not problems:
+                    yield tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
+
+        rows = [np.zeros((0, self._width), np.float32)]
+        for (outputs,) in self._inference.over(_batched(prepared()), usable_cores()):
+            outputs = outputs.reshape(len(outputs), -1)
+            rows.append(outputs if self._embeds else softmax(outputs))
         report_unreadable(problems, skip_unreadable)
         warn_of_lost_levels(np.array(levels), bounds)
         return classified, np.concatenate(rows)
@@ -96,6 +97,11 @@ def write_csv(
     for path, row in zip(paths, probabilities):
         for label in np.argsort(-row, kind="stable")[:top_k]:
             writer.writerow([as_cell(path), as_cell(classes[label]), f"{row[label]:.6f}"])
+
+
+def _batched(images: Iterator[tf.Tensor]) -> Iterator[tuple[tf.Tensor]]:
+    while batch := list(itertools.islice(images, _BATCH)):
+        yield (tf.stack(batch),)
 
 
 def _items(pictures: object, bounds: PixelRange | None) -> Iterator[str | np.ndarray]:

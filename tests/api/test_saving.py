@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import ipu_train
 from ipu_train import (
     BatchConfig,
     BatchNormIPU,

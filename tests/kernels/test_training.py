@@ -185,4 +185,4 @@ def test_recalibration_and_predict_run_on_the_kernels_and_agree_with_tensorflows
     assert_all_close(final_state(), final_state("stock"), 1e-4)
     native_calls.clear()
     assert_all_close([ipu_train.load_run("run").predict(images)], [expected], 1e-4)
-    assert (native_calls["PrepareFilter"], native_calls["Convolve"]) == (7, 2 * 7)
+    assert (native_calls["PrepareFilter"], native_calls["Convolve"]) == (7, 7)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -24,32 +25,35 @@ class Inference:
         self._model, self._kernels = model, kernels
         self._forward = accelerated(model, kernels, training=False)
         self._filters = prepared_filters(model, kernels, backward=False)
-        self._compiled = tf.function(self._logits, autograph=False)
+        self._traced = functools.lru_cache(maxsize=None)(self._trace)
 
     def load(self, weights: model_weights.Weights) -> None:
         model_weights.load(self._model, weights)
         self._filters = prepared_filters(self._model, self._kernels, backward=False)
 
-    def __call__(self, images: tf.Tensor) -> tf.Tensor:
-        return self._logits(images, self._filters)
-
-    def traced(self, images: tf.TensorSpec) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Returns the same computation as a graph, which several threads may run at once."""
-        function = self._compiled.get_concrete_function(images, self._filters)
-        return lambda batch: function(batch, self._filters)
-
     def over(
-        self, batches: tf.data.Dataset, threads: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the outputs and the labels of each batch in order, with a batch on each thread."""
-        classify = self.traced(batches.element_spec[0])
-        running: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
+        self, batches: Iterable[Sequence[tf.Tensor]], threads: int
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yields each batch in order, with the model's outputs in place of its first tensor.
+
+        Each thread runs one batch at a time.
+        """
+
+        def run(function: Callable[..., tf.Tensor], *batch: tf.Tensor) -> tuple[np.ndarray, ...]:
+            return tuple(x.numpy() for x in (function(batch[0], self._filters), *batch[1:]))
+
+        running: collections.deque[Future[tuple[np.ndarray, ...]]] = collections.deque()
         with ThreadPoolExecutor(threads) as pool:
-            for batch in batches:
-                running.append(pool.submit(lambda x, y: (classify(x).numpy(), y.numpy()), *batch))
+            for images, *others in batches:
+                spec = tf.TensorSpec(images.shape, images.dtype)
+                running.append(pool.submit(run, self._traced(spec), images, *others))
                 if len(running) > threads:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
+
+    def _trace(self, images: tf.TensorSpec) -> Callable[..., tf.Tensor]:
+        function = tf.function(self._logits, autograph=False)
+        return function.get_concrete_function(images, self._filters)
 
     def _logits(self, images: tf.Tensor, filters: Filters) -> tf.Tensor:
         with self._kernels.sharing(filters) if self._kernels else contextlib.nullcontext():

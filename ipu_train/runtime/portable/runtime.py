@@ -100,7 +100,8 @@ class PortableRuntime(Runtime):
             self._classifier = architecture, Inference(model, kernels)
         inference = self._classifier[1]
         inference.load(weights)
-        yield from inference.over(batches(self.settings.batch.validation_size, 1), self._cores)
+        dataset = batches(self.settings.batch.validation_size, 1)
+        yield from ((logits, labels) for logits, labels in inference.over(dataset, self._cores))
 
     @contextlib.contextmanager
     def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
