@@ -48,6 +48,9 @@ def _has_sdk():
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line(
+        "markers", "slow_on_keras_3: as slow, but the Poplar stack always runs it"
+    )
+    config.addinivalue_line(
         "markers", "ipu: uses an IPU, as each test with the fixture device does"
     )
     device = config.getoption("--device")
@@ -97,6 +100,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "_ipus" in item.fixturenames:
             item.add_marker("ipu")
+        if item.get_closest_marker("slow_on_keras_3") and sys.version_info >= (3, 9):
+            item.add_marker("slow")
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[x for x in items if "slow" in x.keywords])
         items[:] = [x for x in items if "slow" not in x.keywords]

@@ -75,6 +75,7 @@ def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits, f
 
 
 def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
+    cli.cores = 2
     options = {"model_name": "cifar_resnet8", "micro_batch_size": 8, "validation": True}
     assert "native CPU kernels" in cli.train(**options, num_epochs=1, cpu_kernels="native").err
     stock = cli.train(**options, num_epochs=1, cpu_kernels="tensorflow", run_dir="stock")
@@ -147,6 +148,7 @@ def native_calls(monkeypatch):
 
 
 def test_filters_are_prepared_once_an_update(cli, monkeypatch):
+    cli.cores = 2
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "cpu_kernels": "native"}
     monkeypatch.setattr("ipu_train.training.profile._LISTED_OPS", 1000)
     lines = cli.train(**options, profile=True).err.splitlines()

@@ -106,6 +106,7 @@ def test_a_folder_of_checkpoints_is_scored_as_the_application_would(cli):
     assert "does not record its number of groups" in outcome.err
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize(
     ("model_name", "norm"),
     [("cifar_resnet8", FOUR_GROUPS), pytest.param("resnet18", BATCH_NORM, marks=pytest.mark.slow)],

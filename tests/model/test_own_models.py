@@ -76,6 +76,7 @@ def test_an_update_is_stock_kerass(cli, function):
     assert_all_close(found, expected, 2e-5)
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize("function", ["excited", slow("subclassed")])
 def test_it_resumes_bit_for_bit_in_any_layout(cli, function):
     cli.cores = 2
@@ -131,6 +132,7 @@ def test_draws_follow_the_seed_and_the_key_alone(make):
         assert not np.array_equal(first[0], different)
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize("function", [slow("excited"), "subclassed"])
 def test_fine_tuning_the_head_in_float16_and_using_the_run(cli, function):
     options = {**named(function), "num_epochs": 1, "validation": True}

@@ -33,6 +33,7 @@ NOISE = {
 }
 
 
+@pytest.mark.slow_on_keras_3
 def test_the_kit_is_the_same_in_any_layout_at_any_loss_scale_and_after_a_restart(cli):
     cli.cores = 2
     cli.train(**KIT, **NOISE, run_dir="unbroken")

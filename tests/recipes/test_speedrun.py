@@ -47,6 +47,7 @@ def test_whitening_leaves_patches_without_mean_or_correlation():
     np.testing.assert_allclose(np.cov(outputs[:, :12], rowvar=False), np.eye(12), atol=1e-2)
 
 
+@pytest.mark.slow_on_keras_3
 def test_the_recipe_resumes_exactly_and_keeps_its_whitening(cli):
     write_mnist(Path("data"))
     cli.ok(*flags(**{**SMALL_SPEEDRUN, "run_dir": "unbroken"}))
@@ -106,6 +107,7 @@ def test_kernels_are_chosen_by_their_role_and_not_by_their_rank():
     ]
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_run_gives_muon_the_hidden_kernels_alone(cli, devices):
     cli.devices = devices
@@ -164,6 +166,7 @@ def test_the_views_are_averaged_whatever_the_batches_that_come_back(mirrors):
         assert_all_close(found, [model(images), tta_logits(model, images, mirrors), labels])
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize("flip", [False, True])
 def test_the_tta_score_stands_beside_the_plain_one(cli, flip):
     *_, images, _ = write_mnist(Path("data"), test=777)

@@ -95,9 +95,13 @@ def test_the_models_vary_every_argument():
     assert len(CASES) > 2 * SEEDS
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=pytest.mark.slow if x % 4 else ()) for x in range(SEEDS)]
-)
+def speed_of(seed):
+    if seed % 4:
+        return pytest.mark.slow
+    return pytest.mark.slow_on_keras_3 if seed > 16 else ()
+
+
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=speed_of(x)) for x in range(SEEDS)])
 def test_each_rewrite_gives_stock_outputs_and_gradients(seed, kernels):
     with floats("float64"):
         oracle = build(seed)

@@ -146,6 +146,7 @@ def start_workers(tmp_path):
         process.kill()
 
 
+@pytest.mark.slow_on_keras_3
 def test_two_workers_agree_with_one_and_only_the_chief_writes(cli, start_workers):
     options = {"validation": True, "validation_micro_batch_size": 300, "seed": None}
     options["recalibrate_batches"] = 4
