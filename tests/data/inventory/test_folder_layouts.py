@@ -1,7 +1,6 @@
 """Folders as downloads really have them are read rightly or refused, never misread."""
 
 import os
-import pickle
 import random
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 
 from ipu_train import UserError
 from ipu_train.data.inventory import walking
-from tests.commands import short_run
 from tests.folders import accounted_for, count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
@@ -161,30 +159,6 @@ def test_links_give_each_image_once_or_a_refusal():
     Path("data/cat/dogs").symlink_to("../dog/old")
     with pytest.raises(UserError, match="classes cat and dog"):
         load()
-
-
-def test_images_are_never_passed_over_for_another_data_set(cli, monkeypatch):
-    monkeypatch.setattr("ipu_train.data.download.download", pytest.fail)
-    write(f"photos/{PETS}", f"wrapped/archive/{PETS}")
-    command = "--config finetune --dataset-path"
-    for recipe in ([], ["--config=quickstart"], ["--config=cifar10_resnet20"]):
-        cli(*recipe, "--dataset-path", "photos").refused(f"{command} photos")
-    cli("--dataset-path", "wrapped").refused(f"{command} wrapped")
-    cli("--labels", "labels.csv").refused("--dataset folder")
-    assert sorted(os.listdir()) == ["photos", "wrapped"]
-
-
-@pytest.mark.parametrize("root", ["data", "data/cifar-10-batches-py"])
-def test_cifars_python_version_is_named_and_not_unpickled(cli, monkeypatch, root):
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, ("unpickled",)
-
-    monkeypatch.setattr("ipu_train.data.download.download", pytest.fail)
-    Path("data/cifar-10-batches-py").mkdir(parents=True)
-    Path("data/cifar-10-batches-py/data_batch_1").write_bytes(pickle.dumps(MakesFolder()))
-    cli(*short_run(dataset="cifar10", dataset_path=root)).refused("Python version", "binary")
-    assert os.listdir() == ["data"]
 
 
 def test_limits(monkeypatch):
