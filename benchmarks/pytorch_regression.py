@@ -35,7 +35,8 @@ def examples(model: Dinov2Model, folder: Path) -> tuple[np.ndarray, list[str]]:
 
 
 def main() -> None:
-    model, folder = Dinov2Model.from_pretrained("facebook/dinov2-small").eval(), Path(sys.argv[1])
+    model = Dinov2Model.from_pretrained("facebook/dinov2-small", use_kernels=False).eval()
+    folder = Path(sys.argv[1])
     regression = LogisticRegression(class_weight="balanced", max_iter=1000)
     search = GridSearchCV(
         make_pipeline(StandardScaler(), regression),

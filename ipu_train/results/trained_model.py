@@ -131,7 +131,8 @@ def _load(directory: RunDirectory, name: str, *_: object) -> keras.Model:
                     raise ValueError("a Lambda in it holds code")
         return keras.models.load_model(str(path), compile=False)
     except Exception as error:  # An unknown class or a damaged archive fails in a dozen ways.
-        reason = str(error).strip().split(". ")[0].splitlines()[0][:160].rstrip(".")
+        innermost = str(error).rpartition("Exception encountered: ")[2]
+        reason = innermost.strip().split(". ")[0].splitlines()[0][:160].rstrip(".")
         raise UserError(
             f"The model of {directory.path} cannot be opened without its code ({reason}). If you "
             f"trust that code, name it again: --model-name {name}, or from Python "

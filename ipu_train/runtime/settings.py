@@ -206,8 +206,8 @@ class RuntimeSettings:
     cpu_kernels: str = option(
         "auto",
         Choice("auto", "native", "tensorflow"),
-        "Which kernels a CPU runs for convolutions, batch norm and pooling. native means ours, "
-        "which need a C++ compiler. auto takes them if they can be built.",
+        "Which kernels a CPU runs for convolutions, dense layers, attention, norms and pooling. "
+        "native means ours, which need a C++ compiler. auto takes them if they can be built.",
         may_change=True,
     )
     batch: BatchSettings = part(BatchSettings)

@@ -307,7 +307,8 @@ class Trainer:
     def _show_scores(self, scores: Validation | None) -> None:
         if scores is None:
             return
-        line = f"Epoch {scores['epoch']:.4g}: validation accuracy: {100 * scores['accuracy']:.2f} %"
+        when = f"Epoch {scores['epoch']:.4g}" if scores["epoch"] else "With no update"
+        line = f"{when}: validation accuracy: {100 * scores['accuracy']:.2f} %"
         if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
             line += f" (balanced {100 * scores['balanced_accuracy']:.2f} %)"
         if "tta_accuracy" in scores:
