@@ -65,7 +65,10 @@ def test_it_takes_updates_resumes_and_is_served(cli, name):
     checkpoint = Checkpoint.read(Path("run/checkpoints/update-00000002.npz"))
     architecture = Architecture.from_mapping(checkpoint.architecture, "")
     trained, twin = (deferred_classifier(architecture, seed=7) for _ in range(2))
-    assert_all_close(read(named_variables(trained)), read(named_variables(twin)), 0)
+    seeded = [read(named_variables(model)) for model in (trained, twin)]
+    for weights in seeded:
+        weights.pop("whiten_conv/kernel", None)  # A run computes it from its images.
+    assert_all_close(*seeded, 0)
     for key, variable in named_variables(trained).items():
         variable.assign(checkpoint.weights[key])
     expected = tf.nn.softmax(trained(IMAGES, training=False))
