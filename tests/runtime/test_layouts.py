@@ -66,8 +66,10 @@ def test_the_stock_layer_compounds_its_momentum_over_the_accumulation(cli):
     "precision", ["16.32", "16.16", pytest.param("bf16.32", marks=needs_keras_3)]
 )
 def test_reduced_precision_follows_float32(cli, precision):
-    cli.train(run_dir="exact")
-    cli.train(precision=precision, loss_scaling=128)
+    # The recipe's own batch. In one of 16 images, bfloat16's gap depends mostly on the draw.
+    batch = {"micro_batch_size": 16, "global_batch_size": 64}
+    cli.train(**batch, run_dir="exact")
+    cli.train(**batch, precision=precision, loss_scaling=128)
     kernel, exact = (final_state(run)["weights/conv2d_1/kernel"] for run in ("run", "exact"))
     assert 1e-6 < np.abs(kernel - exact).max() < 5e-3
     assert (kernel == np.float16(kernel)).all() == (precision == "16.16")
