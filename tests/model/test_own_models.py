@@ -146,7 +146,8 @@ def test_fine_tuning_the_head_in_float16_and_using_the_run(cli, function):
     assert "Worst mistakes" in Path("run/report.html").read_text()
 
     code = ["--model-name", options["model_name"]] * (function == "subclassed")
-    scores = json.loads(cli.ok("evaluate", "run", *code).out)
+    # Where the SDK is present, `auto` would score in an IPU's float16.
+    scores = json.loads(cli.ok("evaluate", "run", "--device", "cpu", *code).out)
     assert scores["validation_accuracy"] == summary()["validation_accuracy"]
     cli.ok("export", "run", "--output", "served", *code)
     images, served = (
@@ -203,6 +204,20 @@ def test_opening_a_run_runs_no_code_unless_it_is_named_again(cli):
     assert scores["validation_accuracy"] == summary()["validation_accuracy"]
     Path("moved.py").write_text(Path("moved.py").read_text().replace("2 * x", "3 * x"))
     cli("evaluate", "run", "--model-name", "moved.py:build").refused("does not build the model")
+
+
+@needs_keras_3
+def test_a_run_that_needs_its_code_names_the_layer(cli):
+    options = write_model(
+        """
+        class Doubled(layers.Layer):
+            def call(self, x): return 2 * x
+        def build(shape, classes):
+            return keras.Sequential([Doubled(), layers.Flatten(), layers.Dense(classes)])
+        """
+    )
+    cli.train(**options, num_epochs=1)
+    cli("evaluate", "run").refused("Could not locate class 'Doubled'")
 
 
 @needs_keras_3
