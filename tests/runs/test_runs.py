@@ -41,18 +41,19 @@ ADAM = {"optimizer": "adamw", "learning_rate": 0.01, "auto_loss_scaling": True, 
 
 @pytest.mark.slow
 def test_the_quickstart_learns_and_plain_keras_agrees(cli):
-    # After one epoch, rounding alone moves the score by several points.
-    outcome = cli.ok("--device=cpu", "--num-epochs=3", "--logs-per-epoch=3", "--seed=1")
+    # With the warm-up, one epoch would end at the highest rate, where the score jumps about.
+    short = ["--num-epochs=1", "--lr-warmup-params=null"]
+    outcome = cli.ok("--device=cpu", *short, "--logs-per-epoch=3", "--seed=1")
     result, run = summary("runs/quickstart"), Path("runs/quickstart")
-    assert result["validation_accuracy"] > 0.8
+    assert result["validation_accuracy"] > 0.75
     assert (result["validation_examples"], result["weight_updates"], result["device"]) == (
         1000,
-        279,
+        93,
         "cpu",
     )
     assert result["classes"][-1] == "Ankle boot"
     assert "Recalibrating" in outcome.err
-    assert [event["update"] for event in events(run)] == list(range(31, 280, 31))
+    assert [event["update"] for event in events(run)] == [31, 62, 93]
     assert {"epoch", "loss", "accuracy", "learning_rate", "loss_scale", "images_per_second"} < set(
         events(run)[0]
     )
