@@ -28,7 +28,7 @@ def seconds_to_first_update(data: str, cache: str) -> float:
         ) as process:
             assert process.stderr is not None
             for line in process.stderr:
-                if ", accuracy " in line:
+                if ", accuracy: " in line:
                     process.kill()
                     return time.perf_counter() - start
                 lines.append(line)
