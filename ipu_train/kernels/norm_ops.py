@@ -46,11 +46,16 @@ def normalize_by_statistics(
     activation: str = "linear",
 ) -> tf.Tensor:
     """The layer in inference or frozen. Its weights get no gradient."""
-    gamma = layer.gamma if layer.scale else tf.ones(images.shape[-1])
-    beta = layer.beta if layer.center else tf.zeros(images.shape[-1])
-    weights = (layer.moving_mean, layer.moving_variance, gamma, beta)
+    weights = (layer.moving_mean, layer.moving_variance, *gamma_and_beta(layer, images.shape[-1]))
     vectors = [tf.convert_to_tensor(weight) for weight in weights]
     return _normalize(kernels, images, vectors, layer.epsilon, shortcuts, activation, True)
+
+
+def gamma_and_beta(layer: keras.layers.Layer, channels: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """A norm's scale and offset, with ones or zeros for one that it lacks."""
+    gamma = layer.gamma if layer.scale else tf.ones(channels)
+    beta = layer.beta if layer.center else tf.zeros(channels)
+    return gamma, beta
 
 
 def activate(kernels: NativeKernels, images: tf.Tensor, activation: str) -> tf.Tensor:

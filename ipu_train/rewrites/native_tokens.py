@@ -13,7 +13,7 @@ from typing import Callable, Optional, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
-from ipu_train.kernels import token_ops, window_ops
+from ipu_train.kernels import norm_ops, token_ops, window_ops
 from ipu_train.kernels.binding import NativeKernels, stored
 from ipu_train.rewrites.native_layers import activation_name, has_fixed_shape
 from ipu_train.rewrites.swapping import any_of, equals, is_off, understands, weight_entries
@@ -122,8 +122,7 @@ def _layer_norm(
         return None
     if tf.nest.flatten(layer.axis) not in ([-1], [inputs.shape.rank - 1]):
         return None
-    gamma = layer.gamma if layer.scale else tf.ones(inputs.shape[-1])
-    beta = layer.beta if layer.center else tf.zeros(inputs.shape[-1])
+    gamma, beta = norm_ops.gamma_and_beta(layer, inputs.shape[-1])
     return token_ops.layer_norm(kernels, inputs, gamma, beta, layer.epsilon)
 
 
@@ -181,5 +180,5 @@ def _is_plain_use(
 ) -> bool:
     """Whether a call of an attention layer has no mask and no dropout, and wants no scores."""
     asked = [*others, options, training if layer.dropout else None]
-    is_off = all(x is None or x is False for x in tf.nest.flatten(asked))
-    return is_off and all(has_fixed_shape(x, layer) for x in inputs)
+    asks_nothing = all(x is None or x is False for x in tf.nest.flatten(asked))
+    return asks_nothing and all(has_fixed_shape(x, layer) for x in inputs)
