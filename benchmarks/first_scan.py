@@ -16,7 +16,7 @@ from benchmarks.large_data import write_data
 from benchmarks.measuring import ROOT, run_python, spread
 from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
-from ipu_train.data.inventory.holdout import contents_of, hold_out
+from ipu_train.data.discovery.holdout import contents_of, hold_out
 from ipu_train.data.loading import load_data
 from ipu_train.data.settings import DataSettings
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ipu_train.data.inventory.holdout import hold_out
+from ipu_train.data.discovery.holdout import hold_out
 from ipu_train.data.loading import load_data
 from tests.commands import settings_of
 

@@ -9,10 +9,10 @@ from typing import Iterator
 
 import numpy as np
 
-from ipu_train.data.inventory.holdout import hold_out
-from ipu_train.data.inventory.image_data import FolderSplit
-from ipu_train.data.inventory.inventory import Inventory
-from ipu_train.data.inventory.names import TEST
+from ipu_train.data.discovery.holdout import hold_out
+from ipu_train.data.discovery.image_data import FolderSplit
+from ipu_train.data.discovery.inventory import Inventory
+from ipu_train.data.discovery.names import TEST
 from ipu_train.data.loading import load_data, make_ready, measured_range
 from ipu_train.data.overview import class_counts, conflict_warning, copies, overview
 from ipu_train.data.settings import DataSettings

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ipu_train.config.option import filled
+from ipu_train.data.discovery.settings import Rows
 from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
-from ipu_train.data.inventory.settings import Rows
 from ipu_train.data.request import DataRequest
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources.cifar import CIFAR10

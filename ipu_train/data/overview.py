@@ -7,8 +7,8 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from ipu_train.data.inventory.holdout import contents_of
-from ipu_train.data.inventory.names import TEST, VALIDATION
+from ipu_train.data.discovery.holdout import contents_of
+from ipu_train.data.discovery.names import TEST, VALIDATION
 from ipu_train.data.splits import ImageData, Split
 from ipu_train.errors import listed
 from ipu_train.runs.data_record import UNREAD_LABEL

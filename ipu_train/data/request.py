@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
-from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.errors import UserError
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ipu_train.config.option import option, part, parts
 from ipu_train.config.values import Choice, ListOf, boolean, integer, number, text
-from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.sources import SOURCES
 from ipu_train.data.sources.base import Source
 from ipu_train.data.transforms import TRANSFORMS

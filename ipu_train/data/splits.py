@@ -11,7 +11,7 @@ from ipu_train.lazy import np, tf
 from ipu_train.runs.data_record import Contents, digest, no_likenesses
 
 if TYPE_CHECKING:
-    from ipu_train.data.inventory.inventory import Inventory
+    from ipu_train.data.discovery.inventory import Inventory
 
 SEEN = "not scored, since the weights were trained on them, their copies or their groups"
 

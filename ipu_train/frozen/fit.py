@@ -10,7 +10,7 @@ from typing import Collection, NamedTuple
 
 import numpy as np
 
-from ipu_train.data.inventory import holdout
+from ipu_train.data.discovery import holdout
 from ipu_train.data.splits import Split
 from ipu_train.errors import listed
 from ipu_train.frozen.calibration import calibrate

@@ -14,10 +14,10 @@ import tensorflow as tf
 from PIL import Image
 
 from ipu_train.cpu import usable_cores
+from ipu_train.data.discovery.walking import Tree
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
-from ipu_train.data.inventory.walking import Tree
 from ipu_train.data.overview import left_aside_lines
 from ipu_train.errors import UserError, reading_files
 from ipu_train.files import as_cell

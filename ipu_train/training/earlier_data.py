@@ -7,7 +7,7 @@ import logging
 import os
 from dataclasses import replace
 
-from ipu_train.data.inventory import earlier, holdout
+from ipu_train.data.discovery import earlier, holdout
 from ipu_train.data.loading import data_folder, load_data, request_for
 from ipu_train.data.settings import DataSettings
 from ipu_train.data.sources import imagenet

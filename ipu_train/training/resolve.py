@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from ipu_train.config.option import filled, values_of
+from ipu_train.data.discovery import holdout
 from ipu_train.data.images.pixel_range import PixelRange
-from ipu_train.data.inventory import holdout
 from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.data.splits import ImageData, Split

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ipu_train.data.discovery import holdout
 from ipu_train.data.images.pixel_range import PixelRange
-from ipu_train.data.inventory import holdout
 from ipu_train.data.loading import data_folder, load_data, make_ready, measured_range
 from ipu_train.data.overview import conflict_warning, overlap_warning, overview
 from ipu_train.data.settings import DataSettings

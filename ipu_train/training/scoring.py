@@ -7,7 +7,7 @@ import logging
 from dataclasses import replace
 
 from ipu_train.compat import releasing_gradients
-from ipu_train.data.inventory import holdout
+from ipu_train.data.discovery import holdout
 from ipu_train.data.loading import absolute_paths, data_folder, load_data, make_ready
 from ipu_train.data.overview import overview
 from ipu_train.data.splits import ImageData

@@ -10,7 +10,7 @@ from typing import Collection
 from ipu_train.config.option import options_of
 from ipu_train.config.recipes import Overrides, from_python
 from ipu_train.config.resolve import resolve
-from ipu_train.data.inventory.settings import FolderSettings
+from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.runs.directory import RunDirectory

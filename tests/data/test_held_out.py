@@ -13,8 +13,8 @@ from PIL import Image
 
 import ipu_train
 from ipu_train.compat import keras_api
+from ipu_train.data.discovery import holdout
 from ipu_train.data.images import scanning
-from ipu_train.data.inventory import holdout
 from ipu_train.runs.data_record import DataRecord, digest
 from tests.commands import SHORT_RUN, final_state, short_run, summary, write_mnist, write_pictures
 from tests.folders import load, table, write

@@ -11,12 +11,12 @@ import tensorflow as tf
 from PIL import Image
 
 import ipu_train
+from ipu_train.data.discovery.holdout import hold_out
 from ipu_train.data.images import formats, store
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
-from ipu_train.data.inventory.holdout import hold_out
 from ipu_train.data.loading import load_data, make_ready, measured_range
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 from tests.data.test_data_files import contents

@@ -14,7 +14,7 @@ print("Loaded:", sorted({"tensorflow", "keras"} & set(sys.modules)))
 
 @pytest.mark.slow
 def test_options_and_the_inventory_are_tested_without_tensorflow(tmp_path):
-    folders = ROOT / "tests" / "config", ROOT / "tests" / "data" / "inventory"
+    folders = ROOT / "tests" / "config", ROOT / "tests" / "data" / "discovery"
     # The random layouts take most of the time, and go through the same code as the others.
     output = run_python(PYTEST, *folders, "-k", "not random_layouts", "--basetemp", tmp_path)
     assert output.splitlines()[-1] == "Loaded: []"

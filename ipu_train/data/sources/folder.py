@@ -6,7 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
-from ipu_train.data.inventory.names import TRAIN, plain_split
+from ipu_train.data.discovery.names import TRAIN, plain_split
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.base import Source, numbered_classes
 from ipu_train.data.splits import ImageData
@@ -14,8 +14,8 @@ from ipu_train.errors import UserError
 
 
 def load(request: DataRequest) -> ImageData:
-    from ipu_train.data.inventory.image_data import as_image_data
-    from ipu_train.data.inventory.taking import take_inventory
+    from ipu_train.data.discovery.image_data import as_image_data
+    from ipu_train.data.discovery.taking import take_inventory
 
     return as_image_data(take_inventory(request))
 

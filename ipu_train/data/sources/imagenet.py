@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ipu_train.data.inventory.names import plain_split
+from ipu_train.data.discovery.names import plain_split
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources import folder
 from ipu_train.data.sources.base import numbered_classes

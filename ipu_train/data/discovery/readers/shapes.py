@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Collection, Sequence
 
-from ipu_train.data.inventory import names
-from ipu_train.data.inventory.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
-from ipu_train.data.inventory.walking import Folder
+from ipu_train.data.discovery import names
+from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.discovery.walking import Folder
 
 
 def split_of(folder: Folder) -> str | None:

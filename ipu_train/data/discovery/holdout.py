@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ipu_train.data.discovery.names import TEST, TRAIN
 from ipu_train.data.images.likeness import near_copies
-from ipu_train.data.inventory.names import TEST, TRAIN
 from ipu_train.data.splits import SEEN, ImageData, Split
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import LIKENESS, Contents, DataRecord, fingerprint

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.inventory import walking
+from ipu_train.data.discovery import walking
 from tests.folders import accounted_for, count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
@@ -163,7 +163,7 @@ def test_links_give_each_image_once_or_a_refusal():
 
 def test_limits(monkeypatch):
     write("data/{a,b,c}/1.png")
-    monkeypatch.setattr("ipu_train.data.inventory.taking.MAX_CLASSES", 2)
+    monkeypatch.setattr("ipu_train.data.discovery.taking.MAX_CLASSES", 2)
     with pytest.raises(UserError, match=r"3 class.* at most 2"):
         load()
     monkeypatch.setattr(walking, "MAX_FILES", 4)

@@ -8,10 +8,10 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Collection, Dict, List, Sequence
 
-from ipu_train.data.inventory import names
-from ipu_train.data.inventory.claims import UnclearError
-from ipu_train.data.inventory.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
-from ipu_train.data.inventory.readers.shapes import (
+from ipu_train.data.discovery import names
+from ipu_train.data.discovery.claims import UnclearError
+from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.discovery.readers.shapes import (
     are_splits,
     are_subjects,
     has_classes,
@@ -21,7 +21,7 @@ from ipu_train.data.inventory.readers.shapes import (
     train_is_a_class,
     unwrapped,
 )
-from ipu_train.data.inventory.walking import Folder
+from ipu_train.data.discovery.walking import Folder
 from ipu_train.errors import listed
 
 ClassFolders = Dict[str, List[Folder]]

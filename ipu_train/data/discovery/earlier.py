@@ -10,14 +10,14 @@ from typing import Sequence
 
 import numpy as np
 
+from ipu_train.data.discovery.holdout import all_contents, contents_of
+from ipu_train.data.discovery.image_data import as_image_data
+from ipu_train.data.discovery.merging.classes import Part
+from ipu_train.data.discovery.names import TRAIN, VALIDATION
+from ipu_train.data.discovery.taking import checked
+from ipu_train.data.discovery.walking import Folder, Tree
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.scanning import scan
-from ipu_train.data.inventory.holdout import all_contents, contents_of
-from ipu_train.data.inventory.image_data import as_image_data
-from ipu_train.data.inventory.merging.classes import Part
-from ipu_train.data.inventory.names import TRAIN, VALIDATION
-from ipu_train.data.inventory.taking import checked
-from ipu_train.data.inventory.walking import Folder, Tree
 from ipu_train.data.request import DataRequest
 from ipu_train.data.splits import ImageData
 from ipu_train.runs.data_record import Contents, DataRecord

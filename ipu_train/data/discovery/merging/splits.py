@@ -6,10 +6,10 @@ import collections
 import shlex
 from typing import Mapping, Sequence
 
-from ipu_train.data.inventory.claims import Report, UnclearError
-from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION
-from ipu_train.data.inventory.settings import NONE
-from ipu_train.data.inventory.tables.split_columns import OR_NONE
+from ipu_train.data.discovery.claims import Report, UnclearError
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.settings import NONE
+from ipu_train.data.discovery.tables.split_columns import OR_NONE
 from ipu_train.errors import UserError
 
 

@@ -7,8 +7,8 @@ import io
 import itertools
 from typing import Iterator
 
-from ipu_train.data.inventory.matching import has_image_suffix
-from ipu_train.data.inventory.tables.sheets import SAMPLED_ROWS, Find, Sheet, TableFile, numbered
+from ipu_train.data.discovery.matching import has_image_suffix
+from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find, Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ipu_train import UserError
-from ipu_train.data.inventory.tables import sheets
+from ipu_train.data.discovery.tables import sheets
 from tests.folders import counts, labelled, load, table, write
 
 CLASSES = {"images/007.png": "café", "images/8.png": "dog, small", "images/Äb c.png": "café"}

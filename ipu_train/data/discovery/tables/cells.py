@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import Collection, Iterable, Sequence
 
-from ipu_train.data.inventory.names import means_no_class
+from ipu_train.data.discovery.names import means_no_class
 from ipu_train.errors import UserError
 
 NO_VALUE = frozenset(("", "#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "<NA>"))

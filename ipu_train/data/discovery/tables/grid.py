@@ -8,9 +8,9 @@ import os
 import re
 from dataclasses import dataclass
 
-from ipu_train.data.inventory.claims import UnclearError
-from ipu_train.data.inventory.matching import has_image_suffix
-from ipu_train.data.inventory.names import (
+from ipu_train.data.discovery.claims import UnclearError
+from ipu_train.data.discovery.matching import has_image_suffix
+from ipu_train.data.discovery.names import (
     is_number,
     loosely,
     names_classes,
@@ -18,7 +18,7 @@ from ipu_train.data.inventory.names import (
     names_images,
     plain_split,
 )
-from ipu_train.data.inventory.tables.sheets import SAMPLED_ROWS, Find, Line, Sheet
+from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find, Line, Sheet
 from ipu_train.errors import UserError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](0+)")

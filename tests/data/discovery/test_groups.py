@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from ipu_train import UserError
-from ipu_train.data.inventory import holdout
+from ipu_train.data.discovery import holdout
 from tests.folders import load, photo, save, sides, table, write
 
 ALTERATIONS = {

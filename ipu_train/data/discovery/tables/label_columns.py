@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from typing import Collection, NamedTuple, Sequence
 
-from ipu_train.data.inventory.claims import UnclearError
-from ipu_train.data.inventory.names import (
+from ipu_train.data.discovery.claims import UnclearError
+from ipu_train.data.discovery.names import (
     is_number,
     means_no_class,
     names_classes,
     names_images,
     words,
 )
-from ipu_train.data.inventory.tables.cells import MARKS, are_marks, class_names
-from ipu_train.data.inventory.tables.grid import Grid
+from ipu_train.data.discovery.tables.cells import MARKS, are_marks, class_names
+from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.errors import UserError, listed, suggestion
 
 _MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|width|height)")

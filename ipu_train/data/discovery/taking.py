@@ -5,28 +5,24 @@ from __future__ import annotations
 import collections
 import logging
 import os
-import shlex
 from dataclasses import replace
-from typing import Collection, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
+from ipu_train.data.discovery.claims import Subjects
+from ipu_train.data.discovery.groups import grouped
+from ipu_train.data.discovery.image_folder import ImageFolder
+from ipu_train.data.discovery.inventory import Inventory
+from ipu_train.data.discovery.merging.classes import Part
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.discovery.readers.exports import source_images
+from ipu_train.data.discovery.settings import NONE, FolderSettings
+from ipu_train.data.discovery.walking import by_name
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pictures import report_unreadable
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.images.store import PictureStore
-from ipu_train.data.inventory.claims import Subjects
-from ipu_train.data.inventory.groups import grouped
-from ipu_train.data.inventory.inventory import Inventory
-from ipu_train.data.inventory.merging.classes import Merger, Part
-from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely, stem
-from ipu_train.data.inventory.readers.exports import source_images
-from ipu_train.data.inventory.readers.folders import read_folders
-from ipu_train.data.inventory.readers.tables import read_tables
-from ipu_train.data.inventory.settings import NONE, FolderSettings
-from ipu_train.data.inventory.tables import FORMATS
-from ipu_train.data.inventory.tables.split_columns import OR_NONE
-from ipu_train.data.inventory.walking import Tree, by_name
 from ipu_train.data.request import DataRequest
 from ipu_train.errors import UserError
 
@@ -34,77 +30,12 @@ log = logging.getLogger(__name__)
 
 MAX_CLASSES = 100_000
 
-_UNPACKING = {
-    (".zip",): "python -m zipfile -e {} FOLDER",
-    (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz"): "python -m tarfile -e {} FOLDER",
-    (".7z", ".rar"): "7z x {} -oFOLDER",
-    (".npz", ".npy", ".h5", ".parquet"): (
-        "save each array in {} as FOLDER/CLASS/N.png, with PIL.Image.fromarray(array).save(path)"
-    ),
-}
-
-
-class _ReadFolder:
-    """A folder's files, with its readers' reports merged."""
-
-    def __init__(
-        self,
-        root: str,
-        settings: FolderSettings,
-        known: Collection[str] | None,
-        excluded: str | None = None,
-    ) -> None:
-        if not os.path.isdir(root):
-            advice = _about_archives([root]) if os.path.exists(root) else ""
-            raise UserError(f"{root} is not a folder.{advice or ' It should hold the images.'}")
-        self._tree = tree = Tree(root, FORMATS, excluded)
-        if not tree.root.count:
-            counts = collections.Counter(tree.left_aside.values()).most_common(5)
-            files = "; ".join(f"{count:,} {reason}" for reason, count in counts)
-            advice = _about_archives(tree.left_aside) or (files and f" Its files: {files}.")
-            raise UserError(f"{root} holds no images.{advice}")
-        self._folders = read_folders(tree.root, settings.folder_layout, known)
-        tables = read_tables(tree, settings, needs_classes=bool(self._folders.label_fault))
-        self.merger = Merger(self._folders, tables, settings, known)
-        by_tables = [x for table in tables for x in table.subjects]
-        # A table of the inventory has settled the groups already.
-        self.is_settled = any(x.column == "group" for x in by_tables)
-        is_named = settings.group_column or self.is_settled
-        holders = self._folders.holders if self.merger.tables_give_classes else []
-        self.subjects = by_tables if is_named else [*by_tables, *holders, *self._folders.subjects]
-        self._given = f"{settings.labels} has no column of classes. " if settings.labels else ""
-
-    def required(self, *splits: str) -> Part:
-        """Gives the first of these splits that there is, or refuses with why there is none."""
-        part = next(filter(None, map(self.merger.part, splits)), None)
-        if part:
-            return part
-        tree, images = self._tree, set(map(stem, self._tree.images()))
-        if sum(stem(path) in images for path in tree.left_aside) > max(tree.root.count / 2, 1):
-            raise UserError(
-                f"{tree.root.path} has a file of annotations for each image, as data for object "
-                "detection (YOLO, Pascal VOC) has, but a classifier needs one class for each "
-                "image. Crop the objects into a folder for each class, or give a table of the "
-                "images and their classes as --labels FILE."
-            )
-        why = self._folders.label_fault and f"{self._given}{self._folders.label_fault}"
-        why = why or f"No image in {tree.root.path} is left to train on."
-        unread = "".join(
-            f" If {x} has the classes, save it as CSV." for x in tree.unread_tables[:1]
-        )
-        other = "" if self._folders.label_fault else f" {OR_NONE}"
-        raise UserError(f"{why}{other}{_about_archives(tree.left_aside) or unread}")
-
-    def left_aside(self, used: Collection[str]) -> dict[str, str]:
-        files = {**self._tree.left_aside, **self.merger.left_aside(used)}
-        return {path: reason for path, reason in files.items() if path not in self.merger.used}
-
 
 def take_inventory(request: DataRequest) -> Inventory:
     """Takes a folder's inventory: of all splits to train, or of just one to score a model."""
     settings, known = request.folders, request.known_classes
     other = settings.validation_path and os.path.expanduser(settings.validation_path)
-    own = _ReadFolder(str(request.root), settings, known, excluded=other)
+    own = ImageFolder(str(request.root), settings, known, excluded=other)
     folders, parts = [own], {} if known else {TRAIN: own.required(TRAIN)}
     classes = list(known or _classes(parts[TRAIN]))
     if request.split == "test":
@@ -114,7 +45,7 @@ def take_inventory(request: DataRequest) -> Inventory:
     elif other:
         # `labels` is the training folder's table. This folder may hold one of its own.
         shared = FolderSettings(label_column=settings.label_column, encoding=settings.encoding)
-        folders.append(_ReadFolder(other, shared, classes))
+        folders.append(ImageFolder(other, shared, classes))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
     elif validation := own.merger.part(VALIDATION):
         parts[VALIDATION] = validation
@@ -165,7 +96,7 @@ def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Pa
     )
 
 
-def _spare_test(folder: _ReadFolder, classes: Sequence[str]) -> dict[str, Part]:
+def _spare_test(folder: ImageFolder, classes: Sequence[str]) -> dict[str, Part]:
     """Reads the test split, so that its copies leave training. A fault in it is only a warning."""
     try:
         part = folder.merger.part(TEST)
@@ -212,13 +143,3 @@ def _in_order(part: Part, classes: Sequence[str]) -> list[tuple[str, int]]:
         numbers.setdefault(name, respelled.get(loosely(name), 0))
     examples = [(path, numbers[name]) for path, name in part.labels.items()]
     return sorted(examples, key=lambda example: (example[1], by_name(example[0])))
-
-
-def _about_archives(paths: Collection[str]) -> str:
-    for suffixes, how in _UNPACKING.items():
-        for path in (x for x in paths if x.lower().endswith(suffixes)):
-            return (
-                f" {path} is an archive, which is not read. Unpack it, and give FOLDER as "
-                f"--dataset-path:\n  {how.format(shlex.quote(path))}"
-            )
-    return ""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Mapping
 
-from ipu_train.data.inventory.claims import Subjects
-from ipu_train.data.inventory.names import stem
+from ipu_train.data.discovery.claims import Subjects
+from ipu_train.data.discovery.names import stem
 
 _ALTERED = re.compile(
     r"(.+?)(?:_[a-z]{3,4})?\.rf\.\w+"  # Roboflow

@@ -6,8 +6,8 @@ import json
 import re
 from typing import Iterator, Sequence
 
-from ipu_train.data.inventory.names import is_split_file, plain_split
-from ipu_train.data.inventory.tables.sheets import Sheet, TableFile, numbered
+from ipu_train.data.discovery.names import is_split_file, plain_split
+from ipu_train.data.discovery.tables.sheets import Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
 SUFFIXES = (".json", ".jsonl")

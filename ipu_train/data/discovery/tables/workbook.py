@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from typing import Iterable, Iterator
 
-from ipu_train.data.inventory.tables.sheets import MAX_BYTES, Sheet, TableFile, numbered
+from ipu_train.data.discovery.tables.sheets import MAX_BYTES, Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
 SUFFIXES = (".xlsx", ".xlsm")

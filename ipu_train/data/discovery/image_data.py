@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ipu_train.data.inventory.inventory import Inventory
-from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.inventory import Inventory
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.splits import ImageData, Split
 from ipu_train.lazy import tf
 from ipu_train.runs.data_record import LIKENESS, Contents, digest

@@ -13,10 +13,10 @@ from typing import Sequence
 import numpy as np
 
 from ipu_train.data.components import ImagePairs, components, pairs_by_key
+from ipu_train.data.discovery.claims import Subjects
+from ipu_train.data.discovery.inventory import Inventory
+from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.images.likeness import near_copies
-from ipu_train.data.inventory.claims import Subjects
-from ipu_train.data.inventory.inventory import Inventory
-from ipu_train.data.inventory.names import TRAIN
 from ipu_train.errors import UserError, listed
 
 log = logging.getLogger(__name__)

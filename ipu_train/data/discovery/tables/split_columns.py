@@ -7,8 +7,8 @@ import re
 import shlex
 from typing import Collection, NamedTuple, Sequence
 
-from ipu_train.data.inventory.claims import UnclearError
-from ipu_train.data.inventory.names import (
+from ipu_train.data.discovery.claims import UnclearError
+from ipu_train.data.discovery.names import (
     TEST,
     TRAIN,
     VALIDATION,
@@ -17,9 +17,9 @@ from ipu_train.data.inventory.names import (
     plain_split,
     words,
 )
-from ipu_train.data.inventory.tables.cells import MARKS, NO_VALUE, are_marks
-from ipu_train.data.inventory.tables.grid import Grid
-from ipu_train.data.inventory.tables.label_columns import are_one_hot
+from ipu_train.data.discovery.tables.cells import MARKS, NO_VALUE, are_marks
+from ipu_train.data.discovery.tables.grid import Grid
+from ipu_train.data.discovery.tables.label_columns import are_one_hot
 from ipu_train.errors import UserError
 
 OR_NONE = "--split-column none ignores the split, and holds out a share."

@@ -7,10 +7,10 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Collection, Sequence
 
-from ipu_train.data.inventory.claims import Claim, Report, UnclearError
-from ipu_train.data.inventory.merging.splits import merged_splits, stating_splits
-from ipu_train.data.inventory.names import TEST, TRAIN, VALIDATION, loosely
-from ipu_train.data.inventory.settings import NONE, FolderSettings
+from ipu_train.data.discovery.claims import Claim, Report, UnclearError
+from ipu_train.data.discovery.merging.splits import merged_splits, stating_splits
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.discovery.settings import NONE, FolderSettings
 from ipu_train.errors import UserError
 
 log = logging.getLogger(__name__)

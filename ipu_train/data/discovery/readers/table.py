@@ -6,9 +6,9 @@ import os
 from dataclasses import replace
 from typing import Iterator, Mapping, Sequence
 
-from ipu_train.data.inventory.claims import Claim, Report, Subjects
-from ipu_train.data.inventory.matching import ImageIndex
-from ipu_train.data.inventory.names import (
+from ipu_train.data.discovery.claims import Claim, Report, Subjects
+from ipu_train.data.discovery.matching import ImageIndex
+from ipu_train.data.discovery.names import (
     is_number,
     is_split_file,
     named_split,
@@ -18,13 +18,13 @@ from ipu_train.data.inventory.names import (
     stem,
     words,
 )
-from ipu_train.data.inventory.settings import FolderSettings
-from ipu_train.data.inventory.tables import FORMATS, delimited
-from ipu_train.data.inventory.tables.cells import NO_VALUE
-from ipu_train.data.inventory.tables.grid import Grid, read_grid
-from ipu_train.data.inventory.tables.label_columns import LabelColumn, read_labels
-from ipu_train.data.inventory.tables.sheets import MAX_BYTES, TableFile
-from ipu_train.data.inventory.tables.split_columns import read_splits
+from ipu_train.data.discovery.settings import FolderSettings
+from ipu_train.data.discovery.tables import FORMATS, delimited
+from ipu_train.data.discovery.tables.cells import NO_VALUE
+from ipu_train.data.discovery.tables.grid import Grid, read_grid
+from ipu_train.data.discovery.tables.label_columns import LabelColumn, read_labels
+from ipu_train.data.discovery.tables.sheets import MAX_BYTES, TableFile
+from ipu_train.data.discovery.tables.split_columns import read_splits
 from ipu_train.errors import UserError
 
 _NO_SUBJECT = {*map(str.casefold, NO_VALUE), "unknown", "none", "-1", "-", "?"}

@@ -7,9 +7,9 @@ import os
 import re
 from dataclasses import replace
 
-from ipu_train.data.inventory.claims import Report, UnclearError
-from ipu_train.data.inventory.matching import ImageIndex
-from ipu_train.data.inventory.names import (
+from ipu_train.data.discovery.claims import Report, UnclearError
+from ipu_train.data.discovery.matching import ImageIndex
+from ipu_train.data.discovery.names import (
     TEST,
     TRAIN,
     UNLABELLED,
@@ -20,11 +20,11 @@ from ipu_train.data.inventory.names import (
     stem,
     words,
 )
-from ipu_train.data.inventory.readers.table import TableReader
-from ipu_train.data.inventory.settings import NONE, FolderSettings, Rows
-from ipu_train.data.inventory.tables import FORMATS
-from ipu_train.data.inventory.tables.split_columns import OR_NONE
-from ipu_train.data.inventory.walking import UNREAD_TABLE_SUFFIXES, Tree
+from ipu_train.data.discovery.readers.table import TableReader
+from ipu_train.data.discovery.settings import NONE, FolderSettings, Rows
+from ipu_train.data.discovery.tables import FORMATS
+from ipu_train.data.discovery.tables.split_columns import OR_NONE
+from ipu_train.data.discovery.walking import UNREAD_TABLE_SUFFIXES, Tree
 from ipu_train.errors import UserError
 
 _NO_LABELS = re.compile(
