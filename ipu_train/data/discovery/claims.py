@@ -28,14 +28,33 @@ class Claim(NamedTuple):
 class Subjects(NamedTuple):
     """One reason to group images: `keys` by path, which the images of a subject share.
 
-    Unless it `is_certain`, it may be a camera or a day. It then counts only for a held-out share,
-    and only if its groups are small enough for that. `column` is the table's that gives them.
+    It `is_certain` if the user or a header such as `patient` says that these are subjects, and
+    else `is_likely` if its name suggests it. `column` is the table's that gives the keys.
     """
 
     name: str
     keys: dict[str, str]
     is_certain: bool = True
     column: str | None = None
+    is_likely: bool = False
+
+
+class Column(NamedTuple):
+    """A table's column. It `is_chosen` if the option `group-column` names it."""
+
+    title: str
+    cells: Sequence[str]
+    is_chosen: bool = False
+
+
+class Metadata(NamedTuple):
+    """A table's columns other than those of its images, classes and splits.
+
+    `images` are each row's. It is None for a table that is only joined to others by a column.
+    """
+
+    images: Sequence[Sequence[str]] | None
+    columns: Sequence[Column]
 
 
 @dataclass
@@ -44,6 +63,9 @@ class Report:
 
     Attributes:
         path: The table or the top folder.
+        subjects: For the folders, the candidates for subjects.
+        metadata: For a table, the columns that are such candidates.
+        names_subjects: Whether a table has a column such as `patient` or `plant_id`.
         split: The one that the table's name or folder gives.
         columns: Those that give the images and classes, in words. Empty if it gives no classes.
         is_sure: False if a column gives the classes only for want of any other.
@@ -59,6 +81,8 @@ class Report:
     path: str
     claims: list[Claim] = field(default_factory=list)
     subjects: list[Subjects] = field(default_factory=list)
+    metadata: Metadata | None = None
+    names_subjects: bool = False
     split: str | None = None
     columns: str = ""
     is_sure: bool = True

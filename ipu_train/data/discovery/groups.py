@@ -35,7 +35,7 @@ def grouped(inventory: Inventory, subjects: Sequence[Subjects], share: float) ->
     order = np.argsort(facts["digest"])  # So that the files' names have no say.
     pairs = near_copies(facts["thumbnail"][order], facts["hash"][order], inventory.labels[order])
     alike = grouping.join("near copies", order[pairs])
-    for each in (x for x in subjects if x.keys):
+    for each in (x for x in subjects if x.keys and (x.is_certain or x.is_likely or not x.column)):
         pairs = pairs_by_key(map(each.keys.get, paths))
         if grouping.admits(each, pairs):
             grouping.join(each.name, pairs)

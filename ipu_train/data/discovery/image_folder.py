@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import os
 import shlex
+from dataclasses import replace
 from typing import Collection
 
 from ipu_train.data.discovery.merging.classes import Merger, Part
 from ipu_train.data.discovery.names import stem
 from ipu_train.data.discovery.readers.folders import read_folders
-from ipu_train.data.discovery.readers.tables import read_tables
+from ipu_train.data.discovery.readers.tables import read_tables, settles_groups
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import FORMATS
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
@@ -49,12 +50,11 @@ class ImageFolder:
         self._folders = read_folders(tree.root, settings.folder_layout, known)
         tables = read_tables(tree, settings, needs_classes=bool(self._folders.label_fault))
         self.merger = Merger(self._folders, tables, settings, known)
-        by_tables = [x for table in tables for x in table.subjects]
-        # A table of the inventory has settled the groups already.
-        self.is_settled = any(x.column == "group" for x in by_tables)
-        is_named = settings.group_column or self.is_settled
+        self.is_settled = settles_groups(tables)
         holders = self._folders.holders if self.merger.tables_give_classes else []
-        self.subjects = by_tables if is_named else [*by_tables, *holders, *self._folders.subjects]
+        by_folders = replace(self._folders, subjects=[*holders, *self._folders.subjects])
+        #: The reports whose candidates for subjects count.
+        self.reports = tables if self.is_settled else [*tables, by_folders]
         self._given = f"{settings.labels} has no column of classes. " if settings.labels else ""
 
     def required(self, *splits: str) -> Part:

@@ -44,6 +44,7 @@ _SUBJECT_TITLE = re.compile(
     f"(?:{'|'.join(_SUBJECTS.split())})(?:instance)?(?:u?u?id|name|number|num|no|nb?r|(?:bar)?code|key)?"
     "|pid|mrn|subj"
 )
+_SPLIT_TITLES = frozenset("split subset partition set usage fold folds kfold cv".split())
 _SPLIT_FILE = re.compile(r"partition|setid|train.*(?:test|val).*split|^(?:split|fold)s?$")
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:e-?\d+)?", re.IGNORECASE)
 _JOINT = re.compile(r"(?<=[^\W_])(?:[\s_]+-[\s_]+|[\s_]+|-)(?=[^\W_])")
@@ -127,6 +128,21 @@ def names_classes(title: str) -> bool:
 
 def names_subjects(title: str) -> bool:
     return bool(_SUBJECT_TITLE.fullmatch("".join(words(title))))
+
+
+def names_ids(title: str) -> bool:
+    """Tells whether a header is of the form `plant_id`."""
+    return words(title)[1:][-1:] in (["id"], ["uid"], ["uuid"])
+
+
+def names_splits(title: str) -> bool:
+    return bool(_SPLIT_TITLES.intersection(words(title))) or {"train", "test"} <= set(words(title))
+
+
+def header_key(title: str) -> str:
+    """Reduces a header to a key that `patient_id`, `Patient ID` and `PATIENT` share."""
+    key = "".join(words(title.casefold())) or title
+    return re.sub(r"(?<=..)id$", "", key)
 
 
 def is_number(cell: str) -> bool:

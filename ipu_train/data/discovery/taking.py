@@ -10,14 +10,14 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from ipu_train.data.discovery.claims import Subjects
 from ipu_train.data.discovery.groups import grouped
 from ipu_train.data.discovery.image_folder import ImageFolder
 from ipu_train.data.discovery.inventory import Inventory
 from ipu_train.data.discovery.merging.classes import Part
+from ipu_train.data.discovery.merging.subjects import merged_subjects
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
 from ipu_train.data.discovery.readers.exports import source_images
-from ipu_train.data.discovery.settings import NONE, FolderSettings
+from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.walking import by_name
 from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pictures import report_unreadable
@@ -44,7 +44,11 @@ def take_inventory(request: DataRequest) -> Inventory:
             raise request.no_test_split()
     elif other:
         # `labels` is the training folder's table. This folder may hold one of its own.
-        shared = FolderSettings(label_column=settings.label_column, encoding=settings.encoding)
+        shared = FolderSettings(
+            label_column=settings.label_column,
+            group_column=settings.group_column,
+            encoding=settings.encoding,
+        )
         folders.append(ImageFolder(other, shared, classes))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
     elif validation := own.merger.part(VALIDATION):
@@ -56,14 +60,14 @@ def take_inventory(request: DataRequest) -> Inventory:
         parts[TRAIN] = parts.get(TRAIN) or own.required(TRAIN)
     if TRAIN in parts and VALIDATION in parts:
         parts.update(_spare_test(own, classes))
+    subjects = merged_subjects([x for each in folders for x in each.reports], settings.group_column)
     inventory = checked(request, classes, parts)
     used = {path for part in parts.values() for path in part.labels}
     counts = collections.Counter(x for each in folders for x in each.left_aside(used).values())
-    subjects = [x for folder in folders for x in folder.subjects if settings.group_column != NONE]
     if not own.is_settled:
         subjects.insert(0, source_images(dict(zip(inventory.pictures.paths, inventory.labels))))
     inventory = replace(inventory, left_aside={**counts, **inventory.left_aside})
-    return grouped(inventory, _by_name(subjects), 0 if known else request.validation_share)
+    return grouped(inventory, subjects, 0 if known else request.validation_share)
 
 
 def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Part]) -> Inventory:
@@ -104,14 +108,6 @@ def _spare_test(folder: ImageFolder, classes: Sequence[str]) -> dict[str, Part]:
     except UserError as error:
         log.warning("The test images are left aside. %s", error)
         return {}
-
-
-def _by_name(subjects: Sequence[Subjects]) -> list[Subjects]:
-    """Joins one column's keys from several tables. The certain ones come first."""
-    joined: dict[str, Subjects] = {}
-    for each in subjects:
-        joined.setdefault(each.name, each._replace(keys={})).keys.update(each.keys)
-    return sorted(joined.values(), key=lambda each: not each.is_certain)
 
 
 def _classes(train: Part) -> list[str]:

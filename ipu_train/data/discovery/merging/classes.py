@@ -44,7 +44,7 @@ class Merger:
         settings: FolderSettings,
         known: Collection[str] | None,
     ) -> None:
-        self.used = {x.path for x in tables if x.subjects or x.ids}
+        self.used = {x.path for x in tables if x.names_subjects or x.ids}
         self._folders, self._settings = folders, settings
         self._by_folder = {x.images[0]: x for x in folders.claims}
         is_asked = settings.label_column or (settings.labels and tables[0].columns)
@@ -165,7 +165,7 @@ class Merger:
         classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
         classes = {path: name for path, name in classes.items() if name in self._classes}
         for table in self._labelled:
-            if not table.is_sure and (table.subjects or table.splits_by_column):
+            if not table.is_sure and (table.names_subjects or table.splits_by_column):
                 continue
             rows = [x for x in table.claims if x.label and len(x.images) == 1]
             pairs = {x.line: (classes.get(x.images[0]), loosely(x.label or "")) for x in rows}

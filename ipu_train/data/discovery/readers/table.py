@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Iterator, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Report, Subjects
+from ipu_train.data.discovery.claims import Claim, Column, Metadata, Report
 from ipu_train.data.discovery.matching import ImageIndex
 from ipu_train.data.discovery.names import (
+    header_key,
     is_number,
     is_split_file,
     named_split,
     names_classes,
+    names_ids,
     names_subjects,
     plain_split,
     stem,
-    words,
 )
 from ipu_train.data.discovery.settings import FolderSettings
-from ipu_train.data.discovery.tables import FORMATS, delimited
-from ipu_train.data.discovery.tables.cells import NO_VALUE
+from ipu_train.data.discovery.tables import read_sheets
 from ipu_train.data.discovery.tables.grid import Grid, read_grid
 from ipu_train.data.discovery.tables.label_columns import LabelColumn, read_labels
 from ipu_train.data.discovery.tables.sheets import MAX_BYTES, TableFile
 from ipu_train.data.discovery.tables.split_columns import read_splits
 from ipu_train.errors import UserError
 
-_NO_SUBJECT = {*map(str.casefold, NO_VALUE), "unknown", "none", "-1", "-", "?"}
 _PREDICT_HEADER = ["path", "label", "probability"]
 # In a table of more than this for each image, a number fits an image's name only by chance.
 _BYTES_FOR_IMAGE, _BYTES_BESIDES = 1 << 10, 1 << 20
@@ -54,58 +53,63 @@ class TableReader:
             is_name = takes_numbers or not is_number(cell)
             return ids.get(cell) or (self._index.find(cell, path, own_split) if is_name else ())
 
-        read = FORMATS.get(os.path.splitext(path)[1].lower(), delimited.read)
         reports = []
         try:
             if size > MAX_BYTES:
                 raise UserError(f"it is over {MAX_BYTES >> 30} GiB, which is the most for a table.")
-            for sheet in read(TableFile(path, self._settings.encoding, find, text)):
+            for sheet in read_sheets(TableFile(path, self._settings.encoding, find, text)):
                 grid = read_grid(sheet, find)
                 if grid and (is_given or grid.titles != _PREDICT_HEADER):
                     split = plain_split(sheet.name) or own_split
-                    reports.append(self._report(path, grid, split, ids))
+                    reports.append(self._report(path, grid, split, ids, is_given))
         except UserError as error:
             split = own_split or self._index.split_of(path)
             return [Report(path, split=split, label_fault=_located(path, error))]
         return reports
 
     def _report(
-        self, path: str, grid: Grid, named: str | None, ids: Mapping[str, Sequence[str]]
+        self,
+        path: str,
+        grid: Grid,
+        named: str | None,
+        ids: Mapping[str, Sequence[str]],
+        is_given: bool,
     ) -> Report:
-        settings, names = self._settings, grid.columns[grid.image_column]
+        settings = self._settings
         report = Report(path, split=named or self._index.split_of(path))
         if is_split_file(path) and grid.titles == ["", ""]:
             grid = replace(grid, titles=["image", stem(path)][:: -1 if grid.image_column else 1])
         chosen = grid.column_named(settings.label_column) if settings.label_column else None
         splits = read_splits(grid, [chosen], settings.split_column)
-        labels, subjects = None, dict(self._subject_columns(grid, [chosen, *splits.columns]))
+        subjects = self._subject_columns(grid, [chosen, *splits.columns])
         numbering = _numbering(grid)
-        # A table of nothing else may give the classes by a column such as `whale_id`.
-        for taken in ([*subjects], []) if self._needs_classes else ([*subjects],):
-            try:
-                labels = labels or self._labels(grid, [*taken, *splits.columns, *numbering])
-            except UserError as error:
-                report.label_fault = _located(path, error)
-                break
+        taken = [*splits.columns, *numbering]
+        labels = None
+        try:
+            labels = self._labels(grid, [*subjects, *taken])
+            # A table of nothing else may give the classes by a column such as `whale_id`.
+            if not labels and self._needs_classes:
+                labels = self._labels(grid, taken)
+        except UserError as error:
+            report.label_fault = _located(path, error)
+        names = grid.columns[grid.image_column]
         blank = [None] * len(names)
         rows = zip(grid.numbers, names, labels.values if labels else blank, splits.values or blank)
         for line, name, label, split in rows:
             images = ids.get(name) or self._index.find(name, path, split or named, label)
             report.claims.append(Claim(images, label, split or named, line, name))
-        named_group = settings.group_column and grid.column_named(settings.group_column)
-        for column, is_certain in subjects.items():
-            if settings.group_column and column != named_group:
-                continue
-            keyed = zip(report.claims, map(str.casefold, grid.columns[column]))
-            keys = {y: x for claim, x in keyed if x not in _NO_SUBJECT for y in claim.images}
-            title = grid.name_of(column)
-            report.subjects.append(Subjects(f"column {title}", keys, is_certain, title))
         if labels:
             images_in = grid.name_of(grid.image_column)
             report.columns = f"images in column {images_in}, classes in {labels.source}"
             report.is_sure = labels.is_sure or not (any(grid.titles) and grid.is_header_sure)
+            # Beside class folders, a column that is merely the last one left may name subjects.
+            if labels.is_sure or self._needs_classes or is_given:
+                taken += labels.columns
         elif numbering:
             report.ids = {x: claim.images for x, claim in zip(grid.columns[0], report.claims)}
+        report.metadata = Metadata([x.images for x in report.claims], self._metadata(grid, taken))
+        has_chosen = self._group_column(grid) is not None
+        report.names_subjects = has_chosen if settings.group_column else bool(subjects)
         report.splits_by_column = splits.values is not None
         fault = UserError(grid.fault) if splits.values and grid.fault else splits.fault
         report.split_fault = _located(path, fault) if fault else None
@@ -117,20 +121,40 @@ class TableReader:
         chosen = self._settings.label_column if len(grid.columns) > 1 else None
         return read_labels(grid, taken, chosen, self._index.folder_names)
 
-    def _subject_columns(self, grid: Grid, taken: list[int | None]) -> Iterator[tuple[int, bool]]:
-        """Yields each column that may name subjects, with whether it certainly does."""
-        chosen = self._settings.group_column
-        named = grid.column_named(chosen) if chosen else None
-        for column, title in enumerate(grid.titles):
-            is_free = column not in (grid.image_column, *taken) and not names_classes(title)
-            if column == named or (is_free and names_subjects(title)):
-                yield column, True
-            elif is_free and _is_id(title):
-                yield column, False
+    def _group_column(self, grid: Grid) -> int | None:
+        """Finds the column that the option `group-column` names, however it is spelled here."""
+        name = self._settings.group_column
+        if not name:
+            return None
+        exact = grid.column_named(name)
+        alike = (n for n, x in enumerate(grid.titles) if header_key(x) == header_key(name))
+        return next(alike, None) if exact is None else exact
 
+    def _subject_columns(self, grid: Grid, taken: Collection[int | None]) -> list[int]:
+        """Lists the columns whose headers suggest subjects, and so no classes."""
+        chosen = self._group_column(grid)
+        return [
+            column
+            for column, title in enumerate(grid.titles)
+            if column == chosen
+            or (
+                column not in (grid.image_column, *taken)
+                and not names_classes(title)
+                and (names_subjects(title) or names_ids(title))
+            )
+        ]
 
-def _is_id(title: str) -> bool:
-    return words(title)[1:][-1:] in (["id"], ["uid"], ["uuid"])
+    def _metadata(self, grid: Grid, taken: Collection[int]) -> list[Column]:
+        """Lists the columns that give neither the image nor its class, and are not `taken`."""
+        chosen = self._group_column(grid)
+        skipped = {grid.image_column, *taken}
+        if not self._settings.label_column:
+            skipped.update(n for n, title in enumerate(grid.titles) if names_classes(title))
+        return [
+            Column(grid.name_of(column), cells, column == chosen)
+            for column, cells in enumerate(grid.columns)
+            if column == chosen or column not in skipped
+        ]
 
 
 def _numbering(grid: Grid) -> list[int]:

@@ -6,6 +6,7 @@ import collections
 import os
 import re
 from dataclasses import replace
+from typing import Sequence
 
 from ipu_train.data.discovery.claims import Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex
@@ -20,6 +21,7 @@ from ipu_train.data.discovery.names import (
     stem,
     words,
 )
+from ipu_train.data.discovery.readers.linked import read_linked
 from ipu_train.data.discovery.readers.table import TableReader
 from ipu_train.data.discovery.settings import NONE, FolderSettings, Rows
 from ipu_train.data.discovery.tables import FORMATS
@@ -43,12 +45,30 @@ def read_tables(tree: Tree, settings: FolderSettings, needs_classes: bool) -> li
         return _checked([], settings, tree.root.path)
     index = ImageIndex(tree.root)
     reader, paths = TableReader(index, settings, needs_classes), _possible_tables(tree, index)
-    if not settings.labels:
-        return _checked(_found(reader, paths, tree.unread_tables), settings, tree.root.path)
+    if settings.labels:
+        reports = _given_and_found(reader, paths, tree, index, settings)
+    else:
+        reports = _found(reader, paths, tree.unread_tables)
+    if settings.group_column != NONE and not settles_groups(reports):
+        with_images = {x.path for x in reports if x.metadata}
+        reports += read_linked([x for x in paths if x not in with_images], reports, settings)
+    return _checked(reports, settings, tree.root.path)
+
+
+def settles_groups(reports: Sequence[Report]) -> bool:
+    """Whether a table has the column `group` that `inspect --output` writes."""
+    tables = (x.metadata for x in reports if x.metadata and x.metadata.images)
+    return any(column.title == "group" for table in tables for column in table.columns)
+
+
+def _given_and_found(
+    reader: TableReader, paths: list[str], tree: Tree, index: ImageIndex, settings: FolderSettings
+) -> list[Report]:
+    """Reads the table that `labels` names, its kin, and what the other tables add to those."""
     given = _given(reader, settings, tree.root.path)
     path = given[0].path
-    if given[0].splits_by_column and given[0].subjects:
-        return _checked(given, settings, tree.root.path)
+    if given[0].splits_by_column and settles_groups(given):
+        return given
     # `train1.csv` brings its `val1.csv`, and `train/labels.csv` its `val/labels.csv`.
     folder = os.path.dirname(path)
     beside = [os.path.join(folder, name) for name in os.listdir(folder or ".")]
@@ -70,7 +90,7 @@ def read_tables(tree: Tree, settings: FolderSettings, needs_classes: bool) -> li
         given.append(
             replace(report, claims=claims, columns="", label_fault=None, split_fault=fault)
         )
-    return _checked(given, settings, tree.root.path)
+    return given
 
 
 def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Report]:
@@ -83,7 +103,9 @@ def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Rep
     if is_unread or not (text or os.path.isfile(path)):
         raise UserError(f"{path} is not a table in a format that is read. Save it as CSV.")
     reports = reader.read(path, True, text)
-    is_used = any(x.columns or x.split or x.splits_by_column or x.subjects for x in reports)
+    is_used = any(x.columns or x.split or x.splits_by_column or x.names_subjects for x in reports)
+    # The column of subjects may be in a table that is joined to this one.
+    is_used |= settings.group_column not in (None, NONE) and any(x.metadata for x in reports)
     for report in reports:
         if report.label_fault:
             raise report.label_fault
@@ -140,12 +162,10 @@ def _checked(reports: list[Report], settings: FolderSettings, root: str) -> list
     """Refuses an option for a column that no table has."""
     uses = (
         (settings.label_column, any(x.columns for x in reports)),
-        (settings.group_column, any(x.subjects for x in reports)),
         (settings.split_column, any(x.splits_by_column for x in reports)),
     )
     for column in (name for name, is_used in uses if name not in (None, NONE) and not is_used):
         faults = (fault for x in reports for fault in (x.label_fault, x.split_fault) if fault)
-        faults = (fault for fault in faults if column != settings.group_column)
         raise next(faults, None) or UserError(
             f"No table of the images in {root} has the column {column}. Check its name, or name "
             "the table with --labels."

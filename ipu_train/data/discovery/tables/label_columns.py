@@ -27,6 +27,7 @@ class LabelColumn(NamedTuple):
     values: Sequence[str | None]
     source: str
     is_sure: bool
+    columns: Sequence[int]
 
 
 def read_labels(
@@ -42,7 +43,7 @@ def read_labels(
         values, blanks = class_names(grid.columns[column], grid.numbers, folders, are_tags)
         source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
         source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
-        return LabelColumn(values, source, is_sure)
+        return LabelColumn(values, source, is_sure, [column])
 
     if chosen is not None:
         return from_column(_chosen_column(grid, chosen), True)
@@ -121,4 +122,4 @@ def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> LabelColumn:
                 "with --label-column, or remove the other columns."
             )
         values.append(marked[0] if marked and not means_no_class(marked[0]) else None)
-    return LabelColumn(values, f"{len(marks)} one-hot columns", True)
+    return LabelColumn(values, f"{len(marks)} one-hot columns", True, marks)

@@ -14,8 +14,8 @@ from ipu_train.data.discovery.names import (
     VALIDATION,
     loosely,
     names_classes,
+    names_splits,
     plain_split,
-    words,
 )
 from ipu_train.data.discovery.tables.cells import MARKS, NO_VALUE, are_marks
 from ipu_train.data.discovery.tables.grid import Grid
@@ -24,7 +24,6 @@ from ipu_train.errors import UserError
 
 OR_NONE = "--split-column none ignores the split, and holds out a share."
 
-_TITLES = frozenset("split subset partition set usage fold folds kfold cv".split())
 _SPELLINGS = {
     **dict.fromkeys(("tr", "unassigned"), TRAIN),
     **dict.fromkeys(("va", "vl", "publictest"), VALIDATION),
@@ -50,7 +49,7 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     }
     name, has_value, value = (chosen or "").partition("=")
     named = grid.column_named(name) if name else None
-    titled = [x for x in free if _names_splits(grid.titles[x])]
+    titled = [x for x in free if names_splits(grid.titles[x])]
     if named is not None and has_value:
         return SplitColumns([named, *titled], _by_value(grid, named, value))
     fault: UserError | None = None
@@ -82,10 +81,6 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
         for row in range(len(grid.numbers))
     ]
     return SplitColumns([*flags, *titled], values)
-
-
-def _names_splits(title: str) -> bool:
-    return bool(_TITLES.intersection(words(title))) or {"train", "test"} <= set(words(title))
 
 
 def _split_of(cell: str) -> str | None:
