@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import itertools
 import json
 import logging
@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
-import filelock
 import yaml
 
 from ipu_train.config.recipes import Given, Overrides, read_recipe
@@ -20,11 +19,11 @@ from ipu_train.errors import UserError
 from ipu_train.files import remove_partial_files, reporting_write_errors, write_text
 from ipu_train.runs import checkpoints, formats
 from ipu_train.runs.data_record import DataRecord
+from ipu_train.runs.lock import lock_folder
 
 log = logging.getLogger(__name__)
 
 MODEL_FILES = ("model.keras", "model.h5")
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "suspect-labels.csv")
 
 
@@ -83,7 +82,7 @@ class RunDirectory:
         # For a model that brings its own layers, whose saved file Keras may not load alone, and
         # for a run that took no update, and so has no checkpoint.
         self.final_weights = path / "final-weights.npz"
-        self._lock: filelock.BaseFileLock | None = None
+        self._lock: contextlib.ExitStack | None = None
 
     @property
     def holds_run(self) -> bool:
@@ -220,7 +219,7 @@ class RunDirectory:
 
     def release(self) -> None:
         if self._lock is not None:
-            self._lock.release()
+            self._lock.close()
             self._lock = None
 
     def obstacle(self, profiles: bool) -> str | None:
@@ -237,20 +236,7 @@ class RunDirectory:
 
     def lock(self) -> None:
         """The system releases the lock when the process ends, however that happens."""
-        self._lock = filelock.FileLock(self.path.absolute() / ".lock", thread_local=False)
-        with reporting_write_errors(self.path):
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                self._lock = None
-                raise UserError(
-                    f"{self.path} is in use by another process. Wait for it, or use another "
-                    "--run-dir."
-                ) from None
-            except (NotImplementedError, OSError) as error:
-                if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
-                    raise
-                log.warning("This file system has no locks: keep other runs out of %s.", self.path)
+        self._lock = lock_folder(self.path)
 
     def _own_files(self) -> list[Path]:
         named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]
