@@ -24,8 +24,11 @@ _MOST_AUTOMATIC_BATCHES = 100
 _NOTICEABLE = 0.01
 
 
-def final_weights(job: Job, update: int, applied: int) -> Weights:
-    """The weights of the saved model, after `update` updates, of which `applied` counted."""
+def final_weights(job: Job, update: int, applied: int, midway: Weights | None) -> Weights:
+    """The weights of the saved model, after `update` updates, of which `applied` counted.
+
+    `midway` is what `midway_weights` gave for this update, and saves doing that work again.
+    """
     asked, decay = job.plan.model.recalibrate_batches, job.plan.optimizer.weight_ema
     notice, batches = _stale_notice(job, applied), _recalibration_batches(job, update, applied)
     if asked and not batches:
@@ -37,10 +40,10 @@ def final_weights(job: Job, update: int, applied: int) -> Weights:
             *(applied, decay, 100 * decay**applied),
         )
     if batches:
-        log.info("Recalibrating the statistics over %d micro-batch(es).", batches)
+        log.info("The statistics are recalibrated over %d micro-batch(es).", batches)
     elif notice:
         log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
-    return _settled(job, applied, batches)
+    return midway or _settled(job, applied, batches)
 
 
 def midway_weights(job: Job, update: int, applied: int) -> Weights | None:
@@ -54,6 +57,11 @@ def midway_weights(job: Job, update: int, applied: int) -> Weights | None:
     # Training is inside the IPU's scope, which takes over data sets. A new thread is outside.
     with ThreadPoolExecutor(1) as host:
         return host.submit(_settled, job, applied, batches).result()
+
+
+def has_stale_statistics(job: Job, applied: int) -> bool:
+    """Whether the moving statistics are still too near their initial values to predict with."""
+    return _stale_notice(job, applied) is not None
 
 
 def _settled(job: Job, applied: int, batches: int) -> Weights:

@@ -22,7 +22,6 @@ from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
-from ipu_train.training.final_weights import final_weights
 from ipu_train.training.head_fit import Tuning
 from ipu_train.training.plan import Plan
 from ipu_train.training.signals import Interrupted
@@ -38,10 +37,7 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, objec
     plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            if tuning and not trainer.update:
-                weights = tuning.weights
-            else:
-                weights = final_weights(job, trainer.update, trainer.counter("iterations"))
+            weights = tuning.weights if tuning and not trainer.update else trainer.final_weights()
             evaluation = trainer.score_final(weights)
             if tuning and trainer.update:
                 # The log's scores are all the trial's. The summary's are the chosen model's.

@@ -23,7 +23,7 @@ from ipu_train.runs.journal import Event, Journal
 from ipu_train.runtime.base import Progress
 from ipu_train.training import divergence
 from ipu_train.training.build import Job
-from ipu_train.training.final_weights import midway_weights
+from ipu_train.training.final_weights import final_weights, has_stale_statistics, midway_weights
 from ipu_train.training.history import History, Tally
 from ipu_train.training.progress import ProgressDisplay
 from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
@@ -51,6 +51,7 @@ class Trainer:
         self._plan = plan
         self._state = job.runtime.state()
         self._saved_update = self.update
+        self._midway: dict[int, model_weights.Weights | None] = {}
         self._warm = False
         self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
         self._checkpoints_await_scores = plan.scoring.of_checkpoints and not self._validates_midway
@@ -87,10 +88,6 @@ class Trainer:
                     stream, updates, timetable.report_period(self.update), self._listen
                 )
         if self.update < timetable.total_updates and not self.is_out_of_patience:
-            # The state is saved by now. This makes the checkpoint a model that is fit for use.
-            used = midway_weights(job, self.update, self.counter("iterations"))
-            if used:
-                self._save(used)
             raise Interrupted(self.stop.signal, self.update)
         with self.saving_if_stopped():
             if self.update < timetable.total_updates:
@@ -98,8 +95,14 @@ class Trainer:
                     "Stopping: %d validation(s) have brought no gain.", job.plan.scoring.patience
                 )
             self._check_convergence()
-        if timetable.checkpoint_period:
-            self._save_once()
+            if timetable.checkpoint_period and self._saved_update != self.update:
+                with self.abandoning():
+                    self._midway_weights()
+                self._save()
+
+    def final_weights(self) -> model_weights.Weights:
+        applied = self.counter("iterations")
+        return final_weights(self._job, self.update, applied, self._midway_weights())
 
     def score_final(self, weights: model_weights.Weights) -> Evaluation | None:
         if self._checkpoints_await_scores:
@@ -119,7 +122,10 @@ class Trainer:
             if self.journal and self._plan.scoring.of_checkpoints:
                 self.journal.amend([self._validation_event(self.history.validations[-1])])
         if 0 < self._saved_update == self.update:
-            self._save(weights)
+            plan = self._plan
+            is_last = self.update == plan.timetable.total_updates
+            keeps_both = plan.optimizer.weight_ema > 0 or plan.model.tunes or not is_last
+            self._write(weights, "averaged" if keeps_both else "weights")
 
     @contextlib.contextmanager
     def saving_if_stopped(self) -> Iterator[None]:
@@ -127,7 +133,7 @@ class Trainer:
         try:
             yield
         except (Abandoned, OSError) as error:
-            self._save_once()
+            self._save_on_stop()
             if isinstance(error, OSError):
                 raise
             raise Interrupted(self.stop.signal, self.update) from None
@@ -171,24 +177,24 @@ class Trainer:
             if self.update < self._plan.timetable.total_updates:
                 self._between_updates()
             if stops:
-                self._save_once()
+                self._save_on_stop()
         self._clock = time.perf_counter()
         return not (stops or self.is_out_of_patience)
 
     def _between_updates(self) -> None:
         """Validates, logs and saves, as far as this update calls for that and has not had it."""
         timetable, history = self._plan.timetable, self.history
-        saves, used = timetable.checkpoints_at(self.update), None
+        saves = timetable.checkpoints_at(self.update)
         is_due = saves and not history.validation_at(self.update)
         if is_due:
             with self.abandoning():
-                used = midway_weights(self._job, self.update, self.counter("iterations"))
+                used = self._midway_weights()
                 if self._validates_midway:
                     self._validate(self._now(), used or self._job.weights())
         if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):
-            self._save(used)
+            self._save()
 
     def _count(self, progress: Progress) -> None:
         seconds, updates = time.perf_counter() - self._clock, progress.update - self.update
@@ -315,19 +321,34 @@ class Trainer:
             line += f", with TTA {100 * scores['tta_accuracy']:.2f} %"
         log.info("%s", line)
 
-    def _save_once(self) -> None:
-        if self._saved_update != self.update:
-            self._save(None)
+    def _midway_weights(self) -> model_weights.Weights | None:
+        """`midway_weights`, worked out once for each update."""
+        if self.update not in self._midway:
+            weights = midway_weights(self._job, self.update, self.counter("iterations"))
+            self._midway = {self.update: weights}
+        return self._midway[self.update]
 
-    def _save(self, used: model_weights.Weights | None) -> None:
-        """Writes a checkpoint, with the weights to be `used` if training goes on from others."""
+    def _save(self) -> None:
+        self._write(self._midway_weights())
+
+    def _save_on_stop(self) -> None:
+        """Saves this update, unless it is saved. No checkpoint ever has stale statistics."""
+        if self._saved_update == self.update:
+            return
+        # A kill may follow the signal. Weights that can predict as they are do not wait.
+        if not has_stale_statistics(self._job, self.counter("iterations")):
+            self._write(None)
+        if self._saved_update != self.update or self._midway_weights():
+            self._save()
+
+    def _write(self, used: model_weights.Weights | None, group: str = "averaged") -> None:
+        """Writes a checkpoint, whose `group` holds the weights to be `used` for predictions."""
         plan = self._plan
         if self.checkpoint_folders:
             state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
-            goes_on = averages or plan.model.tunes or self.update < plan.timetable.total_updates
             for name, values in (used or {}).items():
                 if averages or not np.array_equal(values, state[f"weights/{name}"]):
-                    state[f"{'averaged' if goes_on else 'weights'}/{name}"] = values
+                    state[f"{group}/{name}"] = values
             Checkpoint(
                 plan.architecture.to_mapping(),
                 self.update,

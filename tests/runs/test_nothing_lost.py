@@ -1,9 +1,11 @@
 """Signals, other people's files, divergence and damage: nothing is lost, and nothing is hidden."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +72,33 @@ def test_a_signal_outside_the_updates_leaves_a_checkpoint(
     assert without_times("run") == without_times("unbroken")
     weights = [read_run(RunDirectory(Path(run)))[1] for run in ("run", "unbroken")]
     assert_all_close(*weights, 0)
+
+
+@pytest.mark.parametrize(
+    ("stop", "changes"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGINT), {}),
+        (lambda: os.kill(os.getpid(), signal.SIGINT), {"first_ckpt_epoch": 2}),
+        (lambda: sys.exit("killed"), {"first_ckpt_epoch": 2}),
+    ],
+    ids=["Ctrl-C", "Ctrl-C in the last validation", "a kill in the last validation"],
+)
+def test_a_short_run_stopped_in_validation_predicts_with_the_weights_being_validated(
+    cli, monkeypatch, stop, changes
+):
+    validated = []
+
+    def stopped(_, weights):
+        validated.append(weights)
+        stop()
+
+    monkeypatch.setattr(Job, "evaluate", stopped)
+    with contextlib.suppress(SystemExit):
+        assert cli(*short_run(validation=True, recalibrate_batches=None, **changes)).status == 130
+    _, used = read_run(RunDirectory(Path("run")))
+    assert_all_close(used, validated[0], 0)
+    variance = next(name for name in used if name.endswith("moving_variance"))
+    assert not np.allclose(used[variance], final_state()[f"weights/{variance}"], rtol=0.1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])

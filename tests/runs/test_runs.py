@@ -52,7 +52,7 @@ def test_the_quickstart_learns_and_plain_keras_agrees(cli):
         "cpu",
     )
     assert result["classes"][-1] == "Ankle boot"
-    assert "Recalibrating" in outcome.err
+    assert "statistics are recalibrated" in outcome.err
     assert [event["update"] for event in events(run)] == [31, 62, 93]
     assert {"epoch", "loss", "accuracy", "learning_rate", "loss_scale", "images_per_second"} < set(
         events(run)[0]
