@@ -19,6 +19,7 @@ from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import read_events
 from ipu_train.runtime.host import poprun_options, start_tensorflow
 from ipu_train.runtime.onednn import TrainedShapes
+from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
 from ipu_train.training import stored_options
 from ipu_train.training.settings import Settings
 
@@ -128,8 +129,14 @@ class Run:
 
     @property
     def classes(self) -> list[str]:
-        """The class names, in the order of the model's outputs."""
+        """The names of the classes, tags or columns, in the order of the model's outputs."""
         return list(self._directory.read_manifest().architecture["classes"])
+
+    @property
+    def task(self) -> str:
+        """What the model answers: `single-label`, `multi-label` or `regression`."""
+        stored = self._directory.read_manifest().architecture.get("task")
+        return (task_from_mapping(stored) if stored else DEFAULT_TASK).name
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -146,12 +153,34 @@ class Run:
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
 
         Returns:
-            Probabilities, of shape [images, classes].
+            Probabilities, of shape [images, classes]. For regression, values in the table's
+            units, of shape [images, columns].
 
         Example:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
         return classify(self, images, False, checkpoint)[1]
+
+    def predict_rows(
+        self, images: Images, checkpoint: PathLike | None = None
+    ) -> list[dict[str, Any]]:
+        """The rows that `ipu-train predict` prints: the chosen labels, or values with intervals.
+
+        Args:
+            images: As for `predict`. The `path` of an array is its place among them, from 0.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+
+        Example:
+            table = pandas.DataFrame(run.predict_rows("photos"))
+        """
+        items, answers, task = classify(self, images, False, checkpoint)
+        classes = self.classes
+        header = task.csv_header(classes)
+        return [
+            {"path": item if isinstance(item, str) else place, **dict(zip(header, row))}
+            for place, (item, own) in enumerate(zip(items, answers))
+            for row in task.csv_rows(own, classes, top_k=1)
+        ]
 
     def embed(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
         """The features that the head classifies images by, as for a search or a clustering.
@@ -199,13 +228,13 @@ class Run:
         quantize: str | None = None,
         **options: object,
     ) -> Path:
-        """Writes a model from `images` in 0-255 to `probabilities`, checked against this one.
+        """Writes a model from `images` in 0-255 to what `predict` gives, and checks it.
 
         Args:
             output: A new `.onnx` or `.tflite` file, which takes images of the training size. Or a
                 new or empty folder, for a SavedModel, which takes any size, and image files too.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
-            quantize: `int8` for a file of 8-bit weights, if the held-out accuracy holds. It needs
+            quantize: `int8` for a file of 8-bit weights, if the held-out score holds. It needs
                 the run's images.
             **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
 
@@ -236,6 +265,8 @@ class Run:
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:
         """A new Keras model from images of the training size, in 0-255, to logits.
 
+        For regression, it gives values in the table's units.
+
         Args:
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
 
@@ -243,7 +274,10 @@ class Run:
             run.keras_model().summary()
         """
         with logging_to_stderr():
-            return self._open({}, checkpoint).keras_model()
+            trained = self._open({}, checkpoint)
+            from ipu_train.rewrites.classifier import with_final_layers
+
+            return with_final_layers(trained.keras_model(), trained.architecture.task)
 
     def _open(self, given: Overrides, checkpoint: PathLike | None) -> TrainedModel:
         start_tensorflow()
@@ -261,8 +295,8 @@ def classify(
     skip_unreadable: bool,
     checkpoint: PathLike | None,
     embeds: bool = False,
-) -> tuple[list[Any], np.ndarray]:
-    """Does `Run.predict` or `Run.embed`, and also returns the pictures that the rows stand for."""
+) -> tuple[list[Any], np.ndarray, Task]:
+    """Does `Run.predict` or `Run.embed`. Gives the images used, a row for each, and the task."""
     directory = run._directory
     # The run may have gone on since the model was built.
     times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
@@ -276,7 +310,8 @@ def classify(
                 version,
                 Predictor(trained, stored_options.prediction_kernels(directory), embeds),
             )
-        return run._predictor[1].predict(pictures, skip_unreadable)
+        predictor = run._predictor[1]
+        return (*predictor.predict(pictures, skip_unreadable), predictor.task)
 
 
 def resolve_run(

@@ -1,4 +1,4 @@
-"""TensorFlow, Keras and NumPy, loaded on first use.
+"""TensorFlow, Keras, NumPy and SciPy, loaded on first use.
 
 A file that declares options is read by `--help` and `--dry-run`, which must not wait for them.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["keras", "np", "tf"]
+__all__ = ["keras", "np", "scipy", "tf"]
 
 
 class _Module:
@@ -24,8 +24,12 @@ class _Module:
 
 if TYPE_CHECKING:
     import numpy as np
+    import scipy
     import tensorflow as tf
 
     from ipu_train.compat import keras
 else:
-    np, tf, keras = _Module("numpy"), _Module("tensorflow"), _Module("ipu_train.compat", "keras")
+    keras = _Module("ipu_train.compat", "keras")
+    np = _Module("numpy")
+    scipy = _Module("scipy")
+    tf = _Module("tensorflow")

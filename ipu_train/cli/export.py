@@ -12,9 +12,9 @@ def main(argv: Sequence[str]) -> None:
     parser = FlagParser.for_stored_run(
         "export",
         "--output PATH ",
-        "Writes a model from `images` in 0-255 to `probabilities`, and checks it against the\n"
-        "trained one. With --device ipu, it is a SavedModel that serves on IPUs, and the options\n"
-        "after that one apply. They default to the run's own.",
+        "Writes a model from `images` in 0-255 to `probabilities` or `values`, and checks it\n"
+        "against the trained one. With --device ipu, it is a SavedModel that serves on IPUs, and\n"
+        "the options after that one apply. They default to the run's own.",
         "ipu-train export runs/finetune --output model.onnx",
     )
     parser.add_argument(
@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
         "--quantize",
         choices=["int8"],
         help="For .onnx or .tflite: a quarter of the size. It is calibrated on the run's training "
-        "images, and kept only if the held-out accuracy holds.",
+        "images, and kept only if the held-out score holds.",
     )
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)

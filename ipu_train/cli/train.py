@@ -10,6 +10,7 @@ from ipu_train import api
 from ipu_train.cli.parser import FlagParser, path
 from ipu_train.config.option import values_of
 from ipu_train.config.recipes import describe_recipes
+from ipu_train.results.outcome import last_lines
 from ipu_train.training.settings import OPTIONS
 from ipu_train.version import __version__
 
@@ -62,7 +63,9 @@ def main(argv: Sequence[str]) -> None:
         settings, _ = api.resolve_run(arguments.config, arguments.config_path, given)
         print(json.dumps(values_of(settings), indent=2))
     else:
-        print(_outcome(api.train(arguments.config, config_path=arguments.config_path, **given)))
+        run = api.train(arguments.config, config_path=arguments.config_path, **given)
+        assert run.summary is not None
+        print("\n".join(last_lines(run.summary, run.path)))
 
 
 def _parser(all_options: bool) -> FlagParser:
@@ -83,30 +86,3 @@ def _parser(all_options: bool) -> FlagParser:
     for name in (name for name in OPTIONS if name not in _COMMON):
         parser.add_option(name, argparse.SUPPRESS)
     return parser
-
-
-def _outcome(run: api.Run) -> str:
-    summary = run.summary
-    assert summary is not None
-    if "compiled_to" in summary:
-        return f"Compiled. The programs are in {summary['compiled_to']}."
-    if summary["validation_accuracy"] is None:
-        return f"Trained for {summary['weight_updates']} updates. Results: {run.path}"
-    accuracy, examples = summary["validation_accuracy"], summary["validation_examples"]
-    overlap = summary.get("validation_overlap")
-    caveat = f", of which {overlap} were trained on" if overlap else ""
-    lines = []
-    if summary.get("best_checkpoint") and summary["best_validation_accuracy"] != accuracy:
-        best = "Best checkpoint: {best_validation_accuracy:.2%} at epoch {best_epoch:g}"
-        lines.append(f"{best.format(**summary)}. --checkpoint best uses it.")
-    if "validation_balanced_accuracy" in summary:
-        low, high = summary["validation_accuracy_interval"]
-        balanced = summary["validation_balanced_accuracy"]
-        lines.append(
-            f"Balanced accuracy {balanced:.2%}. The accuracy's 95% interval is {low:.1%} to "
-            f"{high:.1%}."
-        )
-    if "validation_tta_accuracy" in summary:
-        lines.append(f"With test-time augmentation: {summary['validation_tta_accuracy']:.2%}.")
-    result = f"Validation accuracy {accuracy:.2%} on {examples} images{caveat}."
-    return "\n".join([*lines, f"{result} Results: {run.path}"])

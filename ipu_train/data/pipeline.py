@@ -52,6 +52,11 @@ class TrainingStream:
         batches = self._unbuffered(size, slots, updates.start).take(len(updates) * len(slots))
         return batches.enumerate().map(number).prefetch(2)
 
+    def without(self, indices: np.ndarray) -> TrainingStream:
+        """Leaves these images out. An epoch keeps its length, and so repeats some others."""
+        others = np.setdiff1d(np.arange(self.split.size), indices)
+        return replace(self, split=self.split.subset(others))
+
     def undistorted(self) -> TrainingStream:
         """Keeps only the crops and flips, so that images look like those that inference sees."""
         return replace(self, transforms=[x for x in self.transforms if not x.distorts])

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Collection, NamedTuple
 
 import numpy as np
 
 from ipu_train.data.discovery import holdout
 from ipu_train.data.splits import Split
-from ipu_train.errors import listed
-from ipu_train.frozen.calibration import calibrate
-from ipu_train.frozen.discriminant import Head, class_weights, cross_validate
 from ipu_train.frozen.features import Extractor
+from ipu_train.heads.base import Head
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
-from ipu_train.results.suspects import Suspects
 from ipu_train.rewrites.backbone import Backbone
 from ipu_train.rewrites.classifier import stock_classifier
+from ipu_train.tasks.base import Mistakes, Score, Task
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +26,22 @@ _FEWEST_PER_CLASS = 5
 _MOST_VALUES = 2**28
 # The images that judge further training are lost to it, so large data gives up less than a fold.
 _ABOUT_MOST_JUDGES = 1_000
-_MOST_CLASSES_NAMED = 5
-# At the same accuracy, a loss has to be below this share of another to count as better.
-_CLEARLY_LOWER = 0.9
-
-
-class Score(NamedTuple):
-    """The accuracy, and the loss after multiplying the logits by the best `factor`."""
-
-    accuracy: float
-    loss: float
-    factor: float
-
-    def beats(self, other: Score) -> bool:
-        """Whether this is more accurate at a lower loss, or as accurate at a clearly lower one."""
-        if math.isclose(self.accuracy, other.accuracy):
-            return self.loss < _CLEARLY_LOWER * other.loss
-        return self.accuracy > other.accuracy and self.loss < other.loss
 
 
 @dataclass(frozen=True)
 class FrozenFit:
-    """A head that is fitted to all images, with its cross-validated `accuracy`, if it has one.
+    """A head that is fitted to all images, with its cross-validated `merit`, if it has one.
 
+    `task` is calibrated on the cross-validation's outputs.
     `judges` are the images that further training must not see. It starts from `trial_head`, which
     has not seen them either, and has to beat that head's score on them, `to_beat`.
     """
 
     head: Weights
-    accuracy: float | None
+    task: Task
+    merit: float | None
     warnings: list[str]
-    suspects: Suspects
+    suspects: Mistakes
     judges: np.ndarray
     trial_head: Weights
     to_beat: Score
@@ -72,7 +53,9 @@ class HeadFitter:
     def __init__(
         self, architecture: Architecture, weights: Weights, is_balanced: bool, cpu_kernels: str
     ) -> None:
-        self._names, self._is_balanced = architecture.classes, is_balanced
+        self._task = architecture.task
+        self._names = architecture.classes
+        self._is_balanced = is_balanced
         self._classes = len(self._names)
         backbone = Backbone.of(stock_classifier(architecture, weights), architecture.spec.head)
         self._head = backbone.head if backbone and backbone.head else {}
@@ -88,68 +71,67 @@ class HeadFitter:
             return None
         count = min(max(most_images, fewest), _MOST_VALUES // sum(self._widths))
         images = _sample(split, count, self._is_balanced)
-        features, labels = self._extract(split, images, cache)
+        features, targets = self._extract(split, images, cache)
         if not np.isfinite(features).all():
             log.warning("fit-head is not applied: the starting weights' outputs are not finite.")
             return None
         groups = np.arange(split.size) if split.groups is None else split.groups
         shares = _FOLDS * -(-len(images) // (_FOLDS * _ABOUT_MOST_JUDGES))
-        folds = holdout.folds(labels, groups[images], shares)
-        recipe, logits, is_scored = cross_validate(
-            features, self._widths, labels, folds % _FOLDS, self._classes, self._is_balanced
+        strata = self._task.strata(targets)
+        folds = holdout.folds(strata, groups[images], shares)
+        solver, logits, is_scored = self._task.cross_validate_head(
+            features, self._widths, targets, folds % _FOLDS, self._classes, self._is_balanced
         )
         is_judge = (folds == 0) & is_scored
-        head = recipe.fit(features, labels)
-        trial = recipe.fit(features[~is_judge], labels[~is_judge])
-        judged = features[is_judge] @ trial.kernel + trial.bias, labels[is_judge]
+        trial = solver.fit(features[~is_judge], targets[~is_judge])
         # The sample may lack some images of the judges' groups.
         others = np.setdiff1d(np.flatnonzero(np.isin(groups, groups[images[is_judge]])), images)
+        held_out = logits[is_scored], targets[is_scored]
+        task = self._task.calibrated(*held_out) if is_scored.any() else self._task
+        suspects = task.suspects(*held_out)
         return FrozenFit(
-            self._as_weights(head, features),
-            self._score(logits[is_scored], labels[is_scored]).accuracy if is_scored.any() else None,
-            self._warnings(labels, groups[images], is_scored),
-            Suspects.among(images[is_scored], labels[is_scored], logits[is_scored]),
-            np.union1d(images[is_judge], others),
-            self._as_weights(trial, features),
-            self._score(*judged),
+            head=self._as_weights(solver.fit(features, targets), features),
+            task=task,
+            merit=self._score(*held_out).merit if is_scored.any() else None,
+            warnings=self._warnings(strata, groups[images], is_scored),
+            suspects=suspects._replace(images=images[is_scored][suspects.images]),
+            judges=np.union1d(images[is_judge], others),
+            trial_head=self._as_weights(trial, features),
+            to_beat=self._score(features[is_judge] @ trial.kernel + trial.bias, targets[is_judge]),
         )
 
     def score(self, split: Split, images: np.ndarray) -> Score:
         """Scores the head that the weights have on these images."""
-        features, labels = self._extract(split, images)
+        features, targets = self._extract(split, images)
         kernel, *bias = self._head.values()
-        return self._score(features @ kernel.reshape(-1, self._classes) + sum(bias), labels)
+        return self._score(features @ kernel.reshape(-1, self._classes) + sum(bias), targets)
 
     def calibrated_head(self, score: Score) -> Weights:
         return {name: x * np.float32(score.factor) for name, x in self._head.items()}
 
-    def _warnings(self, labels: np.ndarray, groups: np.ndarray, is_scored: np.ndarray) -> list[str]:
-        """Names the classes for which the cross-validation says too much, or nothing."""
-        one_group = [x for x in np.unique(labels[is_scored]) if np.ptp(groups[labels == x]) == 0]
-        unscored, warnings = np.unique(labels[~is_scored]), []
+    def _warnings(self, strata: np.ndarray, groups: np.ndarray, is_scored: np.ndarray) -> list[str]:
+        """Names the strata for which the cross-validation says too much, or nothing."""
+        one_group = [x for x in np.unique(strata[is_scored]) if np.ptp(groups[strata == x]) == 0]
+        unscored = np.unique(strata[~is_scored]).tolist()
+        warnings = []
         if one_group:
+            named = self._task.name_strata(one_group, self._names)
             warnings.append(
-                f"All training images of {self._named(one_group)} are in one group, so the "
-                "cross-validation splits that group, and its accuracy may be too high. Add images "
-                "of other subjects."
+                f"All training images of {named} are in one group, so the cross-validation splits "
+                "that group, and its accuracy may be too high. Add images of other subjects."
             )
-        if len(unscored):
+        if unscored:
+            named = self._task.name_strata(unscored, self._names)
             warnings.append(
-                f"The cross-validation leaves out {self._named(unscored)}, which has too few "
-                "training images to fit the head to some and test it on others. Add more."
+                f"The cross-validation leaves out {named}, which has too few training images to "
+                "fit the head to some and test it on others. Add more."
             )
         return warnings
 
-    def _named(self, labels: Collection[int]) -> str:
-        names = listed([self._names[x] for x in labels], _MOST_CLASSES_NAMED)
-        return f"the class {names}" if len(labels) == 1 else f"each of the classes {names}"
-
-    def _score(self, logits: np.ndarray, labels: np.ndarray) -> Score:
-        if not (len(labels) and np.isfinite(logits).all()):
-            return Score(0.0, np.inf, 1.0)
-        weights = class_weights(labels, self._is_balanced)
-        (factor,), loss = calibrate(logits[None], labels, weights)
-        return Score(float(np.average(logits.argmax(1) == labels, weights=weights)), loss, factor)
+    def _score(self, logits: np.ndarray, targets: np.ndarray) -> Score:
+        if not (len(targets) and np.isfinite(logits).all()):
+            return Score(0.0, np.inf)
+        return self._task.score(logits, targets, self._is_balanced)
 
     def _as_weights(self, head: Head, features: np.ndarray) -> Weights:
         kernel = head.kernel

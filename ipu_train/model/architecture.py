@@ -17,11 +17,12 @@ from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import BUILT_IN, published, spec_of
 from ipu_train.model.layers.factory import LayerFactory
 from ipu_train.model.spec import ModelSpec, NormLayer, Tensor
+from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
 
 _LEAST_DECODED_SIZE = 1024
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
-_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "decodes_directly")
+_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "decodes_directly", "task")
 
 
 def build_model(
@@ -79,6 +80,7 @@ class Architecture:
     `conv2_block1` of ResNet-18 and ResNet-34 a projection shortcut.
 
     With `undoes_sigmoid`, a final sigmoid is taken off the user's model, as a softmax always is.
+    `classes` names the outputs, which the `task` may take for tags or for columns of numbers.
     """
 
     name: str
@@ -94,6 +96,7 @@ class Architecture:
     undoes_sigmoid: bool = False
     pixel_range: PixelRange | None = None
     decodes_directly: bool = False
+    task: Task = DEFAULT_TASK
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
@@ -103,6 +106,8 @@ class Architecture:
             fields.update({key: tuple(stored[key]) for key in ("input_shape", "classes")})
             if fields.get("pixel_range"):
                 fields["pixel_range"] = tuple(fields["pixel_range"])
+            if "task" in fields:
+                fields["task"] = task_from_mapping(fields["task"])
             parameters = stored.get(_parameters_key(spec_of(stored["name"])), {})
             return cls(**fields, parameters=parameters)
         except (AttributeError, KeyError, TypeError):
@@ -111,9 +116,17 @@ class Architecture:
     def to_mapping(self) -> dict[str, Any]:
         stored = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
         parameters = stored.pop("parameters")
+        stored["task"] = None if self.task == DEFAULT_TASK else self.task.to_mapping()
         if self.spec.parameters:
             stored[_parameters_key(self.spec)] = parameters
         return {key: x for key, x in stored.items() if x or key not in _OPTIONAL}
+
+    def with_task(self, task: Task) -> Architecture:
+        return dataclasses.replace(self, task=task)
+
+    def uncalibrated(self) -> Architecture:
+        """Without the numbers that belong to one set of weights."""
+        return self.with_task(self.task.uncalibrated())
 
     @property
     def spec(self) -> ModelSpec:

@@ -22,10 +22,10 @@ from ipu_train.data.overview import left_aside_lines
 from ipu_train.errors import UserError, reading_files
 from ipu_train.files import as_cell
 from ipu_train.kernels.binding import open_kernels
-from ipu_train.results.evaluation import softmax
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.backbone import Backbone
 from ipu_train.runtime.portable.inference import Inference
+from ipu_train.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,13 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Predictor:
-    """Gives probabilities, or if it `embeds`, the features that the head takes."""
+    """Gives the task's answers, or if it `embeds`, the features that the head takes."""
 
     def __init__(
         self, trained: TrainedModel, cpu_kernels: str = "auto", embeds: bool = False
     ) -> None:
         self._architecture, self._embeds = trained.architecture, embeds
+        self.task = trained.architecture.task
         model = trained.keras_model()
         self._width = len(trained.architecture.classes)
         if embeds:
@@ -78,7 +79,7 @@ class Predictor:
         rows = [np.zeros((0, self._width), np.float32)]
         for (outputs,) in self._inference.over(_batched(prepared()), usable_cores()):
             outputs = outputs.reshape(len(outputs), -1)
-            rows.append(outputs if self._embeds else softmax(outputs))
+            rows.append(outputs if self._embeds else self.task.answers(outputs))
         report_unreadable(problems, skip_unreadable)
         warn_of_lost_levels(np.array(levels), bounds)
         return classified, np.concatenate(rows)
@@ -87,16 +88,18 @@ class Predictor:
 def write_csv(
     output: TextIO,
     paths: Sequence[str],
-    probabilities: np.ndarray,
+    answers: np.ndarray,
+    task: Task,
     classes: Sequence[str],
     top_k: int,
 ) -> None:
-    """Writes a row for each of an image's `top_k` likeliest classes."""
+    """Writes the task's rows for each image."""
     writer = csv.writer(output)
-    writer.writerow(["path", "label", "probability"])
-    for path, row in zip(paths, probabilities):
-        for label in np.argsort(-row, kind="stable")[:top_k]:
-            writer.writerow([as_cell(path), as_cell(classes[label]), f"{row[label]:.6f}"])
+    writer.writerow(["path", *task.csv_header(classes)])
+    for path, own in zip(paths, answers):
+        for row in task.csv_rows(own, classes, top_k):
+            cells = (as_cell(x) if isinstance(x, str) else task.format_number(x) for x in row)
+            writer.writerow([as_cell(path), *cells])
 
 
 def _batched(images: Iterator[tf.Tensor]) -> Iterator[tuple[tf.Tensor]]:

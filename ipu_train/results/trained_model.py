@@ -17,11 +17,12 @@ from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import spec_of
 from ipu_train.model.families.users_code import NamedFunction
+from ipu_train.model.spec import NormLayer
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_run
 from ipu_train.model.weights import Weights
 from ipu_train.optimizers.rules.base import AVERAGE
-from ipu_train.rewrites.classifier import flat_classifier, stock_classifier
+from ipu_train.rewrites.classifier import flat_classifier, stock_classifier, without_final_layers
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
@@ -53,6 +54,7 @@ class TrainedModel:
             architecture, weights = _read_newest(directory)
         else:
             architecture, weights = _read_chosen(directory, checkpoint)
+        _warn_if_not_calibrated(architecture)
         names_ours = model_name and not spec_of(model_name).is_users_code
         if names_ours or not architecture.spec.is_users_code:
             if model_name not in (None, architecture.name):
@@ -96,17 +98,29 @@ def _read_chosen(
     chosen, stored = chosen_checkpoint(directory, choice), directory.read_manifest().architecture
     architecture = Architecture.from_mapping(stored, directory.manifest)
     # A checkpoint need not name its run.
-    if _lasting(Architecture.from_mapping(chosen.architecture, choice)) != _lasting(architecture):
+    own = Architecture.from_mapping(chosen.architecture, choice)
+    if _lasting(own) != _lasting(architecture):
         raise UserError(f"{choice} is not a checkpoint of {directory.path}.")
     log.info("Using the checkpoint of update %d, at epoch %g.", chosen.update, chosen.epoch)
     _warn_if_not_averaged(chosen)
-    return architecture, chosen.weights
+    return architecture.with_task(own.task), chosen.weights
 
 
 def _lasting(architecture: Architecture) -> Architecture:
-    """Blanks what a resumed run may change: where the user's code is, and the momentum."""
+    """Blanks what a resumed run may change: where the user's code is, momentum, calibration."""
     name = "" if architecture.spec.is_users_code else architecture.name
-    return replace(architecture, name=name, norm_layer={**architecture.norm_layer, "momentum": 0})
+    norm_layer: NormLayer = {**architecture.norm_layer, "momentum": 0}
+    return replace(architecture.uncalibrated(), name=name, norm_layer=norm_layer)
+
+
+def _warn_if_not_calibrated(architecture: Architecture) -> None:
+    task = architecture.task
+    if task.lacks_calibration:
+        log.warning(
+            "These weights are not calibrated, so %s. A finished run's final model is, if it has "
+            "enough images.",
+            task.without_calibration,
+        )
 
 
 def _warn_if_not_averaged(checkpoint: Checkpoint) -> None:
@@ -129,7 +143,7 @@ def _load(directory: RunDirectory, name: str, *_: object) -> keras.Model:
             with h5py.File(path, "r") as file:
                 if _holds_code(json.loads(file.attrs["model_config"])):
                     raise ValueError("a Lambda in it holds code")
-        return keras.models.load_model(str(path), compile=False)
+        return without_final_layers(keras.models.load_model(str(path), compile=False))
     except Exception as error:  # An unknown class or a damaged archive fails in a dozen ways.
         innermost = str(error).rpartition("Exception encountered: ")[2]
         reason = innermost.strip().split(". ")[0].splitlines()[0][:160].rstrip(".")

@@ -36,13 +36,13 @@ class Views:
         """Expands batches into more of the same size, with each image's views in a row."""
         count = len(self.weights)
 
-        def expand(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            size, height, width, _ = images.shape
+        def expand(images: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            _, height, width, _ = images.shape
             padded = tf.pad(images, [[0, 0], [1, 1], [1, 1], [0, 0]], "REFLECT")
             views = [padded[:, 1 - x : 1 - x + height, 1 - x : 1 - x + width] for x, _ in _SHIFTS]
             views += [tf.reverse(view, [2]) for view in views if self.mirrors]
             stacked = tf.reshape(tf.stack(views, 1), [count, *images.shape])
-            return stacked, tf.reshape(tf.repeat(labels, count), [count, size])
+            return stacked, tf.reshape(tf.repeat(targets, count, axis=0), [count, *targets.shape])
 
         total = tf.data.experimental.assert_cardinality(count * len(batches))
         return batches.map(expand).unbatch().apply(total)
@@ -50,12 +50,12 @@ class Views:
     def gathered(
         self, results: Iterable[tuple[np.ndarray, np.ndarray]]
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """From the views' (logits, labels) to each image's plain logits, mean logits and label."""
+        """Gives each image's plain logits, target and mean logits, from those of its views."""
         count, waiting = len(self.weights), None
         for batch in results:
-            logits, labels = map(np.concatenate, zip(waiting, batch)) if waiting else batch
-            whole = len(labels) // count * count
-            waiting = logits[whole:], labels[whole:]
+            logits, targets = map(np.concatenate, zip(waiting, batch)) if waiting else batch
+            whole = len(targets) // count * count
+            waiting = logits[whole:], targets[whole:]
             by_image = logits[:whole].reshape(-1, count, logits.shape[1])
             mean = np.einsum("ivc,v->ic", by_image, self.weights)
-            yield by_image[:, 0], mean, labels[:whole:count]
+            yield by_image[:, 0], targets[:whole:count], mean

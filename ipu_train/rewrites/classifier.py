@@ -11,6 +11,7 @@ from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.rewrites.deferred import deferred
 from ipu_train.rewrites.flattened import flattened, giving_logits, with_noise
 from ipu_train.rewrites.stock import stock
+from ipu_train.tasks.base import FIRST_FINAL_LAYER, Task
 
 
 def flat_classifier(
@@ -21,7 +22,8 @@ def flat_classifier(
         return architecture.build(noise=noise, **kwargs)
     model = architecture.build(**kwargs)
     with keras_api.building_afresh(None):
-        model = giving_logits(flattened(model), architecture.undoes_sigmoid)
+        takes_logarithm = architecture.task.takes_log_probabilities
+        model = giving_logits(flattened(model), architecture.undoes_sigmoid, takes_logarithm)
         if noise:
             model = with_noise(model, noise, model_weights.head_of(model, architecture.spec.head))
     return model
@@ -37,6 +39,20 @@ def stock_classifier(architecture: Architecture, weights: model_weights.Weights)
     model = stock(flat_classifier(architecture))
     model_weights.load(model, weights)
     return _with_confined_modes(model)
+
+
+def with_final_layers(classifier: keras.Model, task: Task) -> keras.Model:
+    """The model that the user gets: its logits are calibrated, and its values in their units."""
+    outputs = task.final_layers(classifier.output)
+    if outputs is classifier.output:
+        return classifier
+    return keras.Model(classifier.input, outputs, name=classifier.name)
+
+
+def without_final_layers(saved: keras.Model) -> keras.Model:
+    if not any(layer.name == FIRST_FINAL_LAYER for layer in saved.layers):
+        return saved
+    return keras.Model(saved.input, saved.get_layer(FIRST_FINAL_LAYER).input, name=saved.name)
 
 
 def _with_confined_modes(model: keras.Model) -> keras.Model:

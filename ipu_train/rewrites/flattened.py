@@ -61,8 +61,10 @@ def with_noise(model: keras.Model, noise: NoisePlacer, head: keras.layers.Layer)
     return rebuilt(model, apply)
 
 
-def giving_logits(model: keras.Model, undoes_sigmoid: bool = True) -> keras.Model:
-    """Drops a final softmax or sigmoid. Other probabilities are turned back by a logarithm."""
+def giving_logits(
+    model: keras.Model, undoes_sigmoid: bool = True, takes_logarithm: bool = True
+) -> keras.Model:
+    """Drops a final softmax or sigmoid. It `takes_logarithm` of other probabilities, if told."""
     nodes = keras_api.graph_nodes(model)
     readers, last = Readers(model, nodes), nodes[-1]
     for node in reversed(nodes[:-1]):
@@ -83,7 +85,9 @@ def giving_logits(model: keras.Model, undoes_sigmoid: bool = True) -> keras.Mode
             # An activation that only casts may follow the one that matters.
             if layer.weights or activation is not kinds.linear or not undoes_sigmoid:
                 return model
-    if _gives_probabilities(model) or (undoes_sigmoid and _ends_in_sigmoid(model)):
+    if not takes_logarithm:
+        return model
+    if _gives_probabilities(model) or (undoes_sigmoid and last_operation(model) == "Sigmoid"):
         return rebuilt(model, _logarithm_after(nodes[-1]), nodes)
     return model
 
@@ -113,13 +117,14 @@ def _gives_probabilities(model: keras.Model) -> bool:
     return bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=0.02))
 
 
-def _ends_in_sigmoid(model: keras.Model) -> bool:
+def last_operation(model: keras.Model) -> str:
+    """The type of the last of TensorFlow's ops that changes the values of the outputs."""
     images = tf.TensorSpec((2, *model.input.shape[1:]), model.input.dtype)
     forward = tf.function(lambda x: model(x, training=False), autograph=False)
     operation = forward.get_concrete_function(images).outputs[0].op
     while operation.type in ("Identity", "Cast", "Reshape", "Squeeze"):
         operation = operation.inputs[0].op
-    return bool(operation.type == "Sigmoid")
+    return str(operation.type)
 
 
 def _logarithm_after(last: Node) -> Apply:

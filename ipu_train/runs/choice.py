@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Sequence, TypedDict
+from typing import Any, Dict, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
 
-
-class Validation(TypedDict, total=False):
-    """The scores after an update. `score` chooses the best, and is None if no images may choose."""
-
-    update: int
-    epoch: float
-    seconds: float
-    accuracy: float
-    tta_accuracy: float
-    balanced_accuracy: float
-    loss: float | None
-    objective: float | None
-    score: float | None
+#: The scores after an update: `update`, `epoch`, `seconds`, `loss`, `objective`, and those that the
+#: task tracks. `score` chooses the best, and is None if no images may choose.
+Validation = Dict[str, Any]
 
 
 def best_validation(validations: Sequence[Validation]) -> Validation | None:

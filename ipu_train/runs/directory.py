@@ -143,7 +143,9 @@ class RunDirectory:
             return None
         summary = self._read_json(self.summary)
         counts = map(summary.get, ("weight_updates", "skipped_updates", "validation_examples"))
-        is_score = isinstance(summary.get("validation_accuracy", ""), (int, float, type(None)))
+        # Only a single label's summary may lack the name of its task.
+        score = summary.get("validation_accuracy", None if "task" in summary else "")
+        is_score = isinstance(score, (int, float, type(None)))
         if not (is_score and all(isinstance(count, int) for count in counts)):
             raise _damaged(self.summary)
         return summary
@@ -159,6 +161,11 @@ class RunDirectory:
 
     def write_summary(self, summary: dict[str, object]) -> None:
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
+
+    def write_architecture(self, architecture: dict[str, Any]) -> None:
+        """Replaces the manifest's, as when the final weights have been calibrated."""
+        manifest = replace(self.read_manifest(), architecture=architecture)
+        write_text(self.manifest, json.dumps(asdict(manifest)))
 
     def start(
         self,

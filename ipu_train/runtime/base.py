@@ -34,6 +34,7 @@ from ipu_train.optimizers.wrappers import (
 from ipu_train.rewrites.stages import Stage
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.cluster import Cluster
+from ipu_train.runtime.objective import Objective
 from ipu_train.runtime.settings import BatchSettings, RuntimeSettings
 
 
@@ -43,13 +44,12 @@ class Progress:
 
     update: int
     loss: float
-    accuracy: float
-    confidence: float
+    metrics: Mapping[str, float]
 
 
 # Takes each report, and says whether to go on.
 Listener = Callable[[Progress], bool]
-# Batches of (uint8 images, labels), given their size and a number that must divide their count.
+# Batches of (uint8 images, targets), given their size and a number that must divide their count.
 BatchSource = Callable[[int, int], tf.data.Dataset]
 
 
@@ -89,6 +89,7 @@ class Runtime(abc.ABC):
 
     model: keras.Model
     optimizer: keras.optimizers.Optimizer
+    objective: Objective
     stages: list[Stage]
     seed: int
 
@@ -111,6 +112,7 @@ class Runtime(abc.ABC):
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
         numerics, noise = self.settings.numerics, model.noise
         self.seed = seed
+        self.objective = Objective(architecture.task, self.settings.loss, self.class_sizes)
         with self.strategy.scope():
             placer = None
             if noise != NoiseSettings():
@@ -169,11 +171,16 @@ class Runtime(abc.ABC):
     def infer(
         self, architecture: Architecture, weights: Weights, batches: BatchSource
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of (logits, labels) on this worker, in order."""
+        """Batches of (logits, targets) on this worker, in order."""
 
     @abc.abstractmethod
     def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
         """Builds the classifier for training, from the runtime's `seed`."""
+
+    def _progress(self, update: int, means: Sequence[float]) -> Progress:
+        """Names what `Objective.means` gives."""
+        loss, *metrics = means
+        return Progress(update, loss, dict(zip(self.objective.task.training_metric_names, metrics)))
 
     def _extend_optimizer(self, optimizer_class: type) -> type:
         return optimizer_class

@@ -10,6 +10,7 @@ from ipu_train.config.option import option, part
 from ipu_train.config.values import Choice, boolean, integer, number
 from ipu_train.errors import UserError
 from ipu_train.runtime.ipu_settings import PipelineSettings, PoplarSettings
+from ipu_train.tasks.settings import LossSettings
 
 _MAX_MICRO_BATCH = 2**17
 _MAX_REPLICAS = 2**16
@@ -158,28 +159,6 @@ class PrecisionSettings:
     def check(self) -> None:
         if self.loss_scaling and self.auto_loss_scaling:
             raise UserError("Give loss-scaling or auto-loss-scaling, not both.")
-
-
-@dataclass(frozen=True)
-class LossSettings:
-    title = "Loss"
-
-    label_smoothing: float = option(
-        0.0,
-        number(most=1),
-        "The fraction of each label's probability that is spread over all classes.",
-    )
-    class_balance: str = option(
-        "none",
-        Choice("none", "logits", "weights"),
-        "How rare classes get their weight. logits adds the logarithm of each class's size to its "
-        "logit in the loss, and weights divides each image's loss by its class's relative size.",
-    )
-    confidence_penalty: float = option(
-        0.0,
-        number(),
-        "Add this coefficient times the model's confidence, from 0 to 1, to the loss.",
-    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Callable
 
 import numpy as np
-import tensorflow as tf
 
 from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import plain_batches
@@ -17,12 +16,11 @@ from ipu_train.model import weights as model_weights
 from ipu_train.model.settings import ModelSettings
 from ipu_train.model.weights import Weights
 from ipu_train.optimizers.schedules import RecipeSchedule
-from ipu_train.results.evaluation import evaluate
-from ipu_train.results.scores import Evaluation
+from ipu_train.results.evaluation import calibrate, evaluate
 from ipu_train.runs.formats import as_archive
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
-from ipu_train.runtime.objective import example_losses
+from ipu_train.tasks.base import Evaluation, Task
 from ipu_train.training.head_fit import starting_head
 from ipu_train.training.plan import Plan
 from ipu_train.training.timetable import learning_rate_schedule
@@ -43,21 +41,28 @@ class Job:
     def weights(self) -> Weights:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
-    def evaluate(self, weights: Weights, split: Split | None = None) -> Evaluation | None:
-        """Scores weights on the validation images, or on another `split`."""
+    def evaluate(
+        self, weights: Weights, task: Task, split: Split | None = None
+    ) -> Evaluation | None:
+        """Scores weights and their calibrated task on the validation images, or on `split`."""
         plan, runtime = self.plan, self.runtime
-
-        def losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-            targets, sizes = tf.constant(labels), runtime.class_sizes
-            return np.asarray(example_losses(plan.runtime.loss, targets, logits, sizes))
-
+        architecture = plan.architecture.with_task(task)
         split = split or plan.data.images.validation
-        return evaluate(runtime, plan.architecture, weights, split, plan.views, losses)
+        return evaluate(runtime, architecture, weights, split, plan.views, runtime.objective)
+
+    def calibrate(self, weights: Weights, unseen: np.ndarray) -> Task:
+        """Calibrates the task for weights that were trained without these training images."""
+        architecture = self.plan.architecture
+        if not (architecture.task.calibration_fields and len(unseen)):
+            return architecture.task
+        return calibrate(self.runtime, architecture, weights, self.plan.stream.split.subset(unseen))
 
 
 def build(plan: Plan, devices: Devices) -> Job:
     """Opens the plan's runtime and builds its model. `Trainer` restores a resumed run's weights."""
-    sizes = class_counts(plan.stream.split, plan.architecture.classes).tolist()
+    sizes = []
+    if plan.runtime.loss.is_balanced:
+        sizes = class_counts(plan.stream.split, plan.architecture.classes).tolist()
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
     has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))

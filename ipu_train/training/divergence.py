@@ -36,14 +36,13 @@ def check_updates(applied: int, skipped: int, scale_is_dynamic: bool) -> None:
         log.warning("%s. A lower learning rate or loss scale may help.", evidence)
 
 
-def check_losses(history: History, num_classes: int) -> None:
-    """Raises a `RunError` if the loss has exploded and not recovered."""
+def check_losses(history: History, guessing: float) -> None:
+    """Raises a `RunError` if the loss has exploded, and ends near that of `guessing`."""
     recent = [x if math.isfinite(x) else math.inf for x in history.recent_losses]
     if recent[-2:] == [math.inf] * 2:
         raise diverged("its last losses are not finite")
     if history.first_loss is None:
         return
-    guessing = math.log(num_classes)
     exploded = history.peak_loss > _EXPLOSION * max(history.first_loss, guessing)
     if exploded and statistics.median(recent) > 0.95 * guessing:
         raise diverged(

@@ -13,13 +13,14 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import RunError
 from ipu_train.files import replacing, write_bytes
+from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
-from ipu_train.results.scores import NO_SCORES, Evaluation
-from ipu_train.results.suspects import Suspects
-from ipu_train.rewrites.classifier import stock_classifier
+from ipu_train.results.suspects import write_suspects
+from ipu_train.rewrites.classifier import stock_classifier, with_final_layers
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation, best_validation
+from ipu_train.tasks.base import Evaluation, Mistakes, Task
 from ipu_train.training.build import Job
 from ipu_train.training.divergence import diverged
 from ipu_train.training.head_fit import Tuning
@@ -37,34 +38,26 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, objec
     plan, cluster = job.plan, job.runtime.cluster
     with trainer.saving_if_stopped():
         with trainer.abandoning():
-            weights = tuning.weights if tuning and not trainer.update else trainer.final_weights()
-            evaluation = trainer.score_final(weights)
-            if tuning and trainer.update:
-                # The log's scores are all the trial's. The summary's are the chosen model's.
-                tuning = tuning.judged(plan, weights, cluster)
-                weights = tuning.weights
-                evaluation = evaluation and job.evaluate(weights)
+            weights, task, evaluation, tuning = _final_model(job, trainer, tuning)
         _check_finite(job, weights, evaluation)
-        trainer.finish(weights)
+        trainer.finish(weights, task)
     if tuning and trainer.update:
         log.info("%s", tuning.reason)
+    architecture = plan.architecture.with_task(task)
     summary = _summary(plan, trainer, evaluation, tuning)
     warnings = [*plan.data.warnings, *(tuning.warnings if tuning else ())]
-    unpredicted = evaluation and evaluation.never_predicted_warning(plan.architecture.classes)
-    if unpredicted:
-        log.warning("%s", unpredicted)
-        warnings.append(unpredicted)
+    for warning in _model_warnings(architecture, evaluation):
+        log.warning("%s", warning)
+        warnings.append(warning)
     if cluster.is_chief:
-        model = stock_classifier(plan.architecture, weights)
-        _save_model(plan, trainer.update, model, weights)
-        statistic = plan.architecture.spec.statistic
+        model = stock_classifier(architecture, weights)
+        _save_model(plan, architecture, trainer.update, model, weights)
+        statistic = architecture.spec.statistic
         if statistic:
             summary[statistic.key] = statistic.measure(model, _sample_batches(plan))
         suspects = tuning.suspects if tuning else None
         if suspects:
-            suspects.write(
-                plan.directory.suspect_labels, plan.stream.split, plan.architecture.classes
-            )
+            write_suspects(plan.directory.suspect_labels, suspects, plan.stream.split, architecture)
             plan.directory.features.unlink(missing_ok=True)
         _write_report(plan, warnings, suspects, summary, trainer.history.validations, evaluation)
         trainer.prune(is_over=True, keeps_best=tuning is None)
@@ -76,12 +69,41 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, objec
     return summary
 
 
+def _final_model(
+    job: Job, trainer: Trainer, tuning: Tuning | None
+) -> tuple[Weights, Task, Evaluation | None, Tuning | None]:
+    """The final weights, their calibrated task and their scores, and how any trial has ended."""
+    if tuning and not trainer.update:
+        return tuning.weights, tuning.task, trainer.score_final(tuning.weights, tuning.task), tuning
+    weights = trainer.final_weights()
+    task = trainer.calibrate(weights)
+    evaluation = trainer.score_final(weights, task)
+    if tuning is None:
+        return weights, task, evaluation, None
+    # The log's scores are all the trial's. The summary's are the chosen model's.
+    tuning = tuning.judged(job.plan, weights, task, job.runtime.cluster)
+    evaluation = evaluation and job.evaluate(tuning.weights, tuning.task)
+    return tuning.weights, tuning.task, evaluation, tuning
+
+
+def _model_warnings(architecture: Architecture, evaluation: Evaluation | None) -> list[str]:
+    task = architecture.task
+    warnings = evaluation.warnings(architecture.classes) if evaluation else []
+    if task.lacks_calibration:
+        warnings.append(
+            f"Too few images could be spared to calibrate the model, so {task.without_calibration}."
+        )
+    return warnings
+
+
 def _summary(
     plan: Plan, trainer: Trainer, evaluation: Evaluation | None, tuning: Tuning | None
 ) -> dict[str, object]:
     history, classes = trainer.history, plan.architecture.classes
+    task = plan.architecture.task
     summary = {
-        **(evaluation.scores() if evaluation else NO_SCORES),
+        "task": task.name,
+        **(evaluation.scores() if evaluation else task.unscored()),
         "validation_overlap": plan.data.overlap,
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
@@ -95,11 +117,7 @@ def _summary(
         summary["tuning"] = tuning.summary
     if evaluation:
         # Of a trial's checkpoints, only the last holds a model that is tested and calibrated.
-        final = history.validations[-1].copy()
-        final["accuracy"], final["balanced_accuracy"] = (
-            evaluation.accuracy,
-            evaluation.balanced_accuracy,
-        )
+        final = {**history.validations[-1], **evaluation.tracked()}
         summary.update(
             _best(plan, [final] if tuning else history.validations),
             per_class=evaluation.per_class(classes),
@@ -125,7 +143,7 @@ def compile_programs(job: Job) -> dict[str, object]:
     period = job.plan.timetable.report_period(0)
     job.runtime.train(job.plan.stream, range(period), period, lambda _: True)
     if job.plan.scoring.validation:
-        job.evaluate(job.weights())
+        job.evaluate(job.weights(), job.plan.architecture.task)
     return {"compiled_to": job.plan.runtime.poplar.executable_cache_path}
 
 
@@ -135,11 +153,11 @@ def _best(plan: Plan, validations: list[Validation]) -> dict[str, object]:
     best = best_validation([x for x in validations if x["update"] in kept])
     if best is None:
         return {"best_checkpoint": None}
+    tracked = (x for x in plan.architecture.task.headline_metrics if x in best)
     return {
         "best_checkpoint": str(kept[best["update"]].relative_to(plan.directory.path)),
         "best_epoch": best["epoch"],
-        "best_validation_accuracy": best["accuracy"],
-        "best_validation_balanced_accuracy": best.get("balanced_accuracy"),
+        **{f"best_validation_{x}": best[x] for x in tracked if not x.startswith("tta_")},
     }
 
 
@@ -152,7 +170,7 @@ def _check_finite(job: Job, weights: Weights, evaluation: Evaluation | None) -> 
 
 
 def _write_report(
-    plan: Plan, warnings: list[str], suspects: Suspects | None, *results: Any
+    plan: Plan, warnings: list[str], suspects: Mistakes | None, *results: Any
 ) -> None:
     try:
         from ipu_train.results.report import ReportedRun, write_report
@@ -168,8 +186,12 @@ def _write_report(
         )
 
 
-def _save_model(plan: Plan, update: int, model: keras.Model, weights: Weights) -> None:
-    architecture, directory = plan.architecture, plan.directory
+def _save_model(
+    plan: Plan, architecture: Architecture, update: int, model: keras.Model, weights: Weights
+) -> None:
+    directory = plan.directory
+    if architecture != plan.architecture:
+        directory.write_architecture(architecture.to_mapping())
     if architecture.spec.brings_own_layers or not update:
         state = {f"weights/{name}": values for name, values in weights.items()}
         position = update, plan.timetable.epoch(update)
@@ -177,7 +199,7 @@ def _save_model(plan: Plan, update: int, model: keras.Model, weights: Weights) -
         write_bytes(directory.final_weights, final.to_bytes())
     try:
         with replacing(directory.path / keras_api.MODEL_FILE) as partial:
-            keras_api.save_model(model, partial)
+            keras_api.save_model(with_final_layers(model, architecture.task), partial)
     except Exception as error:  # A layer of the user's may have no config, or one that is not JSON.
         if isinstance(error, RunError) or not architecture.spec.is_users_code:
             raise

@@ -8,13 +8,14 @@ from typing import Sequence
 
 import numpy as np
 
-from ipu_train.data.pipeline import TrainingStream
 from ipu_train.files import write_bytes
-from ipu_train.frozen.fit import HeadFitter, Score
+from ipu_train.frozen.fit import HeadFitter
 from ipu_train.model.weights import Weights
-from ipu_train.results.suspects import Suspects
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runtime.cluster import Cluster, on_every_worker
+from ipu_train.tasks import DEFAULT_TASK, task_from_mapping
+from ipu_train.tasks.base import Mistakes, Score, Task
+from ipu_train.training.calibration import calibration_images
 from ipu_train.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ def starting_head(plan: Plan, weights: Weights) -> Weights:
 
     A random head's gradients would undo some of what the network knows (Kumar et al., 2022).
     """
-    fit = _fitter(plan, weights).fit(plan.stream.split, _IMAGES_FOR_A_START)
+    split = plan.stream.without(calibration_images(plan)).split
+    fit = _fitter(plan, weights).fit(split, _IMAGES_FOR_A_START)
     return fit.head if fit else {}
 
 
@@ -38,14 +40,16 @@ class Tuning:
     """The frozen network with its fitted head, and the trial of more training, if there is one.
 
     A trial starts from `trial_head` and trains on all images but the `judges`. Its model is chosen
-    if it beats that head's score on them, `to_beat`.
+    if it beats that head's score on them, `to_beat`. `task` is calibrated for `weights`, and
+    `merit` is the head's in the cross-validation.
     """
 
     weights: Weights
+    task: Task
     trial_head: Weights
     judges: np.ndarray
-    suspects: Suspects
-    accuracy: float | None
+    suspects: Mistakes
+    merit: float | None
     to_beat: Score
     reason: str
     warnings: Sequence[str] = ()
@@ -75,29 +79,30 @@ class Tuning:
 
     @property
     def summary(self) -> dict[str, object]:
-        facts = {"cross_validated_accuracy": self.accuracy, "suspects": len(self.suspects.images)}
-        return {"chosen": self.chosen, "reason": self.reason, **facts}
+        return {
+            "chosen": self.chosen,
+            "reason": self.reason,
+            f"cross_validated_{self.task.merit_metric}": self.merit,
+            "suspects": len(self.suspects.images),
+        }
 
-    def without_judges(self, stream: TrainingStream) -> TrainingStream:
-        others = np.setdiff1d(np.arange(stream.split.size), self.judges)
-        return replace(stream, split=stream.split.subset(others))
-
-    def judged(self, plan: Plan, trained: Weights, cluster: Cluster) -> Tuning:
-        """Ends the trial. If the `trained` weights win, the result has them, calibrated."""
+    def judged(self, plan: Plan, trained: Weights, task: Task, cluster: Cluster) -> Tuning:
+        """Ends the trial. If the `trained` weights win, the result has them and their `task`."""
         fitter = _fitter(plan, trained)
         own = fitter.score(plan.stream.split, self.judges) if cluster.is_chief else ()
         score = Score(*cluster.share(list(own)))
         wins = score.beats(self.to_beat)
         reason = (
-            f"On {len(self.judges)} training images that neither saw, the trained network has an "
-            f"accuracy of {score.accuracy:.1%} and a loss of {score.loss:.3f}, and the head alone "
-            f"{self.to_beat.accuracy:.1%} and {self.to_beat.loss:.3f}. So the model is the "
+            f"On {len(self.judges)} training images that neither saw, the trained network's "
+            f"{task.metrics[task.merit_metric].title} is {score.merit:.1%} and its loss "
+            f"{score.loss:.3f}, and the head alone has {self.to_beat.merit:.1%} and "
+            f"{self.to_beat.loss:.3f}. So the model is the "
             f"{'trained network' if wins else 'frozen network with the fitted head'}."
         )
         if not wins:
             return replace(self, reason=reason)
         weights = {**trained, **fitter.calibrated_head(score)}
-        return replace(self, weights=weights, reason=reason, chosen="network")
+        return replace(self, weights=weights, task=task, reason=reason, chosen="network")
 
     @classmethod
     def _fitted(cls, plan: Plan, weights: Weights) -> Tuning | None:
@@ -108,7 +113,7 @@ class Tuning:
         for warning in fit.warnings:
             log.warning("%s", warning)
         judges, count = fit.judges[:0], len(fit.judges)
-        if not limit or (limit < 1 and (fit.accuracy or 0) >= limit):
+        if not limit or (limit < 1 and (fit.merit or 0) >= limit):
             why = (
                 f"That is at least the {limit:.0%} that tune-below asks for"
                 if limit
@@ -127,27 +132,52 @@ class Tuning:
                 f"The whole network is now trained without {count} of the training images, and "
                 "kept if it does better on those than the head"
             )
-        accuracy = "unknown" if fit.accuracy is None else f"{fit.accuracy:.1%}"
-        reason = f"The fitted head's cross-validated accuracy is {accuracy}. {why}."
+        title = fit.task.metrics[fit.task.merit_metric].title
+        merit = "unknown" if fit.merit is None else f"{fit.merit:.1%}"
+        reason = f"The fitted head's cross-validated {title} is {merit}. {why}."
         is_refused = limit == 1 and not len(judges)
         log.log(logging.WARNING if is_refused else logging.INFO, "%s", reason)
-        known = fit.suspects, fit.accuracy, fit.to_beat, reason, fit.warnings
-        return cls({**weights, **fit.head}, fit.trial_head, judges, *known)
+        return cls(
+            weights={**weights, **fit.head},
+            task=fit.task,
+            trial_head=fit.trial_head,
+            judges=judges,
+            suspects=fit.suspects,
+            merit=fit.merit,
+            to_beat=fit.to_beat,
+            reason=reason,
+            warnings=fit.warnings,
+        )
 
     def _stored(self, plan: Plan) -> Checkpoint:
         groups = {"weights": self.weights, "trial": self.trial_head}
         groups.update(suspects=self.suspects._asdict(), images={"judges": self.judges})
         arrays = {f"{x}/{name}": y for x, group in groups.items() for name, y in group.items()}
-        facts = {x: getattr(self, x) for x in ("accuracy", "to_beat", "reason", "warnings")}
+        facts = {
+            "task": self.task.to_mapping(),
+            "accuracy": self.merit,
+            "to_beat": self.to_beat,
+            "reason": self.reason,
+            "warnings": self.warnings,
+        }
         return Checkpoint(plan.manifest.architecture, 0, 0, facts, arrays, plan.manifest.run_id)
 
     @classmethod
     def _of(cls, stored: Checkpoint) -> Tuning:
-        arrays = stored.weights, stored.arrays_in("trial"), stored.state["images/judges"]
-        facts = {**stored.history, "to_beat": Score(*stored.history["to_beat"])}
-        return cls(*arrays, Suspects(**stored.arrays_in("suspects")), **facts)
+        facts = stored.history
+        return cls(
+            weights=stored.weights,
+            task=task_from_mapping(facts["task"]) if "task" in facts else DEFAULT_TASK,
+            trial_head=stored.arrays_in("trial"),
+            judges=stored.state["images/judges"],
+            suspects=Mistakes(**stored.arrays_in("suspects")),
+            merit=facts["accuracy"],
+            to_beat=Score(*facts["to_beat"]),
+            reason=facts["reason"],
+            warnings=facts.get("warnings", ()),
+        )
 
 
 def _fitter(plan: Plan, weights: Weights) -> HeadFitter:
-    is_balanced = plan.runtime.loss.class_balance != "none"
-    return HeadFitter(plan.architecture, weights, is_balanced, plan.runtime.cpu_kernels)
+    runtime = plan.runtime
+    return HeadFitter(plan.architecture, weights, runtime.loss.is_balanced, runtime.cpu_kernels)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.runtime.base import Progress
 
 _RECENT_REPORTS = 5
+_TALLIES = ("whole_run", "since_log")
 
 
 @dataclass
@@ -18,10 +19,20 @@ class Tally:
 
     updates: int = 0
     loss: float = 0.0
-    accuracy: float = 0.0
-    confidence: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
     timed_updates: int = 0
     timed_seconds: float = 0.0
+
+    @classmethod
+    def from_mapping(cls, stored: dict[str, Any]) -> Tally:
+        own = {name: x for name, x in stored.items() if name in cls.__dataclass_fields__}
+        return cls(**own, metrics={name: x for name, x in stored.items() if name not in own})
+
+    def to_mapping(self) -> dict[str, Any]:
+        """The task's metrics are stored beside the loss."""
+        stored = asdict(self)
+        metrics = stored.pop("metrics")
+        return {**stored, **metrics}
 
 
 @dataclass
@@ -38,17 +49,18 @@ class History:
 
     @classmethod
     def from_mapping(cls, stored: dict[str, Any]) -> History:
-        return cls(
-            **{**stored, **{name: Tally(**stored[name]) for name in ("whole_run", "since_log")}}
-        )
+        return cls(**{**stored, **{name: Tally.from_mapping(stored[name]) for name in _TALLIES}})
+
+    def to_mapping(self) -> dict[str, Any]:
+        return {**asdict(self), **{name: getattr(self, name).to_mapping() for name in _TALLIES}}
 
     def add(self, progress: Progress, updates: int, seconds: float, timed: bool) -> None:
         self.training_seconds += seconds
         for tally in (self.whole_run, self.since_log):
             tally.updates += updates
             tally.loss += progress.loss * updates
-            tally.accuracy += progress.accuracy * updates
-            tally.confidence += progress.confidence * updates
+            for name, mean in progress.metrics.items():
+                tally.metrics[name] = tally.metrics.get(name, 0.0) + mean * updates
             if timed:
                 tally.timed_updates += updates
                 tally.timed_seconds += seconds

@@ -13,14 +13,17 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.model.randomness import UNKEYED_OPS
 from ipu_train.rewrites.classifier import deferred_classifier
 from ipu_train.rewrites.fingerprint import training_graph
+from ipu_train.rewrites.flattened import last_operation
 
 log = logging.getLogger(__name__)
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+_BOUNDED = ("Exp", "Relu", "Relu6", "Sigmoid", "Softmax", "Softplus", "Tanh")
 
 
 def check_forward_pass(architecture: Architecture) -> None:
     """Refuses a model with state that training would not save, or would write out of order."""
+    _check_outputs(architecture)
     (nodes, constants), (_, other_constants) = (_traced(architecture, seed) for seed in (0, 1))
     if constants != other_constants:
         raise UserError(
@@ -43,6 +46,19 @@ def check_forward_pass(architecture: Architecture) -> None:
                 layer,
                 node.op,
             )
+
+
+def _check_outputs(architecture: Architecture) -> None:
+    """Refuses outputs that cannot take every value, where the task has no way to undo that."""
+    task = architecture.task
+    if task.takes_log_probabilities:
+        return
+    operation = last_operation(deferred_classifier(architecture))
+    if operation in _BOUNDED:
+        raise UserError(
+            f"{architecture.name} ends in {operation}, but for {task.name} its outputs must take "
+            "any value, also below 0. Leave the last activation out: the run adds its own."
+        )
 
 
 def _traced(

@@ -101,7 +101,7 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
         before = Architecture.from_mapping(stored.architecture, "The checkpoint")
         data = finder.for_resumed_run(seed, standing.manifest, standing.record, before.pixel_range)
         now = architecture_for(settings, data.images.classes)
-        architecture = replace(before, name=now.name, norm_layer=now.norm_layer)
+        architecture = replace(before.uncalibrated(), name=now.name, norm_layer=now.norm_layer)
     else:
         source = files[-1] if files else settings.model.init_from
         data = finder.for_new_run(seed, Origin.of(source), trains)

@@ -14,6 +14,7 @@ from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.training.build import Job, build
+from ipu_train.training.calibration import calibration_images
 from ipu_train.training.finish import compile_programs, finish
 from ipu_train.training.head_fit import Tuning
 from ipu_train.training.plan import Finished, Plan
@@ -38,7 +39,7 @@ def run(asked: Settings, recipe_name: str) -> tuple[dict[str, object], Path]:
             log.warning("--profile has no effect, since there is no update to take.")
         if isinstance(plan, Finished):
             log.info("%s is finished already.", plan.directory.path)
-            if asked.scoring.tta and "validation_tta_accuracy" not in plan.summary:
+            if asked.scoring.tta and not any("_tta_" in key for key in plan.summary):
                 log.warning("It was scored without --tta. ipu-train evaluate takes that flag too.")
             summary = plan.summary
         elif not plan.trains:
@@ -69,7 +70,7 @@ def _train(job: Job) -> dict[str, object]:
         stack.enter_context(trainer.stop)
         if tuning is None or tuning.has_trial:
             _announce(plan, trainer.update)
-            trainer.train(tuning.without_judges(plan.stream) if tuning else plan.stream)
+            trainer.train(without=tuning.judges if tuning else calibration_images(plan))
         return finish(job, trainer, tuning)
 
 

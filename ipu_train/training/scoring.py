@@ -13,7 +13,6 @@ from ipu_train.data.overview import overview
 from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.results.evaluation import evaluate
-from ipu_train.results.scores import NO_SCORES
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.results.views import Views
 from ipu_train.runs.data_record import DataRecord
@@ -61,10 +60,9 @@ def score_run(
         views = Views.of_settings(settings.data) if settings.scoring.tta else None
         evaluation = evaluate(runtime, architecture, trained.weights, data.validation, views)
     if evaluation is None:
-        return dict(NO_SCORES)
-    unpredicted = evaluation.never_predicted_warning(architecture.classes)
-    if unpredicted:
-        log.warning("%s", unpredicted)
+        return architecture.task.unscored()
+    for warning in evaluation.warnings(architecture.classes):
+        log.warning("%s", warning)
     per_class = evaluation.per_class(architecture.classes)
     return {**evaluation.scores(), "validation_overlap": overlap, "per_class": per_class}
 

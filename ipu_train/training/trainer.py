@@ -6,21 +6,19 @@ import contextlib
 import json
 import logging
 import time
-from dataclasses import asdict
 from typing import ContextManager, Iterator
 
 import numpy as np
 
-from ipu_train.data.pipeline import TrainingStream
 from ipu_train.errors import RunError, UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
-from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation
 from ipu_train.runs.journal import Event, Journal
 from ipu_train.runtime.base import Progress
+from ipu_train.tasks.base import Evaluation, Task
 from ipu_train.training import divergence
 from ipu_train.training.build import Job
 from ipu_train.training.final_weights import final_weights, has_stale_statistics, midway_weights
@@ -31,7 +29,7 @@ from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
 log = logging.getLogger(__name__)
 
 # Graphcore's benchmarks.yml finds these three figures by their labels and units.
-_TRAINING_LINE = "Epoch %.4g: loss: %.4f, accuracy: %.2f %%, throughput: %.1f samples/sec"
+_TRAINING_LINE = "Epoch %.4g: loss: %.4f, %s, throughput: %.1f samples/sec"
 
 
 class Trainer:
@@ -52,6 +50,9 @@ class Trainer:
         self._state = job.runtime.state()
         self._saved_update = self.update
         self._midway: dict[int, model_weights.Weights | None] = {}
+        self._task = plan.architecture.task
+        self._unseen = np.zeros(0, int)
+        self._calibrated: dict[int, Task] = {}
         self._warm = False
         self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
         self._checkpoints_await_scores = plan.scoring.of_checkpoints and not self._validates_midway
@@ -72,9 +73,14 @@ class Trainer:
         patience = self._plan.scoring.patience
         return patience is not None and self.history.validations_without_gain >= patience
 
-    def train(self, stream: TrainingStream) -> None:
-        """Takes the remaining updates. The last one's event waits for `finish`."""
+    def train(self, without: np.ndarray) -> None:
+        """Takes the remaining updates. The last one's event waits for `finish`.
+
+        It trains `without` the images at these indices, and calibrates the task on them.
+        """
         job, timetable = self._job, self._plan.timetable
+        stream = self._plan.stream.without(without)
+        self._unseen = without
         updates = range(self.update, timetable.total_updates)
         if updates and self.update:
             with self.saving_if_stopped():
@@ -104,14 +110,21 @@ class Trainer:
         applied = self.counter("iterations")
         return final_weights(self._job, self.update, applied, self._midway_weights())
 
-    def score_final(self, weights: model_weights.Weights) -> Evaluation | None:
+    def calibrate(self, weights: model_weights.Weights) -> Task:
+        """Calibrates the task for this update's weights, and for its checkpoint."""
+        task = self._job.calibrate(weights, self._unseen)
+        self._calibrated = {self.update: task}
+        return task
+
+    def score_final(self, weights: model_weights.Weights, task: Task) -> Evaluation | None:
         if self._checkpoints_await_scores:
             self._validate_checkpoints()
             self._checkpoints_await_scores = False
-        return self._validate(self._now(), weights) if self._plan.scoring.validation else None
+        return self._validate(self._now(), weights, task) if self._plan.scoring.validation else None
 
-    def finish(self, weights: model_weights.Weights) -> None:
-        """Logs the last update, and saves the final `weights`."""
+    def finish(self, weights: model_weights.Weights, task: Task) -> None:
+        """Logs the last update, and saves the final `weights` with their calibrated `task`."""
+        self._calibrated = {self.update: task}
         if self.journal and self._plan.scoring.of_checkpoints:
             earlier = [x for x in self.history.validations if x["update"] < self.update]
             self.journal.amend([self._validation_event(x) for x in earlier])
@@ -190,7 +203,8 @@ class Trainer:
             with self.abandoning():
                 used = self._midway_weights()
                 if self._validates_midway:
-                    self._validate(self._now(), used or self._job.weights())
+                    weights = used or self._job.weights()
+                    self._validate(self._now(), weights, self.calibrate(weights))
         if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
         if saves and (is_due or self._saved_update != self.update):
@@ -208,7 +222,8 @@ class Trainer:
         runtime = self._job.runtime
         divergence.check_updates(applied, skipped, runtime.settings.numerics.auto_loss_scaling)
         if runtime.returns_results:
-            divergence.check_losses(self.history, len(self._plan.architecture.classes))
+            guessing = self._task.guessing_loss(len(self._plan.architecture.classes))
+            divergence.check_losses(self.history, guessing)
 
     def _check_skips(self) -> None:
         if self.counter("consecutive_skips") >= MAX_CONSECUTIVE_SKIPS:
@@ -242,18 +257,24 @@ class Trainer:
                 log.warning("%s It gets no score.", error)
                 continue
             seconds = stored.history["training_seconds"]
-            moment = Validation(update=update, epoch=stored.epoch, seconds=seconds)
-            self._validate(moment, stored.weights)
+            moment = {"update": update, "epoch": stored.epoch, "seconds": seconds}
+            self._validate(
+                moment, stored.weights, self._job.calibrate(stored.weights, self._unseen)
+            )
             self._show_scores(history.validation_at(update))
 
-    def _validate(self, moment: Validation, weights: model_weights.Weights) -> Evaluation | None:
-        evaluation = self._job.evaluate(weights)
+    def _validate(
+        self, moment: Validation, weights: model_weights.Weights, task: Task
+    ) -> Evaluation | None:
+        evaluation = self._job.evaluate(weights, task)
         if evaluation is None:
             return None
         others = [x for x in self.history.validations if x["update"] != moment["update"]]
         scores: Validation = {
             **moment,
-            **_scores(evaluation),
+            **evaluation.tracked(),
+            "loss": evaluation.mean_loss,
+            "objective": evaluation.mean_objective,
             "score": self._merit(weights, evaluation),
         }
         self.history.validations = sorted([*others, scores], key=lambda x: x["update"])
@@ -261,8 +282,8 @@ class Trainer:
             line = {
                 "time_ms": int(1000 * time.time()),
                 "event_type": "POINT_IN_TIME",
-                "key": "eval_accuracy",
-                "value": evaluation.accuracy,
+                "key": f"eval_{task.main_metric}",
+                "value": scores[task.main_metric],
                 "metadata": {"epoch_num": moment["epoch"]},
             }
             log.info(":::MLLOG %s", json.dumps(line))
@@ -274,11 +295,8 @@ class Trainer:
         if plan.choosing is plan.data.images.validation:
             chosen = validated
         elif plan.choosing:
-            chosen = self._job.evaluate(weights, plan.choosing)
-        if chosen is None:
-            return None
-        is_balanced = plan.runtime.loss.class_balance != "none"
-        return chosen.balanced_accuracy if is_balanced else chosen.accuracy
+            chosen = self._job.evaluate(weights, validated.task, plan.choosing)
+        return None if chosen is None else chosen.merit(plan.runtime.loss.is_balanced)
 
     def _log(self) -> None:
         tally, self.history.since_log = self.history.since_log, Tally()
@@ -287,8 +305,7 @@ class Trainer:
             "update": self.update,
             "epoch": self._plan.timetable.epoch(self.update),
             "loss": tally.loss / tally.updates,
-            "accuracy": tally.accuracy / tally.updates,
-            "confidence": tally.confidence / tally.updates,
+            **{name: total / tally.updates for name, total in tally.metrics.items()},
             "learning_rate": float(self._job.schedule(max(self.counter("iterations") - 1, 0))),
             "loss_scale": float(self._state["optimizer/scale"].numpy()),
             "skipped_updates": self.counter("skipped_updates"),
@@ -297,16 +314,18 @@ class Trainer:
         scores = self.history.validation_at(self.update)
         if self.journal:
             self.journal.write({**event, **(self._validation_event(scores) if scores else {})})
-        log.info(_TRAINING_LINE, event["epoch"], event["loss"], 100 * event["accuracy"], speed)
+        shown = self._task.training_metric_names[0]
+        metric = self._task.metrics[shown].logged(event[shown])
+        log.info(_TRAINING_LINE, event["epoch"], event["loss"], metric, speed)
         self._show_scores(scores)
 
     def _validation_event(self, scores: Validation) -> Event:
-        names = ("accuracy", "tta_accuracy", "balanced_accuracy", "loss")
+        names = (*self._task.headline_metrics, "loss")
         event: Event = {"update": scores["update"], "epoch": scores["epoch"]}
         event.update({f"validation_{x}": scores.get(x) for x in names if scores.get(x) is not None})
-        target = self._plan.scoring.target_accuracy
-        first = next((x for x in self.history.validations if x["accuracy"] >= target), None)
-        if self._plan.scoring.reports_target and first is scores:
+        scoring = self._plan.scoring
+        reached = (x for x in self.history.validations if x["accuracy"] >= scoring.target_accuracy)
+        if scoring.reports_target and next(reached, None) is scores:
             event["epochs_to_target"] = scores["epoch"]
         return event
 
@@ -314,12 +333,7 @@ class Trainer:
         if scores is None:
             return
         when = f"Epoch {scores['epoch']:.4g}" if scores["epoch"] else "With no update"
-        line = f"{when}: validation accuracy: {100 * scores['accuracy']:.2f} %"
-        if abs(scores.get("balanced_accuracy", scores["accuracy"]) - scores["accuracy"]) > 0.01:
-            line += f" (balanced {100 * scores['balanced_accuracy']:.2f} %)"
-        if "tta_accuracy" in scores:
-            line += f", with TTA {100 * scores['tta_accuracy']:.2f} %"
-        log.info("%s", line)
+        log.info("%s: validation %s", when, self._task.logged(scores))
 
     def _midway_weights(self) -> model_weights.Weights | None:
         """`midway_weights`, worked out once for each update."""
@@ -349,11 +363,12 @@ class Trainer:
             for name, values in (used or {}).items():
                 if averages or not np.array_equal(values, state[f"weights/{name}"]):
                     state[f"{group}/{name}"] = values
+            task = self._calibrated.get(self.update, self._task)
             Checkpoint(
-                plan.architecture.to_mapping(),
+                plan.architecture.with_task(task).to_mapping(),
                 self.update,
                 plan.timetable.epoch(self.update),
-                asdict(self.history),
+                self.history.to_mapping(),
                 state,
                 plan.manifest.run_id,
                 str(plan.directory.path.absolute()),
@@ -361,15 +376,3 @@ class Trainer:
         self._saved_update = self.update
         if self._job.runtime.cluster.is_chief and not self._checkpoints_await_scores:
             self.prune(is_over=False)
-
-
-def _scores(evaluation: Evaluation) -> Validation:
-    scores = Validation(
-        accuracy=evaluation.accuracy,
-        balanced_accuracy=evaluation.balanced_accuracy,
-        loss=evaluation.mean_loss,
-        objective=evaluation.mean_objective,
-    )
-    if evaluation.tta_accuracy is not None:
-        scores["tta_accuracy"] = evaluation.tta_accuracy
-    return scores

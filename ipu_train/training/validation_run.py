@@ -9,7 +9,6 @@ from ipu_train.model import weights as model_weights
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_weights_file
 from ipu_train.results.evaluation import evaluate
-from ipu_train.results.scores import NO_SCORES
 from ipu_train.rewrites.classifier import flat_classifier
 from ipu_train.runtime.base import Runtime
 from ipu_train.training.finish import time_to_target
@@ -32,18 +31,17 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     scored = []
     given_norm = None if "pixel-norm" in plan.manifest.left_unset else plan.model.pixel_norm
     for start in starts:
-        architecture = start.adapt(wanted, given_norm)
+        architecture = start.with_own_task(start.adapt(wanted, given_norm))
         if architecture != built:  # A convention can add layers.
             built, model = architecture, flat_classifier(architecture)
         weights = start.fitted_to(model, architecture, may_replace_head=False)
         evaluation = evaluate(runtime, architecture, weights, data.images.validation, views)
         if evaluation:
-            log.info("%s: validation accuracy: %.2f %%", start.source, 100 * evaluation.accuracy)
-        if evaluation and evaluation.tta_accuracy is not None:
-            log.info("%s: with TTA %.2f %%", start.source, 100 * evaluation.tta_accuracy)
-        scores = evaluation.scores() if evaluation else NO_SCORES
+            log.info("%s: validation %s", start.source, wanted.task.logged(evaluation.tracked()))
+        scores = evaluation.scores() if evaluation else wanted.task.unscored()
         scored.append({"checkpoint": start.source, "epoch": start.epoch, **scores})
     summary = {
+        "task": wanted.task.name,
         **scores,
         "validation_overlap": data.overlap,
         "weight_updates": 0,

@@ -14,7 +14,7 @@ from ipu_train.data.transforms.base import GEOMETRY, BatchTransform, Stream
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
 from ipu_train.data.transforms.shift import Shift
-from ipu_train.runtime import objective
+from ipu_train.tasks.single_label import SingleLabel
 from tests.commands import events, final_state, settings_of, write_mnist, write_pictures
 from tests.data.test_input_pipeline import IMAGES, stream, take
 from tests.support import assert_all_close, varied
@@ -115,7 +115,7 @@ def test_the_loss_of_soft_targets_equals_float64(smoothing):
     smoothed = soft * (1 - smoothing) + smoothing / len(IMAGES)
     exact = np.float64(logits)
     expected = -(smoothed * (exact - np.log(np.exp(exact).sum(1, keepdims=True)))).sum(1)
-    assert_all_close([objective.example_losses(loss, targets, tf.constant(logits))], [expected])
+    assert_all_close([SingleLabel().losses(targets, tf.constant(logits), loss)], [expected])
 
 
 def assert_soft_targets_train_as_smoothing(cli, monkeypatch, **options):

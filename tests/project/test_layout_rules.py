@@ -18,6 +18,8 @@ LEVELS = """
     rewrites
     model
     data
+    tasks
+    heads
     runs
     optimizers
     kernels

@@ -37,7 +37,7 @@ def quantized(with_ranges, without_ranges):
 def test_ranges_are_left_out_if_they_hurt_and_a_loss_or_a_small_saving_is_refused():
     assert quantized(2, 1) == 2
     assert quantized(30, 1) == 1
-    with pytest.raises(UserError, match=r"100 held-out images.* 97\.0% and float32 of 100\.0%"):
+    with pytest.raises(UserError, match=r"100 held-out images.* 97\.0% in int8 and 100\.0% in f"):
         quantized(30, 3)
     with pytest.raises(UserError, match=r"0\.0001 MB and 0\.0003 MB"):
         quantized(100, 1)

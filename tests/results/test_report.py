@@ -9,9 +9,8 @@ import pytest
 
 from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.model.architecture import Architecture
-from ipu_train.results.evaluation import _score
 from ipu_train.results.report import ReportedRun, write_report
-from ipu_train.results.scores import Evaluation
+from ipu_train.tasks.single_label import SingleLabel
 from tests.commands import summary, write_pictures
 
 
@@ -45,8 +44,7 @@ def test_a_run_without_validation_has_no_class_sections(cli):
 def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count):
     classes = [f"A long prefix that all classes share, 車 {x}" for x in range(count)]
     labels, predicted = np.array([0, 0, 0, 1, 2]), np.array([0, 2, 2, 1, 1])
-    table = _score(np.eye(count)[predicted], labels).T
-    evaluation = Evaluation(*table[:3].astype(int), *table[3:])
+    evaluation = SingleLabel().evaluate(np.eye(count)[predicted], labels)
     scores = {**evaluation.scores(), "per_class": evaluation.per_class(classes), "device": "cpu"}
     scores.update(weight_updates=1, skipped_updates=0, images_per_second=1, precision="32.32")
     architecture = Architecture("toy_model", (4, 4, 1), classes, {}, "unit")

@@ -11,28 +11,27 @@ import numpy as np
 import pytest
 
 import ipu_train
-from ipu_train.results.estimates import wilson_interval
-from ipu_train.results.evaluation import _score
-from ipu_train.results.scores import Evaluation
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.tasks.estimates import wilson_interval
+from ipu_train.tasks.single_label import SingleLabel
 from tests.commands import events, final_state, short_run, summary, write_pictures
 from tests.support import ROOT, assert_all_close, needs_keras_2
 
 
 def test_scores_by_hand():
     labels, predicted = np.array([0, 0, 0, 0, 1, 1, 2]), np.array([0, 0, 0, 1, 1, 0, 0])
-    table = _score(np.log(np.eye(4)[predicted] * 0.6 + 0.1), labels).T
-    evaluation = Evaluation(*table[:3].astype(int), *table[3:])
+    evaluation = SingleLabel().evaluate(np.log(np.eye(4)[predicted] * 0.6 + 0.1), labels)
     scores = evaluation.scores()
     assert scores["validation_accuracy"] == 4 / 7
     assert scores["validation_balanced_accuracy"] == pytest.approx((3 / 4 + 1 / 2 + 0) / 3)
     assert scores["validation_loss"] == pytest.approx(-(4 * np.log(0.7) + 3 * np.log(0.1)) / 7)
     rows = [(x["precision"], x["recall"], x["f1"]) for x in evaluation.per_class("abcd").values()]
     assert rows == [(3 / 5, 3 / 4, 2 / 3), (1 / 2, 1 / 2, 1 / 2), (None, 0, 0), (None, None, None)]
-    assert "1 class(es) are never predicted, though they have scored images: c." in (
-        evaluation.never_predicted_warning("abcd")
+    assert (
+        "1 class(es) are never predicted, though they have scored images: c."
+        in (evaluation.warnings("abcd")[0])
     )
 
 
@@ -51,7 +50,12 @@ def test_a_class_that_is_never_predicted_leads_the_report_with_the_mistaken_file
     outcome = cli.train(
         dataset="folder", dataset_path="data", validation=True, recalibrate_batches=4
     )
-    assert "Balanced accuracy 50.00%. The accuracy's 95% interval is 74.4% to 96.5%." in outcome.out
+    assert outcome.out.splitlines() == [
+        "Balanced accuracy: 50.00% (95% interval 43.77% to 78.07%).",
+        "Baseline: 90.00%, by always naming the largest class. The model does "
+        "not clearly beat that.",
+        "Validation accuracy 90.00% on 30 images (95% interval 74.38% to 96.54%). Results: run",
+    ]
     assert "never predicted, though they have scored images: red." in outcome.err
     assert events()[-1]["validation_loss"] == summary()["validation_loss"]
     assert events()[-1]["validation_balanced_accuracy"] == 0.5

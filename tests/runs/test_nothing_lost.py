@@ -15,11 +15,10 @@ import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.kernels import build
 from ipu_train.model.starting.reading import read_run
-from ipu_train.results.evaluation import _score
-from ipu_train.results.scores import Evaluation
 from ipu_train.runs.checkpoints import list_checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Progress
+from ipu_train.tasks.single_label import SingleLabel
 from ipu_train.training import divergence, final_weights, finish, progress
 from ipu_train.training.build import Job
 from ipu_train.training.history import History
@@ -177,8 +176,8 @@ def test_what_counts_as_divergence():
     def check(*losses):
         history = History()
         for loss in losses:
-            history.add(Progress(0, loss, 0, 0), 1, 0, False)
-        divergence.check_losses(history, 10)
+            history.add(Progress(0, loss, {}), 1, 0, False)
+        divergence.check_losses(history, np.log(10))
 
     check(2.3, 9.0, np.nan, 2.4, np.nan)
     check(2.3, 1e6, *[1.5] * 5)
@@ -196,9 +195,8 @@ def test_ranks_are_a_stable_sorts_and_outputs_that_are_not_finite_are_mistakes()
     generator = np.random.default_rng(0)
     logits, labels = np.float32(generator.integers(0, 4, (200, 7))), generator.integers(0, 7, 200)
     ranks = np.argmax(np.argsort(-logits, axis=1, kind="stable") == labels[:, None], axis=1)
-    assert (_score(logits, labels)[:, 2] == ranks).all()
-    table = _score(np.full((2, 2), np.nan), np.arange(2)).T
-    scores = Evaluation(*table[:3].astype(int), *table[3:]).scores()
+    assert (SingleLabel().evaluate(logits, labels).rank == ranks).all()
+    scores = SingleLabel().evaluate(np.full((2, 2), np.nan), np.arange(2)).scores()
     assert scores["validation_accuracy"] == scores["validation_top5_accuracy"] == 0
 
 

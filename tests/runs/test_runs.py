@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from ipu_train.compat import keras_api
-from ipu_train.results.scores import Evaluation
 from ipu_train.runs import checkpoints
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.tasks.single_label import SingleLabelEvaluation
 from ipu_train.training.trainer import Trainer
 from tests.commands import (
     events,
@@ -194,7 +194,7 @@ def test_more_epochs_keep_the_best_checkpoint_and_the_earlier_results(cli, monke
     validate = Trainer._validate
 
     def validate_with_a_set_score(self, *arguments):
-        monkeypatch.setattr(Evaluation, "accuracy", next(scores))
+        monkeypatch.setattr(SingleLabelEvaluation, "accuracy", next(scores))
         return validate(self, *arguments)
 
     monkeypatch.setattr(Trainer, "_validate", validate_with_a_set_score)

@@ -8,7 +8,8 @@ import sys
 import pytest
 import tensorflow as tf
 
-from ipu_train.runtime import doctor, objective
+from ipu_train.runtime import doctor
+from ipu_train.runtime.objective import Objective
 from tests.places import ROOT
 
 
@@ -36,12 +37,12 @@ def test_ipus_pass(cli, device):
 
 def test_a_wrong_update_fails_the_row_that_has_it(cli, monkeypatch):
     only(monkeypatch, "plain", "replicas")
-    losses = objective.example_losses
+    losses = Objective.losses
     open_devices = doctor.open_devices
 
     def with_a_fault_on_replicas(settings):
         scale = 1.01 if settings.batch.num_replicas > 1 else 1
-        monkeypatch.setattr(objective, "example_losses", lambda *x: scale * losses(*x))
+        monkeypatch.setattr(Objective, "losses", lambda *x: scale * losses(*x))
         return open_devices(settings)
 
     monkeypatch.setattr(doctor, "open_devices", with_a_fault_on_replicas)
@@ -53,7 +54,7 @@ def test_a_wrong_update_fails_the_row_that_has_it(cli, monkeypatch):
 def test_an_error_fails_its_row_and_the_others_still_run(cli, machine, monkeypatch):
     only(monkeypatch, "plain", "replicas", "pipelined")
     machine.attached_ipus = 1
-    monkeypatch.setattr(objective, "example_losses", lambda *_: 1 / 0)
+    monkeypatch.setattr(Objective, "losses", lambda *_: 1 / 0)
     outcome = cli("doctor")
     assert verdicts(outcome) == {"plain": "FAILED", "replicas": "skipped", "pipelined": "skipped"}
     assert all(x in outcome.out for x in ("Device: 1 IPU(s)", "ZeroDivisionError", "needs two"))

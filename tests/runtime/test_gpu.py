@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import tensorflow as tf
 
+from ipu_train.runtime.base import Progress
 from ipu_train.runtime.host import start_tensorflow
 from ipu_train.runtime.portable import runtime, xla
 from tests.commands import events, final_state, short_run
@@ -82,8 +83,8 @@ def assert_equals_a_cpu(cli, **options):
 
 @needs_keras_3
 def test_the_step_and_the_update_run_in_xla_on_prefetched_batches(cli, gpu, monkeypatch):
-    reports = Mock(wraps=runtime.Progress)
-    monkeypatch.setattr(runtime, "Progress", reports)
+    reports = Mock(wraps=Progress)
+    monkeypatch.setattr("ipu_train.runtime.base.Progress", reports)
     monkeypatch.setattr(runtime, "_UPDATES_PER_GPU_REPORT", 2)
     assert_equals_a_cpu(cli, num_epochs=1)
     assert in_xla(gpu) == {"step", "apply"}

@@ -32,10 +32,10 @@ def test_with_test_images_alone_the_best_checkpoint_is_the_last(cli, train_and_t
 def test_patience_goes_by_training_images_that_are_set_aside(cli, train_and_test, monkeypatch):
     evaluate, chosen, trained = Job.evaluate, set(), set()
 
-    def note_and_evaluate(job, weights, split=None):
+    def note_and_evaluate(job, weights, task, split=None):
         trained.update(map(job.plan.stream.split.name, range(job.plan.stream.split.size)))
         chosen.update(map(split.name, range(split.size)) if split else ())
-        return evaluate(job, weights, split)
+        return evaluate(job, weights, task, split)
 
     monkeypatch.setattr(Job, "evaluate", note_and_evaluate)
     cli.train(**OWN, patience=1)

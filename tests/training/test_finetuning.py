@@ -10,8 +10,8 @@ from PIL import Image
 import ipu_train
 from ipu_train.data.loading import chosen_transforms
 from ipu_train.runs.checkpoints import Checkpoint
-from ipu_train.runtime import objective
-from ipu_train.runtime.settings import LossSettings
+from ipu_train.tasks.settings import LossSettings
+from ipu_train.tasks.single_label import SingleLabel
 from ipu_train.training.sizing import sized
 from tests.commands import events, final_state, settings_of, short_run, summary, write_pictures
 from tests.support import ROOT, assert_all_close, needs_keras_2, varied
@@ -84,7 +84,7 @@ def test_balanced_losses(balance, soft):
     expected = -((0.9 * shares + 0.1 * prior) * np.log(odds / odds.sum(1, keepdims=True))).sum(1)
     expected *= shares @ (31 / sizes) if balance == "weights" else 1
     settings = LossSettings(label_smoothing=0.1, class_balance=balance)
-    found = objective.example_losses(settings, tf.constant(targets), logits, sizes.tolist())
+    found = SingleLabel().losses(tf.constant(targets), logits, settings, sizes.tolist())
     assert_all_close([found], [expected])
 
 
@@ -94,7 +94,7 @@ def test_with_label_smoothing_a_very_rare_class_does_not_win_on_every_image(bala
     for _ in range(50):
         with tf.GradientTape() as tape:
             tape.watch(logits)
-            loss = objective.example_losses(settings, tf.range(2), logits, [1000, 5])
+            loss = SingleLabel().losses(tf.range(2), logits, settings, [1000, 5])
         logits -= 0.1 * tf.sign(tape.gradient(loss, logits))
     assert np.argmax(logits, 1).tolist() == [0, 1]
 

@@ -12,9 +12,9 @@ from PIL import Image
 import ipu_train
 from ipu_train.compat import keras
 from ipu_train.frozen.features import Extractor
-from ipu_train.frozen.fit import Score
+from ipu_train.runtime.portable.runtime import PortableRuntime
+from ipu_train.tasks.base import Score
 from ipu_train.training.head_fit import Tuning
-from ipu_train.training.trainer import Trainer
 from tests.commands import flags, summary, write_pictures
 from tests.hub_models import Network
 from tests.support import assert_all_close
@@ -52,7 +52,7 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
     name = network.save("tiny")
     command = flags(config="finetune", **FINETUNE, model_name=name, run_dir="run")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ipu_train.frozen.fit.cross_validate", lambda *_: 1 / 0)
+        patch.setattr("ipu_train.heads.discriminant.cross_validate", lambda *_: 1 / 0)
         finetune(model_name=name)
     monkeypatch.setattr(Extractor, "_batches", None)
     log = cli.ok(*command).err
@@ -80,17 +80,17 @@ BLIND = {"model_name": nearly_blind, "init_from": None, "image_size": 8, "num_ep
 
 def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, monkeypatch):
     write_blue_tints()
-    seen, train, judged = {}, Trainer.train, Tuning.judged
+    seen, train, judged = {}, PortableRuntime.train, Tuning.judged
 
-    def noting_stream(self, stream):
+    def noting_stream(self, stream, *arguments):
         seen["trained"] = set(map(stream.split.name, range(stream.split.size)))
-        train(self, stream)
+        train(self, stream, *arguments)
 
     def noting_judges(self, plan, *arguments):
         seen["judges"] = set(map(plan.stream.split.name, self.judges))
         return judged(self, plan, *arguments)
 
-    monkeypatch.setattr(Trainer, "train", noting_stream)
+    monkeypatch.setattr(PortableRuntime, "train", noting_stream)
     monkeypatch.setattr(Tuning, "judged", noting_judges)
     result = finetune(**BLIND, learning_rate=0.2, tune_below=0.8).summary
     assert result["tuning"]["cross_validated_accuracy"] < 0.8

@@ -26,7 +26,7 @@ class Mix(Transform):
 
 
 def mix_pairs(
-    images: tf.Tensor, labels: tf.Tensor, mixes: Sequence[tuple[Mix, tf.Tensor]], num_classes: int
+    images: tf.Tensor, targets: tf.Tensor, mixes: Sequence[tuple[Mix, tf.Tensor]], num_classes: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Mixes images 2k and 2k + 1 and their targets, each by the mix that drew the top priority."""
     count, height, width, channels = images.shape
@@ -44,7 +44,8 @@ def mix_pairs(
     columns = tf.gather(tf.cast(columns, tf.float32), column_of_value, axis=1)
     weights = tf.cast(rows, tf.float32)[:, :, None] * columns[:, None, :]
     pixels = mixed(tf.cast(images, tf.float32), tf.reshape(weights, images.shape))
-    return tf.cast(pixels + 0.5, tf.uint8), mixed(tf.one_hot(labels, num_classes), shares[:, None])
+    rows_of_targets = targets if targets.dtype.is_floating else tf.one_hot(targets, num_classes)
+    return tf.cast(pixels + 0.5, tf.uint8), mixed(rows_of_targets, shares[:, None])
 
 
 def symmetric_beta(alpha: float, draws: tf.Tensor) -> tf.Tensor:

@@ -16,6 +16,7 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
 from ipu_train.model.spec import NormLayer
 from ipu_train.model.weights import Weights, head_names, named_variables
+from ipu_train.tasks import Task
 
 _IMAGE_KINDS = {1: "grey", 3: "colour"}
 
@@ -34,6 +35,7 @@ class StartingWeights:
     epoch: float | None = None
     model_name: str | None = None
     norm_layer: NormLayer | None = None
+    task: Task | None = None
 
     def adapt(self, architecture: Architecture, given_pixel_norm: str | None) -> Architecture:
         """Gives `architecture` the weights' conventions, which overrule the user's."""
@@ -42,6 +44,12 @@ class StartingWeights:
         if self.conventions.get("pixel_norm") == "imagenet" and architecture.input_shape[-1] != 3:
             raise UserError(f"{self.source} was trained on colour images, but these are grey.")
         return replace(architecture, **self.conventions)
+
+    def with_own_task(self, architecture: Architecture) -> Architecture:
+        """Gives `architecture` the numbers that the weights' head was fitted with, to score it."""
+        if self.task and self.task.name == architecture.task.name:
+            return architecture.with_task(self.task)
+        return architecture
 
     def fitted_to(
         self, model: keras.Model, architecture: Architecture, may_replace_head: bool
@@ -134,6 +142,10 @@ class StartingWeights:
                 )
         if self.classes not in (None, tuple(architecture.classes)):
             return "it was trained on other classes than the data's"
+        if self.task and self.task.name != architecture.task.name:
+            return f"it was trained for {self.task.name}, not for {architecture.task.name}"
+        if self.task and self.task.uncalibrated() != architecture.task.uncalibrated():
+            return "its outputs are scaled for other targets"
         return self._first_difference(shapes)
 
     def _first_difference(self, shapes: Mapping[str, Sequence[int]]) -> str | None:

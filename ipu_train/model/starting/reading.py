@@ -92,7 +92,8 @@ def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
             log.warning("Using the weights of update %d, not the final ones.", checkpoint.update)
         elif saved and not _holds(saved, checkpoint.weights):
             log.warning("%s is not the run's newest model. Using its last checkpoint.", saved)
-        return architecture, checkpoint.weights
+        own = Architecture.from_mapping(checkpoint.architecture, directory.checkpoints)
+        return architecture.with_task(own.task), checkpoint.weights
     if saved is None:
         raise UserError(f"{directory.path} holds no model or checkpoint that can be read here.")
     return architecture, read_weights_file(saved).weights
@@ -114,6 +115,7 @@ def _of_architecture(source: str, architecture: Architecture, weights: Weights) 
         classes=tuple(architecture.classes),
         model_name=architecture.name,
         norm_layer=architecture.norm_layer,
+        task=architecture.task,
     )
 
 

@@ -11,15 +11,15 @@ import tensorflow as tf
 from ipu_train.compat import keras
 from ipu_train.errors import RunError
 from ipu_train.model.architecture import Architecture, logits_of
+from ipu_train.tasks import Task
 
 log = logging.getLogger(__name__)
 
-#: From float32 images to probabilities.
+#: From float32 images to a task's answers.
 Classify = Callable[[np.ndarray], np.ndarray]
 
-# For probabilities, and for their logarithms, which still differ where a model is all but certain.
+# For the two `Task.gaps`.
 _TOLERANCES = np.array([1e-4, 1e-2])
-_LEAST_PROBABILITY = 1e-30
 # Two sizes show that the export has not fixed one.
 _BATCHES = (slice(0, 1), slice(1, None))
 # A test image is noise of this many cells a side, enlarged.
@@ -30,31 +30,36 @@ _NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
 
 def check(architecture: Architecture, model: keras.Model, *served: Classify) -> None:
     """Compares each way into an export with the trained model, and refuses one that differs."""
+    task = architecture.task
     images = _test_images(architecture.input_shape)
     inputs = architecture.preprocessing(tf.constant(images)).numpy()
 
-    def trained(batch: np.ndarray) -> tf.Tensor:
-        return tf.nn.softmax(logits_of(model, batch))
+    def trained(batch: np.ndarray) -> np.ndarray:
+        return task.answers(logits_of(model, batch).numpy())
 
     expected = _answers(trained, inputs)
     if not np.isfinite(expected).all():
         raise RunError("The trained model's outputs are not finite, so nothing was exported.")
-    gaps = np.max([_gaps(_answers(serve, images), expected) for serve in served], axis=0)
+    gaps = np.max([_gaps(task, _answers(serve, images), expected) for serve in served], axis=0)
     if (gaps <= _TOLERANCES).all():
         log.info("On %d test images, it is within %.1g of the trained model.", len(images), gaps[0])
         return
     # A model with thresholds, such as a spiking one, turns a rounding error into a jump.
     factors = np.random.default_rng(0).normal(1, _NUDGE, (_NUDGES, *inputs.shape))
-    own = np.max([_gaps(_answers(trained, inputs * x), expected) for x in factors], axis=0)
+    own = np.max([_gaps(task, _answers(trained, inputs * x), expected) for x in factors], axis=0)
     if not (gaps <= np.maximum(_TOLERANCES, _MARGIN * own)).all():
         raise RunError(
-            f"The export was not kept: its probabilities differ from the trained model's by up to "
-            f"{gaps[0]:.2g}, and their logarithms by {gaps[1]:.2g}. Try another format."
+            f"The export was not kept: its {task.answer_name} differ from the trained model's by "
+            f"up to {gaps[0]:.2g} on a scale of 0 to 1, and by {gaps[1]:.2g} on a finer one. Try "
+            "another format."
         )
     log.warning(
-        "This model is sensitive to rounding: its probabilities move by up to %.1g when pixels "
+        "This model is sensitive to rounding: its %s move by up to %.1g when pixels "
         "change by %g%%. The export's differ from them by up to %.1g.",
-        *(own[0], 100 * _NUDGE, gaps[0]),
+        task.answer_name,
+        own[0],
+        100 * _NUDGE,
+        gaps[0],
     )
 
 
@@ -68,8 +73,7 @@ def _answers(serve: Classify, images: np.ndarray) -> np.ndarray:
     return np.concatenate([serve(images[part].astype(np.float32)) for part in _BATCHES])
 
 
-def _gaps(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def _gaps(task: Task, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     if found.shape != expected.shape:
         return np.full(2, np.inf)
-    logarithms = np.log(np.maximum([found, expected], _LEAST_PROBABILITY))
-    return np.array([np.abs(a - b).max() for a, b in ((found, expected), logarithms)])
+    return np.array(task.gaps(found, expected))

@@ -17,15 +17,16 @@ from ipu_train.rewrites.folded import folded
 
 
 def traced(architecture: Architecture, trained: keras.Model) -> tf.Module:
-    """A module whose `serve` goes from `images` to `probabilities`."""
+    """A module whose `serve` goes from `images` to the task's answers."""
     model, preprocess = folded(trained), _FixedPreprocessing(architecture.preprocessing)
+    task = architecture.task
     spec = tf.TensorSpec([None, *architecture.input_shape], tf.float32, "images")
 
     @tf.function(input_signature=[spec], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         with _inlining_functions():
             logits = model(preprocess(images), training=False)
-        return {"probabilities": tf.nn.softmax(tf.cast(logits, tf.float32))}
+        return {task.answer_name: task.activation(tf.cast(logits, tf.float32))}
 
     return module_of(serve)
 

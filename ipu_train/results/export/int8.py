@@ -1,4 +1,4 @@
-"""Choosing how to quantize an export, and keeping it only if its accuracy holds."""
+"""Choosing how to quantize an export, and keeping it only if its score holds."""
 
 from __future__ import annotations
 
@@ -18,49 +18,52 @@ log = logging.getLogger(__name__)
 
 #: Makes the int8 file. Given batches of images, it fixes the ranges of the activations by them.
 Quantizer = Callable[[Optional[Iterable[np.ndarray]]], bytes]
-#: Loads a file, as a function from images to probabilities.
+#: Loads a file, as a function from images to answers.
 Loader = Callable[[bytes], Classify]
 
 _BATCH = 2
 _CALIBRATION_IMAGES, _MOST_SCORED_IMAGES = 64, 2_000
 _MOST_SHIFT = 0.04
-_MOST_LOST_ACCURACY, _MOST_SIZE = 0.02, 1 / 3
+_MOST_LOST_MERIT = 0.02
+_MOST_SIZE = 1 / 3
 
 
 def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load: Loader) -> bytes:
     """Quantizes an export by a method that training images choose, and held-out ones accept."""
     assert request.int8_data is not None
     train, held_out = request.int8_data.train, request.int8_data.validation
+    task = request.model.architecture.task
 
     def batches(split: Split, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         preprocessing = request.model.architecture.preprocessing
         if preprocessing.centre_share and not preprocessing.is_direct:  # The export itself crops.
             preprocessing = replace(preprocessing, centre_share=1.0)
-        for images, labels in plain_batches(split, preprocessing, indices, _BATCH):
-            yield images.numpy().astype(np.float32), labels.numpy()
+        for images, targets in plain_batches(split, preprocessing, indices, _BATCH):
+            yield images.numpy().astype(np.float32), targets.numpy()
 
     def answers(content: bytes, split: Split, indices: np.ndarray) -> list[np.ndarray]:
         serve = load(content)
-        found = [(serve(images), labels) for images, labels in batches(split, indices)]
+        found = [(serve(images), targets) for images, targets in batches(split, indices)]
         return [np.concatenate(x)[: len(indices)] for x in zip(*found)]
 
     sample = _spread(train, 2 * _CALIBRATION_IMAGES)
     log.info("Calibrating int8 on %d training images.", len(sample[::2]))
     content = quantize(images for images, _ in batches(train, sample[::2]))
     before, after = (answers(x, train, sample[::-2])[0] for x in (original, content))
-    shift = np.abs(before - after).sum(axis=1).mean() / 2
+    shift = task.shift(before, after)
     if not shift <= _MOST_SHIFT:
         # A transformer has a few huge activations, and one fixed range loses the rest beside them.
-        log.info("Fixed ranges move %.0f%% of the probability, so they are left out.", 100 * shift)
+        log.info("Fixed ranges move the answers by %.0f%%, so they are left out.", 100 * shift)
         content = quantize(None)
     scored = _spread(held_out, _MOST_SCORED_IMAGES)
     results = (answers(x, held_out, scored) for x in (original, content))
-    old, new = (np.mean(found.argmax(axis=1) == labels) for found, labels in results)
+    old, new = (task.merit_of_answers(*result) for result in results)
     figures = (
-        f"On {len(scored)} held-out images, int8 has an accuracy of {new:.1%} and float32 of "
-        f"{old:.1%}. They take {len(content) / 1e6:.3g} MB and {len(original) / 1e6:.3g} MB."
+        f"On {len(scored)} held-out images, the {task.metrics[task.merit_metric].title} is "
+        f"{new:.1%} in int8 and {old:.1%} in float32. They take {len(content) / 1e6:.3g} MB and "
+        f"{len(original) / 1e6:.3g} MB."
     )
-    if round(old - new, 9) > _MOST_LOST_ACCURACY or len(content) >= _MOST_SIZE * len(original):
+    if round(old - new, 9) > _MOST_LOST_MERIT or len(content) >= _MOST_SIZE * len(original):
         raise UserError(
             f"{figures} An int8 export is kept only within 2 points, and under a third of the "
             "size. Leave --quantize out."

@@ -41,18 +41,18 @@ def write(request: ExportRequest, folder: Path) -> None:
             pixels = tf.cast(tf.round(tf.clip_by_value(resized, 0, 255)), tf.uint8)
             return tf.ensure_shape(pixels, [size, *architecture.input_shape])
 
-        def to_probabilities(logits: tf.Tensor) -> tf.Tensor:
-            return tf.nn.softmax(tf.cast(logits, tf.float32))
+        def to_answers(logits: tf.Tensor) -> tf.Tensor:
+            return architecture.task.activation(tf.cast(logits, tf.float32))
 
         images = tf.TensorSpec([size, None, None, architecture.input_shape[-1]], tf.float32)
         logits = tf.TensorSpec([size, len(architecture.classes)], model.output.dtype)
         model.export_for_ipu_serving(
             str(folder),
             batch_size=size,
-            output_names="probabilities",
+            output_names=architecture.task.answer_name,
             preprocessing_step=to_bytes,
             preprocessing_step_signature=[images],
-            postprocessing_step=to_probabilities,
+            postprocessing_step=to_answers,
             postprocessing_step_signature=[logits],
         )
     metadata.write_assets(architecture, folder)

@@ -39,7 +39,7 @@ def write(request: ExportRequest, path: Path) -> None:
                 plain = converter.convert()
         except Exception as error:  # The converter's error class is not public.
             raise fixed_size.not_convertible("LiteRT", _reason(error)) from None
-        return _with_archive(_labelled(plain, entries), entries)
+        return _with_archive(_labelled(plain, architecture.task.answer_name, entries), entries)
 
     content = converted(quantizes=False)
     check(architecture, model, _load(content))
@@ -64,7 +64,7 @@ def _reason(error: Exception) -> str:
     return f"the converter of TensorFlow {tf.__version__} has no built-in {unknown[1].strip()}"
 
 
-def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
+def _labelled(content: bytes, output_name: str, entries: Mapping[str, str]) -> bytes:
     """Adds the metadata, and names the input and output tensors as the signature does."""
     import flatbuffers
     from tensorflow.lite.python import schema_py_generated as schema
@@ -72,7 +72,7 @@ def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
     model = schema.ModelT.InitFromObj(schema.Model.GetRootAsModel(content, 0))
     graph = model.subgraphs[0]
     graph.tensors[graph.inputs[0]].name = "images"
-    graph.tensors[graph.outputs[0]].name = "probabilities"
+    graph.tensors[graph.outputs[0]].name = output_name
     for name, text in entries.items():
         entry, buffer = schema.MetadataT(), schema.BufferT()
         entry.name, entry.buffer = name, len(model.buffers)
@@ -91,7 +91,8 @@ def _load(content: bytes) -> Classify:
 
     def run(images: np.ndarray) -> np.ndarray:
         with _interpreting():
-            return runner(images=images)["probabilities"]
+            (answers,) = runner(images=images).values()
+        return answers
 
     return run
 

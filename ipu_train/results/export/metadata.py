@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def entries(architecture: Architecture) -> dict[str, str]:
-    """Describes the classes and the preprocessing, each as a JSON text."""
+    """Describes the classes, the preprocessing and what the task adds, each as a JSON text."""
     height, width, channels = architecture.input_shape
     share = architecture.centre_share
     preprocessing = {
@@ -27,7 +27,12 @@ def entries(architecture: Architecture) -> dict[str, str]:
         "crop_share": share if share is None or architecture.decodes_directly else 1.0,
         "pixel_range": architecture.pixel_range,
     }
-    return {"classes": json.dumps(architecture.classes), "preprocessing": json.dumps(preprocessing)}
+    described = {
+        "classes": architecture.classes,
+        "preprocessing": preprocessing,
+        **architecture.task.export_metadata(),
+    }
+    return {name: json.dumps(value) for name, value in described.items()}
 
 
 def write_assets(architecture: Architecture, saved_model: Path) -> None:

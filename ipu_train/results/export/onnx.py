@@ -37,7 +37,7 @@ def write(request: ExportRequest, path: Path) -> None:
     serve = fixed_size.traced(architecture, model).serve
     try:
         with silenced_stderr():
-            converted = _converted(serve.get_concrete_function())
+            converted = _converted(serve.get_concrete_function(), architecture.task.answer_name)
             for value in (*converted.graph.input, *converted.graph.output):
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
             onnx.helper.set_model_props(converted, metadata.entries(architecture))
@@ -55,7 +55,7 @@ def _load(content: bytes) -> Classify:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return lambda images: session.run(["probabilities"], {"images": images})[0]
+    return lambda images: session.run(None, {"images": images})[0]
 
 
 def _quantize(content: bytes, path: Path, batches: Iterable[np.ndarray] | None) -> bytes:
@@ -78,7 +78,7 @@ def _quantize(content: bytes, path: Path, batches: Iterable[np.ndarray] | None) 
     return path.read_bytes()
 
 
-def _converted(function: tf.types.experimental.ConcreteFunction) -> ModelProto:
+def _converted(function: tf.types.experimental.ConcreteFunction, output_name: str) -> ModelProto:
     import onnx
     import tf2onnx
 
@@ -91,7 +91,7 @@ def _converted(function: tf.types.experimental.ConcreteFunction) -> ModelProto:
         outputs,
         _OPSET,
         custom_op_handlers={"Erfc": (_erfc, [])},
-        tensors_to_rename={inputs[0]: "images", outputs[0]: "probabilities"},
+        tensors_to_rename={inputs[0]: "images", outputs[0]: output_name},
     )
     unknown = {x.op_type for x in converted.graph.node if not onnx.defs.has(x.op_type)}
     if unknown:

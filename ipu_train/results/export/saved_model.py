@@ -21,11 +21,12 @@ SUFFIX = ""
 def write(request: ExportRequest, path: Path) -> None:
     architecture, trained = request.model.architecture, request.model.keras_model()
     model, shape = folded(trained), list(architecture.input_shape)
+    task = architecture.task
     any_size = tf.TensorSpec([None, None, None, shape[-1]], tf.float32, "images")
 
     @tf.function(input_signature=[tf.TensorSpec([None, *shape])], autograph=False)
     def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probabilities": tf.nn.softmax(logits_of(model, images))}
+        return {task.answer_name: task.activation(logits_of(model, images))}
 
     @tf.function(input_signature=[any_size], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -46,11 +47,11 @@ def write(request: ExportRequest, path: Path) -> None:
     loaded = tf.saved_model.load(str(path))
 
     def from_pixels(images: np.ndarray) -> tf.Tensor:
-        return loaded.signatures["serving_default"](images=tf.constant(images))["probabilities"]
+        return loaded.signatures["serving_default"](images=tf.constant(images))[task.answer_name]
 
     def from_files(images: np.ndarray) -> tf.Tensor:
         files = tf.stack([tf.io.encode_png(x) for x in images.astype(np.uint8)])
-        return loaded.signatures["serving_bytes"](image_bytes=files)["probabilities"]
+        return loaded.signatures["serving_bytes"](image_bytes=files)[task.answer_name]
 
     check(architecture, trained, from_pixels, from_files)
 

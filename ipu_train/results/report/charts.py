@@ -11,6 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ipu_train.tasks.base import Scatter
+
 _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
 
 
@@ -50,6 +52,25 @@ def confusion_matrix(shares: np.ndarray) -> str:
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     axes.set(xlabel="predicted class, by its number", ylabel="true class")
+    return _figure_uri(figure)
+
+
+def predicted_against_true(scatter: Scatter) -> str:
+    figure = Figure(figsize=(4.8, 4.8), layout="tight")
+    axes = figure.subplots()
+    kinds = {"within its interval": scatter.is_covered, "outside it": ~scatter.is_covered}
+    for colour, (label, chosen) in zip(_COLOURS, kinds.items()):
+        points = scatter.true[chosen], scatter.predicted[chosen]
+        axes.scatter(*points, s=14, color=colour, alpha=0.6, linewidths=0, label=label)
+    values = np.r_[scatter.true, scatter.predicted]
+    ends = values.min(), values.max()
+    axes.plot(ends, ends, color="grey", linewidth=1)
+    scale = "log" if scatter.is_logarithmic else "linear"
+    axes.set(xlabel="true", ylabel="predicted", xscale=scale, yscale=scale)
+    if not scatter.is_covered.all():
+        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.99), ncols=2, fontsize=8)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
     return _figure_uri(figure)
 
 

@@ -15,18 +15,16 @@ from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
-from ipu_train.runtime import objective
 from ipu_train.runtime.balancing import plan_stages
-from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Devices, Listener, Runtime
 from ipu_train.runtime.cluster import Cluster
 from ipu_train.runtime.ipu import config as ipu_config
 from ipu_train.runtime.ipu import models
 from ipu_train.runtime.ipu.metrics import MetricChannel
+from ipu_train.runtime.objective import total
 from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
-
-_REPORTED = 1 + len(objective.METRICS)
 
 
 class IpuRuntime(Runtime):
@@ -60,7 +58,7 @@ class IpuRuntime(Runtime):
         self.returns_results = not ipu_config.uses_synthetic_data()
         if not self.returns_results:
             log.warning("With synthetic data on the IPU, only the speed is measured.")
-        self._classifier: tuple[Architecture, keras.Model] | None = None
+        self._classifier: tuple[object, keras.Model] | None = None
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         super().build(*args, **kwargs)
@@ -80,21 +78,24 @@ class IpuRuntime(Runtime):
             for replica in range(replicas)
         ]
         dataset = stream.micro_batches(settings.batch.micro_batch_size, slots, updates.start)
+        objective = self.objective
+        # Keras casts targets to the logits' type, and float16 cannot hold a price.
+        dataset = dataset.map(lambda images, targets: (images, objective.task.encoded(targets)))
         ipu.utils.reset_ipu_seed(
             (self.seed + updates.start) % 2**31, experimental_identical_replicas=True
         )
 
         def report(execution: int, _: object) -> None:
-            means = self._metrics.take_means() if self.returns_results else [np.nan] * _REPORTED
+            unknown = [np.nan] * objective.reported
+            means = self._metrics.take_means() if self.returns_results else unknown
             update = updates.start + (execution + 1) * report_period
-            self.model.stop_training = not listener(Progress(update, *means))
+            self.model.stop_training = not listener(self._progress(update, means))
 
-        def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-            losses = objective.example_losses(settings.loss, labels, logits, self.class_sizes)
+        def loss(encoded: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+            losses = objective.losses(encoded, logits)
             # Keras adds the model's own losses by itself, after this.
-            own = objective.total(self.model.losses) if self.model.losses else 0.0
-            values = [losses + own, *(metric(labels, logits) for metric in objective.METRICS)]
-            return self._metrics.send(losses, tf.stack([tf.reduce_mean(x) for x in values]))
+            own = total(self.model.losses) if self.model.losses else 0.0
+            return self._metrics.send(losses, objective.means(losses + own, encoded, logits))
 
         with self.strategy.scope():
             self._set_training_options()
@@ -120,10 +121,10 @@ class IpuRuntime(Runtime):
         model_weights.load(model, weights)
         with self.strategy.scope():
             logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
-        labels = np.concatenate([labels.numpy() for _, labels in dataset])
+        targets = np.concatenate([targets.numpy() for _, targets in dataset])
         if not self.returns_results:  # The SDK makes up zeros, and for one replica only.
-            logits = np.full((len(labels), logits.shape[1]), np.nan)
-        yield logits, labels
+            logits = np.full((len(targets), logits.shape[1]), np.nan)
+        yield logits, targets
 
     def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
         return models.build(architecture, self.settings, seed=self.seed, noise=noise)
@@ -132,7 +133,7 @@ class IpuRuntime(Runtime):
         return replicas // self.cluster.size
 
     def _extend_optimizer(self, optimizer_class: type) -> type:
-        self._metrics = MetricChannel(self.model, _REPORTED)
+        self._metrics = MetricChannel(self.model, self.objective.reported)
         return self._metrics.receiving(optimizer_class)
 
     def _set_training_options(self) -> None:
@@ -167,13 +168,14 @@ class IpuRuntime(Runtime):
             ipus = settings.pipeline.ipus_per_replica if self._pipelined_validation else 1
             config = ipu_config.make_config(settings, training=False)
             ipu_config.attach(config, settings, self._validation_replicas, ipus)
-        if self._classifier is None or self._classifier[0] != architecture:
+        program = architecture.uncalibrated(), steps_per_replica
+        if self._classifier is None or self._classifier[0] != program:
             with self.strategy.scope():
                 model = models.build(architecture, settings)
                 if self._pipelined_validation:
                     models.set_pipeline(model, plan_stages(model, settings, None), settings)
                 model.compile(steps_per_execution=steps_per_replica)
-            self._classifier = architecture, model
+            self._classifier = program, model
         return self._classifier[1]
 
 

@@ -22,8 +22,7 @@ from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_kernels
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
-from ipu_train.runtime import objective
-from ipu_train.runtime.base import BatchSource, Devices, Listener, Progress, Runtime
+from ipu_train.runtime.base import BatchSource, Devices, Listener, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.failures import gist
 from ipu_train.runtime.portable import grappler, xla
@@ -87,21 +86,21 @@ class PortableRuntime(Runtime):
             unreported.append(metrics)
             if (update + 1) % period == 0 or (update + 1) % report_period == 0:
                 means, unreported = np.array(unreported, np.float64).mean(axis=0), []
-                if not listener(Progress(update + 1, *means.tolist())):
+                if not listener(self._progress(update + 1, means.tolist())):
                     return
 
     def infer(
         self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Runs the layers of the model that a run saves: stock ones, in float32."""
-        if self._classifier is None or self._classifier[0] != architecture:
+        if self._classifier is None or self._classifier[0] != architecture.uncalibrated():
             model = stock_classifier(architecture, weights)
             kernels = self._kernels and self._kernels.with_threads(1)
-            self._classifier = architecture, Inference(model, kernels)
+            self._classifier = architecture.uncalibrated(), Inference(model, kernels)
         inference = self._classifier[1]
         inference.load(weights)
         dataset = batches(self.settings.batch.validation_size, 1)
-        yield from ((logits, labels) for logits, labels in inference.over(dataset, self._cores))
+        yield from ((logits, targets) for logits, targets in inference.over(dataset, self._cores))
 
     @contextlib.contextmanager
     def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
@@ -165,7 +164,7 @@ class PortableRuntime(Runtime):
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
         variables, forward = self.model.trainable_variables, self._forward
-        packing = Packing([[1 + len(objective.METRICS)], *(v.shape for v in variables)])
+        packing = Packing([[self.objective.reported], *(v.shape for v in variables)])
 
         def lane(replica: int, index: int) -> tuple[tf.data.Iterator, int]:
             slots = layout.slots(first_replica + replica, index)
@@ -207,13 +206,14 @@ class PortableRuntime(Runtime):
 
     def _step(self, variables: Sequence[Variable], packing: Packing) -> Step:
         """Returns the function from a micro-batch to its metrics and gradients."""
-        settings, replicas = self.settings, self.batch.num_replicas
+        objective = self.objective
+        replicas = self.batch.num_replicas
 
-        def step(number: tf.Tensor, images: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+        def step(number: tf.Tensor, images: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+            encoded = objective.task.encoded(targets)
             with tf.GradientTape() as tape:
                 logits, own_losses = self._forward(images, key=number)
-                losses = objective.example_losses(settings.loss, labels, logits, self.class_sizes)
-                loss = tf.reduce_mean(losses)
+                loss = tf.reduce_mean(objective.losses(encoded, logits))
                 loss = sum(own_losses, loss)
                 scaled = self.optimizer.scale_loss(loss)
             found = tape.gradient(scaled, [keras_api.tf_variable(v) for v in variables])
@@ -229,8 +229,7 @@ class PortableRuntime(Runtime):
                 gradients = [
                     g / replicas if id(v) in trained else g for g, v in zip(gradients, variables)
                 ]
-            metrics = [tf.reduce_mean(metric(labels, logits)) for metric in objective.METRICS]
-            return packing.pack([tf.stack([loss, *metrics]), *gradients])
+            return packing.pack([objective.means(loss, encoded, logits), *gradients])
 
         return step
 

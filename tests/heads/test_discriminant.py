@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from ipu_train.frozen.calibration import calibrate
-from ipu_train.frozen.discriminant import cross_validate, discriminants
+from ipu_train.heads.calibration import calibrate
+from ipu_train.heads.discriminant import cross_validate, discriminants
 
 WIDTH = 40
 
@@ -28,7 +28,7 @@ def validated(features, labels, is_balanced=True, widths=(WIDTH,), classes=None)
 
 
 def probabilities(result, training, features):
-    kernel, bias = result.recipe.fit(*training)
+    kernel, bias = result.solver.fit(*training)
     return np.exp(log_softmax(features @ kernel + bias))
 
 
@@ -71,12 +71,12 @@ def test_a_part_that_is_noise_gets_no_say():
     features, labels = drawn([60] * 3)
     noise = np.random.default_rng(1).normal(0, 50, (180, 200)).astype(np.float32)
     result = validated(np.c_[noise, features], labels, widths=(200, WIDTH))
-    kernel, _ = result.recipe.fit(np.c_[noise, features], labels)
+    kernel, _ = result.solver.fit(np.c_[noise, features], labels)
     assert (noise @ kernel[:200]).std() < 0.15 * (features @ kernel[200:]).std(0).mean()
 
 
 def test_classes_of_one_size_get_no_term_for_rarity():
-    assert validated(*drawn([30] * 3)).recipe.rarity == 0
+    assert validated(*drawn([30] * 3)).solver.rarity == 0
 
 
 def test_no_image_is_scored_by_a_head_that_saw_its_fold():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
-import numpy as np
+from ipu_train.lazy import np
 
 _Z_FOR_95_PERCENT = 1.959964
 _BINS = 10
@@ -21,8 +21,16 @@ UNKNOWN = Estimate(None, None)
 
 
 def mean_share(shares: Sequence[float], counts: Sequence[int]) -> Estimate:
-    """Averages shares of `counts` images, with the interval of Zou and Donner (2008)."""
-    bounds = np.array([wilson_interval(x, count) for x, count in zip(shares, counts)])
+    """Averages shares of `counts` images."""
+    return mean_of_shares([share(x, count) for x, count in zip(shares, counts)])
+
+
+def mean_of_shares(parts: Sequence[Estimate]) -> Estimate:
+    """Averages estimates from 0 to 1, with the interval of Zou and Donner (2008)."""
+    if not parts:
+        return UNKNOWN
+    shares = np.array([x.value for x in parts])
+    bounds = np.array([x.interval for x in parts])
     below, above = np.linalg.norm(bounds - np.c_[shares], axis=0) / len(shares)
     centre = float(np.mean(shares))
     return Estimate(centre, [max(float(centre - below), 0.0), min(float(centre + above), 1.0)])
@@ -37,6 +45,25 @@ def mean(values: np.ndarray) -> Estimate:
     centre = float(np.mean(values, dtype=np.float64))
     margin = _Z_FOR_95_PERCENT * float(np.std(values, dtype=np.float64)) / math.sqrt(len(values))
     return Estimate(centre, [max(centre - margin, 0.0), centre + margin])
+
+
+def f1(hits: int, errors: int) -> Estimate:
+    """The F1 score, a function of the hits' share among hits, misses and false alarms."""
+    overlap = hits / (hits + errors)
+    bounds = wilson_interval(overlap, hits + errors)
+    return Estimate(2 * hits / (2 * hits + errors), [2 * x / (1 + x) for x in bounds])
+
+
+def bootstrap(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
+    """A statistic of the images' indices, with the percentile interval of resampling them."""
+    generator = np.random.default_rng(0)
+    resampled = [statistic(generator.integers(0, count, count)) for _ in range(_RESAMPLES)]
+    return Estimate(statistic(np.arange(count)), np.quantile(resampled, [0.025, 0.975]).tolist())
+
+
+def is_clearly_positive(values: np.ndarray) -> bool:
+    """Whether the normal interval of the values' mean lies above 0."""
+    return bool(values.mean() > _Z_FOR_95_PERCENT * values.std() / math.sqrt(len(values)))
 
 
 def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
@@ -76,3 +103,7 @@ def wilson_interval(share: float, count: int) -> list[float]:
     half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     low, high = ((share + spread / 2 + x) / (1 + spread) for x in (-half_width, half_width))
     return [max(min(low, share), 0.0), min(max(high, share), 1.0)]
+
+
+def ratio(part: int, whole: int) -> float | None:
+    return part / whole if whole else None

@@ -8,11 +8,17 @@ The head is the sum of these discriminants, at the factors that calibrate it.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
-import numpy as np
-
-from ipu_train.frozen.calibration import calibrate, calibrate_despite_mislabelling
+from ipu_train.heads.base import (
+    CrossValidation,
+    Head,
+    centre_and_spread,
+    column_slices,
+    scaled_axes,
+)
+from ipu_train.heads.calibration import calibrate, calibrate_despite_mislabelling
+from ipu_train.lazy import np
 
 # What is added to the covariance's diagonal, in units of that diagonal's mean.
 _SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -20,13 +26,8 @@ _SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _ABSENT = -30.0
 
 
-class Head(NamedTuple):
-    kernel: np.ndarray
-    bias: np.ndarray
-
-
 @dataclass(frozen=True)
-class HeadRecipe:
+class DiscriminantSolver:
     """The columns of each part of the features, its shrinkage, and its factor in the sum.
 
     A mean of few images is noisy, which makes its class look far from every image. `rarity` over
@@ -51,17 +52,6 @@ class HeadRecipe:
         return Head(kernel.astype(np.float32), bias.astype(np.float32))
 
 
-class CrossValidation(NamedTuple):
-    """The best recipe, and each image's `logits` from a head that was fitted without its fold.
-
-    An image `is_scored` unless its fold holds all of its class.
-    """
-
-    recipe: HeadRecipe
-    logits: np.ndarray
-    is_scored: np.ndarray
-
-
 def cross_validate(
     features: np.ndarray,
     widths: Sequence[int],
@@ -70,12 +60,11 @@ def cross_validate(
     classes: int,
     is_balanced: bool,
 ) -> CrossValidation:
-    """Chooses a head's recipe by its loss on held-out folds.
+    """Chooses the shrinkages and the factors by the loss on held-out folds.
 
     `widths` are those of the features' parts, and `folds` has a number for each image.
     """
-    ends = np.cumsum(widths)
-    parts = [slice(end - width, end) for end, width in zip(ends, widths)]
+    parts = column_slices(widths)
     # How many images of each class there are outside each image's fold.
     counts = np.zeros((len(labels), classes), np.float32)
     for fold in np.unique(folds):
@@ -83,8 +72,8 @@ def cross_validate(
     is_scored = counts[np.arange(len(labels)), labels] > 0
     if not is_scored.any():
         even = np.full(len(parts), 1 / np.sqrt(features.shape[1]))
-        recipe = HeadRecipe(parts, [1.0] * len(parts), even, 0.0, classes, is_balanced)
-        return CrossValidation(recipe, np.zeros_like(counts), is_scored)
+        solver = DiscriminantSolver(parts, [1.0] * len(parts), even, 0.0, classes, is_balanced)
+        return CrossValidation(solver, np.zeros_like(counts), is_scored)
     priors = _log_prior(counts, is_balanced)
     scored = labels[is_scored], class_weights(labels[is_scored], is_balanced), priors[is_scored]
     rarities = 1 / np.maximum(counts, 1)
@@ -98,8 +87,8 @@ def cross_validate(
         chosen.append(candidates[np.argmin(losses)].copy())
     sets = np.stack([*chosen, rarities])
     factors = calibrate_despite_mislabelling(sets[:, is_scored], *scored).factors
-    recipe = HeadRecipe(parts, shrinkages, factors[:-1], factors[-1], classes, is_balanced)
-    return CrossValidation(recipe, np.tensordot(factors, sets, 1) + priors, is_scored)
+    solver = DiscriminantSolver(parts, shrinkages, factors[:-1], factors[-1], classes, is_balanced)
+    return CrossValidation(solver, np.tensordot(factors, sets, 1) + priors, is_scored)
 
 
 def class_weights(labels: np.ndarray, is_balanced: bool) -> np.ndarray:
@@ -111,9 +100,7 @@ def discriminants(
     features: np.ndarray, labels: np.ndarray, classes: int, shrinkages: Sequence[float]
 ) -> list[Head]:
     """For each shrinkage, the logits of equally likely Gaussian classes with one covariance."""
-    centre, variance = features.mean(axis=0, dtype=np.float64), features.var(0, dtype=np.float64)
-    # A feature that hardly ever varies is not magnified into noise.
-    spread = np.sqrt(variance + 0.01 * variance.mean() + 1e-20)
+    centre, spread = centre_and_spread(features)
     residuals = (features - centre) / spread
     means = np.zeros((classes, features.shape[1]))
     for label in np.unique(labels):
@@ -121,7 +108,7 @@ def discriminants(
     residuals -= means[labels]
     # Where each class has one image, there is no covariance to measure.
     residuals /= np.sqrt(max(np.vdot(residuals, residuals) / features.shape[1], 1e-9))
-    variances, axes = _scaled_axes(residuals)
+    variances, axes = scaled_axes(residuals)
     along, heads = axes.T @ means.T, []
     for shrinkage in shrinkages:
         # Woodbury's identity gives the inverse of the shrunk covariance, times the shrinkage.
@@ -129,15 +116,6 @@ def discriminants(
         kernel = solved / spread[:, None]
         heads.append(Head(kernel, -centre @ kernel - np.sum(means.T * solved, axis=0) / 2))
     return heads
-
-
-def _scaled_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues of `rows.T @ rows`, and its eigenvectors times their roots."""
-    if len(rows) < rows.shape[1]:
-        values, vectors = np.linalg.eigh(rows @ rows.T)
-        return values, rows.T @ vectors
-    values, vectors = np.linalg.eigh(rows.T @ rows)
-    return values, vectors * np.sqrt(np.maximum(values, 0))
 
 
 def _held_out_logits(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ipu_train.results import estimates
+from ipu_train.tasks import estimates
 
 
 @pytest.mark.parametrize("classes", [2, 4])

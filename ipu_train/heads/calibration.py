@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-import scipy  # It loads each part on first use, so a run that fits no head does not wait for them.
+from ipu_train.lazy import np, scipy
 
 # A pull towards zero, which keeps a few images from choosing among the sets of logits by luck.
 _PENALTY = 0.3
 _ROUNDS = 8
 _MOST_MISLABELLED = 0.15
+# One over the variance of the logarithms of the tags' scales, before any labels are seen.
+_SCALE_PULL = 2.0
+_LOG_SCALES = (-4.0, 4.0)
 
 
 class Calibration(NamedTuple):
@@ -72,3 +74,40 @@ def calibrate_despite_mislabelling(
         trust = right / (right + wrong + 1e-30)
         wrong_share = min(1 - trust.mean(), _MOST_MISLABELLED)
     return calibration
+
+
+def calibrate_sigmoids(logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A positive scale and an offset for each tag's logits, by Platt's method.
+
+    A tag may have only a few images, so its own scale is pulled towards one that all tags share.
+
+    Args:
+        logits: `[images, tags]`, for images that the model was not fitted to.
+        targets: 0 or 1 for each of those.
+    """
+    centres = logits.mean(axis=0, dtype=np.float64)
+    spreads = logits.std(axis=0, dtype=np.float64)
+    spreads[spreads < 1e-9] = 1
+    standardized = (logits - centres) / spreads
+    # As in Platt's method, no label is certain.
+    doubt = 1 / (len(targets) + 2)
+    softened = targets * (1 - doubt) + doubt / 2
+
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        log_scales, offsets = parameters.reshape(2, -1)
+        scaled = standardized * np.exp(log_scales)
+        calibrated = scaled + offsets
+        deviations = log_scales - log_scales.mean()
+        loss = np.sum(np.logaddexp(0, calibrated) - softened * calibrated)
+        errors = scipy.special.expit(calibrated) - softened
+        scale_gradient = np.sum(errors * scaled, axis=0) + _SCALE_PULL * deviations
+        gradient = np.r_[scale_gradient, errors.sum(axis=0)]
+        return loss + _SCALE_PULL * deviations @ deviations / 2, gradient
+
+    tags = logits.shape[1]
+    start = np.r_[np.zeros(tags), scipy.special.logit(softened.mean(axis=0, dtype=np.float64))]
+    bounds = [_LOG_SCALES] * tags + [(None, None)] * tags
+    best = scipy.optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds)
+    log_scales, offsets = best.x.reshape(2, -1)
+    scales = np.exp(log_scales) / spreads
+    return scales, offsets - scales * centres

@@ -1,0 +1,30 @@
+"""What a model learns to answer. Each task is one file, and no other code asks which one it has."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping
+
+from ipu_train.tasks import multi_label, regression, single_label
+from ipu_train.tasks.base import Task
+
+__all__ = ["DEFAULT_TASK", "TASKS", "Task", "task_from_mapping"]
+
+#: The task of a folder for each class, and of a stored run that names none.
+DEFAULT_TASK: Task = single_label.SingleLabel()
+
+#: Each task by its name, before it is fitted to any targets.
+TASKS: dict[str, Task] = {
+    task.name: task
+    for task in (
+        DEFAULT_TASK,
+        multi_label.MultiLabel(),
+        regression.Regression(),
+    )
+}
+
+
+def task_from_mapping(stored: Mapping[str, Any]) -> Task:
+    """Reads what `Task.to_mapping` stored."""
+    fields = {key: tuple(values) for key, values in stored.items() if key != "name"}
+    return replace(TASKS[stored["name"]], **fields)

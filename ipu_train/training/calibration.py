@@ -1,0 +1,28 @@
+"""Keeping training images aside, to fit a task's thresholds or intervals to unseen outputs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ipu_train.data.discovery import holdout
+from ipu_train.training.plan import Plan
+
+# A tenth of the images, but enough for a 90% interval if a fifth gives that, and no more than pay.
+_SHARE = 0.1
+_LARGEST_SHARE = 0.2
+_FEWEST = 40
+_MOST = 2_000
+
+
+def calibration_images(plan: Plan) -> np.ndarray:
+    """The indices of whole groups of the plan's training images, or none if the task needs none."""
+    task, split = plan.architecture.task, plan.stream.split
+    if not task.calibration_fields:
+        return np.zeros(0, int)
+    wanted = min(max(_SHARE * split.size, _FEWEST), _LARGEST_SHARE * split.size, _MOST)
+    groups = np.arange(split.size) if split.groups is None else split.groups
+    strata = task.strata(holdout.contents_of(split).labels)
+    folds = holdout.folds(strata, groups, round(split.size / wanted))
+    # A group that is larger than a fold's share has a fold to itself, so take the nearest in size.
+    chosen = folds == np.abs(np.bincount(folds) - wanted).argmin()
+    return np.flatnonzero(chosen & (2 * chosen.sum() <= split.size))
