@@ -37,6 +37,7 @@ BATCH_NORM_BASE = keras.layers.BatchNormalization.__mro__[0 if KERAS_3 else 1]
 STOCK_GROUP_NORM = keras.layers.GroupNormalization if KERAS_3 else None
 DEPTHWISE_KERNEL = "kernel" if KERAS_3 else "depthwise_kernel"
 EINSUM_DENSE = (keras.layers if KERAS_3 else keras.layers.experimental).EinsumDense
+HARD_SWISH = "hard_silu" if KERAS_3 else None
 KEEP_FLOAT32 = {"autocast" if KERAS_3 else "experimental_autocast": False}
 LAYER_SCALE = LayerScale if KERAS_3 else None
 FUSED_DTYPES = ("float32", "float16", "bfloat16") if KERAS_3 else ("float32", "float16")

@@ -20,7 +20,7 @@ from tests.support import assert_all_close, needs_keras_3
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
 QUICK = ("toy_model", "cifar_resnet8")
 # These take minutes, so tests/model trains tiny ones of their families.
-LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool")
+LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool", "siglip2_base")
 # These only repeat the blocks of a shallower one more often.
 DEEPER = ("cifar_resnet32", "cifar_resnet44", "cifar_resnet56", "resnet34")
 TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in (*LARGE, *DEEPER)]

@@ -2,24 +2,24 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+import ipu_train
 from ipu_train.compat import keras, keras_api
-from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import resnet, spec_of, vit
-from ipu_train.model.starting import hub
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import load, named_variables
 from tests.commands import final_state, short_run, summary, write_pictures
-from tests.hub_models import CONFIGS, SIDE, Network
-from tests.support import assert_all_close, needs_keras_2, needs_keras_3
+from tests.hub_models import CONFIGS, PATCH, SIDE, WIDTH, Network, timm_config, timm_vit_config
+from tests.support import assert_all_close, needs_keras_2
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (3, SIDE, SIDE, 3)).astype(np.float32)
+RESNET_SIZES = {"layers": [1, 1], "channels": [WIDTH, 2 * WIDTH]}
 
 
 def architecture_of(name, shape=(SIDE, SIDE, 3), classes=("a", "b")):
@@ -45,7 +45,8 @@ def test_it_computes_what_its_maker_defines_in_stock_layers(tmp_path, kind):
     network = Network(kind)
     model = loaded(architecture_of(network.save(tmp_path / "model")))
     assert_all_close([features(model, PIXELS)], [network.features(PIXELS)], 1e-4)
-    assert all(type(layer).__module__.startswith("keras.") for layer in model.layers)
+    own = {type(x) for x in model.layers if not type(x).__module__.startswith("keras.")}
+    assert own <= {ipu_train.BatchNormIPU}  # A run saves a stock layer in its place.
     assert not [name for name in named_variables(model) if "depthwise" in name]
     keras_api.save_model(model, tmp_path / keras_api.MODEL_FILE)
     again = keras.models.load_model(str(tmp_path / keras_api.MODEL_FILE), compile=False)
@@ -58,14 +59,51 @@ def test_grey_images_are_repeated_into_colour(tmp_path):
     assert_all_close([features(model, grey)], [network.features(grey.repeat(3, -1))], 1e-4)
 
 
-def test_positions_are_resized_as_pytorch_does():
-    # From torch.nn.functional.interpolate(mode="bicubic") of PyTorch 2.13.
-    row = np.array([0.0, 1.0, 4.0, 9.0, 16.0])
-    assert vit._bicubic_matrix(5, 3) @ row == pytest.approx([0.1481, 4.0, 14.0741], abs=1e-4)
-    assert vit._bicubic_matrix(5, 7) @ row == pytest.approx(
-        [-0.0787, 0.2653, 1.6822, 4.0, 7.0466, 12.4636, 16.551], abs=1e-4
+def test_a_grey_model_of_timm_gives_what_its_colour_twin_gives_for_one_channel(tmp_path):
+    twin, grey = Network("timm_resnet"), Network("timm_resnet")
+    twin.features(PIXELS)
+    twin.tensors["conv1.weight"][:, 1:] = 0
+    name = grey.save(tmp_path / "model", **timm_config("resnet18", in_chans=1, **RESNET_SIZES))
+    weights = {**twin.tensors, "conv1.weight": twin.tensors["conv1.weight"][:, :1].copy()}
+    save_file(weights, tmp_path / "model" / "model.safetensors")
+    model = loaded(architecture_of(name, (SIDE, SIDE, 1)))
+    assert_all_close([features(model, PIXELS[..., :1])], [twin.features(PIXELS)], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "expected"),
+    [
+        ("vit", 3, [0.1481, 4.0, 14.0741]),
+        ("vit", 7, [-0.0787, 0.2653, 1.6822, 4.0, 7.0466, 12.4636, 16.551]),
+        ("timm_vit", 3, [0.1692, 4.1953, 13.3385]),
+        ("timm_vit", 7, [-0.0583, 0.3601, 1.6531, 4.0, 7.3673, 12.4155, 16.4078]),
+        *((kind, 5, [0, 1, 4, 9, 16]) for kind in ("vit", "timm_vit")),
+    ],
+)
+def test_positions_are_resized_as_their_library_does(kind, side, expected):
+    # From PyTorch 2.13's interpolate(mode="bicubic"), which timm calls with antialias=True.
+    network = Network(kind)
+    network.features(PIXELS)
+    name = "pos_embed" if kind == "timm_vit" else "embeddings.position_embeddings"
+    table = np.r_[0, np.tile([0.0, 1.0, 4.0, 9.0, 16.0], 5)][None, :, None].repeat(WIDTH, 2)
+    weights = vit.from_pytorch({**network.tensors, name: table}, (2 * PATCH, side * PATCH))
+    assert weights["positions/bias"][1:, 0] == pytest.approx(expected * 2, abs=1e-4)
+
+
+def test_the_positions_of_a_vit_that_timm_saved_for_oblong_images_keep_their_places(tmp_path):
+    network, shape = Network("timm_vit"), (SIDE // 2, SIDE * 2)
+    name = network.save(tmp_path / "model", **timm_vit_config(size=shape))
+    start = read_starting_weights("pretrained", architecture_of(name, (*shape, 3)))
+    assert_all_close(
+        [start.weights["positions/bias"][1:]], [network.tensors["pos_embed"][0, 1:]], 0
     )
-    assert np.array_equal(vit._bicubic_matrix(5, 5), np.eye(5))
+
+
+@pytest.mark.slow
+def test_mobilenetv3_large_has_as_many_parameters_as_timms():
+    model = ipu_train.build_model("mobilenetv3_large", (32, 32, 3), 1000)
+    shapes = [x.shape for name, x in named_variables(model).items() if "moving_" not in name]
+    assert sum(int(np.prod(x)) for x in shapes) == 5_483_032
 
 
 def test_the_names_of_a_transformers_resnet():
@@ -77,7 +115,7 @@ def test_the_names_of_a_transformers_resnet():
         f"{stage}.2.layer.1.normalization.num_batches_tracked": np.ones(()),
         "classifier.1.bias": np.ones(5),
     }
-    assert {name: x.shape for name, x in resnet.from_pytorch(tensors).items()} == {
+    assert {name: x.shape for name, x in resnet.from_pytorch(tensors, ()).items()} == {
         "conv1_conv/kernel": (7, 7, 3, 4),
         "conv3_block1_0_bn/moving_mean": (4,),
         "conv3_block3_2_conv/kernel": (3, 3, 2, 4),
@@ -85,13 +123,40 @@ def test_the_names_of_a_transformers_resnet():
     }
 
 
-@pytest.mark.parametrize(("labels", "is_kept"), [(("a", "b"), True), (("x", "y"), False)])
-def test_a_head_is_kept_only_for_its_own_classes(tmp_path, labels, is_kept):
-    network = Network("timm_vit")
-    network.tensors["head.weight"] = np.ones((2, 8), np.float32)
-    network.tensors["head.bias"] = np.ones(2, np.float32)
-    model = loaded(architecture_of(network.save(tmp_path / "m", id2label=dict(enumerate(labels)))))
-    assert (model.get_layer("predictions").get_weights()[0] == 1).all() == is_kept
+def head_of(tmp_path, kind, module, **labels):
+    """Gives a saved model's head, and the one that a run with the classes a and b starts with."""
+    network = Network(kind)
+    kernel = np.arange(2 * WIDTH, dtype=np.float32).reshape(2, WIDTH)
+    network.tensors.update({f"{module}.weight": kernel, f"{module}.bias": np.float32([3, 4])})
+    model = loaded(architecture_of(network.save(tmp_path / "model", **labels)))
+    return np.r_[kernel.T, [[3, 4]]], np.vstack(model.get_layer("predictions").get_weights())
+
+
+@pytest.mark.parametrize(
+    ("labels", "order"),
+    [
+        ({"label_names": ["a", "b"]}, [0, 1]),
+        ({"label_names": ["b", "a"]}, [1, 0]),
+        ({"label_names": {"1": "a", "0": "b"}}, [1, 0]),
+        ({"id2label": {"0": "a", "1": "b"}}, [0, 1]),
+    ],
+)
+def test_a_head_is_kept_for_its_own_classes_in_any_order(tmp_path, labels, order):
+    saved, started = head_of(tmp_path, "timm_vit", "head", **labels)
+    assert np.array_equal(started, saved[:, order])
+
+
+@pytest.mark.parametrize("labels", [{"label_names": ["a", "x"]}, {}])
+def test_a_head_is_replaced_for_other_or_unnamed_classes(tmp_path, labels):
+    _, started = head_of(tmp_path, "timm_vit", "head", **labels)
+    assert not started[-1].any()
+
+
+@pytest.mark.parametrize(("kind", "seen"), [("dinov2", slice(WIDTH)), ("siglip", slice(WIDTH, -1))])
+def test_a_head_that_saw_half_of_our_features_ignores_the_rest(tmp_path, kind, seen):
+    saved, started = head_of(tmp_path, kind, "classifier", id2label={"0": "a", "1": "b"})
+    assert np.array_equal(started[seen], saved[:-1])
+    assert started.sum() == saved.sum()
 
 
 @pytest.mark.slow
@@ -113,13 +178,15 @@ def test_a_run_takes_its_options_from_the_config_and_then_needs_the_model_no_mor
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("vit", {"model_type": "swin"}, "ResNet, ConvNeXt, ViT or DINOv2"),
+        ("vit", {"model_type": "swin"}, "its model type is swin"),
         ("vit", {"hidden_act": "relu"}, "hidden_act"),
         ("vit", {"hidden_size": 10**9}, "invalid"),
         ("vit", {"patch_size": None}, "invalid"),
         ("dinov2", {"use_swiglu_ffn": True}, "use_swiglu_ffn"),
         ("timm_vit", {"architecture": "vit_base_patch16_clip_224"}, "vit_base_patch16_clip_224"),
-        ("timm_vit", {"global_pool": "avg"}, "global_pool"),
+        ("timm_vit", timm_vit_config("max"), "global_pool"),
+        ("timm_vit", timm_vit_config(in_chans=4), "4 channels"),
+        ("siglip", {"vision_config": {"vision_use_head": False}}, "vision_use_head"),
         ("timm_convnext", {"model_args": {"use_grn": True}}, "use_grn"),
     ],
 )
@@ -142,31 +209,11 @@ def test_files_that_are_missing_cut_off_or_of_another_model(cli):
     cli(*command).refused("has no config.json")
 
 
-@needs_keras_3
-def test_failures_of_the_hub(monkeypatch):
-    from huggingface_hub import errors
-
-    def failing_with(kind):
-        def download(*_):
-            raise kind.__new__(kind)
-
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-        return hub.read_json("owner/name", "config.json")
-
-    assert failing_with(errors.RemoteEntryNotFoundError) is None
-    with pytest.raises(UserError, match="no model of that name"):
-        failing_with(errors.RepositoryNotFoundError)
-    with pytest.raises(UserError, match="Without a network"):
-        failing_with(errors.LocalEntryNotFoundError)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(UserError, match="need an extra"):
-        hub.read_json("owner/name", "config.json")
-
-
 @needs_keras_2
+@pytest.mark.parametrize("kind", ["dinov2", pytest.param("siglip", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", ["32.32", pytest.param("16.32", marks=pytest.mark.slow)])
-def test_a_transformer_trains_on_ipus_with_accumulation_in_a_pipeline(cli, device, precision):
-    options = {"model_name": Network("dinov2").save("tiny"), "num_epochs": 1, "layer_decay": 0.5}
+def test_a_transformer_trains_on_ipus_with_accumulation_in_a_pipeline(cli, device, kind, precision):
+    options = {"model_name": Network(kind).save("tiny"), "num_epochs": 1, "layer_decay": 0.5}
     options.update(pipeline_splits=["block1_attention_norm"], global_batch_size=32, loss_scaling=8)
     cli.train(**options, run_dir="emulated")
     cli.train(**options, device=device, precision=precision)

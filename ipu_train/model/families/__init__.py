@@ -9,7 +9,9 @@ from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import hugging_face, keras_applications, users_code
 from ipu_train.model.spec import ModelSpec
 
-_FILES = "toy cifar_resnet resnet speedrun spiking_resnet wide_resnet convnext vit dinov2".split()
+_FILES = """
+    toy cifar_resnet resnet speedrun spiking_resnet wide_resnet convnext mobilenet vit dinov2 siglip
+""".split()
 BUILT_IN: dict[str, ModelSpec] = {
     spec.name: spec for file in _FILES for spec in import_module(f"{__name__}.{file}").SPECS
 }

@@ -61,8 +61,5 @@ def from_pytorch(tensors: Weights, _: Sequence[int]) -> Weights:
     return converted(tensors, _LAYERS)
 
 
-SPECS = [
-    published_spec(
-        "convnext_tiny", convnext, 32, "timm/convnext_tiny.fb_in22k_ft_in1k", from_pytorch
-    )
-]
+_SOURCE = "timm/convnext_tiny.fb_in22k_ft_in1k@bc48a87f119bae1b06418f5340bfa97ef75d4609"
+SPECS = [published_spec("convnext_tiny", convnext, 32, _SOURCE, from_pytorch)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
-from ipu_train.lazy import keras
+from ipu_train.lazy import keras, np
 from ipu_train.model.families import vit
 from ipu_train.model.families.published import HEAD, published_spec
 from ipu_train.model.spec import Tensor, Weights
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 MULTIPOOL = "dinov2_small_multipool"
 _PATCH = 14
 _LEAST_SIDE = 224
-_REPOSITORY = "facebook/dinov2-small"
+_SOURCE = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
 
 
 def dinov2(factory: LayerFactory, x: Tensor, num_classes: int, **sizes: float) -> Tensor:
     """Builds a DINOv2. `sizes` are the arguments of `vit.encoder`."""
     tokens = vit.encoder(factory, x, layer_scale=True, **sizes)[-1]  # type: ignore[arg-type]
-    patches = _patches(factory, tokens, "patch_tokens")
+    patches = vit.patch_tokens(factory, tokens, "patch_tokens")
     mean = factory.layer(keras.layers.GlobalAveragePooling2D, "mean_patch")(patches)
     join = factory.layer(keras.layers.Concatenate, "features")
     return factory.dense(join([vit.class_token(factory, tokens), mean]), HEAD, num_classes)
@@ -43,7 +43,7 @@ def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
     def grid(block: int) -> Tensor:
         name, plain = f"tap{block}", {"epsilon": 1e-6, "center": False, "scale": False}
         y = factory.layer(layers.LayerNormalization, f"{name}_norm", **plain)(tokens[block])
-        y = _patches(factory, y, f"{name}_patches")
+        y = vit.patch_tokens(factory, y, f"{name}_patches")
         return factory.layer(layers.Reshape, f"{name}_grid", (rows, columns, y.shape[-1]))(y)
 
     quarters = factory.layer(layers.AveragePooling2D, "quarters", (rows // 2, columns // 2))(
@@ -51,7 +51,7 @@ def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
     )
     whole = factory.layer(layers.AveragePooling2D, "mean_quarter", 2)(quarters)
     layout = factory.layer(layers.Subtract, "quarter_differences")([quarters, whole])
-    last = _patches(factory, tokens[-1], "patch_tokens")
+    last = vit.patch_tokens(factory, tokens[-1], "patch_tokens")
     parts = [
         vit.class_token(factory, tokens[-1]),
         factory.layer(layers.GlobalAveragePooling2D, "mean_patch")(last),
@@ -71,13 +71,20 @@ def _multipool_weights(tensors: Weights, image_size: Sequence[int]) -> Weights:
     return vit.from_pytorch(tensors, _working_size(image_size))
 
 
-def _patches(factory: LayerFactory, tokens: Tensor, name: str) -> Tensor:
-    return factory.layer(keras.layers.Cropping2D, name, ((0, 0), (1, 0)))(tokens)
+def from_pytorch(
+    tensors: Weights, image_size: Sequence[int], trained_size: Sequence[int] | None = None
+) -> Weights:
+    """Converts as `vit.from_pytorch` does, and widens a head that saw the class token alone."""
+    weights = vit.from_pytorch(tensors, image_size, trained_size)
+    width = weights["patches/kernel"].shape[-1]
+    if len(weights.get(f"{HEAD}/kernel", ())) == width:
+        weights[f"{HEAD}/kernel"] = np.pad(weights[f"{HEAD}/kernel"], ((0, width), (0, 0)))
+    return weights
 
 
 _small = partial(dinov2, patch=_PATCH)
 SPECS = [
-    published_spec("dinov2_small", _small, _PATCH, _REPOSITORY, vit.from_pytorch),
+    published_spec("dinov2_small", _small, _PATCH, _SOURCE, from_pytorch),
     # It enlarges a small image, so no map is smaller than that.
-    published_spec(MULTIPOOL, multipool, 4, _REPOSITORY, _multipool_weights),
+    published_spec(MULTIPOOL, multipool, 4, _SOURCE, _multipool_weights),
 ]

@@ -1,4 +1,4 @@
-"""`hf:OWNER/NAME` and `hf:FOLDER`: a network of timm or `transformers`, built by our families.
+"""`hf:OWNER/NAME[@REVISION]` and `hf:FOLDER`: a network of timm or `transformers` in our families.
 
 Naming one reads its config into the option `hf-params`. A run stores that, so it opens and resumes
 without the hub.
@@ -8,25 +8,37 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ipu_train.config.option import option
 from ipu_train.config.recipes import as_text
 from ipu_train.config.values import Choice, ListOf, boolean, integer, mapping, number, positive
 from ipu_train.errors import UserError
-from ipu_train.model.families import convnext, dinov2, hub_configs, published, resnet, vit
-from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, refuse_other_norms
+from ipu_train.model.families import (
+    convnext,
+    dinov2,
+    hub_configs,
+    mobilenet,
+    published,
+    resnet,
+    siglip,
+    timm_configs,
+    vit,
+)
+from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights, refuse_other_norms
 from ipu_train.model.starting import hub
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
 
 PREFIX = "hf:"
-_FAMILIES: dict[str, tuple[Callable[..., Tensor], published.WeightConversion]] = {
-    "resnet": (resnet.resnet, lambda tensors, _: resnet.from_pytorch(tensors)),
+_FAMILIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Weights]]] = {
+    "resnet": (resnet.resnet, resnet.from_pytorch),
     "convnext": (convnext.convnext, convnext.from_pytorch),
     "vit": (vit.vit, vit.from_pytorch),
-    "dinov2": (dinov2.dinov2, vit.from_pytorch),
+    "dinov2": (dinov2.dinov2, dinov2.from_pytorch),
+    "siglip": (siglip.siglip, siglip.from_pytorch),
+    "mobilenetv3": (mobilenet.mobilenet_v3, mobilenet.from_pytorch),
 }
 _WIDTH, _COUNT = integer(1, 16_384), integer(1, 256)
 _parse = mapping(
@@ -37,7 +49,8 @@ _parse = mapping(
     widths=ListOf(_WIDTH),
     **dict.fromkeys(("width", "stem_width", "mlp_width"), _WIDTH),
     **dict.fromkeys(("depth", "heads", "patch"), _COUNT),
-    **dict.fromkeys(("bottleneck", "layer_scale"), boolean),
+    **dict.fromkeys(("bottleneck", "layer_scale", "mean_pool", "small"), boolean),
+    multiplier=number(0.1, 8),
     **dict.fromkeys(("epsilon", "final_epsilon"), positive),
 )
 
@@ -62,7 +75,7 @@ def spec(name: str) -> ModelSpec:
         name,
         _build,
         published.HEAD,
-        lambda sizes: 32 if "blocks" in sizes else sizes["patch"],
+        lambda sizes: sizes["patch"] if "heads" in sizes else 32,
         HuggingFaceSettings,
         preprocess=published.in_colour,
         pretrained=partial(_weights, source),
@@ -73,10 +86,15 @@ def spec(name: str) -> ModelSpec:
 
 def _implied_options(source: str) -> dict[str, object]:
     try:
-        parameters, image_size = hub_configs.describe(source)
+        parameters, image_size = hub_configs.describe(hub.locate(source))
         # The option's parser takes text, and checks the limits.
         parsed = _parse(as_text(parameters))
         side = integer(4, 4096)(str(image_size))
+    except published.UnsupportedError as reason:
+        raise UserError(
+            f"hf:{source} cannot be built, since {reason}. Name a plain ResNet, ConvNeXt, ViT or "
+            "DINOv2 of timm or transformers, timm's MobileNetV3, or transformers' SigLIP."
+        ) from None
     except UserError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -101,10 +119,24 @@ def _build(
 
 
 def _weights(
-    source: str, image_size: Sequence[int], parameters: Mapping[str, str]
+    source: str, image_size: Sequence[int], parameters: published.Parameters
 ) -> PublishedWeights:
-    _, convert = _FAMILIES[parameters["family"]]
-    found = published.published_weights(source, convert, image_size)
+    files = hub.locate(source)
+    config = hub.read_config(files)
+    convert = _conversion(config, parameters)
+    skipped = siglip.TEXT_TENSORS if parameters["family"] == "siglip" else ()
+    found = published.published_weights(files, convert, image_size, skipped)
     # A head that was trained on as many classes, but other ones, must not pass for ours.
-    labels = (hub.read_json(source, hub_configs.CONFIG) or {}).get("id2label", {})
-    return found._replace(classes=tuple(labels.get(str(x)) for x in range(len(labels))))
+    return found._replace(classes=hub_configs.class_names(config))
+
+
+def _conversion(
+    config: published.Config, parameters: published.Parameters
+) -> published.WeightConversion:
+    """Gives the family's conversion, with the sizes that the tensors' shapes do not show."""
+    _, convert = _FAMILIES[parameters["family"]]
+    if parameters["family"] == "siglip":
+        return partial(convert, heads=parameters["heads"])
+    if "heads" in parameters and timm_configs.is_timms(config):
+        return partial(convert, trained_size=timm_configs.image_size(config))
+    return convert

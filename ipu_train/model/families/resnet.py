@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.lazy import keras
+from ipu_train.model.families.published import published_weights
 from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights
 from ipu_train.model.starting import hub
 from ipu_train.model.starting.pytorch import Layers, converted
@@ -73,19 +74,15 @@ def _block(
     return factory.relu(factory.add(x, y, f"{name}_add"), f"{name}_out")
 
 
-def _imagenet_weights(repository: str, *_: object) -> PublishedWeights:
+def _imagenet_weights(source: str, image_size: Sequence[int], _: object) -> PublishedWeights:
+    found = published_weights(hub.locate(source), from_pytorch, image_size)
     conventions = {"pixel_norm": "imagenet", "symmetric_padding": True}
-    return PublishedWeights("imagenet", from_pytorch(hub.read_tensors(repository)), conventions)
+    return found._replace(source="imagenet", conventions=conventions)
 
 
-def from_pytorch(tensors: Weights) -> Weights:
+def from_pytorch(tensors: Weights, _: Sequence[int]) -> Weights:
     """Renames the weights of timm's or `transformers`' ResNet to ours."""
-    from ipu_train.model.layers.factory import EPSILON
-
-    weights = converted(tensors, _LAYERS)
-    # Our norms add a little more to the variance than PyTorch's do.
-    variances = [name for name in weights if name.endswith("moving_variance")]
-    return {**weights, **{name: weights[name] - (EPSILON - 1e-5) for name in variances}}
+    return converted(tensors, _LAYERS)
 
 
 def _name(stage: int | str, block: str, index: int | str, kind: str) -> str:
@@ -93,14 +90,18 @@ def _name(stage: int | str, block: str, index: int | str, kind: str) -> str:
     return f"conv{int(stage) + 2}_block{int(block) + 1}_{index}_{_KINDS.get(kind, kind)}"
 
 
-def _spec(name: str, blocks: Sequence[int], bottleneck: bool, in_timm: bool) -> ModelSpec:
+def _spec(name: str, blocks: Sequence[int], bottleneck: bool) -> ModelSpec:
     build = partial(resnet, blocks=blocks, bottleneck=bottleneck)
-    pretrained = partial(_imagenet_weights, f"timm/{name}.a1_in1k") if in_timm else None
+    pretrained = partial(_imagenet_weights, _SOURCES[name]) if name in _SOURCES else None
     return ModelSpec(name, build, _HEAD, lambda _: 32, pretrained=pretrained)
 
 
+_SOURCES = {
+    "resnet18": "timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "resnet50": "timm/resnet50.a1_in1k@767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 SPECS = [
-    _spec("resnet18", (2, 2, 2, 2), bottleneck=False, in_timm=True),
-    _spec("resnet34", (3, 4, 6, 3), bottleneck=False, in_timm=False),
-    _spec("resnet50", (3, 4, 6, 3), bottleneck=True, in_timm=True),
+    _spec("resnet18", (2, 2, 2, 2), bottleneck=False),
+    _spec("resnet34", (3, 4, 6, 3), bottleneck=False),
+    _spec("resnet50", (3, 4, 6, 3), bottleneck=True),
 ]

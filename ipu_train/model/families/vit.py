@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Sequence
 from ipu_train.lazy import keras, np
 from ipu_train.model.families.published import HALVES, HEAD, published_spec
 from ipu_train.model.spec import PER_CHANNEL, Tensor, Weights
+from ipu_train.model.starting import positions
 from ipu_train.model.starting.pytorch import Layers, converted
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
 
+_EPSILON = 1e-6
 _PROJECTIONS = ("query", "key", "value")
 _BLOCK = r"(?:blocks|encoder\.layer)\.(\d+)\."
 _LAYERS: Layers = {
@@ -27,15 +29,25 @@ _LAYERS: Layers = {
     _BLOCK + r"(?:mlp\.fc2|output\.dense)": "block{}_reduce".format,
     _BLOCK + r"(?:ls|layer_scale)(\d)\.\w+": ("block{}_scale{}" + PER_CHANNEL).format,
     r"norm|layernorm": "final_norm".format,
+    r"fc_norm": "mean_patch_norm".format,
     r"head|classifier": HEAD.format,
 }
-_CUBIC = -0.75  # PyTorch's parameter of the bicubic kernel. TensorFlow and Pillow have -0.5.
 
 
-def vit(factory: LayerFactory, x: Tensor, num_classes: int, **sizes: float) -> Tensor:
-    """Builds a ViT, whose head sees the class token. `sizes` are the arguments of `encoder`."""
-    tokens = encoder(factory, x, **sizes)[-1]  # type: ignore[arg-type]
-    return factory.dense(class_token(factory, tokens), HEAD, num_classes)
+def vit(
+    factory: LayerFactory, x: Tensor, num_classes: int, mean_pool: bool = False, **sizes: float
+) -> Tensor:
+    """Builds a ViT, whose head sees the class token, or with `mean_pool` the mean patch.
+
+    `sizes` are the arguments of `encoder`.
+    """
+    *_, last, normalized = encoder(factory, x, **sizes)  # type: ignore[arg-type]
+    if not mean_pool:
+        return factory.dense(class_token(factory, normalized), HEAD, num_classes)
+    patches = patch_tokens(factory, last, "patch_tokens")
+    mean = factory.layer(keras.layers.GlobalAveragePooling2D, "mean_patch")(patches)
+    features = factory.layer_norm(mean, "mean_patch_norm", sizes.get("epsilon", _EPSILON))
+    return factory.dense(features, HEAD, num_classes)
 
 
 def encoder(
@@ -47,33 +59,58 @@ def encoder(
     mlp_width: int = 1536,
     patch: int = 16,
     layer_scale: bool = False,
-    epsilon: float = 1e-6,
+    epsilon: float = _EPSILON,
 ) -> list[Tensor]:
     """Gives the tokens after each block, then after the final norm. Defaults are ViT-Small's."""
-    from ipu_train.compat import keras_api
-
-    layers = keras.layers
-    x = factory.patches(x, "patches", width, patch)
-    count = x.shape[1] * x.shape[2]
-    x = factory.layer(layers.Reshape, "tokens", (1, count, width))(x)
-    x = factory.layer(layers.ZeroPadding2D, "class_slot", ((0, 0), (1, 0)))(x)
-    # This layer's bias is the position embedding, and its first row is the class token too.
-    arguments = {"bias_axes": "tc", "kernel_initializer": "ones"}
-    shape = (1, 1 + count, width)
-    x = factory.layer(keras_api.EINSUM_DENSE, "positions", "brtc,c->brtc", shape, **arguments)(x)
+    x = embedding(factory, x, width, patch, has_class_token=True)
     outputs = []
-    for name in (f"block{number}" for number in range(depth)):
-        y = factory.layer_norm(x, f"{name}_attention_norm", epsilon)
-        y = _attention(factory, y, name, heads)
-        if layer_scale:
-            y = factory.layer_scale(y, f"{name}_scale1", 1.0)
-        x = factory.add(x, y, f"{name}_attention_add")
-        y = factory.mlp(factory.layer_norm(x, f"{name}_mlp_norm", epsilon), name, mlp_width)
-        if layer_scale:
-            y = factory.layer_scale(y, f"{name}_scale2", 1.0)
-        x = factory.add(x, y, f"{name}_add")
+    for number in range(depth):
+        x = block(factory, x, f"block{number}", heads, mlp_width, epsilon, layer_scale=layer_scale)
         outputs.append(x)
     return [*outputs, factory.layer_norm(x, "final_norm", epsilon)]
+
+
+def embedding(
+    factory: LayerFactory, x: Tensor, width: int, patch: int, has_class_token: bool
+) -> Tensor:
+    """Makes a token of each patch, after any class token, and adds their positions."""
+    from ipu_train.compat import keras_api
+
+    x = factory.patches(x, "patches", width, patch)
+    x = factory.layer(keras.layers.Reshape, "tokens", (1, x.shape[1] * x.shape[2], width))(x)
+    if has_class_token:
+        x = factory.layer(keras.layers.ZeroPadding2D, "class_slot", ((0, 0), (1, 0)))(x)
+    # This layer's bias is the position embedding, and its first row is any class token too.
+    arguments = {"bias_axes": "tc", "kernel_initializer": "ones"}
+    shape = tuple(x.shape[1:])
+    return factory.layer(keras_api.EINSUM_DENSE, "positions", "brtc,c->brtc", shape, **arguments)(x)
+
+
+def block(
+    factory: LayerFactory,
+    x: Tensor,
+    name: str,
+    heads: int,
+    mlp_width: int,
+    epsilon: float,
+    *,
+    layer_scale: bool = False,
+    tanh_gelu: bool = False,
+) -> Tensor:
+    """Applies attention and then an MLP, each after a norm and beside a shortcut."""
+    y = factory.layer_norm(x, f"{name}_attention_norm", epsilon)
+    y = _attention(factory, y, name, heads)
+    if layer_scale:
+        y = factory.layer_scale(y, f"{name}_scale1", 1.0)
+    x = factory.add(x, y, f"{name}_attention_add")
+    y = factory.mlp(factory.layer_norm(x, f"{name}_mlp_norm", epsilon), name, mlp_width, tanh_gelu)
+    if layer_scale:
+        y = factory.layer_scale(y, f"{name}_scale2", 1.0)
+    return factory.add(x, y, f"{name}_add")
+
+
+def patch_tokens(factory: LayerFactory, tokens: Tensor, name: str) -> Tensor:
+    return factory.layer(keras.layers.Cropping2D, name, ((0, 0), (1, 0)))(tokens)
 
 
 def class_token(factory: LayerFactory, tokens: Tensor) -> Tensor:
@@ -99,8 +136,13 @@ def _attention(factory: LayerFactory, x: Tensor, name: str, heads: int) -> Tenso
     return factory.linear(y, f"{name}_output", width)
 
 
-def from_pytorch(tensors: Weights, image_size: Sequence[int]) -> Weights:
-    """Renames the weights of timm's or `transformers`' ViT or DINOv2, and resizes its positions."""
+def from_pytorch(
+    tensors: Weights, image_size: Sequence[int], trained_size: Sequence[int] | None = None
+) -> Weights:
+    """Renames the weights of timm's or `transformers`' ViT or DINOv2, and resizes its positions.
+
+    `trained_size` is the height and width that they were made for, by default a square.
+    """
     weights = {x.replace("embeddings.", ""): y for x, y in converted(tensors, _LAYERS).items()}
     for name in [name for name in weights if "_qkv/" in name]:
         parts = np.split(weights.pop(name), 3, axis=-1)
@@ -108,28 +150,19 @@ def from_pytorch(tensors: Weights, image_size: Sequence[int]) -> Weights:
     patch, _, _, width = weights["patches/kernel"].shape
     for name in [x for x in weights if x.endswith(tuple(f"{y}/kernel" for y in _PROJECTIONS))]:
         weights.setdefault(name.replace("kernel", "bias"), np.zeros(width, np.float32))
-    table = weights.pop("pos_embed" if "pos_embed" in weights else "position_embeddings")[0]
-    side = round((len(table) - 1) ** 0.5)
-    rows, columns = (_bicubic_matrix(side, length // patch) for length in image_size)
-    grid = np.einsum(
-        "hi,wj,ijc->hwc", rows, columns, table[1:].reshape(side, side, -1), optimize=True
-    )
+    is_timms = "pos_embed" in weights
+    table = weights.pop("pos_embed" if is_timms else "position_embeddings")[0]
+    old = [x // patch for x in trained_size] if trained_size else positions.square_grid(table[1:])
+    new = [x // patch for x in image_size]
+    patches = positions.resized(table[1:], old, new, antialias=is_timms)
     first = table[:1] + weights.pop("cls_token")[0]
-    weights["positions/bias"] = np.r_[first, grid.reshape(-1, width)].astype(np.float32)
-    weights["positions/kernel"] = np.ones(width, np.float32)
-    return weights
+    return {**weights, **position_weights(np.r_[first, patches])}
 
 
-def _bicubic_matrix(old: int, new: int) -> np.ndarray:
-    """`[new, old]` weights that resize as PyTorch does, with no antialiasing."""
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    distance = np.abs(centres - taps)
-    near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
-    far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
-    weights = np.where(distance <= 1, near, far)
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+def position_weights(table: np.ndarray) -> Weights:
+    """Gives the weights with which `embedding` adds a row of `table` to each token."""
+    return {"positions/kernel": np.ones(table.shape[-1], np.float32), "positions/bias": table}
 
 
-_REPOSITORY = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
-SPECS = [published_spec("vit_small", vit, 16, _REPOSITORY, from_pytorch, HALVES, HALVES)]
+_SOURCE = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k@7e2c55630205e1266030f18370f4c6ed1a514b52"
+SPECS = [published_spec("vit_small", vit, 16, _SOURCE, from_pytorch, HALVES, HALVES)]

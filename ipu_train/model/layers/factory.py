@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import random
+from functools import partial
 from typing import Callable, Iterator, Sequence, Union
 
 import numpy as np
@@ -20,6 +22,8 @@ from ipu_train.normalization.group_norm import GroupNormalization
 LayerCall = Callable[[Union[Tensor, Sequence[Tensor]]], Tensor]
 
 EPSILON = 1.001e-5
+# The `b` and `a` of `_tanh_gelu`, as the arguments of a `Rescaling`.
+_TANH_GELU_FACTOR = {"scale": 0.044715 * math.sqrt(8 / math.pi), "offset": math.sqrt(8 / math.pi)}
 
 
 class LayerFactory:
@@ -68,9 +72,7 @@ class LayerFactory:
         padding: str = "same",
         kind: type = keras.layers.Conv2D,
     ) -> Tensor:
-        if self.symmetric_padding and padding == "same" and stride > 1 and size > 1:
-            x = self.layer(keras.layers.ZeroPadding2D, f"{name}_pad", size // 2)(x)
-            padding = "valid"
+        x, padding = self._padded(x, name, size, stride, padding)
         arguments = {"strides": stride, "padding": padding, "use_bias": False}
         initializer = self._initializer()
         return self.layer(kind, name, width, size, **arguments, kernel_initializer=initializer)(x)
@@ -111,14 +113,43 @@ class LayerFactory:
         initializer = self._initializer()
         return self.layer(keras.layers.Dense, name, width, kernel_initializer=initializer)(x)
 
-    def mlp(self, x: Tensor, name: str, hidden_width: int) -> Tensor:
+    def mlp(self, x: Tensor, name: str, hidden_width: int, tanh_gelu: bool = False) -> Tensor:
         y = self.linear(x, f"{name}_expand", hidden_width)
-        y = self.layer(keras.layers.Activation, f"{name}_gelu", "gelu")(y)
+        if tanh_gelu:
+            y = self._tanh_gelu(y, f"{name}_gelu")
+        else:
+            y = self.layer(keras.layers.Activation, f"{name}_gelu", "gelu")(y)
         return self.linear(y, f"{name}_reduce", x.shape[-1])
 
-    def depthwise(self, x: Tensor, name: str, size: int) -> Tensor:
-        arguments = {"padding": "same", "depthwise_initializer": self._initializer()}
-        return self.layer(keras.layers.DepthwiseConv2D, name + PER_CHANNEL, size, **arguments)(x)
+    def _tanh_gelu(self, x: Tensor, name: str) -> Tensor:
+        """Applies GELU's approximation by tanh, for which no layer has a name.
+
+        It is written as `x * sigmoid(x * (a + b * x * x))`, which is the same in fewer layers.
+        """
+        layers = keras.layers
+        y = self.layer(layers.Multiply, f"{name}_square")([x, x])
+        y = self.layer(layers.Rescaling, f"{name}_factor", **_TANH_GELU_FACTOR)(y)
+        y = self.layer(layers.Multiply, f"{name}_cubic")([x, y])
+        y = self.layer(layers.Activation, f"{name}_sigmoid", "sigmoid")(y)
+        return self.layer(layers.Multiply, name)([x, y])
+
+    def hard_sigmoid(self, x: Tensor, name: str) -> Tensor:
+        """Rises from 0 at -3 to 1 at 3. Keras 2.6's function of this name is steeper."""
+        y = self.layer(keras.layers.Rescaling, f"{name}_line", 1 / 6, 0.5)(x)
+        return self.layer(keras.layers.ReLU, name, max_value=1.0)(y)
+
+    def hard_swish(self, x: Tensor, name: str) -> Tensor:
+        if keras_api.HARD_SWISH:
+            return self.layer(keras.layers.Activation, name, keras_api.HARD_SWISH)(x)
+        return self.layer(keras.layers.Multiply, name)([x, self.hard_sigmoid(x, f"{name}_gate")])
+
+    def depthwise(
+        self, x: Tensor, name: str, size: int, stride: int = 1, use_bias: bool = True
+    ) -> Tensor:
+        x, padding = self._padded(x, name, size, stride, "same")
+        arguments = {"strides": stride, "padding": padding, "use_bias": use_bias}
+        kind = partial(keras.layers.DepthwiseConv2D, depthwise_initializer=self._initializer())
+        return self.layer(kind, name + PER_CHANNEL, size, **arguments)(x)
 
     def layer_scale(self, x: Tensor, name: str, initial: float) -> Tensor:
         """Multiplies each channel by a weight of its own (Touvron et al., 2021)."""
@@ -148,6 +179,14 @@ class LayerFactory:
             keras.mixed_precision.set_global_policy(policy)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+    def _padded(
+        self, x: Tensor, name: str, size: int, stride: int, padding: str
+    ) -> tuple[Tensor, str]:
+        """Gives a convolution's input, and the padding that is left for it to do."""
+        if self.symmetric_padding and padding == "same" and stride > 1 and size > 1:
+            return self.layer(keras.layers.ZeroPadding2D, f"{name}_pad", size // 2)(x), "valid"
+        return x, padding
 
     def _initializer(self) -> keras.initializers.Initializer:
         seed = None if self._seeds is None else next(self._seeds) % (2**31 - 1)

@@ -62,7 +62,7 @@ class StartingWeights:
         shapes = {name: tuple(variable.shape) for name, variable in named_variables(model).items()}
         head = {name: shapes[name] for name in head_names(model, architecture.spec.head)}
         backbone = {name: shape for name, shape in shapes.items() if name not in head}
-        start = self._recoloured(backbone, architecture) if may_replace_head else self
+        start = self._recoloured(backbone) if may_replace_head else self
         reason = start._backbone_misfit(backbone, head, architecture)
         head_reason = self._head_misfit(head, architecture)
         if not may_replace_head:
@@ -71,14 +71,13 @@ class StartingWeights:
             raise UserError(f"{self.source} does not fit the model: {reason}.")
         return {name: start.weights[name] for name in (backbone if head_reason else shapes)}
 
-    def _recoloured(
-        self, shapes: Mapping[str, Sequence[int]], architecture: Architecture
-    ) -> StartingWeights:
+    def _recoloured(self, shapes: Mapping[str, Sequence[int]]) -> StartingWeights:
         """Converts the first kernel between grey and colour, so that grey images give the same."""
         name = next((name for name in shapes if len(shapes[name]) == 4), "")
-        kernel, channels = self.weights.get(name), architecture.input_shape[-1]
-        if kernel is None or kernel.ndim != 4 or {kernel.shape[2], channels} != {1, 3}:
+        kernel = self.weights.get(name)
+        if kernel is None or kernel.ndim != 4 or {kernel.shape[2], shapes[name][2]} != {1, 3}:
             return self
+        channels = shapes[name][2]
         shares = np.array(LUMA, np.float32)[:, None] / sum(LUMA) if channels == 3 else 1
         converted = kernel.sum(axis=2, keepdims=True) * shares
         fits = converted.shape == shapes[name]

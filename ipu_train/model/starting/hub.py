@@ -7,19 +7,56 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.model.spec import Weights
+from ipu_train.model.starting.repository import CONFIG, NEEDS_EXTRA, Prefixes, Repository
 
 _WEIGHTS = "model.safetensors"
-_NEEDS_EXTRA = 'Published weights need an extra: pip install ".[pretrained]" in the checkout.'
+_SHARD_INDEX = "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(\w[\w./-]*))?")
 
 
-def read_json(source: str, name: str) -> dict[str, Any] | None:
-    """Reads a JSON file of a folder or of `OWNER/NAME`. Gives None if there is no such file."""
-    path = _fetch(source, name)
+@dataclass(frozen=True)
+class Folder:
+    """A model's files on this machine, with the methods of a `Repository`."""
+
+    name: str
+    revision = None
+
+    def local_file(self, file: str, skipped: Prefixes = ()) -> Path | None:
+        path = Path(self.name, file).expanduser()
+        return path if path.is_file() else None
+
+    fetch = local_file
+
+
+def locate(source: str) -> Folder | Repository:
+    """Finds the files of a folder, or of `OWNER/NAME` with an optional `@REVISION`."""
+    if Path(source).expanduser().is_dir():
+        return Folder(source)
+    match = _HUB_NAME.fullmatch(source)
+    if match is None:
+        raise UserError(
+            f"hf:{source} is neither a folder nor a name of the form hf:OWNER/NAME or "
+            "hf:OWNER/NAME@REVISION."
+        )
+    return Repository.at(match[1], match[2] or "main")
+
+
+def read_config(files: Folder | Repository) -> dict[str, Any]:
+    config = read_json(files, CONFIG)
+    if config is None:
+        raise UserError(f"{files.name} has no {CONFIG}. Name a model of timm or transformers.")
+    return config
+
+
+def read_json(files: Folder | Repository, name: str) -> dict[str, Any] | None:
+    """Reads one of a model's JSON files. Gives None if there is no such file."""
+    path = files.fetch(name)
     if path is None:
         return None
     try:
@@ -28,53 +65,59 @@ def read_json(source: str, name: str) -> dict[str, Any] | None:
         raise _damaged(path) from None
 
 
-def read_tensors(source: str) -> Weights:
-    """The model's weights, in float32."""
-    try:
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
-    except ImportError:
-        raise UserError(_NEEDS_EXTRA) from None
-    path = _fetch(source, _WEIGHTS)
-    if path is None:
+def read_tensors(files: Folder | Repository, skipped: Prefixes = ()) -> Weights:
+    """Reads a model's tensors in float32, but for those whose names start with a `skipped`."""
+    tensors = {}
+    for path in _weight_files(files, skipped):
+        tensors.update(_read_safetensors(path, skipped))
+    return tensors
+
+
+def _weight_files(files: Folder | Repository, skipped: Prefixes) -> Sequence[Path]:
+    """Fetches the model's one file of weights, or those of its shards that are needed."""
+    # With an index at hand, the hub is not asked for a single file, which would fail offline.
+    find = files.local_file if files.local_file(_SHARD_INDEX) else files.fetch
+    single = find(_WEIGHTS, skipped)
+    if single:
+        return [single]
+    index = read_json(files, _SHARD_INDEX)
+    if index is None:
         raise UserError(
-            f"{source} has no {_WEIGHTS}. Other formats are not read, since they can hold code. "
-            "If you trust the model, load it with its own library and save it as one such file."
+            f"{files.name} has no {_WEIGHTS}. Other formats are not read, since they can hold "
+            "code. If you trust the model, load it with its own library and save it as "
+            "safetensors. timm's save_for_hf does so with safe_serialization=True."
         )
+    shards = index.get("weight_map")
+    if not isinstance(shards, dict) or not all(map(_is_file_name, shards.values())):
+        raise UserError(f"The {_SHARD_INDEX} of {files.name} does not list files beside it.")
+    needed = {shard for tensor, shard in shards.items() if not tensor.startswith(skipped)}
+    return [_shard(files, name, skipped) for name in sorted(needed)]
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
+def _shard(files: Folder | Repository, name: str, skipped: Prefixes) -> Path:
+    path = files.fetch(name, skipped)
+    if path is None:
+        raise UserError(f"{files.name} lacks {name}, which {_SHARD_INDEX} lists. Restore it.")
+    return path
+
+
+def _read_safetensors(path: Path, skipped: Prefixes) -> Weights:
+    try:
+        from safetensors import SafetensorError, safe_open
+    except ImportError:
+        raise UserError(NEEDS_EXTRA) from None
     import tensorflow  # noqa: F401 (it teaches NumPy bfloat16)
 
     try:
-        return {key: x.astype("float32", copy=False) for key, x in load_file(path).items()}
+        with safe_open(path, "numpy") as file:
+            names = [x for x in file.keys() if not x.startswith(skipped)]  # noqa: SIM118
+            return {x: file.get_tensor(x).astype("float32", copy=False) for x in names}
     except (OSError, SafetensorError):
         raise _damaged(path) from None
-
-
-def _fetch(source: str, name: str) -> Path | None:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder / name if (folder / name).is_file() else None
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        raise UserError(f"hf:{source} is neither a folder nor a name of the form hf:OWNER/NAME.")
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise UserError(_NEEDS_EXTRA) from None
-    try:
-        return Path(hf_hub_download(source, name))
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"There is no folder {source}, and Hugging Face shows no model of that name. Check its "
-            "spelling. A private or gated model needs `hf auth login`."
-        ) from None
-    except Exception as error:  # The hub's errors share no base with its HTTP client's.
-        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not is_offline:
-            return None
-        raise UserError(
-            f"Cannot download {name} of {source} from Hugging Face ({type(error).__name__}). Check "
-            "the name and the connection. Without a network, fetch it on another machine, and "
-            "point HF_HOME at a copy of that machine's cache."
-        ) from None
 
 
 def _damaged(path: Path) -> UserError:

@@ -11,9 +11,10 @@ from ipu_train.model.spec import PER_CHANNEL, Weights
 #: From a pattern for a module's name, to a function of its groups that gives the layer's name.
 Layers = Mapping[str, Callable[..., str]]
 
-# A `transformers` classifier keeps its network under the name of its family.
-_FAMILY_PREFIX = re.compile(r"^(resnet|convnext|vit|dinov2)\.")
+# A `transformers` classifier keeps its network under the name of its family or tower.
+_FAMILY_PREFIX = re.compile(r"^(resnet|convnext|vit|dinov2|vision_model)\.")
 _UNUSED = re.compile(r"num_batches_tracked$|mask_token$|^pooler\.")
+_PYTORCH_EPSILON = 1e-5
 _NORM_WEIGHTS = {
     "weight": "gamma",
     "bias": "beta",
@@ -24,6 +25,8 @@ _NORM_WEIGHTS = {
 
 def converted(tensors: Weights, layers: Layers) -> Weights:
     """Gives PyTorch's tensors our names and layouts. An unknown one stays, and so fits no model."""
+    from ipu_train.model.layers.factory import EPSILON
+
     weights = {}
     for full_name, values in tensors.items():
         key = _FAMILY_PREFIX.sub("", full_name)
@@ -35,6 +38,8 @@ def converted(tensors: Weights, layers: Layers) -> Weights:
         layer = _layer_name(module, layers)
         if layer is None:
             weights[key] = values
+        elif kind == "running_var":  # Our norms add a little more to it than PyTorch's do.
+            weights[f"{layer}/moving_variance"] = values - (EPSILON - _PYTORCH_EPSILON)
         elif layer.endswith(("_bn", "_norm")):
             weights[f"{layer}/{_NORM_WEIGHTS[kind]}"] = values
         elif kind == "bias":

@@ -21,7 +21,7 @@ from ipu_train.errors import UserError
 from ipu_train.files import check_unpacked_size
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.families import BUILT_IN
+from ipu_train.model.families import BUILT_IN, published
 from ipu_train.model.spec import PUBLISHED
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.graphcore import BASIC_BLOCK_RESNETS, GraphcoreCheckpoint
@@ -45,6 +45,7 @@ def read_starting_weights(source: str, architecture: Architecture) -> StartingWe
                 f"init-from {source} needs model-name {', '.join(names)}, hf:NAME or keras:NAME."
             )
         found = architecture.spec.pretrained(architecture.input_shape[:2], architecture.parameters)
+        found = published.ordered_for(found, architecture.classes)
         if len(architecture.classes) == _IMAGENET_CLASSES:  # Its data sets name them by other ids.
             found = found._replace(classes=None)
         return StartingWeights(*found)
