@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import logging
 import os
@@ -19,16 +20,29 @@ log = logging.getLogger(__name__)
 _PARTIAL = ".partial-"
 _HARMLESS_BYTES, _MOST_COMPRESSION = 64 << 20, 20
 _FORMULA = re.compile(r"(?![+-]\d+(?:\.\d+)?\Z)(?:[+@\t\n-]|\s*=)")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # With more to choose from, a few accents in Windows-1252 pass for another alphabet.
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 cp932".split()
 
 
-def decode_text(data: bytes, source: object, encoding: str | None = None) -> str:
-    """Returns the text of a file in any common encoding. A guess is logged if it has a `source`."""
-    name = encoding or _encoding_of(data) or "utf-8"
-    if source and not encoding and not name.lower().startswith(("ascii", "utf")):
-        log.info("%s is read as %s, by a guess. For tables, --encoding sets it.", source, name)
-    return data.decode(name, "replace")
+def decode_text(data: bytes, source: object) -> str:
+    """Returns the text of a file in any common encoding, and logs a guess."""
+    text, guess = decode(data)
+    if guess:
+        log.info("%s is read as %s, by a guess.", source, guess)
+    return text
+
+
+def decode(data: bytes, encoding: str | None = None) -> tuple[str, str | None]:
+    """Returns a file's text, and the name of its encoding if that is only a guess.
+
+    A byte order mark goes before the given `encoding`, which may be meant for other files.
+    """
+    if encoding and not data.startswith(_BYTE_ORDER_MARKS):
+        return data.decode(encoding, "replace"), None
+    name = _encoding_of(data) or "utf-8"
+    is_sure = name.lower().startswith("utf") or (name.lower() == "ascii" and b"\0" not in data)
+    return data.decode(name, "replace"), None if is_sure else name
 
 
 def _encoding_of(data: bytes) -> str | None:

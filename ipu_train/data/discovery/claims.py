@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Sequence
+from typing import Collection, NamedTuple, Sequence
 
 from ipu_train.errors import UserError
 
@@ -40,21 +40,27 @@ class Subjects(NamedTuple):
 
 
 class Column(NamedTuple):
-    """A table's column. It `is_chosen` if the option `group-column` names it."""
+    """A table's column. It `is_chosen` if the option `group-column` names it.
+
+    `fault` tells of a cell that cannot be read. It matters if the column names subjects.
+    """
 
     title: str
     cells: Sequence[str]
     is_chosen: bool = False
+    fault: UserError | None = None
 
 
 class Metadata(NamedTuple):
     """A table's columns other than those of its images, classes and splits.
 
     `images` are each row's. It is None for a table that is only joined to others by a column.
+    `image_title` is the header of the images' column.
     """
 
     images: Sequence[Sequence[str]] | None
     columns: Sequence[Column]
+    image_title: str = ""
 
 
 @dataclass
@@ -68,6 +74,7 @@ class Report:
         names_subjects: Whether a table has a column such as `patient` or `plant_id`.
         split: The one that the table's name or folder gives.
         columns: Those that give the images and classes, in words. Empty if it gives no classes.
+        categories: For a labelling tool's export, all classes that it names.
         is_sure: False if a column gives the classes only for want of any other.
         splits_by_column: Whether its splits stand in its rows, and so overrule the folders'.
         ids: Each image by its number, for a table that only numbers them.
@@ -85,6 +92,7 @@ class Report:
     names_subjects: bool = False
     split: str | None = None
     columns: str = ""
+    categories: Collection[str] | None = None
     is_sure: bool = True
     splits_by_column: bool = False
     ids: dict[str, Sequence[str]] = field(default_factory=dict)

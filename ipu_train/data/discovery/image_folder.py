@@ -15,6 +15,7 @@ from ipu_train.data.discovery.readers.tables import read_tables, settles_groups
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import FORMATS
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
+from ipu_train.data.discovery.unread_images import refuse_unread_images
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.errors import UserError
 
@@ -22,7 +23,7 @@ _UNPACKING = {
     (".zip",): "python -m zipfile -e {} FOLDER",
     (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz"): "python -m tarfile -e {} FOLDER",
     (".7z", ".rar"): "7z x {} -oFOLDER",
-    (".npz", ".npy", ".h5", ".parquet"): (
+    (".npz", ".npy", ".h5"): (
         "save each array in {} as FOLDER/CLASS/N.png, with PIL.Image.fromarray(array).save(path)"
     ),
 }
@@ -43,12 +44,15 @@ class ImageFolder:
             raise UserError(f"{root} is not a folder.{advice or ' It should hold the images.'}")
         self._tree = tree = Tree(root, FORMATS, excluded)
         if not tree.root.count:
+            refuse_unread_images(tree, by_folders=False)
             counts = collections.Counter(tree.left_aside.values()).most_common(5)
             files = "; ".join(f"{count:,} {reason}" for reason, count in counts)
             advice = _about_archives(tree.left_aside) or (files and f" Its files: {files}.")
             raise UserError(f"{root} holds no images.{advice}")
         self._folders = read_folders(tree.root, settings.folder_layout, known)
-        tables = read_tables(tree, settings, needs_classes=bool(self._folders.label_fault))
+        needs_classes = bool(self._folders.label_fault)
+        refuse_unread_images(tree, by_folders=not (needs_classes or settings.labels))
+        tables = read_tables(tree, settings, needs_classes, known or ())
         self.merger = Merger(self._folders, tables, settings, known)
         self.is_settled = settles_groups(tables)
         holders = self._folders.holders if self.merger.tables_give_classes else []

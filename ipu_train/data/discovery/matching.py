@@ -9,7 +9,7 @@ import unicodedata
 import urllib.parse
 from typing import Callable, Sequence
 
-from ipu_train.data.discovery.names import TRAIN, VALIDATION, is_derived, loosely
+from ipu_train.data.discovery.names import DICOM_SUFFIXES, TRAIN, VALIDATION, is_derived, loosely
 from ipu_train.data.discovery.readers.shapes import splits_by_folder
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.data.images.formats import SUFFIXES
@@ -136,7 +136,9 @@ def _names(name: str) -> tuple[str, str]:
 
 
 def _stem(name: str) -> str:
-    return _number(os.path.splitext(name)[0] if has_image_suffix(name) else name)
+    bare = os.path.splitext(name)[0] if has_image_suffix(name) else name
+    # A table may still name the DICOM file from which `1.png` or `1.dcm.png` was made.
+    return _number(os.path.splitext(bare)[0] if bare.endswith(DICOM_SUFFIXES) else bare)
 
 
 def _number(text: str) -> str:

@@ -9,6 +9,7 @@ import unicodedata
 from typing import NamedTuple
 
 TRAIN, VALIDATION, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 
 # Of two folders for one split, the one whose word comes first is taken.
 _SPLIT_WORDS = {
@@ -145,6 +146,10 @@ def header_key(title: str) -> str:
     return re.sub(r"(?<=..)id$", "", key)
 
 
+def suggests_subjects(title: str) -> bool:
+    return names_subjects(title) or names_ids(title)
+
+
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
@@ -164,6 +169,11 @@ def is_derived(name: str) -> bool:
 
 def means_no_class(name: str) -> bool:
     return name.lower() in ("unlabeled", "unlabelled")
+
+
+def holds_no_class(folder_name: str) -> bool:
+    """Tells whether a folder has the images that nobody labelled, as CVAT's `no_label` does."""
+    return means_no_class(folder_name) or folder_name == "no_label"
 
 
 def accompanies_data(name: str) -> bool:

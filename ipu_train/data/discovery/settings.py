@@ -71,13 +71,14 @@ class FolderSettings:
         None,
         text,
         "NAME=VALUE validates on the rows that have this value in that column, as for a column of "
-        "folds. none ignores every split that the folders and tables give.",
+        "folds. NAME=VALUE,test=OTHER also keeps the rows of another value for testing. none "
+        "ignores every split that the folders and tables give.",
         may_change=True,
     )
     encoding: str | None = option(
         None,
         _encoding,
-        "The tables' encoding, such as windows-1251. By default it is guessed.",
+        "The tables' encoding, such as windows-1252 or cp932, if it is not UTF-8 or UTF-16.",
         may_change=True,
     )
     folder_layout: str = option(

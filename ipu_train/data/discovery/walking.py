@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Collection, Iterator
 
-from ipu_train.data.images.formats import is_image
+from ipu_train.data.discovery.names import DICOM_SUFFIXES
+from ipu_train.data.images.formats import SUFFIXES, is_image
 from ipu_train.errors import UserError
 
 MAX_FILES = 20_000_000
@@ -56,6 +58,7 @@ class Tree:
     """A folder's images. `left_aside` gives the reason for each other file, by its path.
 
     Of those, `tables` have one of the `table_suffixes`, and `unread_tables` could hold labels too.
+    `dicoms` are images in the format DICOM.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Tree:
         self.left_aside: dict[str, str] = {}
         self.tables: list[str] = []
         self.unread_tables: list[str] = []
+        self.dicoms: list[str] = []
         self._table_suffixes = table_suffixes
         self._excluded = excluded and os.path.realpath(excluded)
         self._visits: collections.Counter[tuple[int, int]] = collections.Counter()
@@ -85,21 +89,27 @@ class Tree:
                 "Name the folder that holds just the images."
             )
         for entry in entries:
-            suffix = os.path.splitext(entry.name)[1].lower()
             if entry.name.startswith((".", "~$")) or entry.name.lower() in _CLUTTER:
                 self.left_aside.update((x, "hidden, or made by the system") for x in _files(entry))
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 self._enter(entry, folder, real_paths)
+            elif _is_dicom(entry):  # First, since some begin as a TIFF does.
+                self.left_aside[entry.path] = "in DICOM, which is not read"
+                self.dicoms.append(entry.path)
             elif is_image(entry):
                 folder.images.append(entry.path)
             else:
-                kind = suffix if suffix[1:].isalnum() and len(suffix) < 7 else "other"
-                self.left_aside[entry.path] = f"not an image ({kind})"
-                if suffix in (*self._table_suffixes, *UNREAD_TABLE_SUFFIXES) and entry.is_file():
-                    is_read = suffix in self._table_suffixes
-                    (self.tables if is_read else self.unread_tables).append(entry.path)
+                self._leave_aside(entry)
         folder.count = len(folder.images) + sum(child.count for child in folder.children)
         return folder
+
+    def _leave_aside(self, entry: os.DirEntry[str]) -> None:
+        suffix = os.path.splitext(entry.name)[1].lower()
+        kind = suffix if suffix[1:].isalnum() and len(suffix) < 7 else "other"
+        self.left_aside[entry.path] = f"not an image ({kind})"
+        if suffix in (*self._table_suffixes, *UNREAD_TABLE_SUFFIXES) and os.path.isfile(entry):
+            is_read = suffix in self._table_suffixes
+            (self.tables if is_read else self.unread_tables).append(entry.path)
 
     def _enter(self, entry: os.DirEntry[str], parent: Folder, real_paths: list[str]) -> None:
         real = os.path.join(real_paths[-1], entry.name)
@@ -117,6 +127,16 @@ class Tree:
 def by_name(path: str) -> list[str]:
     """A sort key: each folder's entries by name."""
     return path.split(os.sep)
+
+
+def _is_dicom(entry: os.DirEntry[str]) -> bool:
+    suffix = os.path.splitext(entry.name)[1].lower()
+    # Scanners name their files by a number, with no suffix.
+    if suffix[1:].isalpha() or suffix in SUFFIXES or not os.path.isfile(entry):
+        return suffix in DICOM_SUFFIXES
+    with contextlib.suppress(OSError), open(entry.path, "rb") as file:
+        return file.read(132)[128:] == b"DICM" and entry.name.upper() != "DICOMDIR"
+    return False
 
 
 def _files(entry: os.DirEntry[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import subprocess
 import sys
 import tarfile
@@ -110,22 +109,57 @@ def test_na_is_refused_where_it_could_be_either():
     ("encoding", "names"),
     [
         ("cp1251", ("кошка", "собака")),
-        ("shift_jis", ("りんご", "バナナ", "葡萄")),
-        ("cp1252", ("café", "niño", "Größe")),
-        ("cp1252", ("crème", "pêche", "œuf")),
+        ("shift_jis", ("正常", "異常")),
+        ("cp1252", ("abîmé", "sain")),
+        ("cp1252", ("café", "thé")),
+        ("GBK", ("猫", "狗")),
     ],
 )
-def test_an_encoding_is_guessed_and_logged(caplog, encoding, names):
-    caplog.set_level(logging.INFO)
+def test_classes_in_a_code_page_are_refused_until_it_is_named(encoding, names):
+    with pytest.raises(UserError, match=r"line 2: .* --encoding"):
+        classes_from(*names, encoding=encoding)
+    assert load(encoding=encoding).classes == sorted(names)
+    with pytest.raises(UserError, match="may be garbled"):
+        load(encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("names", [("正常", "異常"), ("é", "e"), ("°", "€")])
+def test_unicode_needs_no_option(encoding, names):
     assert classes_from(*names, encoding=encoding) == sorted(names)
-    assert "by a guess" in caplog.text
 
 
-def test_the_encoding_can_be_given():
-    classes_from("猫", "狗", encoding="gbk")
-    assert load(encoding="GBK").classes == ["狗", "猫"]
+def test_a_byte_order_mark_goes_before_the_encoding_of_other_tables():
+    assert classes_from("é", "ü", encoding="utf-8-sig") == load(encoding="cp932").classes
     with pytest.raises(UserError, match="such as utf-8"):
         load(encoding="rot13")
+
+
+def test_a_code_page_matters_only_in_cells_that_are_used():
+    write("data/{a,b}.png", "folders/{正常,異常}/{a,b}.png")
+    Path("data/labels.csv").write_bytes("file,label,備考\na,x,傷\nb,y,汚れ".encode("cp932"))
+    Path("data/notes.txt").write_bytes("正常と異常".encode("cp932"))
+    assert load().classes == ["x", "y"]
+    rows = "file,label\n正常/a.png,正常\n異常/b.png,異常"
+    Path("folders/labels.csv").write_bytes(rows.encode("cp932"))
+    assert load("folders").classes == ["正常", "異常"]
+
+
+@pytest.mark.parametrize("listed", [["cat/狗.png"], ["cat/狗.png", "dog/1.png"]])
+def test_a_list_with_garbled_names_does_not_lose_its_images(listed):
+    write("data/{cat,dog}/{1,2}.png", "data/cat/狗.png")
+    Path("data/val.txt").write_bytes("\n".join(listed).encode("gbk"))
+    with pytest.raises(UserError, match="--encoding"):
+        load()
+    assert sides(encoding="gbk")[1] == set(listed)
+
+
+def test_classes_that_are_one_number_stay_apart_through_the_inventory(cli):
+    write("data/{1,1.0,1.00,01,2.0}/{a,b,c}.png")
+    cli.ok("inspect", "data", "--output", "all.csv")
+    data = load(labels="all.csv")
+    assert data.classes == ["01", "1", "1.0", "1.00", "2.0"]
+    assert all(x.startswith(f"{name}/") for side in labelled(data) for x, name in side.items())
 
 
 def test_label_studios_paths():

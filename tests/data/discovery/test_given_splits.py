@@ -74,12 +74,24 @@ def test_a_workbook(by_sheets):
 
 
 def test_a_column_of_folds_is_refused_until_one_is_named():
+    table(" / ".join(["file,fold", *(f"{x},{x[-5]}" for x in PATHS)]))
+    assert list(map(len, sides(**remedy(refusal(), "split-column")))) == [8, 2]
     table(" / ".join(["file,fold", *(f"{x},{int(x[-5]) // 2}" for x in PATHS)]))
-    assert len(sides(**remedy(refusal(), "split-column"))[1]) == 2
     assert sides(split_column="fold=0") == [TRAINED, SCORED]
     assert counts(load(split_column="none")) == (["cat", "dog"], 10, 0)
     assert "It has 0, 1, 2" in refusal(split_column="fold=7")
     assert "column fold gives" in refusal(split_column="part=0")
+
+
+def test_three_folds_can_be_training_validation_and_test():
+    table(" / ".join(["file,fold", *(f"{x},{int(x[-5]) // 2}" for x in PATHS)]))
+    proposed = remedy(refusal(), "split-column")
+    assert proposed == {"split_column": "fold=1,test=2"}
+    folds = [{x for x in PATHS if x[-5] in numbers} for numbers in ("01", "23", "4")]
+    assert sides(**proposed) == folds[:2]
+    assert labelled(load(known=["cat", "dog"], split="test", **proposed))[1].keys() == folds[2]
+    assert "It has 0, 1, 2" in refusal(split_column="fold=1,test=7")
+    assert "cannot both" in refusal(split_column="fold=1,test=01")
 
 
 def test_a_split_by_the_ids_of_another_file():

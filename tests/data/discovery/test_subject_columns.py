@@ -56,6 +56,15 @@ def test_a_header_may_be_spelled_otherwise_in_each_table(header):
     assert sides() == [{"b.png", "c.png"}, {"d.png", "e.png"}]
 
 
+@pytest.mark.parametrize("patients", ["7788", "4321"])
+def test_numbers_of_studies_are_not_taken_for_the_images_that_they_fit(patients):
+    write("data/{1,2,3,4}.png")
+    table("file,label,study_id / 1.png,x,1 / 2.png,y,3 / 3.png,x,2 / 4.png,y,2")
+    rows = (f"{study},{patient}" for study, patient in enumerate(patients, 1))
+    table(" / ".join(["study_id,patient_id", *rows]), "data/studies.csv")
+    assert candidates()["patient_id"][1] == ("134 2" if patients == "7788" else "1 2 34")
+
+
 def test_the_group_column_applies_to_the_validation_folder():
     write("data/{a,b,c}.png", "other/{d,e}.png")
     table("file,label,owner / a,x,ann / b,y,bob / c,x,cy")

@@ -62,6 +62,8 @@ class Merger:
         # A lone folder may merely hold a table's images, whatever its name.
         is_lone = labelled and len(trained or scored) == 1
         self.tables_give_classes = bool(is_asked or folders.label_fault or is_lone or are_apart)
+        if not self.tables_give_classes and not settings.labels:
+            self.tables_give_classes = self._exports_give_classes()
         if self.tables_give_classes and not known:
             names = (claim.label for table in labelled for claim in table.claims)
             self._classes = {loosely(name): name for name in names if name}
@@ -141,6 +143,8 @@ class Merger:
             own = self._splits[claim.images[0]] if len(claim.images) == 1 else unmatched or TRAIN
             if own != split or not claim.label:
                 continue
+            if table.label_fault:
+                raise table.label_fault
             where, sources[table.path] = f"{table.path}, line {claim.line}", table.columns
             if not claim.images:
                 part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"
@@ -160,30 +164,61 @@ class Merger:
         part.source = " and ".join(f"{path} ({columns})" for path, columns in sources.items())
         return part if sources else None
 
+    def _exports_give_classes(self) -> bool:
+        """Whether a labelling tool's classes overrule the folders, which may be cameras."""
+        folders = {loosely(x.label) for x in self._folders.claims if x.label}
+        exports = [x for x in self._tables if x.categories]
+        categories = {loosely(name) for x in exports for name in x.categories or ()}
+        if len(categories) < 2 or categories & folders or self._settings.folder_layout == "classes":
+            return False
+        for export in exports:
+            if export.label_fault:
+                raise UserError(
+                    f"{export.label_fault} If the folders are the classes, move that file away."
+                )
+        classes = self._folder_classes(folders)
+        return any(_first_disagreement(x, classes) for x in exports)
+
     def _check_agreement(self) -> None:
         """Refuses folders such as `day1` and `day2`, if a table gives the images other classes."""
-        classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
-        classes = {path: name for path, name in classes.items() if name in self._classes}
+        classes = self._folder_classes(self._classes)
+        categories = {loosely(name) for x in self._labelled for name in x.categories or ()}
         for table in self._labelled:
             if not table.is_sure and (table.names_subjects or table.splits_by_column):
                 continue
-            rows = [x for x in table.claims if x.label and len(x.images) == 1]
-            pairs = {x.line: (classes.get(x.images[0]), loosely(x.label or "")) for x in rows}
-            pairs = {line: pair for line, pair in pairs.items() if pair[0]}
-            labels = {label for _, label in pairs.values()}
-            shared = labels & self._classes.keys()
-            # Numbers may count the folders from another start.
-            has_same_names = labels == shared or not all(map(str.isdecimal, shared))
-            by_folder: dict[str | None, str] = {x: x for x in shared} if has_same_names else {}
-            by_label = {label: name for name, label in by_folder.items()}
-            for line, (name, label) in pairs.items():
-                agreed = by_label.setdefault(label, name), by_folder.setdefault(name, label)
-                if agreed != (name, label) and (has_same_names or len(pairs) > len(classes) / 2):
-                    raise UserError(
-                        f"{table.path}, line {line}: the table's classes are not those of the "
-                        f"folders. Give --labels {shlex.quote(table.path)} for the table's, or "
-                        "--folder-layout classes for the folders'."
-                    )
+            # Such an export would have given the classes, if it had any to give.
+            if table.categories is not None and categories.isdisjoint(classes.values()):
+                continue
+            if claim := _first_disagreement(table, classes):
+                raise UserError(
+                    f"{table.path}, line {claim.line}: the table's classes are not those of the "
+                    f"folders. Give --labels {shlex.quote(table.path)} for the table's, or "
+                    "--folder-layout classes for the folders'."
+                )
+
+    def _folder_classes(self, names: Collection[str]) -> dict[str, str]:
+        """Each image's class by its folder, loosely spelled, if that is one of the `names`."""
+        classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
+        return {path: name for path, name in classes.items() if name in names}
+
+
+def _first_disagreement(table: Report, classes: dict[str, str]) -> Claim | None:
+    """Finds a row which shows that a table's classes are not `classes` under other names."""
+    rows = [x for x in table.claims if x.label and len(x.images) == 1 and x.images[0] in classes]
+    labels = {loosely(x.label or "") for x in rows}
+    shared = labels.intersection(classes.values())
+    # Numbers may count the folders from another start.
+    has_same_names = labels == shared or not all(map(str.isdecimal, shared))
+    if not has_same_names and len(rows) <= len(classes) / 2 and table.categories is None:
+        return None
+    by_folder = {x: x for x in shared} if has_same_names else {}
+    by_label = dict(by_folder)
+    for row in rows:
+        name = classes[row.images[0]]
+        label = loosely(row.label or "")
+        if by_label.setdefault(label, name) != name or by_folder.setdefault(name, label) != label:
+            return row
+    return None
 
 
 def _less_placeholders(table: Report) -> Report:

@@ -10,6 +10,7 @@ from ipu_train.data.discovery.claims import Column, Metadata, Report, Subjects
 from ipu_train.data.discovery.names import header_key, names_ids, names_subjects
 from ipu_train.data.discovery.settings import NONE
 from ipu_train.data.discovery.tables.cells import NO_VALUE
+from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.errors import UserError
 
 _PLACEHOLDERS = {*map(str.casefold, NO_VALUE), "unknown", "none", "-1", "-", "?"}
@@ -26,7 +27,11 @@ def merged_subjects(reports: Sequence[Report], group_column: str | None) -> list
     """
     if group_column == NONE:
         return []
-    columns = _merged_columns([x.metadata for x in reports if x.metadata])
+    tables = [x.metadata for x in reports if x.metadata]
+    for column in (x for table in tables for x in table.columns):
+        if column.fault and (column.is_chosen or not group_column):
+            raise column.fault
+    columns = _merged_columns(tables)
     if group_column:
         if _CHOSEN not in columns:
             raise UserError(
@@ -110,7 +115,7 @@ def _values(column: Column) -> list[str]:
 def _value(cell: str) -> str:
     number = _WHOLE_NUMBER.fullmatch(cell)
     value = number[1] + number[2] if number else " ".join(cell.casefold().split())
-    return "" if value in _PLACEHOLDERS else value
+    return "" if value in _PLACEHOLDERS or is_error(cell) else value
 
 
 def _can_group(subjects: Subjects) -> bool:

@@ -201,8 +201,8 @@ class Structure:
         return _as_classes(self._labelled(list(inside), 2))
 
     def _labelled(self, folders: list[Folder], least: int) -> list[Folder]:
-        """Leaves aside a folder `Unlabeled`, if `least` or more folders remain."""
-        kept = [x for x in folders if not names.means_no_class(x.name) or self._are_known([x])]
+        """Leaves aside a folder `Unlabeled` or `no_label`, if `least` or more folders remain."""
+        kept = [x for x in folders if not names.holds_no_class(x.name) or self._are_known([x])]
         if len(kept) < least:
             return folders
         for folder in set(folders).difference(kept):

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Column, Metadata, Report
-from ipu_train.data.discovery.matching import ImageIndex
+from ipu_train.data.discovery.claims import Claim, Column, Metadata, Report, UnclearError
+from ipu_train.data.discovery.matching import ImageIndex, has_image_suffix
 from ipu_train.data.discovery.names import (
     header_key,
     is_number,
     is_split_file,
     named_split,
     names_classes,
-    names_ids,
-    names_subjects,
     plain_split,
     stem,
+    suggests_subjects,
 )
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import read_sheets
+from ipu_train.data.discovery.tables.damage import NAME_ENCODING, garbled_text, located
 from ipu_train.data.discovery.tables.grid import Grid, read_grid
 from ipu_train.data.discovery.tables.label_columns import LabelColumn, read_labels
 from ipu_train.data.discovery.tables.sheets import MAX_BYTES, TableFile
-from ipu_train.data.discovery.tables.split_columns import read_splits
+from ipu_train.data.discovery.tables.split_columns import SplitColumns, read_splits
 from ipu_train.errors import UserError
 
 _PREDICT_HEADER = ["path", "label", "probability"]
@@ -35,12 +36,21 @@ _BYTES_FOR_IMAGE, _BYTES_BESIDES = 1 << 10, 1 << 20
 class TableReader:
     """Reads the tables of one folder of images. `ids` stand for images in tables of splits.
 
-    It `needs_classes` if the folders give none.
+    It `needs_classes` if the folders give none. `known` are those of a model to be scored.
     """
 
-    def __init__(self, index: ImageIndex, settings: FolderSettings, needs_classes: bool) -> None:
+    def __init__(
+        self,
+        index: ImageIndex,
+        settings: FolderSettings,
+        needs_classes: bool,
+        known: Collection[str] = (),
+    ) -> None:
         self.ids: dict[str, Sequence[str]] = {}
-        self._index, self._settings, self._needs_classes = index, settings, needs_classes
+        self._index = index
+        self._settings = settings
+        self._needs_classes = needs_classes
+        self._confirmed = {*index.folder_names, *known}
 
     def read(self, path: str, is_given: bool = False, text: str | None = None) -> list[Report]:
         """Reports on each sheet that names images. `is_given` tells that `labels` named it."""
@@ -53,45 +63,46 @@ class TableReader:
             is_name = takes_numbers or not is_number(cell)
             return ids.get(cell) or (self._index.find(cell, path, own_split) if is_name else ())
 
+        file = TableFile(path, self._settings.encoding, find, text)
         reports = []
         try:
             if size > MAX_BYTES:
                 raise UserError(f"it is over {MAX_BYTES >> 30} GiB, which is the most for a table.")
-            for sheet in read_sheets(TableFile(path, self._settings.encoding, find, text)):
+            for sheet in read_sheets(file):
                 grid = read_grid(sheet, find)
                 if grid and (is_given or grid.titles != _PREDICT_HEADER):
                     split = plain_split(sheet.name) or own_split
-                    reports.append(self._report(path, grid, split, ids, is_given))
+                    reports.append(self._report(file, grid, split, ids, is_given))
+            if not reports and _has_garbled_names(file):
+                raise UnclearError(f"its images are not found under these names. {NAME_ENCODING}")
         except UserError as error:
             split = own_split or self._index.split_of(path)
-            return [Report(path, split=split, label_fault=_located(path, error))]
+            return [Report(path, split=split, label_fault=located(path, error))]
         return reports
 
     def _report(
         self,
-        path: str,
+        file: TableFile,
         grid: Grid,
         named: str | None,
         ids: Mapping[str, Sequence[str]],
         is_given: bool,
     ) -> Report:
-        settings = self._settings
+        path = file.path
         report = Report(path, split=named or self._index.split_of(path))
         if is_split_file(path) and grid.titles == ["", ""]:
             grid = replace(grid, titles=["image", stem(path)][:: -1 if grid.image_column else 1])
-        chosen = grid.column_named(settings.label_column) if settings.label_column else None
-        splits = read_splits(grid, [chosen], settings.split_column)
+        label_column = self._settings.label_column
+        chosen = grid.column_named(label_column) if label_column else None
+        splits = read_splits(grid, [chosen], self._settings.split_column)
         subjects = self._subject_columns(grid, [chosen, *splits.columns])
         numbering = _numbering(grid)
         taken = [*splits.columns, *numbering]
         labels = None
         try:
-            labels = self._labels(grid, [*subjects, *taken])
-            # A table of nothing else may give the classes by a column such as `whale_id`.
-            if not labels and self._needs_classes:
-                labels = self._labels(grid, taken)
+            labels = self._labels(grid, subjects, taken)
         except UserError as error:
-            report.label_fault = _located(path, error)
+            report.label_fault = located(path, error)
         names = grid.columns[grid.image_column]
         blank = [None] * len(names)
         rows = zip(grid.numbers, names, labels.values if labels else blank, splits.values or blank)
@@ -107,19 +118,38 @@ class TableReader:
                 taken += labels.columns
         elif numbering:
             report.ids = {x: claim.images for x, claim in zip(grid.columns[0], report.claims)}
-        report.metadata = Metadata([x.images for x in report.claims], self._metadata(grid, taken))
-        has_chosen = self._group_column(grid) is not None
-        report.names_subjects = has_chosen if settings.group_column else bool(subjects)
+        report.categories = _categories(grid)
         report.splits_by_column = splits.values is not None
-        fault = UserError(grid.fault) if splits.values and grid.fault else splits.fault
-        report.split_fault = _located(path, fault) if fault else None
+        is_guessed = file.is_guessed and not _confirm_encoding(report.claims)
+        self._add_metadata(report, grid, subjects, taken, is_guessed)
+        self._add_faults(report, grid, splits, is_guessed)
         return report
 
-    def _labels(self, grid: Grid, taken: list[int]) -> LabelColumn | None:
+    def _labels(self, grid: Grid, subjects: list[int], taken: list[int]) -> LabelColumn | None:
         if grid.fault:
             raise UserError(grid.fault)
         chosen = self._settings.label_column if len(grid.columns) > 1 else None
+        labels = read_labels(grid, [*subjects, *taken], chosen, self._index.folder_names)
+        if labels or not self._needs_classes:
+            return labels
+        # A table of nothing else may give the classes by a column such as `whale_id`.
         return read_labels(grid, taken, chosen, self._index.folder_names)
+
+    def _add_faults(
+        self, report: Report, grid: Grid, splits: SplitColumns, is_guessed: bool
+    ) -> None:
+        """Notes what is wrong with the images' names, the classes' names and the splits."""
+        lost = [None if x.images else x.cell for x in report.claims]
+        in_images = grid.error_in([grid.image_column])
+        in_images = in_images or garbled_text(lost, grid.numbers, is_guessed)
+        labels = [x.label for x in report.claims]
+        in_labels = in_images or garbled_text(labels, grid.numbers, is_guessed, self._confirmed)
+        if in_labels and report.columns:
+            report.label_fault = located(report.path, in_labels)
+        in_splits = UserError(grid.fault) if splits.values and grid.fault else splits.fault
+        if any(x.split for x in report.claims):
+            in_splits = in_splits or in_images
+        report.split_fault = in_splits and located(report.path, in_splits)
 
     def _group_column(self, grid: Grid) -> int | None:
         """Finds the column that the option `group-column` names, however it is spelled here."""
@@ -140,21 +170,53 @@ class TableReader:
             or (
                 column not in (grid.image_column, *taken)
                 and not names_classes(title)
-                and (names_subjects(title) or names_ids(title))
+                and suggests_subjects(title)
             )
         ]
 
-    def _metadata(self, grid: Grid, taken: Collection[int]) -> list[Column]:
-        """Lists the columns that give neither the image nor its class, and are not `taken`."""
+    def _add_metadata(
+        self, report: Report, grid: Grid, subjects: list[int], taken: list[int], is_guessed: bool
+    ) -> None:
+        """Adds the columns that give neither the image nor its class, and are not `taken`."""
         chosen = self._group_column(grid)
         skipped = {grid.image_column, *taken}
         if not self._settings.label_column:
             skipped.update(n for n, title in enumerate(grid.titles) if names_classes(title))
-        return [
-            Column(grid.name_of(column), cells, column == chosen)
-            for column, cells in enumerate(grid.columns)
-            if column == chosen or column not in skipped
-        ]
+        columns = []
+        for column, cells in enumerate(grid.columns):
+            if column in skipped and column != chosen:
+                continue
+            fault = None
+            if column in subjects:
+                fault = grid.error_in([column])
+                fault = fault or garbled_text(cells, grid.numbers, is_guessed, self._confirmed)
+            fault = fault and located(report.path, fault)
+            columns.append(Column(grid.name_of(column), cells, column == chosen, fault))
+        images = [x.images for x in report.claims]
+        report.metadata = Metadata(images, columns, grid.titles[grid.image_column])
+        has_chosen = chosen is not None
+        report.names_subjects = has_chosen if self._settings.group_column else bool(subjects)
+
+
+def _categories(grid: Grid) -> set[str] | None:
+    if grid.class_columns is None:
+        return None
+    cells = {cell for column in grid.class_columns for cell in grid.columns[column]}
+    return {tag for cell in cells for tag in cell.split("|") if tag}
+
+
+def _confirm_encoding(claims: Sequence[Claim]) -> bool:
+    """Whether some images' names are not ASCII, and all of those are found as they were decoded."""
+    telling = [x for x in claims if not stem(x.cell.replace("\\", "/")).isascii()]
+    return bool(telling) and all(x.images for x in telling)
+
+
+def _has_garbled_names(file: TableFile) -> bool:
+    """Whether a table of a guessed encoding names image files in other letters than ASCII's."""
+    if not file.is_guessed:
+        return False
+    names = re.split(r"""[\s,;"']+""", file.text(only_head=True))
+    return any(has_image_suffix(x) and not x.isascii() for x in names)
 
 
 def _numbering(grid: Grid) -> list[int]:
@@ -163,7 +225,3 @@ def _numbering(grid: Grid) -> list[int]:
     if grid.image_column != 1 or len(grid.columns) != 2 or names_classes(grid.titles[0]):
         return []
     return [0] if "".join(first).isdecimal() and len(set(first)) == len(first) > 2 else []
-
-
-def _located(path: str, error: UserError) -> UserError:
-    return type(error)(f"{path}{',' if str(error).startswith('line') else ':'} {error}")

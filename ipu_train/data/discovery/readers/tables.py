@@ -6,7 +6,7 @@ import collections
 import os
 import re
 from dataclasses import replace
-from typing import Sequence
+from typing import Collection, Sequence
 
 from ipu_train.data.discovery.claims import Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex
@@ -21,10 +21,10 @@ from ipu_train.data.discovery.names import (
     stem,
     words,
 )
-from ipu_train.data.discovery.readers.linked import read_linked
+from ipu_train.data.discovery.readers.linked import read_linked, without_chance_matches
 from ipu_train.data.discovery.readers.table import TableReader
 from ipu_train.data.discovery.settings import NONE, FolderSettings, Rows
-from ipu_train.data.discovery.tables import FORMATS
+from ipu_train.data.discovery.tables import FORMATS, cvat
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
 from ipu_train.data.discovery.walking import UNREAD_TABLE_SUFFIXES, Tree
 from ipu_train.errors import UserError
@@ -39,12 +39,19 @@ _SPLIT_COLUMN = re.compile(rb".*[,;\t](?:split|subset|partition)[,;\s](?s:.*)[,;
 _MOST_TABLES_IN_FOLDER = 20
 
 
-def read_tables(tree: Tree, settings: FolderSettings, needs_classes: bool) -> list[Report]:
-    """Reports on the table that `labels` names, and on those that are found in the folder."""
-    if not (tree.tables or tree.unread_tables or settings.labels):
+def read_tables(
+    tree: Tree, settings: FolderSettings, needs_classes: bool, known: Collection[str] = ()
+) -> list[Report]:
+    """Reports on the table that `labels` names, and on those that are found in the folder.
+
+    It `needs_classes` if the folders give none. `known` are those of a model to be scored.
+    """
+    paths = _without_other_xml(tree.tables)
+    if not (paths or tree.unread_tables or settings.labels):
         return _checked([], settings, tree.root.path)
     index = ImageIndex(tree.root)
-    reader, paths = TableReader(index, settings, needs_classes), _possible_tables(tree, index)
+    reader = TableReader(index, settings, needs_classes, known)
+    paths = _possible_tables(paths, index)
     if settings.labels:
         reports = _given_and_found(reader, paths, tree, index, settings)
     else:
@@ -84,7 +91,7 @@ def _given_and_found(
     given += [report for other in kin for report in reader.read(other)]
     states_split = given[0].splits_by_column or any(x.claims for x in given[1:])
     rest = [x for x in paths if x != path and x not in kin]
-    for report in _found(reader, rest, tree.unread_tables):
+    for report in _found(reader, rest, tree.unread_tables, given):
         claims = [] if states_split else [x._replace(label=None) for x in report.claims]
         fault = None if states_split else report.split_fault
         given.append(
@@ -119,7 +126,9 @@ def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Rep
     return reports
 
 
-def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Report]:
+def _found(
+    reader: TableReader, paths: list[str], unread: list[str], given: Sequence[Report] = ()
+) -> list[Report]:
     """Reads the folder's own tables, with a fault for each split that cannot be read.
 
     Tables of splits come last, since they may go by another table's ids.
@@ -129,6 +138,7 @@ def _found(reader: TableReader, paths: list[str], unread: list[str]) -> list[Rep
         found = reader.read(path)
         reader.ids.update(pair for report in found for pair in report.ids.items())
         reports += found
+    reports = without_chance_matches(reports, given)
     if any(x.columns and not _SAMPLE.search(stem(x.path)) for x in reports):
         reports = [x for x in reports if not _SAMPLE.search(stem(x.path))]
     understood = {x.path for x in reports if x.claims and not is_split_file(x.path)}
@@ -173,8 +183,17 @@ def _checked(reports: list[Report], settings: FolderSettings, root: str) -> list
     return reports
 
 
-def _possible_tables(tree: Tree, index: ImageIndex) -> list[str]:
-    paths = [x for x in tree.tables if not _NO_LABELS.search(stem(x))]
+def _without_other_xml(paths: Sequence[str]) -> list[str]:
+    """Drops XML files that are not CVAT's, without opening a folder of one for each image."""
+    xml = {x for x in paths if x.lower().endswith(cvat.SUFFIXES)}
+    counts = collections.Counter(map(os.path.dirname, xml))
+    few = (x for x in xml if counts[os.path.dirname(x)] <= _MOST_TABLES_IN_FOLDER)
+    others = xml - {x for x in few if cvat.is_export(x)}
+    return [x for x in paths if x not in others]
+
+
+def _possible_tables(paths: list[str], index: ImageIndex) -> list[str]:
+    paths = [x for x in paths if not _NO_LABELS.search(stem(x))]
     paths = [x for x in paths if named_split(x) != UNLABELLED]
     counts = collections.Counter(map(os.path.dirname, paths))
     of_images = {x for x in paths if index.find(stem(x), x)}

@@ -9,7 +9,7 @@ from typing import Iterator
 
 from ipu_train.data.discovery.tables.sheets import Sheet, TableFile
 
-_FILES = ("delimited", "json_text", "workbook")
+_FILES = ("delimited", "json_text", "workbook", "cvat", "edge_impulse")
 _MODULES = [import_module(f"{__name__}.{file}") for file in _FILES]
 FORMATS = {suffix: module.read for module in _MODULES for suffix in module.SUFFIXES}
 

@@ -15,7 +15,7 @@ MARKS = {
     **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "false", "no", "n", ""), False),
 }
-_LIST = re.compile(r"\w\s*\|\s*\w|\[[^]]+,[^]]+\]")
+_LIST = re.compile(r"[^\s|]\s*\|\s*[^\s|]|\[[^]]+,[^]]+\]")
 _CODE = re.compile("[A-Z]{2}")
 
 
@@ -31,7 +31,8 @@ def class_names(
     A cell that is the name of one of the `folders` is a class as it stands. The header may
     say that the cells `are_tags`.
     """
-    cells = [f"{x}.0" if f"{x}.0" in folders else x.replace("\xa0", " ") for x in cells]
+    spelled = {x: _as_folder(x, folders) for x in set(cells)}
+    cells = [spelled[x] for x in cells]
     lines = dict(zip(reversed(cells), reversed(numbers)))
     doubted = [x for x in dict.fromkeys(cells) if x not in folders or means_no_class(x)]
     blanks = _blanks(set(doubted), lines)
@@ -56,6 +57,13 @@ def class_names(
             "with _."
         )
     return [None if x in blanks else x for x in cells], " or ".join(sorted(blanks - {""}))
+
+
+def _as_folder(cell: str, folders: Collection[str]) -> str:
+    """Undoes a spreadsheet's changes to the name of a folder: 1 for 1.0, and hard spaces."""
+    if cell in folders:
+        return cell
+    return f"{cell}.0" if f"{cell}.0" in folders else cell.replace("\xa0", " ")
 
 
 def _blanks(cells: set[str], lines: dict[str, int]) -> set[str]:

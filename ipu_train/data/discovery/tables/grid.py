@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 from dataclasses import dataclass
+from typing import Iterable, Sequence
 
 from ipu_train.data.discovery.claims import UnclearError
 from ipu_train.data.discovery.matching import has_image_suffix
@@ -18,6 +19,7 @@ from ipu_train.data.discovery.names import (
     names_images,
     plain_split,
 )
+from ipu_train.data.discovery.tables.damage import is_error, spreadsheet_error
 from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find, Line, Sheet
 from ipu_train.errors import UserError
 
@@ -31,7 +33,8 @@ class Grid:
     """A table by its columns. Each has a title, which is empty without a header.
 
     `numbers` are those of the rows' lines. Unless it `is_header_sure`, the header may be a title
-    that happens to have as many words. `fault` tells of a row that has other columns.
+    that happens to have as many words. `fault` tells of a row that has other columns. `written`
+    has the columns before their numbers were spelled plainly. An export has `class_columns`.
     """
 
     titles: list[str]
@@ -40,6 +43,8 @@ class Grid:
     image_column: int
     is_header_sure: bool
     fault: str | None
+    written: Sequence[Sequence[str]]
+    class_columns: Sequence[int] | None = None
 
     def name_of(self, column: int) -> str:
         return self.titles[column] or str(column + 1)
@@ -49,10 +54,20 @@ class Grid:
         names = [*map(loosely, self.titles), *map(str, range(1, len(self.titles) + 1))]
         return names.index(loosely(name)) % len(self.titles) if loosely(name) in names else None
 
+    def error_in(self, columns: Iterable[int]) -> UserError | None:
+        """Gives the error for the first of these columns' cells that a spreadsheet left broken."""
+        errors = (
+            spreadsheet_error(self.columns[x], self.numbers, self.name_of(x)) for x in columns
+        )
+        return next(filter(None, errors), None)
+
 
 def read_grid(sheet: Sheet, find: Find) -> Grid | None:
     """Cuts a sheet into titled columns. Gives None if no column names any image."""
-    rest, by_spaces = iter(sheet.lines), sheet.separator == " "
+    if sheet.class_columns is not None:
+        return _export_grid(sheet, find)
+    rest = iter(sheet.lines)
+    by_spaces = sheet.separator == " "
     sample = list(itertools.islice(rest, SAMPLED_ROWS))
     found = [sum(bool(find(cell)) for cell in set(cells)) for cells in _by_column(sample)]
     if not any(found):
@@ -74,11 +89,27 @@ def read_grid(sheet: Sheet, find: Find) -> Grid | None:
         f"quotation marks around a value that holds {sheet.separator!r}."
         for x in odd
     )
-    columns = [*map(_plain, _by_column(lines)), *[[""] * len(lines)] * width][:width]
+    written = _padded(lines, width)
+    columns = list(map(_plain, written))
     titles = [*titles, *[""] * width][:width]
     column = _image_column(titles, columns, [x for x in candidates if x < width] or [0])
     is_sure = not by_spaces or not any(titles) or names_images(titles[column])
-    return Grid(titles, columns, [x.number for x in lines], column, is_sure, next(faults, None))
+    numbers = [x.number for x in lines]
+    return Grid(titles, columns, numbers, column, is_sure, next(faults, None), written)
+
+
+def _export_grid(sheet: Sheet, find: Find) -> Grid | None:
+    header, *lines = sheet.lines
+    if not any(find(x.cells[0]) for x in lines):
+        return None
+    columns = list(map(list, _padded(lines, len(header.cells))))
+    numbers = [x.number for x in lines]
+    return Grid(header.cells, columns, numbers, 0, True, None, columns, sheet.class_columns)
+
+
+def _padded(lines: list[Line], width: int) -> list[tuple[str, ...]]:
+    """Gives exactly `width` columns."""
+    return [*_by_column(lines), *[("",) * len(lines)] * width][:width]
 
 
 def _have_spaced_classes(lines: list[Line]) -> bool:
@@ -158,12 +189,13 @@ def _image_column(titles: list[str], columns: list[list[str]], candidates: list[
 
     best, *others = sorted(candidates, key=merit, reverse=True)
     rivals = [x for x in others if merit(x) == merit(best) and stems(x) != stems(best)]
+    are_numbers = [all(map(is_number, filter(None, cells))) for cells in samples]
     if rivals:
-        raise UserError(
+        is_by_chance = are_numbers[best] and titles[best] and not names_images(titles[best])
+        raise (UnclearError if is_by_chance else UserError)(
             f"columns {best + 1} and {rivals[0] + 1} both name images. Give the right one the "
             "header filename, and the other another header."
         )
-    are_numbers = [all(map(is_number, filter(None, cells))) for cells in samples]
     for other in range(len(columns)):
         if are_numbers[best] and merit(other)[0] and not are_numbers[other]:
             raise UnclearError(
@@ -177,7 +209,7 @@ def _image_column(titles: list[str], columns: list[list[str]], candidates: list[
 def _is_note(line: Line, find: Find) -> bool:
     """Tells whether a line is a title or a comment: one cell that names no image."""
     first = line.cells[0]
-    if len(line.cells) > 1 and not first.startswith("#"):
+    if len(line.cells) > 1 and (is_error(first) or not first.startswith("#")):
         return False
     if first.startswith("#") and not os.path.dirname(first.replace("\\", "/")):
         return not find(first)

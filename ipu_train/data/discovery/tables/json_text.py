@@ -7,26 +7,34 @@ import re
 from typing import Iterator, Sequence
 
 from ipu_train.data.discovery.names import is_split_file, plain_split
+from ipu_train.data.discovery.tables import coco, label_studio, vertex_ai
+from ipu_train.data.discovery.tables.exports import read_as, sheet_of
 from ipu_train.data.discovery.tables.sheets import Sheet, TableFile, numbered
 from ipu_train.errors import UserError
 
 SUFFIXES = (".json", ".jsonl")
 
 _STRING = re.compile(r'"(?:[^"\\\n]|\\["\\/]|\\u[0-9a-fA-F]{4})*"')
+# The file of each labelling tool's export has its `NAME`, `fits(content)` and `records`.
+_EXPORTS = (coco, label_studio, vertex_ai)
+# COCO's images may come after many megabytes of these.
+_COCO_LIST = re.compile(r'"(?:annotations|categories)"\s*:\s*\[\s*\{')
 
 
 def read(file: TableFile) -> Iterator[Sheet]:
-    strings = set(_STRING.findall(file.text(only_head=True)))
-    if not any(file.find(json.loads(text, strict=False)) for text in strings):
+    head = file.text(only_head=True)
+    strings = (json.loads(text, strict=False) for text in set(_STRING.findall(head)))
+    if not (_COCO_LIST.search(head) or any(map(file.find, strings))):
         return
-    if file.path.lower().endswith(".jsonl"):
-        texts = enumerate(file.text().split("\n"), 1)
-        yield _sheet([_parsed(text, number) for number, text in texts])
-        return
-    content = _parsed(file.text(), 1)
-    if isinstance(content, list):
+    content = _content(file)
+    export = next((x for x in _EXPORTS if x.fits(content)), None)
+    if export:
+        with read_as(export.NAME):
+            records = export.records(content, file.find)
+        yield sheet_of(records)
+    elif isinstance(content, list):
         yield _sheet(content)
-    elif isinstance(content, dict) and "annotations" not in content:  # That is for detection.
+    elif isinstance(content, dict) and "annotations" not in content:  # Such as captions.
         splits = {key: x for key, x in content.items() if plain_split(key) and isinstance(x, list)}
         if len(splits) > len(content) / 2:
             yield from (_sheet(items, name) for name, items in splits.items())
@@ -34,12 +42,19 @@ def read(file: TableFile) -> Iterator[Sheet]:
             yield _sheet([row for key, value in content.items() for row in _rows(key, value, file)])
 
 
-def _parsed(text: str, first_line: int) -> object:
+def parsed(text: str, first_line: int = 1) -> object:
     try:
         return json.loads(text) if text.strip() else None
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         raise UserError(f"line {line}: it is not JSON.") from None
+
+
+def _content(file: TableFile) -> object:
+    text = file.text()
+    if file.path.lower().endswith(".jsonl"):
+        return [parsed(line, number) for number, line in enumerate(text.split("\n"), 1)]
+    return parsed(text)
 
 
 def _rows(key: str, value: object, file: TableFile) -> list[object]:

@@ -37,26 +37,12 @@ def read_labels(
 
     `chosen` is the option `label-column`. `folders` are the names of those in the data.
     """
-
-    def from_column(column: int, is_sure: bool, others: Sequence[int] = ()) -> LabelColumn:
-        are_tags = "tags" in words(grid.titles[column])
-        values, blanks = class_names(grid.columns[column], grid.numbers, folders, are_tags)
-        source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
-        source += f"; --label-column may pick {_listed(grid, others)}" if others else ""
-        return LabelColumn(values, source, is_sure, [column])
-
     if chosen is not None:
-        return from_column(_chosen_column(grid, chosen), True)
+        return _from_column(grid, _chosen_column(grid, chosen), folders)
+    if grid.class_columns is not None:
+        return _from_export(grid, grid.class_columns, folders)
     titles = grid.titles if grid.is_header_sure else [""] * len(grid.titles)
-    free = [
-        column
-        for column, (title, cells) in enumerate(zip(titles, grid.columns))
-        if column not in (grid.image_column, *taken)
-        and not (names_images(title) and len(set(cells)) > 2)
-        and not _MEASURE_TITLE.fullmatch("".join(words(title)))
-        and (title or not any(titles))
-        and any(cells)
-    ]
+    free = [x for x in _possible_columns(grid, titles) if x not in taken]
     named = [column for column in free if names_classes(titles[column])]
     if not named and any(names_classes(x) for n, x in enumerate(titles) if n != grid.image_column):
         return None  # The column of classes is empty, and no other stands in for it.
@@ -64,22 +50,70 @@ def read_labels(
     # Among many one-hot columns, `target` may be the name of a class.
     if len(marks) > (2 if named else 1) and (not named or are_one_hot(grid, free)):
         return _one_hot(grid, marks, marks == free)
-    worded = [x for x in named or free if not all(map(is_number, set(grid.columns[x]) - {""}))]
-    kinds = [len(set(grid.columns[x])) for x in named]
-    if named and len(set(zip(*(grid.columns[x] for x in named)))) == min(kinds):
-        named = (worded or named)[:1]  # A name and a number for the same class.
-    if not any(titles) and worded == free[:1]:
-        free = worded  # The numbers after it are such as a box.
-    choices = named or free
+    if not any(titles) and _worded(grid, free) == free[:1]:
+        free = free[:1]  # The numbers after it are such as a box.
+    choices = _without_synonyms(grid, named) or free
     if not choices:
         return None
     if len(choices) > 1 or not (named or _look_like_classes(grid.columns[choices[0]])):
-        which = "any of the columns" if len(choices) > 1 else "it is unclear whether column"
-        raise UnclearError(
-            f"line {grid.numbers[0]}: {which} {_listed(grid, choices)} could be the class. Name "
-            "the column with --label-column."
-        )
-    return from_column(choices[0], bool(named), [x for x in free if x != choices[0]])
+        raise _unclear(grid, choices)
+    return _from_column(grid, choices[0], folders, free)._replace(is_sure=bool(named))
+
+
+def _possible_columns(grid: Grid, titles: Sequence[str]) -> list[int]:
+    return [
+        column
+        for column, (title, cells) in enumerate(zip(titles, grid.columns))
+        if column != grid.image_column
+        and not (names_images(title) and len(set(cells)) > 2)
+        and not _MEASURE_TITLE.fullmatch("".join(words(title)))
+        and (title or not any(titles))
+        and any(cells)
+    ]
+
+
+def _worded(grid: Grid, columns: Sequence[int]) -> list[int]:
+    return [x for x in columns if not all(map(is_number, set(grid.columns[x]) - {""}))]
+
+
+def _without_synonyms(grid: Grid, named: list[int]) -> list[int]:
+    """Keeps one of several columns that give the same classes, as a name and a number do."""
+    kinds = [len(set(grid.columns[x])) for x in named]
+    if named and len(set(zip(*(grid.columns[x] for x in named)))) == min(kinds):
+        return (_worded(grid, named) or named)[:1]
+    return named
+
+
+def _from_export(
+    grid: Grid, columns: Sequence[int], folders: Collection[str]
+) -> LabelColumn | None:
+    filled = [x for x in columns if any(grid.columns[x])]
+    choices = [x for x in filled if names_classes(grid.titles[x])] or filled
+    if len(choices) > 1:
+        raise _unclear(grid, choices)
+    return _from_column(grid, choices[0], folders, filled) if choices else None
+
+
+def _from_column(
+    grid: Grid, column: int, folders: Collection[str], candidates: Sequence[int] = ()
+) -> LabelColumn:
+    if error := grid.error_in([column]):
+        raise error
+    # The folders `1` and `1.0` are two classes.
+    cells = [x if x in folders else y for x, y in zip(grid.written[column], grid.columns[column])]
+    values, blanks = class_names(cells, grid.numbers, folders, "tags" in words(grid.titles[column]))
+    source = f"column {grid.name_of(column)}" + (blanks and f", less {blanks}")
+    if others := [x for x in candidates if x != column]:
+        source += f"; --label-column may pick {_listed(grid, others)}"
+    return LabelColumn(values, source, True, [column])
+
+
+def _unclear(grid: Grid, choices: Sequence[int]) -> UnclearError:
+    which = "any of the columns" if len(choices) > 1 else "it is unclear whether column"
+    return UnclearError(
+        f"line {grid.numbers[0]}: {which} {_listed(grid, choices)} could be the class. Name the "
+        "column with --label-column."
+    )
 
 
 def are_one_hot(grid: Grid, columns: Sequence[int]) -> bool:
@@ -117,7 +151,7 @@ def _one_hot(grid: Grid, marks: Sequence[int], is_alone: bool) -> LabelColumn:
                 "--label-column."
             )
         if not (marked or is_alone):
-            raise UnclearError(
+            raise grid.error_in(range(len(grid.columns))) or UnclearError(
                 f"line {number}: no class is marked, and other columns could hold it. Name one "
                 "with --label-column, or remove the other columns."
             )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from ipu_train.errors import UserError
-from ipu_train.files import decode_text
+from ipu_train.files import decode
 
 MAX_ROWS = 20_000_000
 MAX_BYTES = 2 << 30
@@ -25,21 +25,30 @@ class Line(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """One table of a file. `separator` is the one between its cells, if it is text."""
+    """One table of a file. `separator` is the one between its cells, if it is text.
+
+    A labelling tool's export has `class_columns`. Its first line is then the header, and its
+    first column has the images.
+    """
 
     lines: Iterable[Line]
     name: str = ""
     separator: str = ""
+    class_columns: Sequence[int] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class TableFile:
-    """A table at `path`, or with `given_text`, one that a program gave."""
+    """A table at `path`, or with `given_text`, one that a program gave.
+
+    `is_guessed` tells whether the encoding of the text that was last read is only a guess.
+    """
 
     path: str
     encoding: str | None
     find: Find
     given_text: str | None = None
+    is_guessed: bool = False
 
     def text(self, only_head: bool = False) -> str:
         """Decodes the file, or only its head, which shows whether it is about the images."""
@@ -47,7 +56,8 @@ class TableFile:
         if text is None:
             with open(self.path, "rb") as file:
                 data = file.read(_HEAD_BYTES if only_head else -1)
-            text = decode_text(data, None if only_head else self.path, self.encoding)
+            text, guess = decode(data, self.encoding)
+            self.is_guessed = guess is not None
         return text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 import shlex
 from typing import Collection, NamedTuple, Sequence
@@ -18,6 +19,7 @@ from ipu_train.data.discovery.names import (
     plain_split,
 )
 from ipu_train.data.discovery.tables.cells import MARKS, NO_VALUE, are_marks
+from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.data.discovery.tables.label_columns import are_one_hot
 from ipu_train.errors import UserError
@@ -30,6 +32,7 @@ _SPELLINGS = {
     **dict.fromkeys(("te", "ts", "tst", "privatetest"), TEST),
 }
 _MOST_FOLDS = 50
+_WITH_TEST = re.compile(r"(.*),\s*test=(.*)")
 
 
 class SplitColumns(NamedTuple):
@@ -42,62 +45,101 @@ class SplitColumns(NamedTuple):
 
 def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -> SplitColumns:
     """Finds the splits in the columns that are not `taken`. `chosen` is `split-column`."""
-    free = {
-        column: cells
-        for column, (title, cells) in enumerate(zip(grid.titles, grid.columns))
-        if column not in (grid.image_column, *taken) and not names_classes(title)
-    }
+    skipped = (grid.image_column, *taken, *(grid.class_columns or ()))
+    free = [n for n, x in enumerate(grid.titles) if n not in skipped and not names_classes(x)]
     name, has_value, value = (chosen or "").partition("=")
     named = grid.column_named(name) if name else None
     titled = [x for x in free if names_splits(grid.titles[x])]
     if named is not None and has_value:
+        if error := grid.error_in([named]):
+            return SplitColumns([named, *titled], None, error)
         return SplitColumns([named, *titled], _by_value(grid, named, value))
+    found = _by_names(grid, free, titled) if named is None else _by_names(grid, [named], [named])
+    columns = [*found.columns, *titled]
+    flags = {} if found.values else _flags(grid, free)
+    if not flags:
+        return found._replace(columns=columns)
+    if error := grid.error_in(flags):
+        return SplitColumns([*flags, *columns], None, error)
+    return SplitColumns([*flags, *columns], _by_flags(grid, flags))
+
+
+def _by_names(grid: Grid, columns: Sequence[int], titled: Collection[int]) -> SplitColumns:
+    """Finds a column of `train`, `val` and `test`. Those that are `titled` should give splits."""
     fault: UserError | None = None
-    for column in free if named is None else [named]:
-        cells, title = grid.columns[column], grid.name_of(column)
+    faulty: list[int] = []
+    for column in columns:
+        cells = grid.columns[column]
         counts = collections.Counter(x for x in cells if x not in NO_VALUE)
         splits = {x: _split_of(x) for x in counts}
-        found, odd = set(splits.values()) - {None}, [x for x in counts if not splits[x]]
+        found = set(splits.values()) - {None}
+        odd = [x for x in counts if not splits[x]]
         # Alone, `TS` or `unassigned` may mean anything.
         if not odd and (len(found) > 1 or any(map(plain_split, counts))):
-            return SplitColumns([column, *titled], [splits.get(cell) for cell in cells])
+            return SplitColumns([column, *faulty], [splits.get(cell) for cell in cells])
         if odd and any(map(plain_split, counts)) and (len(found) > 1 or column in titled):
             line = grid.numbers[cells.index(odd[0])]
-            fault = UserError(f"line {line}: {odd[0]!r} is not train, val or test. {OR_NONE}")
-            titled.append(column)
-        elif (column in titled or column == named) and 1 < len(counts) <= _MOST_FOLDS:
-            rarest = min(sorted(counts), key=counts.__getitem__)
-            listed = ", ".join(f"{x} ({counts[x]:,} images)" for x in sorted(counts)[:5])
-            fault = fault or UnclearError(
-                f"column {title} gives splits or folds: {listed}. Say which validates, as in "
-                f"--split-column {shlex.quote(f'{title}={rarest}')}. The rest train. {OR_NONE}"
+            fault = grid.error_in([column]) or UserError(
+                f"line {line}: {odd[0]!r} is not train, val or test. {OR_NONE}"
             )
-    flags = _flags(grid, [x for x in free if grid.titles[x] and are_marks(free[x])])
-    if not flags:
-        return SplitColumns(titled, None, fault)
-    rest = next((x for x in (TRAIN, VALIDATION, TEST) if x not in flags.values()), None)
-    values = [
-        next((split for x, split in flags.items() if MARKS[free[x][row].lower()]), rest)
-        for row in range(len(grid.numbers))
-    ]
-    return SplitColumns([*flags, *titled], values)
+            faulty.append(column)
+        elif column in titled:
+            fault = fault or grid.error_in([column]) or _folds_error(grid.name_of(column), counts)
+    return SplitColumns(faulty, None, fault)
+
+
+def _folds_error(title: str, counts: collections.Counter[str]) -> UnclearError | None:
+    """Asks which of a column's values are scored, if they could be folds."""
+    if not 1 < len(counts) <= _MOST_FOLDS:
+        return None
+    values = sorted(counts)
+    if len(values) == 3:  # Most often these are training, validation and test.
+        largest = max(values, key=counts.__getitem__)
+        validation, test = (x for x in values if x != largest)
+        which, example = "validates and which tests", f"{title}={validation},test={test}"
+    else:
+        which, example = "validates", f"{title}={min(values, key=counts.__getitem__)}"
+    rest = ", except for one that you add as ,test=VALUE" if len(values) > 3 else ""
+    listed = ", ".join(f"{x} ({counts[x]:,} images)" for x in values[:5])
+    return UnclearError(
+        f"column {title} gives splits or folds: {listed}. Say which {which}, as in "
+        f"--split-column {shlex.quote(example)}. The rest train{rest}. {OR_NONE}"
+    )
 
 
 def _split_of(cell: str) -> str | None:
     return plain_split(cell) or _SPELLINGS.get(loosely(cell))
 
 
-def _by_value(grid: Grid, column: int, value: str) -> list[str]:
-    cells, wanted = [loosely(cell) for cell in grid.columns[column]], loosely(value)
-    if wanted not in cells:
-        known = ", ".join(sorted(set(grid.columns[column]))[:10])
-        raise UserError(f"no row has {value!r} in column {grid.name_of(column)}. It has {known}.")
-    others = {x: TEST if _split_of(x) == TEST else TRAIN for x in set(cells)}
-    return [VALIDATION if cell == wanted else others[cell] for cell in cells]
+def _by_value(grid: Grid, column: int, chosen: str) -> list[str]:
+    """Splits by the value that validates, which may be followed by `,test=` and another."""
+    both = _WITH_TEST.fullmatch(chosen)
+    values = both.groups() if both else (chosen,)
+    cells = [loosely(cell) for cell in grid.columns[column]]
+    splits = {x: TEST if _split_of(x) == TEST else TRAIN for x in set(cells)}
+    if len(set(map(loosely, values))) < len(values):
+        raise UserError(f"{values[0]!r} cannot both validate and test. Name two values.")
+    for value, split in zip(values, (VALIDATION, TEST)):
+        if loosely(value) not in splits:
+            known = ", ".join(sorted(set(grid.columns[column]))[:10])
+            title = grid.name_of(column)
+            raise UserError(f"no row has {value!r} in column {title}. It has {known}.")
+        splits[loosely(value)] = split
+    return [splits[cell] for cell in cells]
 
 
-def _flags(grid: Grid, marks: list[int]) -> dict[int, str]:
+def _by_flags(grid: Grid, flags: dict[int, str]) -> list[str | None]:
+    rest = next((x for x in (TRAIN, VALIDATION, TEST) if x not in flags.values()), None)
+    return [
+        next((split for cell, split in zip(row, flags.values()) if MARKS[cell.lower()]), rest)
+        for row in zip(*(grid.columns[column] for column in flags))
+    ]
+
+
+def _flags(grid: Grid, columns: Sequence[int]) -> dict[int, str]:
     """The split of each yes-or-no column with a title such as `test` or `is_valid`."""
+    sound = {x: itertools.filterfalse(is_error, set(grid.columns[x])) for x in columns}
+    marks = [x for x in columns if grid.titles[x] and are_marks(sound[x])]
     bare = {x: plain_split(loosely(grid.titles[x])) for x in marks}
     # `train` may be a class, beside `bus`.
     if None in bare.values() and are_one_hot(grid, marks):
