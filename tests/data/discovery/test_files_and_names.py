@@ -152,6 +152,9 @@ def test_a_list_with_garbled_names_does_not_lose_its_images(listed):
     with pytest.raises(UserError, match="--encoding"):
         load()
     assert sides(encoding="gbk")[1] == set(listed)
+    table("file,label / cat/1.png,x / cat/2.png,y / cat/狗.png,x / dog/1.png,y")
+    with pytest.raises(UserError, match="--encoding"):
+        load(labels="labels.csv")
 
 
 def test_classes_that_are_one_number_stay_apart_through_the_inventory(cli):

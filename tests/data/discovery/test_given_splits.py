@@ -37,6 +37,14 @@ def test_a_column_of_yes_and_no(title, marks):
     assert sides() == [TRAINED, SCORED]
 
 
+@pytest.mark.parametrize("row", ["Total,4", "cat/cat2.png,ye", "cat/cat2.png,NA"])
+def test_one_odd_cell_does_not_hide_a_column_of_yes_and_no(row):
+    column("is_valid", 1, 0)
+    Path("data/meta.csv").write_text(Path("data/meta.csv").read_text() + row)
+    assert "line 12" in refusal()
+    assert counts(load(split_column="none")) == (["cat", "dog"], 10, 0)
+
+
 @pytest.mark.parametrize(
     "shape",
     [

@@ -144,6 +144,7 @@ def test_a_table_and_class_folders():
         ("file,label / a.png,x / b.png,y / c.png,y", "line 4: c.png could be"),
         ("file,label / a.png,x / b.png,y / a.png,y", "line 4: a.png is y here, but x .* line 2"),
         ("file,label / a.png,Cat / b.png,cat", "line 3: .* spelled 'Cat' on line 2"),
+        ("file,label / a.png,1 / b.png,\uff11", "line 3: .* spelled '1' on line 2"),
         ("file,label / a.png,x / b.png,dog, small", "line 3: it has 3 cells"),
         ('file,label / a.png,"x / b.png,y / one/c.png,y', "line 2: a quotation mark"),
         ("file,x,y / a.png,1,0 / b.png,1,1", "line 3: .* x and as y"),

@@ -29,7 +29,7 @@ def test_each_column_that_can_group_is_a_candidate():
     write("data/{a,b,c,d,e}.png")
     table(
         "file,label,split,house,plant_id,patient,serial,country / a,x,train,Elm,007,p,1,UK / "
-        "b,y,train,ELM,7.0,p,2,UK / c,x,train,Oak,7,NA,3,UK / d,y,val,unknown,-1,q,4,UK / "
+        "b,y,train,ELM,7.0,p,2,UK / c,x,train,Oak,\uff17,NA,3,UK / d,y,val,unknown,-1,q,4,UK / "
         "e,x,val,unknown,70,,5,UK"
     )
     assert candidates() == {

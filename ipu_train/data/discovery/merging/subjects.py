@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
+import unicodedata
 from typing import Iterable, Sequence
 
 from ipu_train.data.discovery.claims import Column, Metadata, Report, Subjects
@@ -113,8 +114,9 @@ def _values(column: Column) -> list[str]:
 
 
 def _value(cell: str) -> str:
-    number = _WHOLE_NUMBER.fullmatch(cell)
-    value = number[1] + number[2] if number else " ".join(cell.casefold().split())
+    text = unicodedata.normalize("NFKC", cell)  # East Asian keyboards also type wide digits.
+    number = _WHOLE_NUMBER.fullmatch(text)
+    value = number[1] + number[2] if number else " ".join(text.casefold().split())
     return "" if value in _PLACEHOLDERS or is_error(cell) else value
 
 

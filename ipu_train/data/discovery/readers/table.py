@@ -10,6 +10,8 @@ from typing import Collection, Mapping, Sequence
 from ipu_train.data.discovery.claims import Claim, Column, Metadata, Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex, has_image_suffix
 from ipu_train.data.discovery.names import (
+    TEST,
+    VALIDATION,
     header_key,
     is_number,
     is_split_file,
@@ -73,11 +75,14 @@ class TableReader:
                 if grid and (is_given or grid.titles != _PREDICT_HEADER):
                     split = plain_split(sheet.name) or own_split
                     reports.append(self._report(file, grid, split, ids, is_given))
-            if not reports and _has_garbled_names(file):
-                raise UnclearError(f"its images are not found under these names. {NAME_ENCODING}")
         except UserError as error:
             split = own_split or self._index.split_of(path)
             return [Report(path, split=split, label_fault=located(path, error))]
+        if not reports and _has_garbled_names(file):
+            fault = UnclearError(f"{path}: no image has a name that it gives. {NAME_ENCODING}")
+            report = Report(path, split=own_split or self._index.split_of(path), label_fault=fault)
+            report.split_fault = fault if own_split in (VALIDATION, TEST) else None
+            return [report]
         return reports
 
     def _report(

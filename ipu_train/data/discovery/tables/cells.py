@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
+import unicodedata
 from typing import Collection, Iterable, Sequence
 
 from ipu_train.data.discovery.names import means_no_class
@@ -43,6 +44,7 @@ def class_names(
             raise UserError(f"line {lines[name]}: a quotation mark is not closed on this line.")
         # Single letters may be classes in both cases.
         key = " ".join(name.casefold().split()) if len(name) > 1 else name
+        key = "".join(map(_narrow, key))
         first = spellings.setdefault(key, name)
         if first != name:
             raise UserError(
@@ -64,6 +66,12 @@ def _as_folder(cell: str, folders: Collection[str]) -> str:
     if cell in folders:
         return cell
     return f"{cell}.0" if f"{cell}.0" in folders else cell.replace("\xa0", " ")
+
+
+def _narrow(letter: str) -> str:
+    """Gives the usual form of a wide letter or digit, which East Asian keyboards also type."""
+    is_wide = unicodedata.east_asian_width(letter) == "F"
+    return unicodedata.normalize("NFKC", letter) if is_wide else letter
 
 
 def _blanks(cells: set[str], lines: dict[str, int]) -> set[str]:

@@ -25,9 +25,9 @@ def sheet_of(records: Sequence[Record]) -> Sheet:
     fields = [name for name in named if name not in questions]
     rows: list[list[object]] = [["image", *questions, "split", *fields]]
     for record in records:
-        tags = [sorted(set(map(str, record.labels.get(name, ())))) for name in questions]
+        tags = [_tags(record.labels.get(name, ())) for name in questions]
         values = [record.fields.get(name) for name in fields]
-        rows.append([record.image, *map("|".join, tags), record.split or "unassigned", *values])
+        rows.append([record.image, *tags, record.split or "unassigned", *values])
     return Sheet(numbered(enumerate(rows)), class_columns=range(1, 1 + len(questions)))
 
 
@@ -41,6 +41,10 @@ def read_as(name: str) -> Iterator[None]:
             f"it looks like {name}, but cannot be read as that ({error!r}). Export it again, or "
             "give a CSV table of the images and their classes as --labels."
         ) from None
+
+
+def _tags(classes: Iterable[object]) -> str:
+    return "|".join(sorted({str(x) for x in classes if x is not None}))
 
 
 def _is_plain(value: object) -> bool:

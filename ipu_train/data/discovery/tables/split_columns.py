@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import re
 import shlex
 from typing import Collection, NamedTuple, Sequence
@@ -32,6 +31,7 @@ _SPELLINGS = {
     **dict.fromkeys(("te", "ts", "tst", "privatetest"), TEST),
 }
 _MOST_FOLDS = 50
+_FLAG_TITLE = re.compile(r"(?:is|in|(?:used?[\s_-]*)?for)[\s_-]*(.+)")
 _WITH_TEST = re.compile(r"(.*),\s*test=(.*)")
 
 
@@ -59,7 +59,7 @@ def read_splits(grid: Grid, taken: Collection[int | None], chosen: str | None) -
     flags = {} if found.values else _flags(grid, free)
     if not flags:
         return found._replace(columns=columns)
-    if error := grid.error_in(flags):
+    if error := grid.error_in(flags) or _odd_flag(grid, flags):
         return SplitColumns([*flags, *columns], None, error)
     return SplitColumns([*flags, *columns], _by_flags(grid, flags))
 
@@ -138,16 +138,30 @@ def _by_flags(grid: Grid, flags: dict[int, str]) -> list[str | None]:
 
 def _flags(grid: Grid, columns: Sequence[int]) -> dict[int, str]:
     """The split of each yes-or-no column with a title such as `test` or `is_valid`."""
-    sound = {x: itertools.filterfalse(is_error, set(grid.columns[x])) for x in columns}
-    marks = [x for x in columns if grid.titles[x] and are_marks(sound[x])]
-    bare = {x: plain_split(loosely(grid.titles[x])) for x in marks}
+    marks = [x for x in columns if grid.titles[x] and are_marks(grid.columns[x])]
+    bare = {x: plain_split(loosely(grid.titles[x])) for x in columns}
     # `train` may be a class, beside `bus`.
-    if None in bare.values() and are_one_hot(grid, marks):
-        bare = {}
-    prefixed = {
-        x: re.fullmatch(r"(?:is|in|(?:used?[\s_-]*)?for)[\s_-]*(.+)", grid.titles[x].lower())
-        for x in marks
-    }
+    if not all(bare[x] for x in marks) and are_one_hot(grid, marks):
+        bare = {x: split for x, split in bare.items() if x not in marks}
+    prefixed = {x: _FLAG_TITLE.fullmatch(grid.titles[x].lower()) for x in columns}
     splits = {x: bare.get(x) or (found and plain_split(found[1])) for x, found in prefixed.items()}
+    flags = [x for x in columns if splits[x] and _are_mostly_marks(grid.columns[x])]
     # An image that is marked for training and for scoring is scored.
-    return {x: name for name in (VALIDATION, TEST, TRAIN) for x in splits if splits[x] == name}
+    return {x: name for name in (VALIDATION, TEST, TRAIN) for x in flags if splits[x] == name}
+
+
+def _are_mostly_marks(cells: Sequence[str]) -> bool:
+    filled = [x for x in cells if x and not is_error(x)]
+    return sum(x.lower() in MARKS for x in filled) >= len(filled) / 2
+
+
+def _odd_flag(grid: Grid, flags: Collection[int]) -> UserError | None:
+    for column in flags:
+        for line, cell in zip(grid.numbers, grid.columns[column]):
+            if cell.lower() not in MARKS:
+                title = grid.name_of(column)
+                return UserError(
+                    f"line {line}: {cell!r} in column {title} is neither yes nor no. Correct or "
+                    f"remove that row. {OR_NONE}"
+                )
+    return None
