@@ -40,13 +40,19 @@ def decode(data: bytes, encoding: str | None = None) -> tuple[str, str | None]:
     """
     if encoding and not data.startswith(_BYTE_ORDER_MARKS):
         return data.decode(encoding, "replace"), None
+    if b"\0" not in data:  # UTF-16 may be valid UTF-8 too.
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig"), None
     name = _encoding_of(data) or "utf-8"
-    is_sure = name.lower().startswith("utf") or (name.lower() == "ascii" and b"\0" not in data)
-    return data.decode(name, "replace"), None if is_sure else name
+    guess = None if name.lower().startswith("utf") else name
+    try:
+        return data.decode(name, "replace"), guess
+    except LookupError:  # cchardet names a few code pages that Python lacks.
+        return data.decode("utf-8", "replace"), guess
 
 
 def _encoding_of(data: bytes) -> str | None:
-    if sys.version_info < (3, 11):  # The chardet for this Python misreads short UTF-8.
+    if sys.version_info < (3, 11):  # chardet 7 needs a newer Python.
         import cchardet
 
         return cchardet.detect(data)["encoding"]

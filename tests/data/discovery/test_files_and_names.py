@@ -124,7 +124,7 @@ def test_classes_in_a_code_page_are_refused_until_it_is_named(encoding, names):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("names", [("正常", "異常"), ("é", "e"), ("°", "€")])
+@pytest.mark.parametrize("names", [("正常", "異常"), ("é", "e"), ("°", "€"), ("¡", "a")])
 def test_unicode_needs_no_option(encoding, names):
     assert classes_from(*names, encoding=encoding) == sorted(names)
 
