@@ -110,6 +110,7 @@ def export(tool, images, **fields):
 def test_an_export_gives_the_classes_and_splits_beside_a_folder_for_each_camera(tool):
     path = export(tool, IMAGES)
     assert labelled(load()) == labelled(load(labels=path.name)) == EXPECTED
+    assert labelled(load(known=["deer", "red fox"]))[1] == EXPECTED[1]
     assert load(folder_layout="classes").classes == ["north", "south"]
 
 
