@@ -1,7 +1,8 @@
 """`finetune` with no flags, beside a PyTorch script that fits a regression to DINOv2's features.
 
-Each folder needs `train/` and `val/`, with a folder for each class. The times are those of the two
-whole commands, so run it once beforehand, to download the weights and compile the kernels.
+Each folder needs `train/` and `val/`, with a folder for each class, or a `labels.csv` as
+`pytorch_regression` describes it. The times are those of the two whole commands, so run it once
+beforehand, to download the weights and compile the kernels.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import run_python
+from ipu_train.tasks import TASKS
 
-_COLUMNS = ("Set", "Regression", "`finetune`", "Calibration error", "Seconds", "Peak MiB")
+_COLUMNS = ("Set", "Regression", "`finetune`", "Calibration", "Seconds", "Peak MiB")
 
 
 def row(folder: Path) -> tuple[str, ...]:
@@ -22,11 +24,14 @@ def row(folder: Path) -> tuple[str, ...]:
         places = [f"--dataset-path={folder}", f"--run-dir={scratch}"]
         ours = run_python(["train.py", "--config=finetune", *places])
         summary = json.loads(Path(scratch, "summary.json").read_text())
+    task = TASKS[summary["task"]]
+    metric = task.metrics[task.main_metric]
+    calibration = "calibration_error" if "calibration_error" in task.metrics else "coverage"
     return (
         folder.name,
-        f"{float(peer.output):.1%}",
-        f"{summary['validation_accuracy']:.1%}",
-        f"{summary['validation_calibration_error']:.3f}",
+        metric.format(float(peer.output)),
+        metric.format(summary[f"validation_{task.main_metric}"]),
+        task.metrics[calibration].format(summary[f"validation_{calibration}"]),
         f"{ours.seconds:.0f} against {peer.seconds:.0f} ({ours.seconds / peer.seconds:.2f} times)",
         f"{ours.peak_mib:,.0f} against {peer.peak_mib:,.0f}",
     )

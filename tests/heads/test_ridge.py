@@ -1,0 +1,35 @@
+"""The ridge head."""
+
+import numpy as np
+import pytest
+
+from ipu_train.heads import ridge
+
+
+@pytest.mark.parametrize("shape", [(12, 30), (40, 6)])
+def test_one_decomposition_solves_the_normal_equations_at_every_penalty(shape):
+    generator = np.random.default_rng(0)
+    features = generator.normal(3, generator.uniform(0.5, 5, shape[1]), shape)
+    wanted = generator.normal(7, 2, (shape[0], 2))
+    spread = np.sqrt(features.var(0) + 0.01 * features.var(0).mean())
+    rows = (features - features.mean(0)) / spread
+    for penalty, kernel in zip((0.01, 3), ridge.ridge_kernels(features, wanted, (0.01, 3))):
+        penalized = rows.T @ rows + len(rows) * penalty * np.eye(shape[1])
+        expected = np.linalg.solve(penalized, rows.T @ wanted) / spread[:, None]
+        np.testing.assert_allclose(kernel, expected, 1e-7, 1e-9)
+
+
+def test_the_part_that_predicts_gets_the_weight_and_held_out_errors_are_those_on_new_images():
+    generator = np.random.default_rng(0)
+    features = np.float32(generator.normal(1, 1, (2200, 105)))
+    targets = (
+        50 + features[:, :5] @ generator.normal(0, 3, (5, 2)) + generator.normal(size=(2200, 2))
+    )
+    solver, logits, _ = ridge.cross_validate(
+        features[:200], [5, 100], targets[:200], np.arange(200) % 5, np.float64
+    )
+    kernel, bias = solver.fit(features[:200], targets[:200])
+    assert np.linalg.norm(kernel[5:]) < 0.02 * np.linalg.norm(kernel[:5])
+    on_new = np.std(features[200:] @ kernel + bias - targets[200:])
+    assert on_new < 1.1
+    assert np.std(logits - targets[:200]) == pytest.approx(on_new, 0.1)
