@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Iterator, Mapping, Sequence, cast
 
 from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
-from ipu_train.lazy import keras, np, tf
+from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
 from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, Scatter, Task
 from ipu_train.tasks.estimates import Estimate
@@ -141,7 +141,24 @@ class Regression(Task):
         outputs: int,
         is_balanced: bool,
     ) -> CrossValidation:
-        return ridge.cross_validate(features, widths, targets, folds, self.standardized)
+        """Fits a ridge regression, and stretches it by the loss of its held-out answers.
+
+        Least squares seldom reaches the ends of the range, where values such as grades pile up.
+        """
+        solver, logits, is_scored = ridge.cross_validate(
+            features, widths, targets, folds, self.standardized
+        )
+        if not is_scored.any():
+            return CrossValidation(solver, logits, is_scored)
+        ends = self.standardized(np.array([self.lowest, self.highest]))
+        columns = zip(logits.T, self.standardized(targets).T, ends.T)
+        scales, offsets = np.transpose([_stretch(*column) for column in columns])
+        # Ridge regression is linear in its targets, so stretching those stretches the head.
+        stretched = replace(
+            cast(ridge.RidgeSolver, solver),
+            encode=lambda x: self.standardized(x) * scales + offsets,
+        )
+        return CrossValidation(stretched, logits * scales + offsets, is_scored)
 
     def calibrated(self, logits: np.ndarray, targets: np.ndarray) -> Regression:
         """Takes the margins of split conformal prediction (Lei et al., 2018), given 9 images."""
@@ -268,9 +285,7 @@ class RegressionEvaluation(Evaluation):
             self._errors["tta_mae"] = np.abs(task.answers(np.nan_to_num(tta_logits)) - targets)
         low, high = task.intervals(self._answers)
         self._is_covered = (low <= self._targets) & (self._targets <= high)
-        errors = np.abs(self._logits - task.standardized(targets))
-        near = np.minimum(errors, 1)
-        losses = np.mean(near * (errors - near / 2), axis=1)
+        losses = _huber(task.residuals(self._logits, targets)).mean(axis=1)
         self.loss = np.where(np.isfinite(logits).all(axis=1), losses, np.nan)
 
     def merit(self, is_balanced: bool = False) -> float:
@@ -333,6 +348,22 @@ class RegressionEvaluation(Evaluation):
     def _r2(self, chosen: np.ndarray | tuple[slice, list[int]]) -> float:
         squares = np.mean(self._errors["mae"][chosen] ** 2, axis=0)
         return _mean_gain(squares, self._targets[chosen].var(axis=0))
+
+
+def _huber(errors: np.ndarray) -> np.ndarray:
+    return scipy.special.huber(1, errors)
+
+
+def _stretch(logits: np.ndarray, wanted: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The scale and offset at which one column's logits, kept within `ends`, have the least loss."""
+    unchanged = np.array([1.0, 0.0])
+
+    def loss(line: np.ndarray) -> float:
+        errors = np.clip(logits * line[0] + line[1], *ends) - wanted
+        # The second term keeps a few images from stretching it far.
+        return _huber(errors).sum() + np.sum((line - unchanged) ** 2) / 2
+
+    return scipy.optimize.minimize(loss, unchanged, method="Powell").x
 
 
 def _logarithm_shift(values: np.ndarray) -> float | None:

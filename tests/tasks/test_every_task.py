@@ -47,6 +47,7 @@ def test_tensorflow_gives_numpys_answers(case):
 
 def test_training_and_scoring_have_one_loss(case):
     task, logits, targets = case
+    logits = logits / 2  # Answers beyond a range would be clipped.
     encoded = task.encoded(tf.constant(targets))
     assert np.isfinite(np.float16(encoded)).all()
     trained = task.losses(encoded, tf.constant(logits), LossSettings())

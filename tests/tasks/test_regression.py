@@ -114,3 +114,17 @@ def test_strata_are_quantile_bins_that_keep_equal_values_together():
     )
     grades = np.repeat([0, 0.5, 1], [120, 20, 60])[:, None]
     assert (Regression().strata(grades) == 2 * grades[:, 0]).all()
+
+
+def test_a_fitted_head_reaches_the_ends_at_which_grades_pile_up():
+    generator = np.random.default_rng(0)
+    features = np.float32(generator.normal(size=(1200, 4)))
+    grades = np.clip(0.5 + features[:, :1], 0, 1)
+    task = Regression().for_targets(grades[:200])
+    folds = np.arange(200) % 5
+    solver, logits, _ = task.cross_validate_head(features[:200], [4], grades[:200], folds, 1, False)
+    kernel, bias = solver.fit(features[:200], grades[:200])
+    error = np.abs(task.answers(features[200:] @ kernel + bias) - grades[200:]).mean()
+    line = np.polyval(np.polyfit(features[:200, 0], grades[:200, 0], 1), features[200:, :1])
+    assert error < 0.5 * np.abs(line.clip(0, 1) - grades[200:]).mean()
+    assert np.abs(task.answers(logits) - grades[:200]).mean() == pytest.approx(error, abs=0.01)
