@@ -16,8 +16,9 @@ from benchmarks.large_data import write_data
 from benchmarks.measuring import ROOT, run_python, spread
 from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
-from ipu_train.data.discovery.holdout import contents_of, hold_out
+from ipu_train.data.holdout import hold_out
 from ipu_train.data.loading import load_data
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.settings import DataSettings
 
 # How many JPEGs, their size, and the sizes to train at.
@@ -69,18 +70,16 @@ def wrong_groups(scratch: Path, dataset: str, path: str) -> None:
 
     source = load_data(settings(dataset=dataset, dataset_path=path), 0).train
     for number, (image, label) in enumerate(
-        zip(*map(np.asarray, source.decode(np.arange(source.size))))
+        zip(*map(np.asarray, source.decode(np.arange(len(source)), Preprocessing(32, 32))))
     ):
         (scratch / dataset / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.squeeze()).save(scratch / dataset / str(label) / f"{number}.png")
     folder = settings(dataset="folder", dataset_path=scratch / dataset)
-    data = load_data(folder, 0, keeps_pixels=False)
-    assert data.train.groups is not None
-    sizes = np.bincount(data.train.groups)
-    held_out = np.bincount(contents_of(hold_out(data, 0.2).validation).labels)
-    shares = held_out / np.bincount(contents_of(data.train).labels)
+    examples = hold_out(load_data(folder, keeps_pixels=False), 0.2)
+    sizes = np.bincount(examples.groups)
+    shares = np.bincount(examples.validation.labels) / np.bincount(examples.labels)
     print(
-        f"{dataset}: {sizes[sizes > 1].sum():,} of {source.size:,} images are in groups, of at "
+        f"{dataset}: {sizes[sizes > 1].sum():,} of {len(source):,} images are in groups, of at "
         f"most {sizes.max()}. Each class has {shares.min():.2%} to {shares.max():.2%} held out."
     )
 

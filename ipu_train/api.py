@@ -14,9 +14,9 @@ from ipu_train.data.loading import refuse_passed_over_images
 from ipu_train.errors import UserError
 from ipu_train.logs import logging_to_stderr
 from ipu_train.model.families import users_code
-from ipu_train.runs import formats
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import read_events
+from ipu_train.runs.legacy.options import upgraded_recipes
 from ipu_train.runtime.host import poprun_options, start_tensorflow
 from ipu_train.runtime.onednn import TrainedShapes
 from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
@@ -253,12 +253,12 @@ class Run:
             settings = stored_options.export_settings(self._directory, given)
             start_tensorflow()
             from ipu_train.results.export import ExportRequest, export
-            from ipu_train.training.scoring import own_data
+            from ipu_train.training.scoring import own_examples
 
             trained, data = self._open(given, checkpoint), None
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
-                data = own_data(self._directory, trained, scoring)
+                data = own_examples(self._directory, trained, scoring)
             export(ExportRequest(trained, path, settings.runtime, data))
         return path
 
@@ -326,7 +326,7 @@ def resolve_run(
         recipe = "quickstart"
     inherited = [] if recipe is None else read_recipe(recipe, collection)
     inherited = RunDirectory(Path(recipe or "").parent).with_own_labels(inherited)
-    settings = resolve(Settings, formats.upgraded_recipes([*inherited, poprun_options(), given]))
+    settings = resolve(Settings, upgraded_recipes([*inherited, poprun_options(), given]))
     if settings.model.spec.is_users_code:
         users_code.check_importable(settings.model.model_name)
     model = re.sub(r"\W+", "_", os.path.basename(settings.model.model_name)).strip("_")
@@ -336,6 +336,6 @@ def resolve_run(
 def _trained_shapes(settings: Settings) -> TrainedShapes:
     stride, runtime = settings.model.spec.total_stride(settings.model.parameters), settings.runtime
     return TrainedShapes(
-        math.ceil(settings.data.input_shape[0] / stride),
+        math.ceil(min(settings.data.input_shape[:2]) / stride),
         lone_images=runtime.batch.normalized_together == 1 and runtime.precision != "bf16.32",
     )

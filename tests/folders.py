@@ -1,18 +1,19 @@
 """Making folders of images and label tables, and seeing how they are read."""
 
-import itertools
 import os
+import random
 import re
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from ipu_train.data.discovery.holdout import hold_out
+from ipu_train.data.holdout import hold_out
 from ipu_train.data.loading import load_data
 from tests.commands import settings_of
 
-_numbers = itertools.count(1)
+# In a shuffled order, so that the images of neighbouring names are no more alike than others.
+_colours = iter(random.Random(0).sample(range(2**24), 100_000))
 
 
 def write(*paths):
@@ -25,7 +26,7 @@ def write(*paths):
             written += write(*(before + choice + after for choice in choices.split(",")))
         else:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Image.new("RGB", (4, 4), next(_numbers)).save(path, "PNG")
+            Image.new("RGB", (4, 4), next(_colours)).save(path, "PNG")
             written.append(path)
     return written
 
@@ -46,19 +47,19 @@ def labelled(data, root="data"):
     return [
         {
             os.path.relpath(split.name(index), root): data.classes[label]
-            for index, label in enumerate(split.contents.labels)
+            for index, label in enumerate(split.labels)
         }
         for split in (data.train, data.validation)
     ]
 
 
 def counts(data):
-    return list(data.classes), data.train.size, data.validation.size
+    return list(data.classes), len(data.train), len(data.validation)
 
 
 def accounted_for(data):
-    """How many files are in the inventory, or are left aside for a reason."""
-    return len(data.inventory.labels) + sum(data.left_aside.values())
+    """How many files are in the table, or are left aside for a reason."""
+    return len(data) + sum(data.provenance.left_aside.values())
 
 
 def count_files(root="data"):

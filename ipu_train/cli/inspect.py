@@ -10,6 +10,7 @@ from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
 from ipu_train.data.settings import DataSettings
 from ipu_train.logs import printable
+from ipu_train.runs.directory import DEFAULT_PARENT
 
 
 def main(argv: Sequence[str]) -> None:
@@ -31,8 +32,13 @@ def main(argv: Sequence[str]) -> None:
     arguments, given = parser.parse(argv)
     folder = from_python({"dataset": "folder", "dataset_path": arguments.path}, "PATH")
     from ipu_train.data.inspection import inspect_folder
+    from ipu_train.runs.previous import previous_run
 
-    lines = inspect_folder(resolve(DataSettings, [folder, given]), arguments.output)
+    settings = resolve(DataSettings, [folder, given])
+    previous = previous_run(DEFAULT_PARENT, settings)
+    lines = inspect_folder(
+        settings, previous.record.examples if previous else None, arguments.output
+    )
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     print(printable("\n".join(lines)))

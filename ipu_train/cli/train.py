@@ -36,7 +36,7 @@ _COMMON = {
     "dataset": ("NAME", "folder for your own images, or cifar10, fashion_mnist and others."),
     "dataset-path": ("DIR", "The folder that holds the data."),
     "labels": ("FILE", "A table of the images' classes, if no folders give them."),
-    "image-size": ("PIXELS", "The height and width to train at."),
+    "image-size": ("PIXELS", "The size to train at, such as 224 or 32x512."),
     "model-name": ("NAME", "One of ours such as resnet18, keras:NAME, or FILE.py:FUNCTION."),
     "init-from": ("SOURCE", "Starting weights: a run directory, a file, or imagenet."),
     "freeze-backbone": (None, "Train only the last layer."),

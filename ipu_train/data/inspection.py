@@ -9,68 +9,75 @@ from typing import Iterator
 
 import numpy as np
 
-from ipu_train.data.discovery.holdout import hold_out
-from ipu_train.data.discovery.image_data import FolderSplit
-from ipu_train.data.discovery.inventory import Inventory
-from ipu_train.data.discovery.names import TEST
-from ipu_train.data.loading import load_data, make_ready, measured_range
-from ipu_train.data.overview import class_counts, conflict_warning, copies, overview
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.examples import Examples
+from ipu_train.data.holdout import hold_out
+from ipu_train.data.images.pixel_range import warn_of_lost_levels
+from ipu_train.data.images.store import FolderImages
+from ipu_train.data.loading import load_data, measured_range
+from ipu_train.data.overview import class_counts, exact_copies, overview, score_warnings
 from ipu_train.data.settings import DataSettings
-from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.files import as_cell, replacing
 
 _MOST_COPIES_SHOWN = 10
 _WIDEST_NAME = 60
+_SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 
 
-def inspect_folder(settings: DataSettings, output: Path | None = None) -> list[str]:
-    """Describes a folder in lines to print, and writes its inventory to any `output`."""
+def inspect_folder(
+    settings: DataSettings, previous: Examples | None = None, output: Path | None = None
+) -> list[str]:
+    """Describes a folder in lines to print, and writes its table to any `output`.
+
+    `previous` are the examples of the last run on this folder, whose sides the next one keeps.
+    """
     if output and (os.path.lexists(output) or output.suffix.lower() != ".csv"):
         raise UserError(f"--output {output} exists already, or is no .csv. Name a new CSV file.")
-    data = hold_out(load_data(settings, 0, keeps_pixels=False), settings.validation_share)
-    make_ready(settings, data, measured_range(settings, data), validates=False)
-    assert data.inventory is not None
-    lines = [*overview(data), "", *_classes(data), _sizes(data.inventory), *_duplicates(data)]
-    if conflict := conflict_warning(data):
-        lines.append(f"Warning: {conflict}")
+    found = load_data(settings, keeps_pixels=False)
+    examples = hold_out(found, settings.validation_share, previous=previous)
+    pixel_range = measured_range(settings, examples)
+    warn_of_lost_levels(examples.levels(), pixel_range)
+    lines = [*overview(examples, pixel_range), "", *_classes(examples)]
+    lines += [_sizes(found), *_duplicates(found)]
+    lines += [f"Warning: {x}" for x in score_warnings(examples, examples.train.all_digests)]
     if output:
-        _write_table(data, data.inventory, os.path.expanduser(settings.dataset_path), output)
-        lines.append(f"The inventory is in {output}. Edit it as you like, and give it as --labels.")
+        _write_table(examples, os.path.expanduser(settings.dataset_path), output)
+        lines.append(f"The table is in {output}. Edit it as you like, and give it as --labels.")
     return lines
 
 
-def _write_table(data: ImageData, inventory: Inventory, root: str, output: Path) -> None:
-    assert isinstance(data.train, FolderSplit) and isinstance(data.validation, FolderSplit)
-    validation = {} if data.validates_on_test else {"val": data.validation.rows}
-    splits = {"train": data.train.rows, **validation, "test": inventory.rows_in(TEST)}
+def _write_table(examples: Examples, root: str, output: Path) -> None:
     groups: dict[int, str] = {}
-    is_ascii = "".join([*inventory.pictures.paths, *data.classes]).isascii()
+    paths = [examples.name(index) for index in range(len(examples))]
+    is_ascii = "".join([*paths, *examples.classes]).isascii()
     encoding = "utf-8" if is_ascii else "utf-8-sig"  # The mark tells a spreadsheet the encoding.
     with replacing(output) as partial, partial.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "split", "group"])
-        for split, row in ((name, x) for name, rows in splits.items() for x in rows.tolist()):
-            path = os.path.relpath(inventory.pictures.paths[row], root).replace(os.sep, "/")
-            group = groups.setdefault(inventory.groups[row], f"g{len(groups) + 1}")
-            label = data.classes[inventory.labels[row]]
-            writer.writerow([as_cell(path), as_cell(label), split, group])
+        for split, name in _SPLIT_NAMES.items():
+            for index in np.flatnonzero(examples.splits == split).tolist():
+                path = os.path.relpath(paths[index], root).replace(os.sep, "/")
+                label = examples.classes[examples.labels[index]]
+                group = groups.setdefault(examples.groups[index], f"g{len(groups) + 1}")
+                writer.writerow([as_cell(path), as_cell(label), name, group])
 
 
-def _classes(data: ImageData) -> Iterator[str]:
-    train, validation = (class_counts(x, data.classes) for x in (data.train, data.validation))
-    width = min(max(len("Class"), *map(len, data.classes)), _WIDEST_NAME)
+def _classes(examples: Examples) -> Iterator[str]:
+    train, validation = class_counts(examples.train), class_counts(examples.validation)
+    width = min(max(len("Class"), *map(len, examples.classes)), _WIDEST_NAME)
     yield f"{'Class':{width}}  Training  Validation"
-    for name, trained, scored in zip(data.classes, train, validation):
+    for name, trained, scored in zip(examples.classes, train, validation):
         yield f"{name:{width}}  {trained:8,}  {scored:10,}"
     yield ""
-    most, least = (data.classes[int(x)] for x in (train.argmax(), train.argmin()))
+    most, least = (examples.classes[int(x)] for x in (train.argmax(), train.argmin()))
     ratio = f"{most} has {train.max() / train.min():.1f} times the training images of {least}"
     yield f"Imbalance: {'none' if most == least else ratio}."
 
 
-def _sizes(inventory: Inventory) -> str:
-    sizes = inventory.facts["size"]
+def _sizes(examples: Examples) -> str:
+    assert isinstance(examples.images, FolderImages)
+    sizes = examples.images.facts["size"][examples.rows]
     ordered = sizes[np.argsort(sizes.prod(axis=1, dtype=np.int64))]
     shown = ["{} x {}".format(*ordered[x]) for x in (0, len(sizes) // 2, -1)]
     if (sizes == sizes[0]).all():
@@ -78,9 +85,9 @@ def _sizes(inventory: Inventory) -> str:
     return f"Sizes: from {shown[0]} to {shown[2]} pixels, with a median of {shown[1]}."
 
 
-def _duplicates(data: ImageData) -> Iterator[str]:
-    groups = copies(data)
+def _duplicates(examples: Examples) -> Iterator[str]:
+    groups = exact_copies(examples)
     yield f"Duplicates: {sum(len(x) - 1 for x in groups):,} image(s) are copies of others."
     for group in groups[:_MOST_COPIES_SHOWN]:
-        names = [name for name, _ in group]
+        names = [examples.name(index) for index in group]
         yield "  " + " = ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -3,42 +3,61 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ipu_train.config.option import filled
+from ipu_train.data.discovery.names import TRAIN, VALIDATION
 from ipu_train.data.discovery.settings import Rows
-from ipu_train.data.images.pixel_range import PixelRange, range_of, warn_of_lost_levels
+from ipu_train.data.examples import Examples
+from ipu_train.data.images.base import SyntheticImages
+from ipu_train.data.images.pixel_range import PixelRange, range_of
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.request import DataRequest
 from ipu_train.data.settings import DataSettings
+from ipu_train.data.sources import SOURCES
 from ipu_train.data.sources.cifar import CIFAR10
 from ipu_train.data.sources.folder import refuse_own_images
-from ipu_train.data.splits import SEEN, ArraySplit, ImageData
 from ipu_train.data.transforms.base import Crop, Transform
-from ipu_train.errors import UserError, reading_files
+from ipu_train.errors import reading_files
 from ipu_train.lazy import np
 
 _SYNTHETIC_BYTES = 16 << 20
 
 
-def load_data(settings: DataSettings, seed: int, **wanted: Any) -> ImageData:
-    """Loads the data as its source gives it. A bad file stops the run here, before it starts.
+def load_data(settings: DataSettings, seed: int = 0, **wanted: Any) -> Examples:
+    """Loads the data as its source gives it. `seed` is for synthetic data.
 
-    `wanted` holds the optional fields of `DataRequest`. `seed` is for synthetic data.
+    `wanted` holds the optional arguments of `request_for`.
     """
     if settings.synthetic_data:
         return _synthetic(settings, seed)
+    return load_examples(request_for(settings, **wanted))
+
+
+def load_examples(request: DataRequest) -> Examples:
+    """Loads a data set's files. A bad one stops the run here, before it starts."""
     with reading_files():
-        return settings.source.load(request_for(settings, **wanted))
+        examples = SOURCES[request.name].load(request)
+    examples.images.threads = request.threads
+    return examples
 
 
-def request_for(settings: DataSettings, **wanted: Any) -> DataRequest:
-    root = Path(settings.dataset_path).expanduser()
-    share, skip, size = settings.validation_share, settings.skip_unreadable, settings.input_shape[0]
-    crops = settings.centre_share or any(isinstance(x, Crop) for x in chosen_transforms(settings))
-    folders = settings.folders
+def request_for(
+    settings: DataSettings, preprocessing: Preprocessing | None = None, **wanted: Any
+) -> DataRequest:
+    """`preprocessing` is a stored run's, and `wanted` has optional fields of `DataRequest`."""
     return DataRequest(
-        settings.dataset, root, size, share, skip, folders, squeezes=not crops, **wanted
+        name=settings.dataset,
+        root=Path(settings.dataset_path).expanduser(),
+        preprocessing=preprocessing or settings.preprocessing,
+        validation_share=settings.validation_share,
+        skip_unreadable=settings.skip_unreadable,
+        folders=settings.folders,
+        crops=any(isinstance(x, Crop) for x in chosen_transforms(settings)),
+        threads=settings.pipeline_num_parallel,
+        **wanted,
     )
 
 
@@ -51,42 +70,17 @@ def refuse_passed_over_images(settings: DataSettings) -> None:
 
 
 def measured_range(
-    settings: DataSettings, data: ImageData, earlier: PixelRange | None = None
+    settings: DataSettings, examples: Examples, inherited: PixelRange | None = None
 ) -> PixelRange | None:
-    """Chooses the pixel range: the option's, an `earlier` one that suits, or the data's own."""
+    """Chooses the pixel range: the option's, an `inherited` one that suits, or the data's own."""
     if settings.pixel_range:
         return settings.pixel_range[0], settings.pixel_range[1]
-    own = range_of(_levels(data))
-    if own and earlier:
-        shared = min(own[1], earlier[1]) - max(own[0], earlier[0])
-        if shared > 0.99 * (own[1] - own[0]) and shared > 0.25 * (earlier[1] - earlier[0]):
-            return earlier
+    own = range_of(examples.levels())
+    if own and inherited:
+        shared = min(own[1], inherited[1]) - max(own[0], inherited[0])
+        if shared > 0.99 * (own[1] - own[0]) and shared > 0.25 * (inherited[1] - inherited[0]):
+            return inherited
     return own
-
-
-def make_ready(
-    settings: DataSettings, data: ImageData, pixel_range: PixelRange | None, validates: bool
-) -> None:
-    """Checks that the final splits have images to score, and sets how they are decoded."""
-    if validates and not data.validation.size and data.left_aside.get(SEEN):
-        raise UserError(
-            f"No image in {settings.dataset_path} can be scored: the weights were trained on them, "
-            "on their copies or on their groups. Give new images or, to train without a score, "
-            "--validation false. If the groups are no subjects, give --group-column none."
-        )
-    if validates and not data.validation.size:
-        raise UserError(
-            f"There are no validation images in {settings.dataset_path}. Add some, raise "
-            "validation-share, or pass --validation false. Copies of one image are not held out "
-            "from each other."
-        )
-    for split in (data.train, data.validation):
-        split.threads, split.pixel_range = settings.pipeline_num_parallel, pixel_range
-    warn_of_lost_levels(_levels(data), pixel_range)
-
-
-def _levels(data: ImageData) -> np.ndarray:
-    return np.concatenate([data.train.levels, data.validation.levels])
 
 
 def data_folder(settings: DataSettings) -> str:
@@ -108,10 +102,17 @@ def chosen_transforms(settings: DataSettings) -> list[Transform]:
     return [x for x in filled(settings, settings.defaults).transforms if x.is_on()]
 
 
-def _synthetic(settings: DataSettings, seed: int) -> ImageData:
-    source, shape, generator = settings.source, settings.input_shape, np.random.default_rng(seed)
+def _synthetic(settings: DataSettings, seed: int) -> Examples:
+    source, shape = settings.source, settings.input_shape
+    generator = np.random.default_rng(seed)
     count = max(_SYNTHETIC_BYTES // int(np.prod(shape)), 16)
-    images = generator.integers(0, 256, (count, *shape), np.uint8)
+    pixels = generator.integers(0, 256, (count, *shape), np.uint8)
     labels = generator.integers(0, len(source.classes), count)
-    train, validation = (ArraySplit(images, labels, n, preprocessed=True) for n in source.sizes)
-    return ImageData(train, validation, source.classes)
+    rows = np.concatenate([np.arange(size, dtype=np.int32) % count for size in source.sizes])
+    splits = np.repeat(np.array([TRAIN, VALIDATION], object), source.sizes)
+    images = SyntheticImages(pixels, len(rows))
+    images.threads = settings.pipeline_num_parallel
+    examples = Examples.of(
+        source.classes, images, labels[rows], splits, {TRAIN: "", VALIDATION: ""}
+    )
+    return replace(examples, rows=rows)

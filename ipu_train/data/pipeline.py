@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from ipu_train.compat import keras_api
 from ipu_train.cpu import usable_cores
+from ipu_train.data.examples import Examples
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import Split
 from ipu_train.data.transforms.base import BatchTransform, Crop, Stream, Transform
 from ipu_train.data.transforms.mixing import Mix, mix_pairs
 
@@ -24,7 +24,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 class TrainingStream:
     """The endless sequence of global batches, from which each lane takes its own micro-batches."""
 
-    split: Split
+    examples: Examples
     num_classes: int
     preprocessing: Preprocessing
     transforms: Sequence[Transform]
@@ -54,8 +54,8 @@ class TrainingStream:
 
     def without(self, indices: np.ndarray) -> TrainingStream:
         """Leaves these images out. An epoch keeps its length, and so repeats some others."""
-        others = np.setdiff1d(np.arange(self.split.size), indices)
-        return replace(self, split=self.split.subset(others))
+        others = np.setdiff1d(np.arange(len(self.examples)), indices)
+        return replace(self, examples=self.examples.subset(others))
 
     def undistorted(self) -> TrainingStream:
         """Keeps only the crops and flips, so that images look like those that inference sees."""
@@ -72,17 +72,17 @@ class TrainingStream:
             positions = tf.reshape(tf.gather(by_slot, list(slots), axis=1), [-1, size])
             if lacks_partner:
                 positions = positions[:, :1] // 2 * 2 + tf.range(size + 1)
-            indices = positions % self.split.size
+            indices = positions % len(self.examples)
             if self.shuffle:
                 keys = tf.random.stateless_uniform(
-                    [self.split.size], self._seed(2 * epoch), 0, 2**62, tf.int64
+                    [len(self.examples)], self._seed(2 * epoch), 0, 2**62, tf.int64
                 )
                 indices = tf.gather(tf.argsort(keys, stable=True), indices)
 
             def draws(stream: Stream) -> tf.Tensor:
                 if stream.alternates:
                     seed = self._seed(tf.constant(1, tf.int64), stream.number)
-                    own = tf.random.stateless_uniform([self.split.size, stream.width], seed)
+                    own = tf.random.stateless_uniform([len(self.examples), stream.width], seed)
                     return (tf.gather(own, indices) + tf.cast(epoch % 2, tf.float32) / 2) % 1
                 seed = self._seed(2 * epoch + 1, stream.number)
                 shape = [length + 1 if lacks_partner else length, stream.width]
@@ -94,7 +94,9 @@ class TrainingStream:
         first_epoch, updates_done = divmod(first_update, self.updates_per_epoch)
         requests = tf.data.Dataset.range(first_epoch, _NEVER_ENDING).flat_map(epoch_requests)
         requests = requests.skip(updates_done * len(slots))
-        batches = _load(self.split, requests, self.preprocessing, self.transforms, self.num_classes)
+        batches = _load(
+            self.examples, requests, self.preprocessing, self.transforms, self.num_classes
+        )
         if not lacks_partner:
             return batches
 
@@ -115,7 +117,11 @@ class TrainingStream:
 
 
 def plain_batches(
-    split: Split, preprocessing: Preprocessing, indices: np.ndarray, size: int, multiple: int = 1
+    examples: Examples,
+    preprocessing: Preprocessing,
+    indices: np.ndarray,
+    size: int,
+    multiple: int = 1,
 ) -> tf.data.Dataset:
     """Batches the given examples in order, unaugmented, into a `multiple` of full batches.
 
@@ -123,26 +129,27 @@ def plain_batches(
     """
     step = size * multiple
     padded = np.resize(indices.astype(np.int32), -(-len(indices) // step) * step).reshape(-1, size)
-    batches = _load(split, tf.data.Dataset.from_tensor_slices((padded,)), preprocessing)
+    batches = _load(examples, tf.data.Dataset.from_tensor_slices((padded,)), preprocessing)
     return batches.apply(tf.data.experimental.assert_cardinality(len(padded))).prefetch(2)
 
 
 def _load(
-    split: Split,
+    examples: Examples,
     requests: tf.data.Dataset,
     preprocessing: Preprocessing,
     transforms: Sequence[Transform] = (),
     num_classes: int = 0,
 ) -> tf.data.Dataset:
     """Turns batches of indices and each transform's draws into batches of (images, targets)."""
+    is_prepared = examples.images.is_synthetic
 
     @_as_written
     def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        picture, label = split.decode(index)
+        picture, label = examples.decode(index, preprocessing)
         for transform, own in zip(transforms, draws):
             if isinstance(transform, Crop):
                 return (transform.crop(picture, own, preprocessing), label, *draws)
-        return (picture if split.preprocessed else preprocessing(picture), label, *draws)
+        return (picture if is_prepared else preprocessing(picture), label, *draws)
 
     @_as_written
     def transformed(
@@ -155,13 +162,13 @@ def _load(
         return mix_pairs(images, targets, mixes, num_classes) if mixes else (images, targets)
 
     requests = _untuned(requests)
-    threads, size = split.threads or usable_cores(), requests.element_spec[0].shape[0]
+    threads, size = examples.images.threads or usable_cores(), requests.element_spec[0].shape[0]
     # Shifts and flips are too cheap to be worth threads.
     at_once = threads if any(x.distorts for x in transforms) else None
-    if split.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
+    if examples.images.decodes_batches and not any(isinstance(x, Crop) for x in transforms):
         return requests.map(_as_written(lambda *request: transformed(*fetch(*request))), at_once)
-    examples = requests.unbatch().map(fetch, threads, deterministic=True)
-    return examples.batch(size, drop_remainder=True).map(transformed, at_once)
+    fetched = requests.unbatch().map(fetch, threads, deterministic=True)
+    return fetched.batch(size, drop_remainder=True).map(transformed, at_once)
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

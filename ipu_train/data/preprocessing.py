@@ -1,67 +1,118 @@
-"""Bringing pictures to the model's input size, for training, prediction and every export."""
+"""Bringing images to the model's input, for training, prediction and every export."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import IO, TYPE_CHECKING
 
-from ipu_train.lazy import tf
+from ipu_train.data.images.pixel_range import PixelRange
+from ipu_train.lazy import np, tf
+
+if TYPE_CHECKING:
+    from ipu_train.data.images.formats import OpenedImage
 
 #: Pillow's weights (ITU-R 601) of red, green and blue in a grey level, in 65,536ths.
 LUMA = (19595, 38470, 7471)
+#: Averaging blocks down to this many times the wanted size changes the result very little.
+REDUCING_GAP = 3
+
+_LEAST_ROUGH_SIDE = 224
+_LEAST_PREDICTED_SIDE = 1024
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Takes the centre square of `centre_share` of the shorter side, if given, and resizes.
+    """How an image becomes the model's input. The decoder is given it, and a call does the rest.
 
-    It resizes the width and then the height, as Pillow's `BILINEAR` does each. A picture that has
-    the input size is taken for a prepared one, so doing this twice changes nothing. A stored run
-    that is not `is_direct` reduces a picture first, and crops it at any size.
+    With a `centre_share`, it takes that share of the largest centred box in the input's shape. It
+    then resizes the width and the height, as Pillow's `BILINEAR` does each. An image that has the
+    input size is taken for a prepared one, so doing this twice changes nothing. `pixel_range`
+    brings images of more than 8 bits into 0-255.
     """
 
     height: int
     width: int
     centre_share: float | None = None
-    is_direct: bool = True
+    channels: int = 3
+    pixel_range: PixelRange | None = None
 
-    def __call__(self, pictures: tf.Tensor) -> tf.Tensor:
-        """Brings one picture or a batch to the input size."""
+    def __call__(self, images: tf.Tensor) -> tf.Tensor:
+        """Brings one decoded image or a batch to the input size."""
+        size = self.height, self.width
         if self.centre_share is not None:
-            pictures = pictures if self.is_direct else reduced(pictures, self.height)
-            extent = tf.shape(pictures)[-3:-1]
-            side = whole_pixels(tf.cast(tf.reduce_min(extent), tf.float32) * self.centre_share)
-            is_prepared = tf.reduce_all(extent == (self.height, self.width)) & self.is_direct
-            kept = tf.where(is_prepared, extent, side)
-            (top, left), (height, width) = tf.unstack((extent - kept) // 2), tf.unstack(kept)
-            pictures = pictures[..., top : top + height, left : left + width, :]
-        if not self.is_direct or tuple(pictures.shape[-3:-1]) == (self.height, self.width):
-            return self.resized(pictures)
+            extent = tf.shape(images)[-3:-1]
+            is_prepared = tf.reduce_all(extent == size)
+            images = centre_of(images, tf.where(is_prepared, extent, self.centre_box(extent)))
+        if tuple(images.shape[-3:-1]) == size:
+            return images
         # Pillow rounds after each axis, and rounds halves up. One level can move a probability.
-        values = pictures
-        for size in ((tf.shape(pictures)[-3], self.width), (self.height, self.width)):
-            values = tf.floor(tf.image.resize(values, size, antialias=True) + 0.5)
-        return tf.cast(tf.clip_by_value(values, 0, 255), pictures.dtype)
+        values = images
+        for step in ((tf.shape(images)[-3], self.width), size):
+            values = tf.floor(tf.image.resize(values, step, antialias=True) + 0.5)
+        return tf.cast(tf.clip_by_value(values, 0, 255), images.dtype)
 
-    def resized(self, pictures: tf.Tensor) -> tf.Tensor:
-        size = (self.height, self.width)
-        if tuple(pictures.shape[-3:-1]) == size:
-            return pictures
-        return _resize(pictures, size)
+    def resized(self, images: tf.Tensor) -> tf.Tensor:
+        """Brings a crop to the input size in one step."""
+        size = self.height, self.width
+        return images if tuple(images.shape[-3:-1]) == size else resize(images, size)
+
+    def centre_box(self, extent: tf.Tensor) -> tf.Tensor:
+        """The height and width that are kept of an image of this `extent`."""
+        sides = tf.cast(extent, tf.float32)
+        fitting = sides[::-1] * (self.height / self.width, self.width / self.height)
+        return whole_pixels(tf.minimum(sides, fitting) * self.centre_share)
+
+    @property
+    def prepared_share(self) -> float | None:
+        """The share that is cropped from an image that has the input size already, if any is."""
+        return None
+
+    @property
+    def decoded_size(self) -> tuple[int, int]:
+        """The height and width that a large image is reduced to cover, which is enough to crop."""
+        return 2 * self.height, 2 * self.width
+
+    @property
+    def rough_side(self) -> int:
+        """The least side that quick reductions may leave, since they shift the pixels a little."""
+        return max(*self.decoded_size, _LEAST_ROUGH_SIDE)
+
+    @property
+    def decoder_may_resize(self) -> bool:
+        """Whether the decoder can give a large image at the input size at once."""
+        return self.centre_share is None
+
+    def for_prediction(self) -> Preprocessing:
+        """What the decoder is given to predict: it shrinks only where that changes little."""
+        side = max(self.height, self.width, _LEAST_PREDICTED_SIDE)
+        return replace(self, height=side, width=side)
+
+    def open_image(self, file: IO[bytes]) -> OpenedImage:
+        """Decodes a file, and refuses it if that gives only a part of what it holds."""
+        from ipu_train.data.images import formats
+
+        opened = formats.open_image(file, self.rough_side)
+        formats.refuse_extra_bands(opened.image, file)
+        return opened
+
+    def averaging_factor(self, size: tuple[int, int]) -> int:
+        """The side of the blocks that the decoder first averages in an image of this size."""
+        return min(size) // (REDUCING_GAP * self.rough_side)
+
+    def for_cache(self, pixels: np.ndarray) -> np.ndarray:
+        """What a run keeps of a decoded image."""
+        return pixels
 
 
-def reduced(pictures: tf.Tensor, input_size: int) -> tf.Tensor:
-    """Limits the shorter side to twice the model's input: enough to crop, and cheap to keep."""
-    extent = tf.cast(tf.shape(pictures)[-3:-1], tf.float32)
-    shrink = 2 * input_size / tf.reduce_min(extent)
-    return tf.cond(
-        shrink < 1, lambda: _resize(pictures, whole_pixels(extent * shrink)), lambda: pictures
-    )
+def centre_of(images: tf.Tensor, box: tf.Tensor) -> tf.Tensor:
+    top, left = tf.unstack((tf.shape(images)[-3:-1] - box) // 2)
+    return images[..., top : top + box[0], left : left + box[1], :]
 
 
 def whole_pixels(length: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.cast(tf.round(length), tf.int32), 1)
 
 
-def _resize(pictures: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor:
-    resized = tf.round(tf.image.resize(pictures, size, antialias=True))
-    return tf.cast(tf.clip_by_value(resized, 0, 255), pictures.dtype)
+def resize(images: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor:
+    resized = tf.round(tf.image.resize(images, size, antialias=True))
+    return tf.cast(tf.clip_by_value(resized, 0, 255), images.dtype)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Sequence
 
 from ipu_train.data.discovery.settings import FolderSettings
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 
 
@@ -15,21 +16,21 @@ class DataRequest:
     """A data set to load, by its `name`, from the folder `root`.
 
     `known_classes` and `split` (`validation` or `test`) are for scoring a trained model. Without
-    `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder. With
-    `squeezes`, no image is ever cropped, so it may be kept at the input size.
+    `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder. If training
+    `crops` them, images are kept larger than the model's input.
     """
 
     name: str
     root: Path
-    input_size: int
+    preprocessing: Preprocessing
     validation_share: float
     skip_unreadable: bool
     folders: FolderSettings
+    crops: bool = False
+    threads: int | None = None
     known_classes: Sequence[str] | None = None
     split: str = "validation"
     keeps_pixels: bool = True
-    decodes_directly: bool = True
-    squeezes: bool = False
     downloads: bool = True
 
     def no_test_split(self) -> UserError:

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 from ipu_train.config.option import option, part, parts
 from ipu_train.config.values import Choice, ListOf, boolean, integer, number, text
 from ipu_train.data.discovery.settings import FolderSettings
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.sources import SOURCES
 from ipu_train.data.sources.base import Source
 from ipu_train.data.transforms import TRANSFORMS
 from ipu_train.data.transforms.base import Transform
 from ipu_train.errors import UserError
+
+
+def _image_size(raw: object) -> int | str:
+    """Reads a square's side as a number, and any other size as `HEIGHTxWIDTH`."""
+    try:
+        height, *others = map(integer(4, 4096), re.split("[xX\u00d7]", text(raw), maxsplit=1))
+    except ValueError as error:
+        raise ValueError(f"{error}, or two of them, as in 32x512") from None
+    return f"{height}x{others[0]}" if others and others[0] != height else height
 
 
 @dataclass(frozen=True)
@@ -35,15 +46,16 @@ class DataSettings:
         "Train on random images of the data set's shape, made on the host or on the IPU. This "
         "needs no files.",
     )
-    image_size: int | None = option(
+    image_size: int | str | None = option(
         None,
-        integer(4, 4096),
-        "The height and width in pixels to train at. The default is the data set's own.",
+        _image_size,
+        "The size in pixels to train at: one number for a square, or HEIGHTxWIDTH, such as 32x512. "
+        "The default is the data set's own.",
     )
     image_fit: str | None = option(
         None,
         Choice("crop", "squeeze"),
-        "How an image becomes square. squeeze resizes all of it, and crop takes its centre. The "
+        "How an image gets that shape. squeeze resizes all of it, and crop takes its centre. The "
         "default is crop for imagenet, and squeeze for all other data.",
     )
     shuffle: bool = option(True, boolean, "Shuffle the training images for each epoch.")
@@ -75,7 +87,16 @@ class DataSettings:
     @property
     def input_shape(self) -> tuple[int, int, int]:
         height, width, channels = self.source.shape
-        return self.image_size or height, self.image_size or width, channels
+        if self.image_size:
+            sides = str(self.image_size).split("x")
+            height, width = int(sides[0]), int(sides[-1])
+        return height, width, channels
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """A new run's, but for the pixel range, which is measured."""
+        height, width, channels = self.input_shape
+        return Preprocessing(height, width, self.centre_share, channels)
 
     @property
     def defaults(self) -> dict[str, object]:

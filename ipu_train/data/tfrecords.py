@@ -11,39 +11,46 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.data.splits import Split
+from ipu_train.data.images.base import Images
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
-from ipu_train.runs.data_record import UNREAD_LABEL, Contents
 
 # A record is its length and a checksum, its bytes, and another checksum.
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
 
-class ImageNetShards(Split):
-    """Reads records by offset, so that the order is a true shuffle and a run resumes anywhere."""
+class ImageNetShards(Images):
+    """Reads records by offset, so that the order is a true shuffle and a run resumes anywhere.
+
+    `counts` are those of each shard's records.
+    """
 
     def __init__(self, paths: Sequence[Path], num_classes: int) -> None:
         self._num_classes = num_classes
         checksums = array.array("Q")
         offsets = [np.array(_record_offsets(path, checksums)[:-1]) for path in paths]
-        self.contents = Contents.of(checksums, checksums, [UNREAD_LABEL] * len(checksums))
-        self.size = len(checksums)
-        counts = [len(x) for x in offsets]
+        super().__init__(np.array(checksums, "u8"))
+        self.counts = counts = [len(x) for x in offsets]
         with tf.device("CPU:0"):
             self._paths = tf.constant([os.fsencode(path) for path in paths], tf.string)
             self._shards = tf.constant(np.repeat(np.arange(len(paths)), counts))
             self._offsets = tf.constant(np.concatenate([np.zeros(0, np.int64), *offsets]))
         for path, first in zip(paths, np.cumsum([0, *counts])):
             try:
-                self.decode(tf.constant(first))
+                self._read(tf.constant(first))
             except tf.errors.OpError:
                 raise UserError(
                     f"{path} is not an ImageNet shard: each record needs a picture in "
                     f"image/encoded and an image/class/label from 1 to {num_classes}."
                 ) from None
 
-    def decode(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def decode(
+        self, row: tf.Tensor, target: tf.Tensor, preprocessing: Preprocessing
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._read(row)
+
+    def _read(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         path = tf.gather(self._paths, tf.gather(self._shards, index))
         record = _record_at(path, tf.gather(self._offsets, index))
         picture, label = _parse(record, "image/encoded", "image/class/label", channels=3)

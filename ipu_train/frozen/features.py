@@ -11,14 +11,14 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from ipu_train.cpu import usable_cores
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import Split
+from ipu_train.digests import digest
 from ipu_train.files import reporting_write_errors
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.model.weights import named_variables
 from ipu_train.rewrites.backbone import Backbone
-from ipu_train.runs.data_record import digest
 from ipu_train.runtime.portable.inference import Inference
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ class Extractor:
         )
 
     def __call__(
-        self, split: Split, indices: np.ndarray, cache: Path | None = None
+        self, examples: Examples, indices: np.ndarray, cache: Path | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The features and the labels of these images. The file `cache` gets each batch."""
         rows = np.empty((len(indices), 1 + sum(self._backbone.widths)), np.float32)
-        done = self._resume(cache, self._signature(split, indices), rows) if cache else 0
+        done = self._resume(cache, self._signature(examples, indices), rows) if cache else 0
         if done:
             log.info("The features of %d images are in the cache.", done)
         if done < len(rows):
@@ -50,7 +50,7 @@ class Extractor:
         with tqdm(
             total=len(rows), initial=done, unit="image", leave=False, disable=is_quiet
         ) as bar:
-            for batch in self._batches(split, indices[done:]) if done < len(rows) else ():
+            for batch in self._batches(examples, indices[done:]) if done < len(rows) else ():
                 batch = batch[: len(rows) - done]
                 rows[done : done + len(batch)], done = batch, done + len(batch)
                 bar.update(len(batch))
@@ -59,18 +59,17 @@ class Extractor:
                         file.write(batch.tobytes())
         return rows[:, 1:], rows[:, 0].astype(int)
 
-    def _batches(self, split: Split, indices: np.ndarray) -> Iterator[np.ndarray]:
+    def _batches(self, examples: Examples, indices: np.ndarray) -> Iterator[np.ndarray]:
         """Yields batches of rows, each an image's label and then its features."""
-        batches = plain_batches(split, self._preprocessing, indices, _BATCH)
+        batches = plain_batches(examples, self._preprocessing, indices, _BATCH)
         for features, labels in self._inference.over(batches, usable_cores()):
             yield np.c_[np.float32(labels), features.reshape(_BATCH, -1)]
 
-    def _signature(self, split: Split, indices: np.ndarray) -> bytes:
+    def _signature(self, examples: Examples, indices: np.ndarray) -> bytes:
         """Returns a digest of the weights, the images, their labels and the preprocessing."""
         weights = (x.numpy().tobytes() for x in named_variables(self._backbone.model).values())
-        contents = split.contents and split.contents.take(indices)
-        images = (contents.digests, contents.labels) if contents else (indices,)
-        how = repr((self._preprocessing, split.pixel_range)).encode()
+        images = examples.digests[indices], examples.targets[indices]
+        how = repr(self._preprocessing).encode()
         return digest([how, *(x.tobytes() for x in images), *weights]).to_bytes(8, "big")
 
     @staticmethod

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from ipu_train.data.discovery import holdout
-from ipu_train.data.splits import Split
+from ipu_train.data import splitting
+from ipu_train.data.examples import Examples
 from ipu_train.frozen.features import Extractor
 from ipu_train.heads.base import Head
 from ipu_train.model.architecture import Architecture
@@ -63,22 +63,24 @@ class HeadFitter:
         if backbone and self._head:
             self._extract = Extractor(backbone, architecture.preprocessing, cpu_kernels)
 
-    def fit(self, split: Split, most_images: int, cache: Path | None = None) -> FrozenFit | None:
+    def fit(
+        self, examples: Examples, most_images: int, cache: Path | None = None
+    ) -> FrozenFit | None:
         """Fits the head to up to `most_images`. Returns None if it is not linear, or too large."""
-        fewest = min(_FEWEST_PER_CLASS * self._classes, split.size)
+        fewest = min(_FEWEST_PER_CLASS * self._classes, len(examples))
         if not self._head or fewest * sum(self._widths) > _MOST_VALUES:
             log.info("fit-head is not applied: it needs a plain linear head of moderate size.")
             return None
         count = min(max(most_images, fewest), _MOST_VALUES // sum(self._widths))
-        images = _sample(split, count, self._is_balanced)
-        features, targets = self._extract(split, images, cache)
+        images = _sample(examples, count, self._is_balanced)
+        features, targets = self._extract(examples, images, cache)
         if not np.isfinite(features).all():
             log.warning("fit-head is not applied: the starting weights' outputs are not finite.")
             return None
-        groups = np.arange(split.size) if split.groups is None else split.groups
+        groups = examples.groups
         shares = _FOLDS * -(-len(images) // (_FOLDS * _ABOUT_MOST_JUDGES))
         strata = self._task.strata(targets)
-        folds = holdout.folds(strata, groups[images], shares)
+        folds = splitting.folds(replace(examples.subset(images), targets=strata), shares)
         solver, logits, is_scored = self._task.cross_validate_head(
             features, self._widths, targets, folds % _FOLDS, self._classes, self._is_balanced
         )
@@ -93,40 +95,32 @@ class HeadFitter:
             head=self._as_weights(solver.fit(features, targets), features),
             task=task,
             merit=self._score(*held_out).merit if is_scored.any() else None,
-            warnings=self._warnings(strata, groups[images], is_scored),
+            warnings=self._warnings(strata, is_scored),
             suspects=suspects._replace(images=images[is_scored][suspects.images]),
             judges=np.union1d(images[is_judge], others),
             trial_head=self._as_weights(trial, features),
             to_beat=self._score(features[is_judge] @ trial.kernel + trial.bias, targets[is_judge]),
         )
 
-    def score(self, split: Split, images: np.ndarray) -> Score:
+    def score(self, examples: Examples, images: np.ndarray) -> Score:
         """Scores the head that the weights have on these images."""
-        features, targets = self._extract(split, images)
+        features, targets = self._extract(examples, images)
         kernel, *bias = self._head.values()
         return self._score(features @ kernel.reshape(-1, self._classes) + sum(bias), targets)
 
     def calibrated_head(self, score: Score) -> Weights:
         return {name: x * np.float32(score.factor) for name, x in self._head.items()}
 
-    def _warnings(self, strata: np.ndarray, groups: np.ndarray, is_scored: np.ndarray) -> list[str]:
-        """Names the strata for which the cross-validation says too much, or nothing."""
-        one_group = [x for x in np.unique(strata[is_scored]) if np.ptp(groups[strata == x]) == 0]
+    def _warnings(self, strata: np.ndarray, is_scored: np.ndarray) -> list[str]:
+        """Names the strata of which the cross-validation says nothing."""
         unscored = np.unique(strata[~is_scored]).tolist()
-        warnings = []
-        if one_group:
-            named = self._task.name_strata(one_group, self._names)
-            warnings.append(
-                f"All training images of {named} are in one group, so the cross-validation splits "
-                "that group, and its accuracy may be too high. Add images of other subjects."
-            )
-        if unscored:
-            named = self._task.name_strata(unscored, self._names)
-            warnings.append(
-                f"The cross-validation leaves out {named}, which has too few training images to "
-                "fit the head to some and test it on others. Add more."
-            )
-        return warnings
+        if not unscored:
+            return []
+        return [
+            f"The cross-validation leaves out {self._task.name_strata(unscored, self._names)}, "
+            "whose training images are one image or one group, so the head cannot be fitted to "
+            "some and tested on others. Add images of other subjects."
+        ]
 
     def _score(self, logits: np.ndarray, targets: np.ndarray) -> Score:
         if not (len(targets) and np.isfinite(logits).all()):
@@ -141,13 +135,12 @@ class HeadFitter:
         return {name: values.reshape(old.shape) for (name, old), values in pairs}
 
 
-def _sample(split: Split, count: int, is_balanced: bool) -> np.ndarray:
+def _sample(examples: Examples, count: int, is_balanced: bool) -> np.ndarray:
     """Up to `count` images, chosen by content. Each class has some, and if balanced, as many."""
-    contents = holdout.contents_of(split)
-    if split.size <= count or not len(contents.labels) or contents.labels.min() < 0:
-        return np.linspace(0, split.size - 1, min(split.size, count)).round().astype(int)
-    order = np.lexsort((contents.digests, contents.labels))
-    labels = contents.labels[order]
+    if len(examples) <= count or examples.labels.min() < 0:
+        return np.linspace(0, len(examples) - 1, min(len(examples), count)).round().astype(int)
+    order = np.lexsort((examples.digests, examples.labels))
+    labels = examples.labels[order]
     places = np.arange(len(order)) - np.searchsorted(labels, labels)
     priorities = places if is_balanced else places / np.bincount(labels)[labels]
     return np.sort(order[np.argsort(priorities, kind="stable")[:count]])

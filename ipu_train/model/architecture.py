@@ -10,19 +10,18 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
-from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.families import BUILT_IN, published, spec_of
 from ipu_train.model.layers.factory import LayerFactory
 from ipu_train.model.spec import ModelSpec, NormLayer, Tensor
+from ipu_train.runs.legacy.preprocessing import PREPROCESSINGS
 from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
 
-_LEAST_DECODED_SIZE = 1024
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
-_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "decodes_directly", "task")
+_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "pixels_of_format", "task")
 
 
 def build_model(
@@ -71,8 +70,8 @@ class Architecture:
 
     `pixel_norm` is `unit` (divide by 255), `per_image`, `imagenet`, or `none` for a network that
     preprocesses for itself. `centre_share` is as in `Preprocessing`. `parameters` are the family's.
-    `pixel_range` brings images of more than 8 bits into 0-255. `decodes_directly` is the
-    `is_direct` of `Decoding` and `Preprocessing`.
+    `pixel_range` brings images of more than 8 bits into 0-255. `pixels_of_format` is set for a
+    run that goes on with the preprocessing of an older stored format.
 
     The flags are conventions of weights from elsewhere. `symmetric_padding` pads strided
     convolutions on both sides, as PyTorch does. As in Graphcore's application, `strided_groups`
@@ -95,7 +94,7 @@ class Architecture:
     first_block_projects: bool = False
     undoes_sigmoid: bool = False
     pixel_range: PixelRange | None = None
-    decodes_directly: bool = False
+    pixels_of_format: int | None = None
     task: Task = DEFAULT_TASK
 
     @classmethod
@@ -134,15 +133,9 @@ class Architecture:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        height, width, _ = self.input_shape
-        return Preprocessing(height, width, self.centre_share, self.decodes_directly)
-
-    @property
-    def decoding(self) -> Decoding:
-        """How prediction decodes a file, which it shrinks only where that changes little."""
-        size, _, channels = self.input_shape
-        size = max(size, _LEAST_DECODED_SIZE) if self.decodes_directly else size
-        return Decoding(size, channels, self.pixel_range, self.decodes_directly)
+        height, width, channels = self.input_shape
+        kind = PREPROCESSINGS[self.pixels_of_format] if self.pixels_of_format else Preprocessing
+        return kind(height, width, self.centre_share, channels, self.pixel_range)
 
     @property
     def conventions(self) -> dict[str, object]:

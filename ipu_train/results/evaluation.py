@@ -9,8 +9,8 @@ from typing import Callable, Iterable, Iterator, Tuple
 import numpy as np
 import tensorflow as tf
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import Split
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.results.views import Views
@@ -31,7 +31,7 @@ def evaluate(
     runtime: Runtime,
     architecture: Architecture,
     weights: Weights,
-    split: Split,
+    examples: Examples,
     views: Views | None = None,
     objective: Objective | None = None,
 ) -> Evaluation | None:
@@ -44,7 +44,7 @@ def evaluate(
             losses = np.asarray(objective.losses(task.encoded(tf.constant(targets)), logits))
         return np.c_[losses, task.result_rows(logits, targets, tta_logits)]
 
-    table = _table(runtime, architecture, weights, split, views, to_rows)
+    table = _table(runtime, architecture, weights, examples, views, to_rows)
     if table is None:
         return None
     evaluation = task.evaluation(table[:, 1:], has_tta=views is not None)
@@ -56,10 +56,12 @@ def evaluate(
     return evaluation
 
 
-def calibrate(runtime: Runtime, architecture: Architecture, weights: Weights, split: Split) -> Task:
+def calibrate(
+    runtime: Runtime, architecture: Architecture, weights: Weights, examples: Examples
+) -> Task:
     """The architecture's task, calibrated on images that the weights have not seen."""
     task = architecture.task
-    table = _table(runtime, architecture, weights, split, None, lambda x, y, _: np.c_[x, y])
+    table = _table(runtime, architecture, weights, examples, None, lambda x, y, _: np.c_[x, y])
     if table is None or not np.isfinite(table).all():
         return task
     return task.calibrated(*np.hsplit(table, [len(architecture.classes)]))
@@ -69,20 +71,20 @@ def _table(
     runtime: Runtime,
     architecture: Architecture,
     weights: Weights,
-    split: Split,
+    examples: Examples,
     views: Views | None,
     to_rows: _ToRows,
 ) -> np.ndarray | None:
     """Gathers a float32 row for each image from all workers, if results reach the host."""
     cluster = runtime.cluster
     # Workers take equal shares, since IPU instances run in step. Repeats are dropped below.
-    share = -(-split.size // cluster.size)
+    share = -(-len(examples) // cluster.size)
     start = cluster.index * share
-    indices = np.arange(start, start + share) % split.size
+    indices = np.arange(start, start + share) % len(examples)
 
     def batches(size: int, multiple: int) -> tf.data.Dataset:
         size = size if runtime.settings.on_ipu else min(size, share)
-        plain = plain_batches(split, architecture.preprocessing, indices, size, multiple)
+        plain = plain_batches(examples, architecture.preprocessing, indices, size, multiple)
         return views.of(plain) if views else plain
 
     results = _regrouped(runtime.infer(architecture, weights, batches))
@@ -92,7 +94,7 @@ def _table(
     table[start : start + share] = np.concatenate(rows)[:share]
     if not runtime.returns_results:
         return None
-    return cluster.add(table.ravel()).reshape(table.shape)[: split.size]
+    return cluster.add(table.ravel()).reshape(table.shape)[: len(examples)]
 
 
 def _regrouped(batches: Iterable[_Batch]) -> Iterator[_Batch]:

@@ -60,11 +60,13 @@ class Predictor:
         channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
         items, classified, problems, levels = list(_items(pictures, bounds)), [], {}, []
 
+        decoded_as = self._architecture.preprocessing.for_prediction()
+
         def prepared() -> Iterator[tf.Tensor]:
             for item in items:
                 if isinstance(item, str):
                     try:
-                        picture = read_picture(item, self._architecture.decoding)
+                        picture = read_picture(item, decoded_as)
                     except UnreadableError as error:
                         problems[item] = str(error)
                         continue

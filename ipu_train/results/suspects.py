@@ -6,7 +6,7 @@ import csv
 import logging
 from pathlib import Path
 
-from ipu_train.data.splits import Split
+from ipu_train.data.examples import Examples
 from ipu_train.files import as_cell, replacing
 from ipu_train.model.architecture import Architecture
 from ipu_train.tasks.base import Mistakes
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 def write_suspects(
-    path: Path, suspects: Mistakes, split: Split, architecture: Architecture
+    path: Path, suspects: Mistakes, examples: Examples, architecture: Architecture
 ) -> None:
     task, classes = architecture.task, architecture.classes
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", "suggested", "probability"])
         for image, label, suggested, probability in zip(*suspects):
-            names = split.name(image), *(task.describe(x, classes) for x in (label, suggested))
+            names = examples.name(image), *(task.describe(x, classes) for x in (label, suggested))
             writer.writerow([*map(as_cell, names), task.format_number(probability)])
     if len(suspects.images):
         log.info("The head disagrees with %d training labels: see %s.", len(suspects.images), path)

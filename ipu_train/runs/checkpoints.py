@@ -17,6 +17,7 @@ from ipu_train.errors import RunError, UserError
 from ipu_train.files import check_unpacked_size, write_bytes
 from ipu_train.lazy import np
 from ipu_train.runs import formats
+from ipu_train.runs.legacy.headers import upgraded_header
 
 log = logging.getLogger(__name__)
 
@@ -86,11 +87,7 @@ class Checkpoint:
             formats.check_version(name, header["format_version"])
             members = (x for x in archive.namelist() if x != _HEADER)
             state = {member[: -len(".npy")]: _array(archive, member) for member in members}
-            position = (
-                header["update"],
-                header["epoch"],
-                formats.upgraded_history(header["history"]),
-            )
+            position = header["update"], header["epoch"], header["history"]
             run = header.get("run_id"), header.get("run_path")
             return cls(header["architecture"], *position, state, *run)
 
@@ -128,7 +125,7 @@ def _opened(file: Path | io.BytesIO, size: int, name: object) -> Iterator[zipfil
 
 def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     header = dict(json.loads(_array(archive, _HEADER).tobytes()))
-    return {**header, "architecture": dict(header["architecture"])}
+    return upgraded_header({**header, "architecture": dict(header["architecture"])})
 
 
 def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:

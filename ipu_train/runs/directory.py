@@ -10,19 +10,27 @@ import os
 import zipfile
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Any, Mapping
 
 import yaml
 
+from ipu_train.config.option import options_of
 from ipu_train.config.recipes import Given, Overrides, read_recipe
+from ipu_train.config.resolve import resolve
+from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.files import remove_partial_files, reporting_write_errors, write_text
 from ipu_train.runs import checkpoints, formats
-from ipu_train.runs.data_record import DataRecord
+from ipu_train.runs.legacy import options as legacy_options
+from ipu_train.runs.legacy.headers import upgraded_manifest
 from ipu_train.runs.lock import lock_folder
+
+if TYPE_CHECKING:
+    from ipu_train.runs.data_record import DataRecord
 
 log = logging.getLogger(__name__)
 
+DEFAULT_PARENT = Path("runs")
 MODEL_FILES = ("model.keras", "model.h5")
 _RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "suspect-labels.csv")
 
@@ -42,7 +50,8 @@ class Manifest:
         chosen_by: The images that choose its best checkpoint: `validation`, a share of those for
             `training`, or `none`.
         recalibrates_checkpoints: Whether each checkpoint gets its statistics as a final model does.
-        has_record: Whether the directory has a `DataRecord`.
+        generation: How many runs on the same folder have handed their split on to this one.
+        began_in_format: The older format in which the run began, if it did.
         format_version: The one that it was read in.
     """
 
@@ -57,7 +66,8 @@ class Manifest:
     left_unset: list[str] = field(default_factory=list)
     chosen_by: str = "validation"
     recalibrates_checkpoints: bool = True
-    has_record: bool = True
+    generation: int = 0
+    began_in_format: int | None = None
     format_version: int = formats.FORMAT_VERSION
 
 
@@ -89,7 +99,12 @@ class RunDirectory:
         return os.path.isfile(self.manifest) and os.path.isfile(self.config)
 
     def stored_recipe(self) -> list[Overrides]:
-        return formats.upgraded_recipes(self.with_own_labels(read_recipe(str(self.config))))
+        return legacy_options.upgraded_recipes(self.with_own_labels(read_recipe(str(self.config))))
+
+    def stored_data_settings(self) -> DataSettings:
+        own = options_of(DataSettings)
+        recipes = [{k: x for k, x in recipe.items() if k in own} for recipe in self.stored_recipe()]
+        return resolve(DataSettings, recipes)
 
     def with_own_labels(self, recipes: list[Overrides]) -> list[Overrides]:
         """Points `labels` at the table that the run keeps, wherever the run has been moved."""
@@ -101,7 +116,9 @@ class RunDirectory:
 
     def left_unset(self) -> list[str]:
         """The options that the run took from the defaults of its time."""
-        unset = (x for recipe in read_recipe(str(self.config)) for x in formats.left_unset(recipe))
+        unset = (
+            x for recipe in read_recipe(str(self.config)) for x in legacy_options.left_unset(recipe)
+        )
         return sorted({*self.read_manifest().left_unset, *unset})
 
     def saved_model(self) -> Path | None:
@@ -115,7 +132,7 @@ class RunDirectory:
         stored = self._read_json(self.manifest)
         try:
             formats.check_version(self.manifest, stored["format_version"])
-            stored = formats.upgraded_manifest(stored)
+            stored = upgraded_manifest(stored)
             if not isinstance(stored["architecture"]["classes"], list):
                 raise TypeError
             return Manifest(
@@ -125,11 +142,15 @@ class RunDirectory:
             raise _damaged(self.manifest) from None
 
     def read_record(self) -> DataRecord:
-        manifest, record = self.read_manifest(), DataRecord.read(self.data_record)
-        wanted, classes = manifest.data_fingerprint, manifest.architecture["classes"]
+        # These load NumPy and Pillow, for which `--help` must not wait.
+        from ipu_train.runs.data_record import DataRecord
+        from ipu_train.runs.legacy.records import has_fingerprint
+
+        manifest = self.read_manifest()
+        record = DataRecord.read(self.data_record, manifest.architecture["classes"])
         is_own = manifest.record_checksum == record.checksum
         if manifest.record_checksum is None:
-            is_own = wanted is None or record.has_fingerprint(wanted, classes)
+            is_own = has_fingerprint(record.examples, manifest.data_fingerprint)
         if not is_own:
             raise UserError(
                 f"{self.data_record} is another run's, so it is unknown which images this run was "

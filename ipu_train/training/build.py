@@ -9,9 +9,9 @@ from typing import Callable
 
 import numpy as np
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import Split
 from ipu_train.model import weights as model_weights
 from ipu_train.model.settings import ModelSettings
 from ipu_train.model.weights import Weights
@@ -42,27 +42,29 @@ class Job:
         return model_weights.read(model_weights.named_variables(self.runtime.model))
 
     def evaluate(
-        self, weights: Weights, task: Task, split: Split | None = None
+        self, weights: Weights, task: Task, examples: Examples | None = None
     ) -> Evaluation | None:
-        """Scores weights and their calibrated task on the validation images, or on `split`."""
+        """Scores weights and their calibrated task on the validation images, or on `examples`."""
         plan, runtime = self.plan, self.runtime
         architecture = plan.architecture.with_task(task)
-        split = split or plan.data.images.validation
-        return evaluate(runtime, architecture, weights, split, plan.views, runtime.objective)
+        examples = plan.examples.validation if examples is None else examples
+        return evaluate(runtime, architecture, weights, examples, plan.views, runtime.objective)
 
     def calibrate(self, weights: Weights, unseen: np.ndarray) -> Task:
         """Calibrates the task for weights that were trained without these training images."""
         architecture = self.plan.architecture
         if not (architecture.task.calibration_fields and len(unseen)):
             return architecture.task
-        return calibrate(self.runtime, architecture, weights, self.plan.stream.split.subset(unseen))
+        return calibrate(
+            self.runtime, architecture, weights, self.plan.stream.examples.subset(unseen)
+        )
 
 
 def build(plan: Plan, devices: Devices) -> Job:
     """Opens the plan's runtime and builds its model. `Trainer` restores a resumed run's weights."""
     sizes = []
     if plan.runtime.loss.is_balanced:
-        sizes = class_counts(plan.stream.split, plan.architecture.classes).tolist()
+        sizes = class_counts(plan.stream.examples).tolist()
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
     has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))
@@ -101,11 +103,11 @@ def _build_model(job: Job) -> bool:
 
 def _first_weights(job: Job) -> Weights:
     """Returns the weights that the model's family computes from a sample of the images."""
-    architecture, split = job.plan.architecture, job.plan.stream.split
+    architecture, examples = job.plan.architecture, job.plan.stream.examples
     height, width, _ = architecture.input_shape
-    count = min(split.size, max(_MOST_SAMPLED_PIXELS // (height * width), 1))
-    indices = np.linspace(0, split.size - 1, count)
-    ((images, _),) = plain_batches(split, architecture.preprocessing, indices, count)
+    count = min(len(examples), max(_MOST_SAMPLED_PIXELS // (height * width), 1))
+    indices = np.linspace(0, len(examples) - 1, count)
+    ((images, _),) = plain_batches(examples, architecture.preprocessing, indices, count)
     normalized = architecture.normalizer()(np.float32(images)).numpy()
     assert architecture.spec.first_weights is not None
     return dict(architecture.spec.first_weights(job.weights(), normalized))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ipu_train.data.discovery import holdout
+from ipu_train.data import splitting
 from ipu_train.training.plan import Plan
 
 # A tenth of the images, but enough for a 90% interval if a fifth gives that, and no more than pay.
@@ -16,13 +16,11 @@ _MOST = 2_000
 
 def calibration_images(plan: Plan) -> np.ndarray:
     """The indices of whole groups of the plan's training images, or none if the task needs none."""
-    task, split = plan.architecture.task, plan.stream.split
+    task, examples = plan.architecture.task, plan.stream.examples
     if not task.calibration_fields:
         return np.zeros(0, int)
-    wanted = min(max(_SHARE * split.size, _FEWEST), _LARGEST_SHARE * split.size, _MOST)
-    groups = np.arange(split.size) if split.groups is None else split.groups
-    strata = task.strata(holdout.contents_of(split).labels)
-    folds = holdout.folds(strata, groups, round(split.size / wanted))
+    wanted = min(max(_SHARE * len(examples), _FEWEST), _LARGEST_SHARE * len(examples), _MOST)
+    folds = splitting.folds(examples, round(len(examples) / wanted))
     # A group that is larger than a fold's share has a fold to itself, so take the nearest in size.
     chosen = folds == np.abs(np.bincount(folds) - wanted).argmin()
-    return np.flatnonzero(chosen & (2 * chosen.sum() <= split.size))
+    return np.flatnonzero(chosen & (2 * chosen.sum() <= len(examples)))

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
+from ipu_train.data.overview import overview
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import RunError
 from ipu_train.files import replacing, write_bytes
@@ -45,10 +46,11 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, objec
         log.info("%s", tuning.reason)
     architecture = plan.architecture.with_task(task)
     summary = _summary(plan, trainer, evaluation, tuning)
-    warnings = [*plan.data.warnings, *(tuning.warnings if tuning else ())]
+    warnings = [*plan.warnings, *(tuning.warnings if tuning else ())]
     for warning in _model_warnings(architecture, evaluation):
         log.warning("%s", warning)
         warnings.append(warning)
+    summary["warnings"] = warnings
     if cluster.is_chief:
         model = stock_classifier(architecture, weights)
         _save_model(plan, architecture, trainer.update, model, weights)
@@ -57,7 +59,9 @@ def finish(job: Job, trainer: Trainer, tuning: Tuning | None) -> dict[str, objec
             summary[statistic.key] = statistic.measure(model, _sample_batches(plan))
         suspects = tuning.suspects if tuning else None
         if suspects:
-            write_suspects(plan.directory.suspect_labels, suspects, plan.stream.split, architecture)
+            write_suspects(
+                plan.directory.suspect_labels, suspects, plan.stream.examples, architecture
+            )
             plan.directory.features.unlink(missing_ok=True)
         _write_report(plan, warnings, suspects, summary, trainer.history.validations, evaluation)
         trainer.prune(is_over=True, keeps_best=tuning is None)
@@ -104,7 +108,7 @@ def _summary(
     summary = {
         "task": task.name,
         **(evaluation.scores() if evaluation else task.unscored()),
-        "validation_overlap": plan.data.overlap,
+        "validation_overlap": plan.overlap,
         "weight_updates": trainer.counter("iterations"),
         "skipped_updates": trainer.counter("skipped_updates"),
         "images_per_second": trainer.images_per_second(history.whole_run),
@@ -175,7 +179,13 @@ def _write_report(
     try:
         from ipu_train.results.report import ReportedRun, write_report
 
-        shown = plan.data.images, plan.options, plan.data.overview, warnings, suspects
+        examples = plan.examples
+        lines = (
+            []
+            if examples.images.is_synthetic
+            else overview(examples, plan.architecture.pixel_range)
+        )
+        shown = examples, plan.options, lines, warnings, suspects
         write_report(
             plan.directory, ReportedRun(plan.architecture, plan.data_name, *shown), *results
         )
@@ -213,10 +223,10 @@ def _save_model(
 
 def _sample_batches(plan: Plan) -> Iterator[tf.Tensor]:
     """An even sample of the validation images, or without any, of the training images."""
-    data = plan.data.images
-    split = data.validation if data.validation.size else data.train
-    count = min(split.size, _MOST_SAMPLED_IMAGES)
+    data = plan.examples
+    examples = data.validation if len(data.validation) else data.train
+    count = min(len(examples), _MOST_SAMPLED_IMAGES)
     size = min(count, plan.runtime.batch.micro_batch_size)
-    indices = np.linspace(0, split.size - 1, count // size * size)
-    for images, _ in plain_batches(split, plan.architecture.preprocessing, indices, size):
+    indices = np.linspace(0, len(examples) - 1, count // size * size)
+    for images, _ in plain_batches(examples, plan.architecture.preprocessing, indices, size):
         yield tf.cast(images, tf.float32)

@@ -30,8 +30,8 @@ def starting_head(plan: Plan, weights: Weights) -> Weights:
 
     A random head's gradients would undo some of what the network knows (Kumar et al., 2022).
     """
-    split = plan.stream.without(calibration_images(plan)).split
-    fit = _fitter(plan, weights).fit(split, _IMAGES_FOR_A_START)
+    examples = plan.stream.without(calibration_images(plan)).examples
+    fit = _fitter(plan, weights).fit(examples, _IMAGES_FOR_A_START)
     return fit.head if fit else {}
 
 
@@ -89,7 +89,7 @@ class Tuning:
     def judged(self, plan: Plan, trained: Weights, task: Task, cluster: Cluster) -> Tuning:
         """Ends the trial. If the `trained` weights win, the result has them and their `task`."""
         fitter = _fitter(plan, trained)
-        own = fitter.score(plan.stream.split, self.judges) if cluster.is_chief else ()
+        own = fitter.score(plan.stream.examples, self.judges) if cluster.is_chief else ()
         score = Score(*cluster.share(list(own)))
         wins = score.beats(self.to_beat)
         reason = (
@@ -106,8 +106,8 @@ class Tuning:
 
     @classmethod
     def _fitted(cls, plan: Plan, weights: Weights) -> Tuning | None:
-        split, limit = plan.stream.split, plan.model.tune_below or 0
-        fit = _fitter(plan, weights).fit(split, _IMAGES_FOR_A_RESULT, plan.directory.features)
+        examples, limit = plan.stream.examples, plan.model.tune_below or 0
+        fit = _fitter(plan, weights).fit(examples, _IMAGES_FOR_A_RESULT, plan.directory.features)
         if fit is None:
             return None
         for warning in fit.warnings:

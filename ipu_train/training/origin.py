@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ipu_train.data.images.pixel_range import PixelRange
+from ipu_train.digests import digest
 from ipu_train.errors import UserError
 from ipu_train.model.spec import PUBLISHED
 from ipu_train.model.starting.reading import read_run, read_weights_file
 from ipu_train.runs import checkpoints
-from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import MODEL_FILES, RunDirectory
 
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Mapping, Sequence
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.data.splits import Split
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.settings import ModelSettings
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.optimizers.settings import OptimizerSettings, ScheduleSettings
 from ipu_train.results.views import Views
 from ipu_train.runs.checkpoints import Checkpoint
+from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runtime.settings import RuntimeSettings
-from ipu_train.training.run_data import RunData
 from ipu_train.training.settings import LogSettings, ValidationSettings
 from ipu_train.training.timetable import Timetable
 
@@ -34,9 +34,12 @@ class Plan:
         start: The weights that `init-from` names, unless the run is resumed.
         is_pretrained: Whether a new run has trained features, from `start` or from its own code.
         scored_files: The files of weights that a run without training scores.
-        data: The training and the validation images.
+        examples: All its images, in the splits that it uses.
+        record: What it stores of them.
+        overlap: How many validation images the weights are trained on, if that is known.
+        warnings: What the data tells against the score.
         stream: The training images, in their order and with their augmentation.
-        choosing: The images whose score may choose a checkpoint or a stop, if any may.
+        selection: The images whose score may choose a checkpoint or a stop, if any may.
         views: The test-time augmentation.
         architecture: The network with its preprocessing.
         timetable: The updates, and those that are logged and saved.
@@ -51,10 +54,13 @@ class Plan:
     start: StartingWeights | None
     is_pretrained: bool
     scored_files: Sequence[Path]
-    data: RunData
+    examples: Examples
+    record: DataRecord
+    overlap: int | None
+    warnings: Sequence[str]
     data_name: str
     stream: TrainingStream
-    choosing: Split | None
+    selection: Examples | None
     views: Views | None
     architecture: Architecture
     timetable: Timetable
@@ -70,7 +76,7 @@ class Plan:
         return self.timetable.total_updates > 0
 
     def store(self) -> None:
-        self.directory.start(self.options, self.manifest, self.data.record, self.table)
+        self.directory.start(self.options, self.manifest, self.record, self.table)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from ipu_train.config.option import filled, values_of
-from ipu_train.data.discovery import holdout
-from ipu_train.data.images.pixel_range import PixelRange
-from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder
+from ipu_train.data import holdout
+from ipu_train.data.discovery.names import TEST
+from ipu_train.data.examples import SELECTION, Examples
+from ipu_train.data.images.pixel_range import PixelRange, warn_of_lost_levels
+from ipu_train.data.loading import absolute_paths, chosen_transforms, data_folder, measured_range
+from ipu_train.data.overview import overview
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.data.splits import ImageData, Split
+from ipu_train.digests import digest
 from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
@@ -22,17 +25,16 @@ from ipu_train.model.spec import DEFERRED_MOMENTUM, NormLayer
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.results.views import Views
 from ipu_train.rewrites.fingerprint import fingerprint
-from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import Cluster, on_every_worker
 from ipu_train.training.model_checks import check_forward_pass
 from ipu_train.training.origin import Origin
 from ipu_train.training.plan import Finished, Plan
-from ipu_train.training.resume import Standing, find_run
-from ipu_train.training.run_data import DataFinder, RunData
+from ipu_train.training.resume import ResumeState, find_run
+from ipu_train.training.run_data import DataFinder, RunData, overlap_and_warnings
 from ipu_train.training.settings import Settings
-from ipu_train.training.sizing import sized, sized_options
+from ipu_train.training.sizing import sized
 from ipu_train.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
@@ -47,26 +49,21 @@ def resolve(asked: Settings, recipe_name: str, devices: Devices) -> Iterator[Pla
 
     The chief reads the directory for all workers, which need not see the same file system.
     """
-    cluster, finder = devices.cluster, DataFinder(asked.data, asked.scoring.validation)
+    cluster, finder = devices.cluster, DataFinder(asked)
     if devices.settings.on_ipu and asked.run.training and asked.scoring.patience:
         raise UserError("patience needs validation during training, which IPUs have only after it.")
-    from_data = sized_options(asked)
-    if from_data:
-        origin = on_every_worker(cluster, lambda: Origin.of(asked.model.init_from))
-        images = on_every_worker(cluster, lambda: finder.new_split(origin))
-        asked = sized(asked, _training_and_choosing(asked, images, None)[0].size)
     with contextlib.ExitStack() as locks:
 
-        def find() -> Standing:
-            return find_run(asked, recipe_name, finder, from_data, locks)
+        def find() -> ResumeState:
+            return find_run(asked, recipe_name, finder, locks)
 
-        standing = on_every_worker(cluster, find if cluster.is_chief else Standing).shared(cluster)
-        if standing.summary is not None:
-            yield Finished(standing.directory, standing.summary)
+        state = on_every_worker(cluster, find if cluster.is_chief else ResumeState).shared(cluster)
+        if state.summary is not None:
+            yield Finished(state.directory, state.summary)
             return
         # Making a variable is an exchange between workers, so all must agree to go on before that.
-        plan = on_every_worker(cluster, lambda: _plan(asked, standing, finder, devices))
-        _check_same_images(cluster, plan.data)
+        plan = on_every_worker(cluster, lambda: _plan(asked, state, finder, devices))
+        _check_same_images(cluster, plan.examples)
         yield plan
 
 
@@ -86,39 +83,43 @@ def architecture_for(
         centre_share=settings.data.centre_share,
         parameters=model.parameters,
         pixel_range=pixel_range,
-        decodes_directly=True,
         undoes_sigmoid=model.spec.is_users_code,
     )
 
 
-def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devices) -> Plan:
-    settings = filled(asked, standing.inherited).with_defaults()
+def _plan(asked: Settings, state: ResumeState, finder: DataFinder, devices: Devices) -> Plan:
+    settings = filled(asked, state.inherited).with_defaults()
     _log_unapplied(asked, settings, devices)
-    seed, batch, stored = settings.run.seed or 0, settings.runtime.batch, standing.checkpoint
-    files, trains = _scored_files(settings), settings.run.training
+    seed = settings.run.seed or 0
+    files = _scored_files(settings)
     start, loaded = None, probing.Loaded()
-    if stored and standing.manifest:
-        before = Architecture.from_mapping(stored.architecture, "The checkpoint")
-        data = finder.for_resumed_run(seed, standing.manifest, standing.record, before.pixel_range)
-        now = architecture_for(settings, data.images.classes)
+    if state.checkpoint and state.manifest:
+        data = finder.for_resumed_run(seed, state.directory, state.manifest, state.record)
+        before = Architecture.from_mapping(state.checkpoint.architecture, "The checkpoint")
+        now = architecture_for(settings, data.examples.classes)
         architecture = replace(before.uncalibrated(), name=now.name, norm_layer=now.norm_layer)
+        settings = _sized(settings, data.examples)
     else:
-        source = files[-1] if files else settings.model.init_from
-        data = finder.for_new_run(seed, Origin.of(source), trains)
+        origin = Origin.of(files[-1] if files else settings.model.init_from)
+        data = finder.for_new_run(seed, origin, state.record)
+        settings = _sized(settings, data.examples)
         if settings.model.spec.is_users_code:
-            settings, loaded = _suited_to_own_model(settings, data.images.classes)
-        architecture = architecture_for(settings, data.images.classes, data.pixel_range)
+            settings, loaded = _suited_to_own_model(settings, data.examples.classes)
+        pixel_range = _pixel_range(settings, data.examples, origin)
+        architecture = architecture_for(settings, data.examples.classes, pixel_range)
         if settings.model.init_from and not files:
             start = read_starting_weights(settings.model.init_from, architecture)
             architecture = start.adapt(architecture, asked.model.pixel_norm)
-    if architecture.spec.is_users_code and trains:
+    examples, batch = data.examples, settings.runtime.batch
+    overlap, warnings = _announced(settings, data, architecture.pixel_range)
+    if architecture.spec.is_users_code and settings.run.training:
         check_forward_pass(architecture)
-    split, choosing = _training_and_choosing(settings, data.images, standing.manifest)
-    if choosing and choosing is not data.images.validation:
-        log.info("%d training images are set aside to decide when to stop.", choosing.size)
-    timetable = Timetable.of(settings.run, settings.logs, batch.global_batch_size, split.size)
+    chosen_by = state.manifest.chosen_by if state.manifest else _chosen_by(examples)
+    timetable = Timetable.of(
+        settings.run, settings.logs, batch.global_batch_size, len(examples.train)
+    )
     stream = TrainingStream(
-        split,
+        examples.train,
         len(architecture.classes),
         architecture.preprocessing,
         chosen_transforms(settings.data),
@@ -131,18 +132,21 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
     if start and asked.model.pixel_norm is None and not architecture.spec.preprocess:
         options["pixel-norm"] = architecture.pixel_norm
     return Plan(
-        directory=standing.directory,
+        directory=state.directory,
         options=options,
-        manifest=_manifest(asked, standing, architecture, data),
+        manifest=_manifest(asked, state, architecture, data, chosen_by),
         table=getattr(settings.data.folders.labels, "csv", None),
-        resumed=stored,
+        resumed=state.checkpoint,
         start=start,
         is_pretrained=start is not None or loaded.kernels,
         scored_files=files,
-        data=data,
+        examples=examples,
+        record=data.record,
+        overlap=overlap,
+        warnings=warnings,
         data_name=settings.data.description,
         stream=stream,
-        choosing=choosing,
+        selection=_selection(settings, examples, chosen_by),
         views=Views.of_settings(settings.data) if settings.scoring.tta else None,
         architecture=architecture,
         timetable=timetable,
@@ -155,30 +159,54 @@ def _plan(asked: Settings, standing: Standing, finder: DataFinder, devices: Devi
     )
 
 
-def _chosen_by(settings: Settings, images: ImageData, stored: Manifest | None) -> str:
+def _sized(settings: Settings, examples: Examples) -> Settings:
+    decided = sized(settings, len(examples.train))
+    size = decided.runtime.batch.micro_batch_size
+    if size != settings.runtime.batch.micro_batch_size:
+        log.info("With %d training images, a micro-batch has %d.", len(examples.train), size)
+    return decided
+
+
+def _pixel_range(settings: Settings, examples: Examples, origin: Origin) -> PixelRange | None:
+    if origin.is_ours and not settings.run.training:
+        return origin.pixel_range
+    return measured_range(settings.data, examples, origin.pixel_range)
+
+
+def _announced(
+    settings: Settings, data: RunData, pixel_range: PixelRange | None
+) -> tuple[int | None, list[str]]:
+    """Logs what was made of the data. Gives what `overlap_and_warnings` does."""
+    examples = data.examples
+    if settings.scoring.validation:
+        holdout.check_scorable(examples, settings.data.dataset_path)
+    warn_of_lost_levels(examples.levels(), pixel_range)
+    if not examples.images.is_synthetic:
+        for line in overview(examples, pixel_range):
+            log.info("%s", line)
+    overlap, warnings = overlap_and_warnings(examples, data.record.lineage, settings.data)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return overlap, warnings
+
+
+def _chosen_by(examples: Examples) -> str:
     """Which images choose the best checkpoint and the stop. A folder's test images never do."""
-    if stored:
-        return stored.chosen_by
-    if not images.validates_on_test:
+    if examples.scored_split != TEST:
         return "validation"
-    return "training" if settings.scoring.patience and settings.run.training else "none"
+    return "training" if SELECTION in examples.provenance.sources else "none"
 
 
-def _training_and_choosing(
-    settings: Settings, images: ImageData, stored: Manifest | None
-) -> tuple[Split, Split | None]:
-    chosen_by = _chosen_by(settings, images, stored)
+def _selection(settings: Settings, examples: Examples, chosen_by: str) -> Examples | None:
     if chosen_by == "validation":
-        return images.train, images.validation
-    training, choosing = images.train, None
-    if chosen_by == "training":
-        training, choosing = holdout.share_of(images.train, settings.data.validation_share)
-    if settings.scoring.patience and settings.run.training and not (choosing and choosing.size):
+        return examples.validation
+    selection = examples.of_split(SELECTION)
+    if settings.scoring.patience and settings.run.training and not len(selection):
         raise UserError(
             "patience must not go by the test images, and the run has set no others aside. Leave "
             "it out, or give it to a new run from the start, with a validation-share above 0."
         )
-    return training, choosing
+    return selection if len(selection) else None
 
 
 def _suited_to_own_model(
@@ -201,20 +229,22 @@ def _suited_to_own_model(
 
 
 def _manifest(
-    asked: Settings, standing: Standing, architecture: Architecture, data: RunData
+    asked: Settings, state: ResumeState, architecture: Architecture, data: RunData, chosen_by: str
 ) -> Manifest:
     """Returns what the run stores as `run.json`. A resumed run keeps the rules it began with."""
-    stored = standing.manifest
+    stored = state.manifest
     return Manifest(
         architecture.to_mapping(),
-        training_examples=data.images.train.size,
+        training_examples=len(data.examples.train),
         data_folder=data_folder(asked.data),
         model_fingerprint=fingerprint(architecture) if architecture.spec.is_users_code else None,
         data_fingerprint=data.fingerprint,
         data_paths=absolute_paths(asked.data),
-        run_id=standing.run_id,
-        left_unset=sorted({*asked.left_unset, *standing.inherited} - {"seed"}),
-        chosen_by=_chosen_by(asked, data.images, stored),
+        run_id=state.run_id,
+        left_unset=sorted({*asked.left_unset, *state.inherited} - {"seed"}),
+        chosen_by=chosen_by,
+        generation=state.generation,
+        began_in_format=stored.began_in_format if stored else None,
         recalibrates_checkpoints=stored.recalibrates_checkpoints if stored else True,
     )
 
@@ -249,8 +279,8 @@ def _scored_files(settings: Settings) -> list[Path]:
     )
 
 
-def _check_same_images(cluster: Cluster, data: RunData) -> None:
-    own = digest([data.record.train.digests.tobytes()])
+def _check_same_images(cluster: Cluster, examples: Examples) -> None:
+    own = digest([examples.train.digests.tobytes()])
     if cluster.any(cluster.share(own) != own):
         raise UserError(
             "The workers have different training images. Give each a copy of the same data."

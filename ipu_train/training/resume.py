@@ -20,21 +20,31 @@ from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.data_record import DataRecord
-from ipu_train.runs.directory import Manifest, RunDirectory
+from ipu_train.runs.directory import DEFAULT_PARENT, Manifest, RunDirectory
+from ipu_train.runs.previous import previous_run
+from ipu_train.runs.stored_data import read_record
 from ipu_train.runtime.cluster import Cluster
 from ipu_train.training.origin import weights_digest
 from ipu_train.training.run_data import DataFinder
 from ipu_train.training.settings import OPTIONS, Settings
+from ipu_train.training.sizing import sized, sized_options
 from ipu_train.training.stored_options import stored_settings
 
 log = logging.getLogger(__name__)
 
+_PLAIN_FIELDS = ("run_id", "inherited", "summary", "generation")
+
 
 @dataclass(frozen=True)
-class Standing:
-    """Where a run stands. A finished one has a `summary`, and one to resume the three after that.
+class ResumeState:
+    """Whether a run starts, resumes or is finished, and what it goes on from.
 
-    `inherited` has the seed, and the values that a stored run gave to the options it left unset.
+    Attributes:
+        inherited: The seed, and the values that a stored run gave to the options it left unset.
+        summary: A finished run's.
+        manifest: That of a run to resume, as is `checkpoint`.
+        record: That of a run to resume, or for a new one, of the last run on the same folder.
+        generation: As in `Manifest`.
     """
 
     directory: RunDirectory = field(default_factory=lambda: RunDirectory(Path()))
@@ -44,67 +54,65 @@ class Standing:
     manifest: Manifest | None = None
     checkpoint: Checkpoint | None = None
     record: DataRecord | None = None
+    generation: int = 0
 
-    def shared(self, cluster: Cluster) -> Standing:
-        """Returns the chief's standing on every worker."""
+    def shared(self, cluster: Cluster) -> ResumeState:
+        """Returns the chief's state on every worker."""
         if cluster.size == 1:
             return self
-        manifest = self.manifest and asdict(self.manifest)
-        plain: list[Any] = [
-            str(self.directory.path),
-            manifest,
-            self.run_id,
-            self.inherited,
-            self.summary,
-        ]
-        path, manifest, *rest = cluster.share(plain)
+        plain: dict[str, Any] = {x: getattr(self, x) for x in _PLAIN_FIELDS}
+        plain["path"] = str(self.directory.path)
+        plain["manifest"] = self.manifest and asdict(self.manifest)
+        plain["classes"] = list(self.record.examples.classes) if self.record else []
+        plain = cluster.share(plain)
         checkpoint, record = (
             cluster.broadcast(x.to_bytes() if x else b"") for x in (self.checkpoint, self.record)
         )
         if cluster.is_chief:
             return self
-        return replace(
-            Standing(RunDirectory(Path(path)), *rest),
-            manifest=Manifest(**manifest) if manifest else None,
+        return ResumeState(
+            directory=RunDirectory(Path(plain["path"])),
+            manifest=Manifest(**plain["manifest"]) if plain["manifest"] else None,
             checkpoint=Checkpoint.from_bytes(checkpoint, "The checkpoint") if checkpoint else None,
-            record=DataRecord.from_bytes(record) if record else None,
+            record=DataRecord.from_bytes(record, plain["classes"]) if record else None,
+            **{name: plain[name] for name in _PLAIN_FIELDS},
         )
 
 
 def find_run(
-    asked: Settings,
-    recipe_name: str,
-    finder: DataFinder,
-    from_data: Collection[str],
-    locks: contextlib.ExitStack,
-) -> Standing:
+    asked: Settings, recipe_name: str, finder: DataFinder, locks: contextlib.ExitStack
+) -> ResumeState:
     """Finds and locks the directory that the command means, and tells where its run stands.
 
-    Creates nothing. `from_data` are the options that follow the size of the data.
+    Creates nothing.
     """
-    comparison = _Comparison(asked, finder, from_data)
+    comparison = _Comparison(asked, finder)
     if asked.run.run_dir:
         directory = RunDirectory(Path(asked.run.run_dir).expanduser())
-        misfit = comparison.misfit(directory)
-        if misfit:
-            raise UserError(misfit.refusal)
+        mismatch = comparison.mismatch(directory)
+        if mismatch:
+            raise UserError(mismatch.refusal)
     else:
-        epochs = 0 if "num-epochs" in from_data else asked.run.epochs
+        epochs = 0 if asked.run.num_epochs == "auto" else asked.run.epochs
         directory = _default_directory(recipe_name, comparison, epochs)
     locks.callback(directory.release)
     if directory.holds_run:
         directory.lock()
-        standing = _stored_standing(directory, asked)
+        state = _stored_state(directory, comparison.sized_for(directory))
     else:
-        standing = Standing(directory, secrets.token_hex(8), {"seed": secrets.randbelow(2**31)})
-    if standing.summary is None:
-        _check_output_folder(directory, asked, standing.run_id)
-    return standing
+        state = ResumeState(directory, secrets.token_hex(8), {"seed": secrets.randbelow(2**31)})
+    if state.summary is not None:
+        return state
+    _check_output_folder(directory, asked, state.run_id)
+    previous = None if state.checkpoint else previous_run(directory.path.parent, asked.data)
+    if previous is None:
+        return state
+    return replace(state, record=previous.record, generation=previous.generation + 1)
 
 
-def _stored_standing(directory: RunDirectory, asked: Settings) -> Standing:
+def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
     stored, manifest = stored_settings(directory), directory.read_manifest()
-    afresh = Standing(directory, secrets.token_hex(8), _inherited(directory, stored))
+    afresh = ResumeState(directory, secrets.token_hex(8), _inherited(directory, stored))
     today = values_of(asked.with_defaults())
     outdated = {x: afresh.inherited.get(x) for x in asked.left_unset if today[x] is not None}
     kept = [f"{x} {json.dumps(y)}" for x, y in outdated.items() if y not in (None, today[x])]
@@ -134,9 +142,13 @@ def _stored_standing(directory: RunDirectory, asked: Settings) -> Standing:
         return replace(afresh, run_id=manifest.run_id or afresh.run_id)
     if damaged:
         log.warning("%s is damaged, so the results are rebuilt from the last checkpoint.", damaged)
-    record = directory.read_record() if manifest.has_record else None
-    return Standing(
-        directory, manifest.run_id, afresh.inherited, None, manifest, checkpoint, record
+    return replace(
+        afresh,
+        run_id=manifest.run_id,
+        manifest=manifest,
+        checkpoint=checkpoint,
+        record=read_record(directory, asked.data),
+        generation=manifest.generation,
     )
 
 
@@ -145,7 +157,7 @@ def _inherited(directory: RunDirectory, stored: Settings) -> dict[str, object]:
     return {name: values[name] for name in ("seed", *directory.left_unset())}
 
 
-class _Misfit(NamedTuple):
+class _Mismatch(NamedTuple):
     """Why a directory is not the command's.
 
     A run with the same options but other inputs has a `remark`. If it `may_be_meant`, the user may
@@ -160,33 +172,50 @@ class _Misfit(NamedTuple):
 class _Comparison:
     """Compares stored runs with what is asked, and does each costly step of that once."""
 
-    def __init__(self, asked: Settings, finder: DataFinder, from_data: Collection[str]) -> None:
-        self._asked, self._finder, self._from_data = asked, finder, from_data
+    def __init__(self, asked: Settings, finder: DataFinder) -> None:
+        self._asked = asked
+        self._finder = finder
         self._fingerprints: dict[str, dict[str, object]] = {}
         self._digest_of = functools.lru_cache(weights_digest)
 
-    def misfit(self, directory: RunDirectory) -> _Misfit | None:
+    def mismatch(self, directory: RunDirectory) -> _Mismatch | None:
         if not directory.holds_run:
             obstacle = directory.obstacle(self._asked.logs.profile)
-            return _Misfit(f"{obstacle} Use another --run-dir.") if obstacle else None
+            return _Mismatch(f"{obstacle} Use another --run-dir.") if obstacle else None
         manifest = directory.read_manifest()
-        has_results = self._asked.run.training and bool(
-            directory.summary.is_file() or checkpoints.list_checkpoints(directory.checkpoints)
-        )
         # A change in the data is named ahead of the options that follow from it.
+        mismatch = self._other_options(directory, self._asked, sized_options(self._asked))
+        mismatch = mismatch or self._other_model(directory, manifest)
+        if mismatch or not self._has_results(directory):
+            return mismatch
         return (
-            self._other_options(directory, ignored=self._from_data)
-            or self._other_model(directory, manifest)
-            or (self._other_data(directory) if has_results else None)
-            or self._other_options(directory, ignored=())
-            or (self._other_start(directory) if has_results and manifest.has_record else None)
+            self._other_data(directory)
+            or self._other_options(directory, self.sized_for(directory), ignored=())
+            or self._other_start(directory)
         )
 
-    def _other_options(self, directory: RunDirectory, ignored: Collection[str]) -> _Misfit | None:
+    def sized_for(self, directory: RunDirectory) -> Settings:
+        """What is asked, with the options that follow the data's size as they are for this run."""
+        manifest = directory.read_manifest()
+        count = manifest.training_examples
+        if sized_options(self._asked) and self._has_results(directory):
+            record = read_record(directory, self._asked.data)
+            count = len(self._finder.for_resumed_run(0, directory, manifest, record).examples.train)
+        return sized(self._asked, count)
+
+    def _has_results(self, directory: RunDirectory) -> bool:
+        is_begun = directory.summary.is_file() or checkpoints.list_checkpoints(
+            directory.checkpoints
+        )
+        return self._asked.run.training and bool(is_begun)
+
+    def _other_options(
+        self, directory: RunDirectory, asked: Settings, ignored: Collection[str]
+    ) -> _Mismatch | None:
         stored, path = stored_settings(directory), directory.path
-        wanted = filled(self._asked, _inherited(directory, stored)).with_defaults()
+        wanted = filled(asked, _inherited(directory, stored)).with_defaults()
         before, after = values_of(stored), values_of(wanted)
-        if wanted.run.epochs > stored.run.epochs:
+        if "num-epochs" not in ignored and wanted.run.epochs > stored.run.epochs:
             after["num-epochs"] = stored.run.num_epochs
         if stored.model.spec.is_users_code and wanted.model.spec.is_users_code:
             after["model-name"] = before["model-name"]  # The code may move. Its model is compared.
@@ -199,9 +228,9 @@ class _Comparison:
             f"{path} holds a run with other options: {'; '.join(changes)}. Use another --run-dir, "
             f"or go on with that run by --config {directory.config}."
         )
-        return _Misfit(refusal) if changes else None
+        return _Mismatch(refusal) if changes else None
 
-    def _other_model(self, directory: RunDirectory, manifest: Manifest) -> _Misfit | None:
+    def _other_model(self, directory: RunDirectory, manifest: Manifest) -> _Mismatch | None:
         if not self._asked.model.spec.is_users_code:
             return None
         name, key = self._asked.model.model_name, json.dumps(manifest.architecture)
@@ -210,12 +239,12 @@ class _Comparison:
             self._fingerprints[key] = fingerprint(replace(stored, name=name))
         if is_same_model(manifest.model_fingerprint, self._fingerprints[key]):
             return None
-        return _Misfit(
+        return _Mismatch(
             f"{directory.path} holds a run of another model than {name} builds now. Use another "
             "--run-dir."
         )
 
-    def _other_data(self, directory: RunDirectory) -> _Misfit | None:
+    def _other_data(self, directory: RunDirectory) -> _Mismatch | None:
         change, path = self._finder.change_from(directory), directory.path
         if change is None:
             return None
@@ -223,14 +252,15 @@ class _Comparison:
             f"The data has changed since {path} began: {change.description}. Restore it to "
             f"resume, or use another --run-dir, with --init-from {path} to keep its weights."
         )
-        return _Misfit(refusal, "was trained on other images", change.is_edit)
+        return _Mismatch(refusal, "was trained on other images", change.is_edit)
 
-    def _other_start(self, directory: RunDirectory) -> _Misfit | None:
+    def _other_start(self, directory: RunDirectory) -> _Mismatch | None:
         """Compares `init-from` with the weights that the run began with, unless it is gone."""
         source = self._asked.model.init_from
         if not (source and Path(source).expanduser().exists()):
             return None
-        before = directory.read_record().starting_weights
+        record = read_record(directory, self._asked.data)
+        before = record.starting_weights if record else 0
         if before and not self._digest_of(source):
             log.warning(
                 "%s cannot be read, so it is unknown whether its weights are the run's.", source
@@ -241,25 +271,25 @@ class _Comparison:
             f"{source} holds other weights than {directory.path} began with. To start from them, "
             f"use another --run-dir. To go on with that run, restore {source} or move it away."
         )
-        return _Misfit(refusal, "began with other weights", True)
+        return _Mismatch(refusal, "began with other weights", True)
 
 
 def _default_directory(name: str, comparison: _Comparison, epochs: int) -> RunDirectory:
     """The first of runs/NAME, runs/NAME-2 and so on that is free or holds this run."""
-    others: list[tuple[RunDirectory, _Misfit]] = []
+    others: list[tuple[RunDirectory, _Mismatch]] = []
     for number in itertools.count(1):
-        directory = RunDirectory(Path("runs", f"{name}-{number}" if number > 1 else name))
-        misfit = comparison.misfit(directory)
-        if misfit is None:
+        directory = RunDirectory(DEFAULT_PARENT / (f"{name}-{number}" if number > 1 else name))
+        mismatch = comparison.mismatch(directory)
+        if mismatch is None:
             break
-        if misfit.remark:
-            others.append((directory, misfit))
-    for other, misfit in () if directory.holds_run else others:
+        if mismatch.remark:
+            others.append((directory, mismatch))
+    for other, mismatch in () if directory.holds_run else others:
         # The user means to resume that run, and should not find a new one begun in silence.
         resumes = epochs > stored_settings(other).run.epochs or not other.summary.is_file()
-        if resumes and misfit.may_be_meant:
-            raise UserError(misfit.refusal)
-        log.info("%s %s, so this is a new run.", other.path, misfit.remark)
+        if resumes and mismatch.may_be_meant:
+            raise UserError(mismatch.refusal)
+        log.info("%s %s, so this is a new run.", other.path, mismatch.remark)
     return directory
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from dataclasses import replace
 
 from ipu_train.training.settings import Settings
-
-log = logging.getLogger(__name__)
 
 # The images that a run sees grow with the root of the data's size, through this point.
 _IMAGES, _EPOCHS = 2_000, 6
@@ -35,6 +32,5 @@ def sized(settings: Settings, training_images: int) -> Settings:
         run = replace(run, num_epochs=max(round(epochs), _FEWEST_EPOCHS))
     size = training_images * batch.micro_batch_size // batch.global_batch_size
     if run.fit_batch and 0 < size < batch.micro_batch_size:
-        log.info("With %d training images, a micro-batch has %d.", training_images, size)
         batch = replace(batch, micro_batch_size=size, global_batch_size=None)  # type: ignore[arg-type]
     return replace(settings, run=run, runtime=replace(settings.runtime, batch=batch))

@@ -292,10 +292,10 @@ class Trainer:
     def _merit(self, weights: model_weights.Weights, validated: Evaluation) -> float | None:
         """What decides the best checkpoint and the stop, or None if no images may decide."""
         plan, chosen = self._plan, None
-        if plan.choosing is plan.data.images.validation:
+        if plan.selection is plan.examples.validation:
             chosen = validated
-        elif plan.choosing:
-            chosen = self._job.evaluate(weights, validated.task, plan.choosing)
+        elif plan.selection:
+            chosen = self._job.evaluate(weights, validated.task, plan.selection)
         return None if chosen is None else chosen.merit(plan.runtime.loss.is_balanced)
 
     def _log(self) -> None:

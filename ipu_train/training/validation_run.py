@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     """Scores each set of weights that the plan names, and writes the summary."""
-    wanted, data, scoring, views = plan.architecture, plan.data, plan.scoring, plan.views
+    wanted, scoring, views = plan.architecture, plan.scoring, plan.views
     built, model = wanted, flat_classifier(wanted, seed=plan.stream.seed)
     starts: Iterable[StartingWeights] = map(read_weights_file, plan.scored_files)
     if plan.start:
@@ -35,7 +35,7 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
         if architecture != built:  # A convention can add layers.
             built, model = architecture, flat_classifier(architecture)
         weights = start.fitted_to(model, architecture, may_replace_head=False)
-        evaluation = evaluate(runtime, architecture, weights, data.images.validation, views)
+        evaluation = evaluate(runtime, architecture, weights, plan.examples.validation, views)
         if evaluation:
             log.info("%s: validation %s", start.source, wanted.task.logged(evaluation.tracked()))
         scores = evaluation.scores() if evaluation else wanted.task.unscored()
@@ -43,7 +43,8 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     summary = {
         "task": wanted.task.name,
         **scores,
-        "validation_overlap": data.overlap,
+        "validation_overlap": plan.overlap,
+        "warnings": list(plan.warnings),
         "weight_updates": 0,
         "skipped_updates": 0,
         "images_per_second": None,

@@ -28,8 +28,10 @@ def load(dataset, path):
     return load_data(settings_of(dataset=dataset, dataset_path=path).data, 0)
 
 
-def contents(split, side):
-    batches = plain_batches(split, Preprocessing(side, side), np.arange(split.size), split.size)
+def contents(split, side, pixel_range=None):
+    batches = plain_batches(
+        split, Preprocessing(side, side, pixel_range=pixel_range), np.arange(len(split)), len(split)
+    )
     return [tensor.numpy() for tensor in next(iter(batches))]
 
 
@@ -160,11 +162,11 @@ def test_downloads_once_with_a_progress_bar(home, tmp_path, capsys, monkeypatch)
     served, publish = home
     write_mnist(served, gzipped=True)
     publish("mnist")
-    assert load("mnist", tmp_path / "data").train.size == 40
+    assert len(load("mnist", tmp_path / "data").train) == 40
     assert "100%" in capsys.readouterr().err
     for path in served.iterdir():
         path.unlink()
-    assert load("mnist", tmp_path / "data").train.size == 40
+    assert len(load("mnist", tmp_path / "data").train) == 40
 
 
 def test_takes_only_the_known_files_from_an_archive(home, tmp_path):
@@ -174,7 +176,7 @@ def test_takes_only_the_known_files_from_an_archive(home, tmp_path):
         archive.add(tmp_path / "unpacked", "cifar-10-batches-bin")
         archive.addfile(tarfile.TarInfo("readme.html"), io.BytesIO())
     publish("cifar10")
-    assert load("cifar10", tmp_path / "data").train.size == 20
+    assert len(load("cifar10", tmp_path / "data").train) == 20
     assert {path.name for path in (tmp_path / "data").glob("*/*")} == set(cifar.CIFAR10_FILES)
 
 

@@ -13,9 +13,10 @@ from PIL import Image
 
 import ipu_train
 from ipu_train.compat import keras_api
-from ipu_train.data.discovery import holdout
+from ipu_train.data import holdout
 from ipu_train.data.images import scanning
-from ipu_train.runs.data_record import DataRecord, digest
+from ipu_train.digests import digest
+from ipu_train.runs.directory import RunDirectory
 from tests.commands import SHORT_RUN, final_state, short_run, summary, write_mnist, write_pictures
 from tests.folders import load, table, write
 from tests.runs.test_runs import signal_at
@@ -25,7 +26,7 @@ OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epo
 
 
 def record(run="run"):
-    return DataRecord.read(Path(run, "data-record.npz"))
+    return RunDirectory(Path(run)).read_record().examples
 
 
 def held_out(run="run"):
@@ -92,7 +93,7 @@ def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, m
     os.rename("data", "moved")
     write_pictures(Path("moved"), count=2, seed=1)
     monkeypatch.setattr(
-        "ipu_train.training.scoring.evaluate", lambda *a: scored.extend(a[3].contents.digests)
+        "ipu_train.training.scoring.evaluate", lambda *a: scored.extend(a[3].digests)
     )
     assert "4 file(s) new since" in evaluate(cli, "--dataset-path=moved", "--seed=3")[1]
     assert set(scored) == held_out()
@@ -174,10 +175,10 @@ def test_random_folders_are_split_by_content_alone_with_copies_together(cli):
         sides = []
         for _ in range(2):
             data = holdout.hold_out(load(root), 0.3)
-            assert not data.validation.contents.are_among(data.train.contents.all_digests).any()
-            sizes = np.bincount(np.r_[data.train.contents.labels, data.validation.contents.labels])
-            assert np.abs(np.bincount(data.validation.contents.labels) - 0.3 * sizes).max() <= 1.5
-            sides.append(sorted(data.validation.contents.digests))
+            assert not data.validation.are_among(data.train.all_digests).any()
+            sizes = np.bincount(np.r_[data.train.labels, data.validation.labels])
+            assert np.abs(np.bincount(data.validation.labels) - 0.3 * sizes).max() <= 1.5
+            sides.append(sorted(data.validation.digests))
             rename_all(root)
         assert sides[0] == sides[1]
 
@@ -186,18 +187,20 @@ def test_an_unchanged_folder_is_not_read_again(cli, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     first, *_ = write("data/{a,b}/{1,2,3}.png")
     time.sleep(0.05)
-    before, read, decode = holdout.fingerprint_of(load()), [], scanning.read_picture
-    monkeypatch.setattr(scanning, "read_picture", lambda *a: read.append(a[0]) or decode(*a))
+    before, read, decode = load().fingerprint(), [], scanning.read_picture
+    monkeypatch.setattr(
+        scanning, "read_picture", lambda *a, **k: read.append(a[0]) or decode(*a, **k)
+    )
     os.rename("data", "moved")
-    assert (holdout.fingerprint_of(load("moved")), read) == (before, [])
+    assert (load("moved").fingerprint(), read) == (before, [])
     os.rename("moved", "data")
     status = os.stat(first)
     write(first)
     os.utime(first, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert (holdout.fingerprint_of(load()) != before, read) == (True, [first])
+    assert (load().fingerprint() != before, read) == (True, [first])
     (cached,) = Path("cache").rglob("*.npz")
     cached.write_bytes(cached.read_bytes()[:99])
-    assert load().train.size == 6
+    assert len(load().train) == 6
 
 
 def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):

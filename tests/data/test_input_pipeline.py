@@ -7,12 +7,12 @@ import tensorflow as tf
 from ipu_train.compat import keras_api
 from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import ArraySplit
 from ipu_train.data.transforms.base import GEOMETRY
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.training.resolve import architecture_for
+from tests.arrays import examples_of
 from tests.commands import settings_of
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (26, 6, 6, 3), np.uint8)
@@ -21,7 +21,7 @@ PREPROCESSING, TRANSFORMS = Preprocessing(6, 6), (Shift(2), Flip(True))
 
 def stream(**changes):
     whole = TrainingStream(
-        ArraySplit(IMAGES, np.arange(26)), 26, PREPROCESSING, TRANSFORMS, 3, True, 3, 8
+        examples_of(IMAGES, np.arange(26)), 26, PREPROCESSING, TRANSFORMS, 3, True, 3, 8
     )
     return replace(whole, **changes)
 
@@ -93,7 +93,7 @@ def test_no_pipeline_starts_the_autotuner():
     keras_api.disable_autotuning(untuned)
     assert untuned != tf.data.Options()
     assert stream().numbered(2, [0], range(1)).options() == untuned
-    assert plain_batches(stream().split, PREPROCESSING, np.arange(4), 2).options() == untuned
+    assert plain_batches(stream().examples, PREPROCESSING, np.arange(4), 2).options() == untuned
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,14 @@ import tensorflow as tf
 from PIL import Image
 
 import ipu_train
-from ipu_train.data.discovery.holdout import hold_out
+from ipu_train.data.holdout import hold_out
 from ipu_train.data.images import formats, store
-from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
-from ipu_train.data.loading import load_data, make_ready, measured_range
+from ipu_train.data.loading import load_data, measured_range
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.runs.legacy.preprocessing import Format2Preprocessing
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 from tests.data.test_data_files import contents
 
@@ -33,8 +34,9 @@ def load(path, seed=0, **options):
     return hold_out(load_data(settings.data, seed), settings.data.validation_share)
 
 
-def read_picture(path, size, **kwargs):
-    return read_with_facts(path, Decoding(size, **kwargs)).pixels
+def read_picture(path, size, kind=Preprocessing, **kwargs):
+    """A `size` of None is the image's own."""
+    return read_with_facts(path, kind(size or 4096, size or 4096, **kwargs)).pixels
 
 
 @pytest.mark.parametrize(
@@ -71,12 +73,12 @@ def test_any_format_and_mode_is_read_by_its_content(tmp_path, image, kind, optio
     assert np.abs(pixels.astype(int) - shown).max() <= 4
 
 
-@pytest.mark.parametrize(("size", "is_direct"), [(512, True), (8, False)])
-def test_a_photo_is_turned_upright_and_reduced(tmp_path, size, is_direct):
+@pytest.mark.parametrize(("size", "kind"), [(512, Preprocessing), (8, Format2Preprocessing)])
+def test_a_photo_is_turned_upright_and_reduced(tmp_path, size, kind):
     pixels, exif = np.zeros((2100, 4200), np.uint8), Image.Exif()
     pixels[:, :2100], exif[0x0112] = 255, 6  # Shown turned clockwise, so its left is on top.
     Image.fromarray(pixels).save(tmp_path / "x.jpg", exif=exif)
-    read = read_picture(str(tmp_path / "x.jpg"), size, channels=1, is_direct=is_direct)
+    read = read_picture(str(tmp_path / "x.jpg"), size, kind, channels=1)
     assert read.shape == (2048, 1024, 1)
     assert read[:1000].min() > 245
     assert read[-1000:].max() < 10
@@ -136,7 +138,7 @@ def test_clutter_is_passed_over(tmp_path):
     (tmp_path / "red" / "loop").symlink_to(tmp_path / "red")
     (tmp_path / "red" / "0.png").rename(tmp_path / "red" / "no suffix")
     data = load(tmp_path)
-    assert (data.classes, data.train.size, data.validation.size) == (["blue", "red"], 16, 4)
+    assert (data.classes, len(data.train), len(data.validation)) == (["blue", "red"], 16, 4)
 
 
 def test_the_held_out_share_is_stratified_and_disjoint_whatever_the_seed(tmp_path):
@@ -274,8 +276,7 @@ def test_deep_images_share_one_range(tmp_path, low, high, dtype, suffix, colours
     settings = settings_of(dataset="folder", dataset_path=tmp_path, image_size=8).data
     data = load_data(settings, 0)
     assert measured_range(settings, data) == (low, high)
-    make_ready(settings, data, (low, high), validates=False)
-    for index, image in enumerate(contents(data.train, 8)[0]):
+    for index, image in enumerate(contents(data.train, 8, (low, high))[0]):
         values = np.float64(written[data.train.name(index)]).reshape(8, 8, -1)
         assert np.abs(image - (values - low) * 255 / (high - low)).max() <= 0.5001
 

@@ -1,33 +1,32 @@
 """The recipe chooses the transforms, however the data is stored. Targets may be soft."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from ipu_train.data.images.base import Images
 from ipu_train.data.loading import chosen_transforms, load_data
 from ipu_train.data.pipeline import TrainingStream
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import ArraySplit, Split
 from ipu_train.data.transforms.base import GEOMETRY, BatchTransform, Stream
 from ipu_train.data.transforms.flip import Flip
 from ipu_train.data.transforms.random_crop import RandomCrop
 from ipu_train.data.transforms.shift import Shift
 from ipu_train.tasks.single_label import SingleLabel
+from tests.arrays import examples_of
 from tests.commands import events, final_state, settings_of, write_mnist, write_pictures
 from tests.data.test_input_pipeline import IMAGES, stream, take
 from tests.support import assert_all_close, varied
 
 
-class OneByOne(Split):
+class OneByOne(Images):
     """As a folder does, it gives one picture at a time, of a size that no graph knows."""
 
-    size = len(IMAGES)
-
-    def decode(self, index):
-        picture = tf.numpy_function(lambda x: IMAGES[x], [index], tf.uint8)
-        return tf.ensure_shape(picture, [None, None, 3]), index
+    def decode(self, row, target, preprocessing):
+        picture = tf.numpy_function(lambda x: IMAGES[x], [row], tf.uint8)
+        return tf.ensure_shape(picture, [None, None, 3]), target
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,10 @@ def test_batches_do_not_depend_on_how_the_pictures_are_held(crop, centre_share):
         "preprocessing": Preprocessing(5, 5, centre_share),
         "transforms": (*crop, Shift(1), Flip(True)),
     }
+    in_memory = examples_of(IMAGES, np.arange(len(IMAGES)))
     held, decoded = (
-        take(stream(split=split, **options).micro_batches(4, [0, 1]), 8)
-        for split in (ArraySplit(IMAGES, np.arange(len(IMAGES))), OneByOne())
+        take(stream(examples=examples, **options).micro_batches(4, [0, 1]), 8)
+        for examples in (in_memory, replace(in_memory, images=OneByOne(in_memory.digests)))
     )
     assert_all_close(held, decoded, 0)
 

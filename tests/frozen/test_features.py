@@ -6,9 +6,9 @@ import numpy as np
 
 from ipu_train.compat import keras
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.data.splits import ArraySplit
 from ipu_train.frozen.features import Extractor
 from ipu_train.rewrites.backbone import Backbone
+from tests.arrays import examples_of
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).integers(0, 256, (11, 4, 4, 3), np.uint8)
@@ -34,7 +34,7 @@ def test_the_cache_is_used_up_to_a_cut_and_only_for_the_same_images_and_weights(
     def taken(images):
         caplog.clear()
         with caplog.at_level(logging.INFO, "ipu_train"):
-            features, labels = extract(ArraySplit(images, np.arange(11)), np.arange(11), cache)
+            features, labels = extract(examples_of(images, np.arange(11)), np.arange(11), cache)
         assert labels.tolist() == list(range(11))
         np.testing.assert_allclose(features[:, :3], images.mean((1, 2)), 1e-5)
         return sum(x.args[0] for x in caplog.records if x.msg.startswith("Taking"))

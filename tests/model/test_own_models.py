@@ -52,7 +52,7 @@ def test_an_update_is_stock_kerass(cli, function):
     cli.train(**named(function), **plain, **one, optimizer_params={"momentum": 0})
 
     data = load_data(settings_of(dataset="fashion_mnist_sample").data, 0)
-    images, labels = data.train.decode(tf.range(16))
+    images, labels = data.train.decode(tf.range(16), None)
     architecture = Architecture(
         named(function)["model_name"], (28, 28, 1), data.classes, {}, "unit"
     )

@@ -17,16 +17,16 @@ LEVELS = """
     runtime
     rewrites
     model
+    runs
     data
     tasks
     heads
-    runs
     optimizers
     kernels
     normalization
     config
     compat
-    arguments batch_config cpu errors files lazy logs registration version
+    arguments batch_config cpu digests errors files lazy logs registration version
 """
 DEPTH = {name: depth for depth, line in enumerate(LEVELS.splitlines()) for name in line.split()}
 SPIKING_FILES = {

@@ -9,7 +9,6 @@ import tensorflow as tf
 from PIL import Image, ImageCms
 
 from ipu_train.compat.common import KERAS_3
-from ipu_train.data.images.decoding import Decoding
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export import metadata
@@ -56,7 +55,7 @@ def as_the_readme_says(name, architecture):
     ids=["whole", "cropped", "grey"],
 )
 def test_every_way_to_classify_agrees(cli, fields):
-    names, model = awkward_photos(), untrained("toy_model_bn", decodes_directly=True, **fields)
+    names, model = awkward_photos(), untrained("toy_model_bn", pixels_of_format=None, **fields)
     expected = Predictor(model, "tensorflow").predict(names)[1]
     assert np.ptp(expected, axis=0).max() > 0.1
     images = np.concatenate([as_the_readme_says(name, model.architecture) for name in names])
@@ -83,8 +82,8 @@ def test_the_readme_follows_a_colour_profile(cli):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
     Image.new("RGBA", (16, 16), (200, 90, 10, 200)).save("swapped.png", icc_profile=swapped)
-    architecture = untrained("toy_model", centre_share=None, decodes_directly=True).architecture
-    expected = read_picture("swapped.png", architecture.decoding).pixels
+    architecture = untrained("toy_model", centre_share=None, pixels_of_format=None).architecture
+    expected = read_picture("swapped.png", architecture.preprocessing.for_prediction()).pixels
     assert expected[0, 0, 0] < expected[0, 0, 2]
     np.testing.assert_allclose(as_the_readme_says("swapped.png", architecture)[0], expected, 0, 1)
 
@@ -92,11 +91,9 @@ def test_the_readme_follows_a_colour_profile(cli):
 def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
     names = awkward_photos()
     for name in set(names) - {"deep.png"}:
-        decoding = Decoding(8, squeezes=True)
-        whole = read_picture(name, Decoding(None)).pixels
-        kept, expected = (
-            np.int32(Preprocessing(8, 8)(x)) for x in (read_picture(name, decoding).pixels, whole)
-        )
+        resized = read_picture(name, Preprocessing(8, 8), resizes=True).pixels
+        whole = read_picture(name, Preprocessing(4096, 4096)).pixels
+        kept, expected = (np.int32(Preprocessing(8, 8)(x)) for x in (resized, whole))
         assert np.abs(kept - expected).max() <= 1
         assert np.abs(kept - expected).mean() < 0.05
 

@@ -24,6 +24,7 @@ from ipu_train.results.prediction import Predictor
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.classifier import flat_classifier
 from ipu_train.rewrites.stock import stock
+from ipu_train.runs.legacy.preprocessing import Format2Preprocessing
 from tests import own_models
 from tests.commands import SHORT_RUN, settings_of, write_pictures
 from tests.support import ROOT, needs_keras_2, needs_keras_3
@@ -62,7 +63,7 @@ def pictures(count, shape, seed=1):
 def untrained(name, size=16, channels=3, norm="batch_norm", pixel_norm="unit", **fields):
     """With the statistics of some pictures, and no block switched off by a scale of zero."""
     name = NamedFunction.of(name) if callable(name) else name
-    shape, fields = (size, size, channels), {"centre_share": 7 / 8, **fields}
+    shape, fields = (size, size, channels), {"centre_share": 7 / 8, "pixels_of_format": 2, **fields}
     norm = {"name": norm, **({"num_groups": 4} if norm == "group_norm" else {})}
     architecture = Architecture(name, shape, tuple("abcde"), norm, pixel_norm, **fields)
     model = stock(flat_classifier(architecture, seed=0))
@@ -232,9 +233,9 @@ def test_a_plain_variable_is_exported(cli, output):
 
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
 @pytest.mark.parametrize("size", [(4, 4), (28, 28), (75, 75), (224, 224), (24, 40), (40, 24)])
-@pytest.mark.parametrize("is_direct", [False, True])
-def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share, is_direct):
-    preprocessing = Preprocessing(*size, centre_share, is_direct)
+@pytest.mark.parametrize("kind", [Format2Preprocessing, Preprocessing])
+def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share, kind):
+    preprocessing = kind(*size, centre_share)
     images = tf.constant(pictures(2, (*size, 3)), tf.float32)
     fixed = fixed_size._FixedPreprocessing(preprocessing)
     np.testing.assert_array_equal(fixed(images), preprocessing(images))

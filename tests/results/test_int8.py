@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 import ipu_train
-from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.export import ExportRequest, int8
 from ipu_train.results.trained_model import TrainedModel
+from tests.arrays import examples_of
 from tests.commands import flags, write_pictures
 from tests.hub_models import Network
 from tests.support import needs_keras_3
@@ -20,7 +20,7 @@ from tests.support import needs_keras_3
 def quantized(with_ranges, without_ranges):
     """A stand-in file is its size in bytes, and misreads the images whose number is below it."""
     numbers = np.arange(100, dtype=np.uint8)
-    split = ArraySplit(numbers.reshape(-1, 1, 1, 1), numbers % 2)
+    examples = examples_of(numbers.reshape(-1, 1, 1, 1), numbers % 2, also_scored=True)
     model = TrainedModel(Architecture("toy_model", (1, 1, 1), "ab", {}, "unit"), {})
 
     def load(content):
@@ -30,7 +30,7 @@ def quantized(with_ranges, without_ranges):
     def quantize(batches):
         return bytes(without_ranges if batches is None else with_ranges)
 
-    request = ExportRequest(model, Path(), None, ImageData(split, split, "ab"))
+    request = ExportRequest(model, Path(), None, examples)
     return len(int8.quantized(request, bytes(300), quantize, load))
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.report import ReportedRun, write_report
 from ipu_train.tasks.single_label import SingleLabel
+from tests.arrays import examples_of
 from tests.commands import summary, write_pictures
 
 
@@ -48,14 +48,12 @@ def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count)
     scores = {**evaluation.scores(), "per_class": evaluation.per_class(classes), "device": "cpu"}
     scores.update(weight_updates=1, skipped_updates=0, images_per_second=1, precision="32.32")
     architecture = Architecture("toy_model", (4, 4, 1), classes, {}, "unit")
-    images = ArraySplit(np.zeros((5, 4, 4, 1), np.uint8), labels)
+    images = examples_of(np.zeros((5, 4, 4, 1), np.uint8), labels, also_scored=True)
     files = SimpleNamespace(report=tmp_path / "report.html", metrics=tmp_path / "metrics.jsonl")
     files.read_manifest = lambda: SimpleNamespace(chosen_by="validation")
     write_report(
         files,
-        ReportedRun(
-            architecture, "data", ImageData(images, images, architecture.classes), {}, [], []
-        ),
+        ReportedRun(architecture, "data", images, {}, [], []),
         scores,
         [],
         evaluation,

@@ -48,7 +48,7 @@ def test_the_command_that_began_a_run_resumes_it_by_the_defaults_of_its_time(cli
     log = cli.ok("--config=mine.yml").err
     assert "keeps the defaults that it began with" in log
     assert_all_close(final_state(), final_state(stored), 1e-4)
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 4
     assert yaml.safe_load(Path("run/config.yml").read_text())["flip"] is True
     assert "finished already" in cli.ok("--config=mine.yml").err
     cli("--config=mine.yml", "--flip=false").refused("flip is true there")

@@ -3,15 +3,14 @@
 import hashlib
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from ipu_train.digests import digest
 from ipu_train.model.starting.reading import read_run
-from ipu_train.runs.data_record import DataRecord, digest
 from ipu_train.runs.directory import RunDirectory
 from tests.commands import events, final_state, summary, write_pictures
 from tests.support import ROOT, assert_all_close
@@ -68,7 +67,7 @@ def test_format_1_keeps_its_split_when_extended_or_started_from(cli):
     cli.ok(*RESUME, "--num-epochs=3")
     assert "from update 9" in cli.ok(*RESUME, "--num-epochs=4").err
     for run in ("run", "second"):
-        record = DataRecord.read(Path(run, "data-record.npz"))
+        record = RunDirectory(Path(run)).read_record().examples
         assert set(record.validation.digests.tolist()) == expected
     assert summary("run/earlier/1") == summary(FORMAT_1_FOLDER)
 
@@ -79,7 +78,7 @@ def test_format_1_does_not_lend_its_score_to_other_images(cli):
     manifest["data_folder"] = str(Path("run/images").resolve())
     Path("run/run.json").write_text(json.dumps(manifest))
     write_pictures(Path("other"), seed=5)
-    cli(*RESUME, "--dataset-path=other").refused("its images are those in")
+    cli(*RESUME, "--dataset-path=other").refused("20 of its 20 images are gone")
     Path("run/images/red/0.png").unlink()
     cli(*RESUME).refused("it had 16 training images")
     cli("evaluate", "run").refused("have changed")
@@ -88,8 +87,9 @@ def test_format_1_does_not_lend_its_score_to_other_images(cli):
 def test_a_record_is_checked_by_the_fingerprint_where_the_run_has_no_checksum(cli):
     shutil.copytree(ROOT / "tests" / "stored" / "format2_keras2", "run")
     path = Path("run/data-record.npz")
-    record = DataRecord.read(path)
-    replace(record, train=record.train.take(slice(1, None))).write(path)
+    with np.load(path) as stored:
+        arrays = {name: x[1:] if name.startswith("train/") else x for name, x in stored.items()}
+    np.savez(path, **arrays)
     cli("evaluate", "run").refused(f"{path} is another run's")
 
 

@@ -33,8 +33,8 @@ def test_patience_goes_by_training_images_that_are_set_aside(cli, train_and_test
     evaluate, chosen, trained = Job.evaluate, set(), set()
 
     def note_and_evaluate(job, weights, task, split=None):
-        trained.update(map(job.plan.stream.split.name, range(job.plan.stream.split.size)))
-        chosen.update(map(split.name, range(split.size)) if split else ())
+        trained.update(map(job.plan.stream.examples.name, range(len(job.plan.stream.examples))))
+        chosen.update(map(split.name, range(len(split))) if split else ())
         return evaluate(job, weights, task, split)
 
     monkeypatch.setattr(Job, "evaluate", note_and_evaluate)

@@ -8,8 +8,8 @@ import pytest
 
 import ipu_train
 from ipu_train.compat import keras_api
+from ipu_train.digests import digest
 from ipu_train.runs import checkpoints
-from ipu_train.runs.data_record import digest
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.history import History
 from tests.commands import events, final_state, short_run, summary, write_pictures

@@ -83,11 +83,11 @@ def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, 
     seen, train, judged = {}, PortableRuntime.train, Tuning.judged
 
     def noting_stream(self, stream, *arguments):
-        seen["trained"] = set(map(stream.split.name, range(stream.split.size)))
+        seen["trained"] = set(map(stream.examples.name, range(len(stream.examples))))
         train(self, stream, *arguments)
 
     def noting_judges(self, plan, *arguments):
-        seen["judges"] = set(map(plan.stream.split.name, self.judges))
+        seen["judges"] = set(map(plan.stream.examples.name, self.judges))
         return judged(self, plan, *arguments)
 
     monkeypatch.setattr(PortableRuntime, "train", noting_stream)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from ipu_train.data.splits import ArraySplit
+from ipu_train.data.images.base import ArrayImages
 from ipu_train.runtime.tracing import OpTimes, timing_ops
 from ipu_train.training import profile
 from tests.commands import events, final_state, short_run
@@ -28,14 +28,14 @@ def test_a_profile_is_shown_and_leaves_the_run_as_it_was(cli):
 
 
 def test_a_stalled_pipeline_is_named(cli, monkeypatch):
-    decode = ArraySplit.decode
+    decode = ArrayImages.decode
 
-    def stalled(split, index):
-        images, labels = decode(split, index)
+    def stalled(*arguments):
+        images, labels = decode(*arguments)
         late = tf.numpy_function(lambda x: time.sleep(0.1) or x, [labels], labels.dtype)
         return images, tf.ensure_shape(late, labels.shape)
 
-    monkeypatch.setattr(ArraySplit, "decode", stalled)
+    monkeypatch.setattr(ArrayImages, "decode", stalled)
     assert "The input pipeline does not keep up" in cli.train(profile=True, num_epochs=1).err
 
 

@@ -42,6 +42,7 @@ class ImageFolder:
         if not os.path.isdir(root):
             advice = _about_archives([root]) if os.path.exists(root) else ""
             raise UserError(f"{root} is not a folder.{advice or ' It should hold the images.'}")
+        self.path = root
         self._tree = tree = Tree(root, FORMATS, excluded)
         if not tree.root.count:
             refuse_unread_images(tree, by_folders=False)

@@ -6,6 +6,7 @@ import codecs
 import csv
 import io
 import os
+import re
 from dataclasses import dataclass
 from typing import Mapping
 
@@ -44,6 +45,16 @@ def _encoding(raw: object) -> str:
     return codecs.lookup(text(raw)).name
 
 
+def _pattern(raw: object) -> str:
+    try:
+        groups = re.compile(text(raw)).groups
+    except re.error as error:
+        raise ValueError(f"expected a regular expression ({error})") from None
+    if not groups:
+        raise ValueError("expected parentheses around the part that names the subject")
+    return text(raw)
+
+
 @dataclass(frozen=True)
 class FolderSettings:
     """How a folder is read. Most may change on resuming, when the run compares the images."""
@@ -65,7 +76,14 @@ class FolderSettings:
         None,
         text,
         "The table's column that names each image's subject, such as a patient. A subject is held "
-        "out whole. none says that there are no subjects, in tables or in folders.",
+        "out whole. By default subjects are found by how alike their images are. none turns off "
+        "all groups but copies.",
+    )
+    group_pattern: str | None = option(
+        None,
+        _pattern,
+        "A regular expression whose first group, found in an image's path below dataset-path, is "
+        "its subject. person(\\d+)_ takes 7 from person7_virus_31.jpeg.",
     )
     split_column: str | None = option(
         None,
@@ -95,6 +113,15 @@ class FolderSettings:
         "A folder of validation images, in place of any that dataset-path holds.",
         may_change=True,
     )
+
+    @staticmethod
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
+        if given.get("group-column") or given.get("group-pattern"):
+            values.update({"group-column": None, "group-pattern": None})
+
+    def check(self) -> None:
+        if self.group_column and self.group_pattern:
+            raise UserError("group-column and group-pattern both name the subjects. Give one.")
 
     def table_path(self, root: str) -> str:
         """Finds `labels`, which may be relative to the working directory or to the data."""

@@ -33,14 +33,12 @@ class UnsupportedError(Exception):
         super().__init__(f"Pillow cannot give the values of {kind}. {_REMEDY}")
 
 
-def load(
-    image: ImageFile, file: IO[bytes], reopen: Callable[[], ImageFile], is_strict: bool
-) -> np.ndarray | None:
+def load(image: ImageFile, file: IO[bytes], reopen: Callable[[], ImageFile]) -> np.ndarray | None:
     """Loads an image that was just opened. Gives its values if they have more than 8 bits.
 
     AVIF and HEIC fill their range, so their top 8 bits are what a viewer shows.
     """
-    bits, is_signed = _stored_depth(image, file)
+    bits, is_signed = stored_depth(image, file)
     if image.format == "JPEG2000" and bits > (16 if image.mode.startswith("I") else 8):
         # The brightest values would overflow to black.
         raise UnsupportedError(
@@ -56,11 +54,7 @@ def load(
             raise UnsupportedError(_described(image.tag_v2)) from None
         raise
     if image.mode.startswith(("I", "F")):
-        values = _grey_values(image, bits, is_signed)
-        tags = getattr(image, "tag_v2", {})
-        if is_strict and tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:
-            return -values if image.mode == "F" else ~values
-        return values
+        return _grey_values(image, bits, is_signed)
     if raw_modes == [_16_BIT_GREY_ALPHA]:
         again = reopen()
         _set_raw_modes(again, lambda _: "RGBA")  # This gives each of a pixel's four bytes.
@@ -73,9 +67,28 @@ def load(
         return np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(again)[..., :3]
     if image.format == "TIFF" and is_signed:
         image.paste(image.point(lambda value: value ^ 128))
-    if is_strict and bits > 8:
-        raise UnsupportedError(f"this kind of {bits}-bit {image.format} ({image.mode})")
     return None
+
+
+def as_viewed(image: ImageFile, values: np.ndarray | None, bits: int) -> np.ndarray | None:
+    """Inverts loaded `values` in which 0 is white. Refuses an image that has lost its low bits."""
+    if values is None:
+        if bits > 8:
+            raise UnsupportedError(f"this kind of {bits}-bit {image.format} ({image.mode})")
+        return None
+    if getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) != _WHITE_IS_ZERO:
+        return values
+    return -values if image.mode == "F" else ~values
+
+
+def is_padded(image: ImageFile) -> bool:
+    """Whether a TIFF that was just opened has a fourth byte in each pixel, with just one value."""
+    if {_raw_mode(tile) for tile in image.tile} - {"RGBX", "RGBA"}:
+        return False
+    # In the reverse order, the fourth byte becomes the first band.
+    _set_raw_modes(image, lambda mode: mode[::-1])
+    least, most = image.getchannel(0).getextrema()
+    return least == most
 
 
 def refuse_unsupported_tiff(file: IO[bytes]) -> None:
@@ -94,7 +107,7 @@ def refuse_unsupported_tiff(file: IO[bytes]) -> None:
         raise UnsupportedError(kind)
 
 
-def _stored_depth(image: ImageFile, file: IO[bytes]) -> tuple[int, bool]:
+def stored_depth(image: ImageFile, file: IO[bytes]) -> tuple[int, bool]:
     """Reads the bits of a sample in the file, and whether it is a signed integer."""
     if isinstance(image, TiffImageFile):
         bits, kind = _tiff_sample(image.tag_v2)

@@ -6,10 +6,11 @@ import contextlib
 import io
 import os
 import re
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image
+from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -36,10 +37,19 @@ _SIGNATURE = re.compile(
 # Enough for the decoder's look-ahead and a few lost bytes, but not for a lost part of the image.
 _JPEG_PADDING = bytes(12)
 _END_OF_JPEG = b"\xff\xd9"
+_UNSPECIFIED_BAND = 0
 
 
 class UnreadableError(Exception):
     pass
+
+
+class OpenedImage(NamedTuple):
+    """A decoded file, its stored size, and its values if they have more than 8 bits."""
+
+    image: Image.Image
+    size: tuple[int, int]
+    values: np.ndarray | None
 
 
 def is_image(entry: os.DirEntry[str]) -> bool:
@@ -52,31 +62,46 @@ def is_image(entry: os.DirEntry[str]) -> bool:
     return False
 
 
-def open_image(
-    file: IO[bytes], least_side: int | None, is_strict: bool = True
-) -> tuple[Image.Image, tuple[int, int], np.ndarray | None]:
-    """Decodes a file. Gives the image, its stored size, and its values if they are deep.
+def open_image(file: IO[bytes], least_side: int) -> OpenedImage:
+    """Decodes a file as a viewer shows it. A JPEG may be reduced, down to `least_side`."""
+    image = identify(file)
+    if isinstance(image, TiffImageFile):
+        _refuse_pages(image)
+    bits, _ = bit_depth.stored_depth(image, file)
+    opened = load_image(image, file, least_side)
+    return opened._replace(values=bit_depth.as_viewed(image, opened.values, bits))
 
-    A JPEG may be reduced, down to `least_side`. Unless it `is_strict`, it gives what Pillow makes
-    of a file, as runs of earlier formats had it, even if that is not all that the file shows.
-    """
-    image = _identify(file)
+
+def load_image(image: ImageFile, file: IO[bytes], least_side: int) -> OpenedImage:
+    """Decodes what Pillow can of an image that `identify` gave."""
     size = image.size
     if size[0] * size[1] > MAX_PIXELS:
         raise UnreadableError(f"{size[0]} x {size[1]} is over {MAX_PIXELS:,} pixels")
-    if is_strict and isinstance(image, TiffImageFile):
-        _refuse_pages(image)
-    draft = (least_side, least_side) if least_side else size
+    draft = least_side, least_side
     image.draft(None, draft)
     try:
-        return image, size, bit_depth.load(image, file, lambda: _identify(file), is_strict)
+        return OpenedImage(image, size, bit_depth.load(image, file, lambda: identify(file)))
     except OSError:
         if image.format not in ("JPEG", "MPO"):
             raise
-        return _with_its_end(file, draft, "progressive" in image.info), size, None
+        return OpenedImage(_with_its_end(file, draft, "progressive" in image.info), size, None)
 
 
-def _identify(file: IO[bytes]) -> ImageFile:
+def refuse_extra_bands(image: Image.Image, file: IO[bytes]) -> None:
+    """Refuses a TIFF with a band of data, such as infrared, beyond its colours and its opacity."""
+    if not isinstance(image, TiffImageFile):
+        return
+    kinds = image.tag_v2.get(Tag.ExtraSamples, ())
+    # Without that tag, Pillow takes a fourth band for opacity.
+    has_extra = _UNSPECIFIED_BAND in kinds or (not kinds and image.mode == "RGBA")
+    if has_extra and not bit_depth.is_padded(identify(file)):
+        raise UnreadableError(
+            f"it is a TIFF of {image.tag_v2[Tag.SamplesPerPixel]} bands, of which a model would "
+            "see only three. Save the one or three bands that matter as a PNG or TIFF"
+        )
+
+
+def identify(file: IO[bytes]) -> ImageFile:
     Image.init()
     # TGA has no signature, so other files would pass for one.
     by_name = ["TGA"] if str(getattr(file, "name", "")).lower().endswith(".tga") else []

@@ -6,61 +6,70 @@ import contextlib
 import io
 import logging
 import os
+import re
 import threading
-from typing import IO, Mapping, NamedTuple
+from typing import IO, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
+from PIL.ExifTags import IFD
 from PIL.ExifTags import Base as Tag
 
-from ipu_train.data.images.decoding import Decoding
-from ipu_train.data.images.formats import UnreadableError, open_image
+from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pixel_range import Levels, PixelRange, levels_of, to_8_bits
 from ipu_train.data.images.workers import Worker, WorkerDiedError
+from ipu_train.data.preprocessing import REDUCING_GAP, Preprocessing
+from ipu_train.digests import digest
 from ipu_train.errors import UserError
-from ipu_train.runs.data_record import digest
 
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 200
 _TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _NO_MEMORY = "it is too large for the memory that is free. Save it at a smaller size"
-# Averaging blocks down to this many times the wanted size changes the result very little.
-_REDUCING_GAP = 3
 _one_huge_image = threading.Lock()
 
 
 class Picture(NamedTuple):
     """An image upright, in sRGB and on white, with what is known of its file.
 
-    `size` is the stored one. `kind` is Pillow's name of the format, or `mended` for a cut JPEG.
+    Attributes:
+        image: Only roughly reduced, so that it hardly depends on the model's input size.
+        pixels: What `Preprocessing` goes on from.
+        size: The stored width and height.
+        kind: Pillow's name of the format, or `mended` for a cut JPEG.
+        time: When it was taken, by EXIF, as the digits from the year to the second. Or 0.
     """
 
     image: Image.Image
+    pixels: np.ndarray
     digest: int
     pixel_digest: int
     size: tuple[int, int]
     levels: Levels
     kind: str
-    squeezed: Image.Image | None
-
-    @property
-    def pixels(self) -> np.ndarray:
-        return np.atleast_3d(np.asarray(self.squeezed or self.image))
+    time: int
 
 
-def read_picture(path: str, decoding: Decoding) -> Picture:
-    """Decodes a file, or raises `UnreadableError`."""
+def read_picture(
+    path: str, preprocessing: Preprocessing, resizes: bool = False, stretches: bool = False
+) -> Picture:
+    """Decodes a file, or raises `UnreadableError`.
+
+    If it `resizes`, a large image comes at the input size, which leaves no room to crop. If it
+    `stretches`, a deep image fills 0-255 by itself, in place of a pixel range.
+    """
     if not os.path.isfile(path) and os.path.exists(path):
         raise UnreadableError("not a regular file")
     try:
-        return _decode(path, decoding)
+        return _decode(path, preprocessing, resizes, stretches)
     except _TOO_LARGE_FOR_PILLOW:
         pass
     # Pillow's limit is lower than ours, and is a global that the user's program may rely on.
     try:
         with _one_huge_image, contextlib.closing(Worker()) as worker:
-            return worker.call(_decode_past_pillows_limit, (path, decoding))
+            task = path, preprocessing, resizes, stretches
+            return worker.call(_decode_past_pillows_limit, task)
     except WorkerDiedError:
         raise UnreadableError(_NO_MEMORY) from None
 
@@ -95,48 +104,74 @@ def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
     log.warning("%s\nThey are left out.", message)
 
 
-def _decode(path: str, decoding: Decoding) -> Picture:
-    side = decoding.shorter_side
+def _decode(path: str, preprocessing: Preprocessing, resizes: bool, stretches: bool) -> Picture:
+    with _as_unreadable(), open(path, "rb") as file:
+        image, size, values = preprocessing.open_image(file)
+        kind = "mended" if "was_mended" in image.info else str(image.format)
+        time = _time_taken(image)
+        levels = Levels()
+        if values is not None:
+            levels = levels_of(values)
+            is_stretched = stretches and levels.low < levels.high
+            bounds = (levels.low, levels.high) if is_stretched else preprocessing.pixel_range
+            image = _narrowed(image, values, bounds)
+        shown = as_shown(_averaged(image, preprocessing.averaging_factor(image.size)))
+        file_digest = _file_digest(file)
+    reduced = _reduced(shown, *preprocessing.decoded_size)
+    is_large = reduced is not shown
+    if preprocessing.channels == 1:
+        reduced = reduced.convert("L")
+    pixels = np.atleast_3d(np.asarray(reduced))
+    content = pixels if values is None else np.ascontiguousarray(values, np.float32)
+    pixel_digest = digest([b"%d" % len(content), content])
+    if is_large and resizes and preprocessing.decoder_may_resize:
+        pixels = _at_input_size(shown, preprocessing)
+    return Picture(shown, pixels, file_digest, pixel_digest, size, levels, kind, time)
+
+
+@contextlib.contextmanager
+def _as_unreadable() -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            image, size, values = open_image(file, decoding.rough_side, decoding.is_direct)
-            kind = "mended" if "was_mended" in image.info else str(image.format)
-            levels = Levels() if values is None else levels_of(values)
-            if values is not None:
-                image = _narrowed(image, values, decoding.range_for(levels))
-            if decoding.is_direct and decoding.rough_side:
-                image = _averaged(image, min(image.size) // (_REDUCING_GAP * decoding.rough_side))
-            shown, file_digest = as_shown(image), _file_digest(file)
+        yield
     except _TOO_LARGE_FOR_PILLOW:
         raise
     except MemoryError:
         raise UnreadableError(_NO_MEMORY) from None
     except Exception as error:  # Pillow's parsers fail on a damaged header in many ways.
         raise UnreadableError(getattr(error, "strerror", None) or str(error).strip()) from None
-    squeezed = None
-    if side and side < min(shown.size):
-        squeezed = _squeezed(shown, decoding)
-        width, height = (round(x * (side / min(shown.size))) for x in shown.size)
-        shown = shown.resize((width, height), Image.Resampling.LANCZOS, None, _REDUCING_GAP)
-    shown = shown if decoding.channels == 3 else shown.convert("L")
-    content = shown.tobytes() if values is None else np.ascontiguousarray(values, np.float32)
-    rows = shown.height if values is None else len(values)
-    pixel_digest = digest([b"%d" % rows, content])
-    return Picture(shown, file_digest, pixel_digest, size, levels, kind, squeezed)
 
 
-def _decode_past_pillows_limit(task: tuple[str, Decoding]) -> Picture:
+def _decode_past_pillows_limit(task: tuple[str, Preprocessing, bool, bool]) -> Picture:
     Image.MAX_IMAGE_PIXELS = None
     picture = _decode(*task)
     return picture._replace(image=picture.image.copy())
 
 
-def _squeezed(image: Image.Image, decoding: Decoding) -> Image.Image | None:
-    size = decoding.input_size
-    if not (decoding.squeezes and size):
-        return None
-    narrowed = image.resize((size, image.height), Image.Resampling.BILINEAR)
-    return narrowed.resize((size, size), Image.Resampling.BILINEAR)
+def _time_taken(image: Image.Image) -> int:
+    if "exif" not in image.info:
+        return 0
+    with contextlib.suppress(Exception):  # It may be missing, or damaged in any way.
+        exif = image.getexif()
+        written = exif.get_ifd(IFD.Exif).get(Tag.DateTimeOriginal) or exif[Tag.DateTime]
+        return int(re.sub(r"\D", "", written)[:14])
+    return 0
+
+
+def _reduced(image: Image.Image, height: int, width: int) -> Image.Image:
+    """Shrinks an image until it just covers this size. A smaller one stays as it is."""
+    scale = max(height / image.height, width / image.width)
+    if scale >= 1:
+        return image
+    size = round(image.width * scale), round(image.height * scale)
+    return image.resize(size, Image.Resampling.LANCZOS, None, REDUCING_GAP)
+
+
+def _at_input_size(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    narrowed = image.resize((preprocessing.width, image.height), Image.Resampling.BILINEAR)
+    resized = narrowed.resize(
+        (preprocessing.width, preprocessing.height), Image.Resampling.BILINEAR
+    )
+    return np.asarray(resized)
 
 
 def _averaged(image: Image.Image, factor: int) -> Image.Image:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
@@ -15,17 +14,17 @@ import PIL
 from tqdm import tqdm
 
 from ipu_train.cpu import usable_cores
-from ipu_train.data.images.decoding import Decoding
+from ipu_train.data.images import descriptors
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.likeness import hashes_of, thumbnail_of
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import Levels
 from ipu_train.data.images.workers import mapped
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.digests import digest
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
-from ipu_train.runs.data_record import THUMBNAIL_SIDE, digest
 
-#: What a `Picture` tells of its file, its likeness, and the file's stamp when it was read.
+#: What a `Picture` tells of its file, what it looks like, and the file's stamp when it was read.
 FACTS = np.dtype(
     [
         ("digest", "u8"),
@@ -33,11 +32,12 @@ FACTS = np.dtype(
         ("size", "i4", 2),
         ("levels", "f8", len(Levels._fields)),
         ("kind", "S8"),
-        ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE)),
-        ("hash", "u8"),
+        ("time", "i8"),
+        *descriptors.FIELDS,
         ("stamp", "u8"),
     ]
 )
+_OF_THE_PICTURE = ("digest", "pixel_digest", "size", "levels", "kind", "time")
 # Below this many files, starting processes costs more than it saves.
 _MANY_FILES = 2_000
 _MOST_IN_CHUNK = 64
@@ -57,14 +57,16 @@ class _Scanned(NamedTuple):
 def scan(
     root: str,
     paths: Sequence[str],
-    decoding: Decoding,
+    preprocessing: Preprocessing,
+    resizes: bool = False,
     keep: Callable[[int, np.ndarray], object] | None = None,
 ) -> tuple[np.ndarray, dict[str, str]]:
     """Gives a row of `FACTS` for each path, and the problem of each file that cannot be read.
 
     `keep` gets the index and pixels of each image that is decoded, unless it needs a pixel range.
+    `resizes` is as for `read_picture`.
     """
-    cache = _Cache(root, decoding)
+    cache = _Cache(root, preprocessing)
     facts = np.zeros(len(paths), FACTS)
     problems: dict[str, str] = {}
     facts["stamp"] = stamps = np.array([_stamp(path, root) for path in paths], "u8")
@@ -73,7 +75,7 @@ def scan(
         return facts, {}
     size = min(len(unknown) // (16 * cores) + 1, _MOST_IN_CHUNK)
     chunks = np.split(unknown, range(size, len(unknown), size))
-    read = functools.partial(_read, replace(decoding, stretches=True), keep is not None)
+    read = functools.partial(_read, preprocessing, resizes, keep is not None)
     tasks = ([paths[index] for index in chunk] for chunk in chunks)
     results = mapped(read, tasks, cores, in_processes=cores > 1 and len(unknown) > _MANY_FILES)
     bar = tqdm(desc="Checking images", total=len(unknown), leave=False, disable=None)
@@ -91,19 +93,25 @@ def scan(
     return facts, problems
 
 
-def _read(decoding: Decoding, with_pixels: bool, paths: Sequence[str]) -> _Scanned:
+def _read(
+    preprocessing: Preprocessing, resizes: bool, with_pixels: bool, paths: Sequence[str]
+) -> _Scanned:
     scanned = _Scanned(np.zeros(len(paths), FACTS), {}, {})
+    previews = np.zeros((len(paths), *descriptors.PREVIEW_SHAPE), np.uint8)
     for place, path in enumerate(paths):
         try:
-            picture = read_picture(path, decoding)
+            picture = read_picture(path, preprocessing, resizes, stretches=True)
         except UnreadableError as error:
             scanned.problems[place] = str(error)
             continue
-        known = picture.digest, picture.pixel_digest, picture.size, picture.levels, picture.kind
-        scanned.facts[place] = (*known, thumbnail_of(picture.image), 0, 0)
+        row = scanned.facts[place]
+        for name in _OF_THE_PICTURE:
+            row[name] = getattr(picture, name)
+        previews[place] = descriptors.preview_of(picture.image)
         if with_pixels and np.isnan(picture.levels.least):
             scanned.pixels[place] = picture.pixels
-    scanned.facts["hash"] = hashes_of(scanned.facts["thumbnail"])
+    for name, values in descriptors.describe(previews).items():
+        scanned.facts[name] = values
     return scanned
 
 
@@ -122,9 +130,9 @@ def _stamp(path: str, root: str) -> int:
 class _Cache:
     """Keeps a folder's facts in a file between runs, also if the folder is renamed."""
 
-    def __init__(self, root: str, decoding: Decoding) -> None:
+    def __init__(self, root: str, preprocessing: Preprocessing) -> None:
         status = os.stat(root)
-        identity = status.st_dev, status.st_ino, decoding, PIL.__version__, FACTS
+        identity = status.st_dev, status.st_ino, preprocessing, PIL.__version__, FACTS
         key = digest([repr(identity).encode()])
         self._path: Path | None = None
         self._known = np.zeros(0, FACTS)

@@ -1,8 +1,9 @@
-"""The pixels of a folder's images, decoded once and kept in a temporary file."""
+"""The images of a folder, decoded once and kept in a temporary file."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import shutil
@@ -10,61 +11,103 @@ import tempfile
 import threading
 import weakref
 from dataclasses import replace
-from typing import Sequence
+from typing import Hashable, Sequence
 
 import numpy as np
 
-from ipu_train.data.images.decoding import Decoding
+from ipu_train.data.images.base import Images
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture
-from ipu_train.data.images.pixel_range import PixelRange
-from ipu_train.data.preprocessing import reduced
+from ipu_train.data.images.scanning import scan
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.lazy import tf
 
 MAX_CACHE_BYTES = 8 << 30
 CHANGED_SINCE_CHECK = "has changed since the run checked it"
 
 
-class PictureStore:
-    """Gives images' pixels by index: from a temporary file or, past its budget, decoded anew."""
+class FolderImages(Images):
+    """Scans image files, and then gives their pixels: from a cache, or past its budget, anew.
 
-    def __init__(self, paths: Sequence[str], decoding: Decoding) -> None:
+    `resizes` is as for `read_picture`. Without `keeps_pixels`, the scan only checks the files.
+
+    Attributes:
+        facts: A row of `scanning.FACTS` for each path.
+        problems: Why each file that cannot be read cannot, by its path.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        paths: Sequence[str],
+        preprocessing: Preprocessing,
+        resizes: bool = False,
+        keeps_pixels: bool = True,
+    ) -> None:
+        self.root = root
         self.paths = paths
-        self._decoding = decoding
+        self._resizes = resizes
+        self._cache = _PixelCache()
+        preprocessing = replace(preprocessing, pixel_range=None)
+        keep = functools.partial(self._keep, preprocessing) if keeps_pixels else None
+        self.facts, self.problems = scan(root, paths, preprocessing, resizes, keep)
+        self._is_deep = ~np.isnan(self.facts["levels"][:, 0])
+        super().__init__(self.facts["digest"].copy(), self.facts["pixel_digest"].copy())
+
+    def name(self, row: int) -> str:
+        return self.paths[row]
+
+    def levels(self, rows: np.ndarray) -> np.ndarray:
+        return self.facts["levels"][rows]
+
+    def decode(
+        self, row: tf.Tensor, target: tf.Tensor, preprocessing: Preprocessing
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        without_range = replace(preprocessing, pixel_range=None)
+
+        def read(row: np.ndarray) -> np.ndarray:
+            return self.read(int(row), preprocessing if self._is_deep[row] else without_range)
+
+        pixels = tf.numpy_function(read, [row], tf.uint8)
+        return tf.ensure_shape(pixels, [None, None, 3]), target
+
+    def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
+        pixels = self._cache.get((preprocessing, row))
+        if pixels is not None:
+            return pixels
+        with contextlib.suppress(UnreadableError):
+            picture = read_picture(self.paths[row], preprocessing, self._resizes)
+            if picture.digest == int(self.digests[row]):
+                return self._keep(preprocessing, row, picture.pixels)
+        raise UnreadableError(f"{self.paths[row]} {CHANGED_SINCE_CHECK}")
+
+    def _keep(self, preprocessing: Preprocessing, row: int, pixels: np.ndarray) -> np.ndarray:
+        pixels = preprocessing.for_cache(pixels)
+        self._cache.put((preprocessing, int(row)), pixels)
+        return pixels
+
+
+class _PixelCache:
+    """Arrays of bytes in a temporary file, for as long as it has room."""
+
+    def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as we do)
         weakref.finalize(self, self._file.close)
-        self._places: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._places: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
         self._budget = min(MAX_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self._lock = threading.Lock()
 
-    def keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
-        """Stores an image's pixels if there is room, and gives them as they are stored."""
-        size = self._decoding.input_size
-        if size and min(pixels.shape[:2]) > 2 * size:  # It was not decoded directly.
-            with tf.device("CPU:0"):
-                pixels = reduced(tf.constant(pixels), size).numpy()
+    def put(self, key: Hashable, pixels: np.ndarray) -> None:
         with self._lock, contextlib.suppress(OSError):
             offset = self._file.seek(0, os.SEEK_END)
             fits = offset + pixels.size <= self._budget
             if fits and self._file.write(pixels.tobytes()) == pixels.size:
-                self._places[int(index)] = offset, pixels.shape
-        return pixels
+                self._places[key] = offset, pixels.shape
 
-    def narrow_to(self, indices: np.ndarray) -> None:
-        """Keeps these images only, and numbers them anew."""
-        kept = indices.tolist()
-        self.paths = [self.paths[index] for index in kept]
-        self._places = {new: self._places[x] for new, x in enumerate(kept) if x in self._places}
-
-    def read(self, index: int, digest: int, pixel_range: PixelRange | None) -> np.ndarray:
-        if index in self._places:
-            offset, shape = self._places[index]
-            with self._lock:
-                self._file.seek(offset)
-                return np.frombuffer(self._file.read(math.prod(shape)), np.uint8).reshape(shape)
-        with contextlib.suppress(UnreadableError):
-            decoding = replace(self._decoding, pixel_range=pixel_range)
-            picture = read_picture(self.paths[index], decoding)
-            if picture.digest == digest:
-                return self.keep(index, picture.pixels)
-        raise UnreadableError(f"{self.paths[index]} {CHANGED_SINCE_CHECK}")
+    def get(self, key: Hashable) -> np.ndarray | None:
+        if key not in self._places:
+            return None
+        offset, shape = self._places[key]
+        with self._lock:
+            self._file.seek(offset)
+            return np.frombuffer(self._file.read(math.prod(shape)), np.uint8).reshape(shape)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Callable, Mapping, Sequence
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.request import DataRequest
-from ipu_train.data.splits import ImageData
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Source:
     `FolderSettings`.
     """
 
-    load: Callable[[DataRequest], ImageData]
+    load: Callable[[DataRequest], Examples]
     shape: tuple[int, int, int]
     classes: Sequence[str]
     sizes: tuple[int, int]

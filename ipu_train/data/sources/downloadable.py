@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
+from ipu_train.data.discovery.names import TRAIN, VALIDATION
+from ipu_train.data.examples import Examples
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.folder import refuse_own_images
-from ipu_train.data.splits import ArraySplit, ImageData
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 
@@ -35,7 +36,7 @@ class Downloadable:
     class_names_file: str | None = None
     pickled_names: Sequence[str] = ()
 
-    def load(self, request: DataRequest) -> ImageData:
+    def load(self, request: DataRequest) -> Examples:
         from ipu_train.data import tfrecords
 
         shards = tfrecords.find_tfds(request.root, request.name)
@@ -51,9 +52,9 @@ class Downloadable:
                     f"{source} goes with the label {labels.max()}, but {request.name} has only "
                     f"{len(self.classes)} classes. Check --dataset, or replace the files."
                 )
-        places = (str(sources[0].parent), str(sources[1]))
-        train, validation = (ArraySplit(*pair) for pair in examples)
-        return ImageData(train, validation, self._class_names(sources[0].parent), places)
+        places = {TRAIN: str(sources[0].parent), VALIDATION: str(sources[1])}
+        classes = self._class_names(sources[0].parent)
+        return Examples.of_arrays(classes, dict(zip(places, examples)), places)
 
     def is_in(self, root: Path, name: str) -> bool:
         from ipu_train.data import tfrecords

@@ -7,17 +7,16 @@ import shlex
 from pathlib import Path
 
 from ipu_train.data.discovery.names import TRAIN, plain_split
+from ipu_train.data.examples import Examples
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.base import Source, numbered_classes
-from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 
 
-def load(request: DataRequest) -> ImageData:
-    from ipu_train.data.discovery.image_data import as_image_data
-    from ipu_train.data.discovery.taking import take_inventory
+def load(request: DataRequest) -> Examples:
+    from ipu_train.data.discovery.build import read_folder
 
-    return as_image_data(take_inventory(request))
+    return read_folder(request)
 
 
 def refuse_own_images(root: Path, instead: str, only_if_arranged: bool = False) -> None:

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ipu_train.data.discovery.names import plain_split
+from ipu_train.data.discovery.names import TRAIN, VALIDATION, plain_split
+from ipu_train.data.examples import UNREAD_LABEL, Examples
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources import folder
 from ipu_train.data.sources.base import numbered_classes
-from ipu_train.data.splits import ImageData, Split
-from ipu_train.errors import UserError
-
-log = logging.getLogger(__name__)
+from ipu_train.errors import UserError, listed
 
 _CLASSES = numbered_classes(1000)
 
 
-def load(request: DataRequest) -> ImageData:
+def load(request: DataRequest) -> Examples:
     root = request.root
     place = records_in(root)
     if place and request.split == "test":
         raise request.no_test_split()
     if place:
-        train, validation = _shards(place, "train"), _shards(place, "validation")
-        return ImageData(train, validation, _CLASSES, (f"the records in {place}",) * 2)
+        return _read_records(place)
     if not any(plain_split(path.name) for path in root.glob("*") if path.is_dir()):
         raise UserError(
             f"There is no ImageNet in {root}, and it cannot be downloaded. Point --dataset-path at "
@@ -46,13 +42,28 @@ def _paths(place: Path, split: str) -> list[Path]:
     return sorted(place.glob(pattern)) or sorted(place.glob(f"{split}/{pattern}"))
 
 
-def _shards(place: Path, split: str) -> Split:
+def _read_records(place: Path) -> Examples:
     from ipu_train.data.tfrecords import ImageNetShards
 
+    shards = {TRAIN: _all_shards(place, "train"), VALIDATION: _all_shards(place, "validation")}
+    images = ImageNetShards([*shards[TRAIN], *shards[VALIDATION]], len(_CLASSES))
+    by_shard = [split for split, paths in shards.items() for _ in paths]
+    splits = [split for split, count in zip(by_shard, images.counts) for _ in range(count)]
+    sources = dict.fromkeys(shards, f"the records in {place}")
+    return Examples.of(_CLASSES, images, [UNREAD_LABEL] * len(splits), splits, sources)
+
+
+def _all_shards(place: Path, split: str) -> list[Path]:
+    """Lists a split's shards, and refuses them unless they are as many as their names say."""
     paths = _paths(place, split)
-    if paths and len(paths) != int(paths[0].name.rpartition("-")[2]):
-        log.warning("Only %d of the shards named like %s are there.", len(paths), paths[0])
-    return ImageNetShards(paths, len(_CLASSES))
+    totals = {path.name.rpartition("-")[2] for path in paths}
+    if len(totals) > 1 or any(int(total) != len(paths) for total in totals):
+        raise UserError(
+            f"{paths[0].parent} has {len(paths):,} {split} shards, but their names say "
+            f"{listed([str(int(x)) for x in sorted(totals)], 3)}. Put all shards of one set there. "
+            f"To use just these, rename them so that they end in -of-{len(paths):05}."
+        )
+    return paths
 
 
 SOURCES = {

@@ -11,11 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
+from ipu_train.data.discovery.names import TRAIN, VALIDATION
+from ipu_train.data.examples import Examples, Provenance
 from ipu_train.data.request import DataRequest
 from ipu_train.data.sources.base import Source, numbered_classes
 from ipu_train.data.sources.downloadable import Downloadable
 from ipu_train.data.sources.folder import refuse_own_images
-from ipu_train.data.splits import ImageData
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 
@@ -71,12 +72,13 @@ def _downloads(home: str, *md5s: str) -> dict[str, str]:
     return {f"{home}/{name}.gz": md5 for name, md5 in zip(FILES, md5s)}
 
 
-def _load_sample(request: DataRequest) -> ImageData:
+def _load_sample(request: DataRequest) -> Examples:
     if request.root.resolve() != Path.cwd() and request.known_classes is None:
         refuse_own_images(request.root, "the embedded sample of Fashion-MNIST")
         log.warning("dataset-path has no effect on %s. Give --dataset too.", request.name)
-    data = FASHION_MNIST.load(replace(request, root=_SAMPLE))
-    return replace(data, sources=("the embedded sample", "its test images"))
+    examples = FASHION_MNIST.load(replace(request, root=_SAMPLE))
+    sources = {TRAIN: "the embedded sample", VALIDATION: "its test images"}
+    return replace(examples, provenance=Provenance(sources))
 
 
 MNIST = Downloadable(

@@ -1,4 +1,4 @@
-"""The random resized crop: a part of each picture, of aspect 3/4 to 4/3."""
+"""The random resized crop: a part of each picture, of 3/4 to 4/3 of the input's aspect."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class RandomCrop(Crop):
         share = self.min_crop_area + (1 - self.min_crop_area) * draws[AREA]
         area = share * tf.reduce_prod(tf.cast(extent, tf.float32))
         aspect = tf.exp((2 * draws[ASPECT] - 1) * math.log(_WIDEST_ASPECT))
+        aspect *= preprocessing.width / preprocessing.height
         sides = tf.sqrt(tf.stack([area / aspect, area * aspect]))
         # Shrinking both sides to fit keeps the aspect.
         sides *= tf.minimum(tf.reduce_min(tf.cast(extent, tf.float32) / sides), 1.0)

@@ -62,8 +62,8 @@ class _FixedPreprocessing:
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         sizes, self._taps = (preprocessing.height, preprocessing.width), []
-        if preprocessing.centre_share is not None and not preprocessing.is_direct:
-            side = int(whole_pixels(tf.cast(min(sizes), tf.float32) * preprocessing.centre_share))
+        if preprocessing.prepared_share:
+            side = int(whole_pixels(tf.cast(min(sizes), tf.float32) * preprocessing.prepared_share))
             self._taps = [_taps(side, size) for size in sizes if sizes != (side, side)]
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:

@@ -8,8 +8,8 @@ from typing import Callable, Iterable, Iterator, Optional
 
 import numpy as np
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import Split
 from ipu_train.errors import UserError
 from ipu_train.results.export.checking import Classify
 from ipu_train.results.export.request import ExportRequest
@@ -34,16 +34,16 @@ def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load
     train, held_out = request.int8_data.train, request.int8_data.validation
     task = request.model.architecture.task
 
-    def batches(split: Split, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def batches(examples: Examples, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         preprocessing = request.model.architecture.preprocessing
-        if preprocessing.centre_share and not preprocessing.is_direct:  # The export itself crops.
+        if preprocessing.prepared_share:  # The export itself crops.
             preprocessing = replace(preprocessing, centre_share=1.0)
-        for images, targets in plain_batches(split, preprocessing, indices, _BATCH):
+        for images, targets in plain_batches(examples, preprocessing, indices, _BATCH):
             yield images.numpy().astype(np.float32), targets.numpy()
 
-    def answers(content: bytes, split: Split, indices: np.ndarray) -> list[np.ndarray]:
+    def answers(content: bytes, examples: Examples, indices: np.ndarray) -> list[np.ndarray]:
         serve = load(content)
-        found = [(serve(images), targets) for images, targets in batches(split, indices)]
+        found = [(serve(images), targets) for images, targets in batches(examples, indices)]
         return [np.concatenate(x)[: len(indices)] for x in zip(*found)]
 
     sample = _spread(train, 2 * _CALIBRATION_IMAGES)
@@ -72,5 +72,5 @@ def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load
     return content
 
 
-def _spread(split: Split, most: int) -> np.ndarray:
-    return np.linspace(0, split.size - 1, min(split.size, most)).round().astype(int)
+def _spread(examples: Examples, most: int) -> np.ndarray:
+    return np.linspace(0, len(examples) - 1, min(len(examples), most)).round().astype(int)

@@ -23,8 +23,8 @@ def entries(architecture: Architecture) -> dict[str, str]:
         "input_range": [0, 255],
         "resize": "squeeze" if share is None else "centre_crop",
         "centre_share": share,
-        # The export of a run that is not direct cuts out `centre_share` itself.
-        "crop_share": share if share is None or architecture.decodes_directly else 1.0,
+        # An export that crops its input needs no crop before it.
+        "crop_share": 1.0 if architecture.preprocessing.prepared_share else share,
         "pixel_range": architecture.pixel_range,
     }
     described = {

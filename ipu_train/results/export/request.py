@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ipu_train.data.splits import ImageData
+from ipu_train.data.examples import Examples
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.runtime.settings import RuntimeSettings
 
@@ -20,4 +20,4 @@ class ExportRequest:
     model: TrainedModel
     output: Path
     runtime: RuntimeSettings
-    int8_data: ImageData | None = None
+    int8_data: Examples | None = None

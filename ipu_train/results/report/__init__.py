@@ -12,8 +12,8 @@ from typing import Any, Mapping, Sequence
 import jinja2
 import numpy as np
 
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.data.splits import ImageData, Split
 from ipu_train.files import write_text
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.outcome import baseline_line
@@ -49,7 +49,7 @@ class ReportedRun:
 
     architecture: Architecture
     data_name: str
-    data: ImageData
+    data: Examples
     options: Mapping[str, object]
     overview: Sequence[str]
     warnings: Sequence[str]
@@ -138,18 +138,18 @@ def _confusions(
     return {"table": table, "chart": chart, "commonest": confused[:_MISTAKES_SHOWN]}
 
 
-def _mistakes(run: ReportedRun, split: Split, mistakes: Mistakes) -> list[dict[str, object]]:
+def _mistakes(run: ReportedRun, examples: Examples, mistakes: Mistakes) -> list[dict[str, object]]:
     """Describes mistakes. The worst get their images."""
     if not len(mistakes.images):
         return []
     architecture = run.architecture
     worst = mistakes.images[:_MISTAKES_SHOWN]
-    images, _ = next(iter(plain_batches(split, architecture.preprocessing, worst, len(worst))))
+    images, _ = next(iter(plain_batches(examples, architecture.preprocessing, worst, len(worst))))
     rows = itertools.zip_longest(map(charts.picture, images.numpy()), *mistakes)
     return [
         {
             "image": picture,
-            "name": split.name(index),
+            "name": examples.name(index),
             "label": architecture.task.describe(label, architecture.classes) or "none",
             "predicted": architecture.task.describe(predicted, architecture.classes) or "none",
             "confidence": "" if math.isnan(confidence) else f"{confidence:.0%}",

@@ -15,8 +15,8 @@ from PIL import Image
 
 from ipu_train import UserError
 from ipu_train.data.images import scanning
-from ipu_train.data.images.decoding import Decoding
-from ipu_train.data.images.store import PictureStore
+from ipu_train.data.images.store import FolderImages
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.files import as_cell
 from tests.commands import run_python
 from tests.folders import counts, labelled, load, photo, save, sides, table, write
@@ -45,7 +45,7 @@ def test_masks_are_left_aside_and_counted(photos, masks):
     write(f"data/{{a,b}}/{masks}")
     data = load()
     assert sorted(labelled(data, ".")[0]) == kept
-    assert data.left_aside["a mask or another image made from the photo"] == 4
+    assert data.provenance.left_aside["a mask or another image made from the photo"] == 4
 
 
 def test_masks_may_be_a_class():
@@ -240,9 +240,9 @@ def test_processes_give_the_facts_and_pixels_that_threads_do(monkeypatch):
     for many in (1000, 1):
         monkeypatch.setattr(scanning, "_MANY_FILES", many)
         monkeypatch.setenv("XDG_CACHE_HOME", str(Path(f"cache{many}").absolute()))
-        store = PictureStore(paths, Decoding(8))
-        facts, problems = scanning.scan("data", paths, Decoding(8), store.keep)
-        results.append((facts["thumbnail"].tobytes(), problems, store.read(39, 0, None).tobytes()))
+        images = FolderImages("data", paths, Preprocessing(8, 8))
+        pixels = images.read(39, Preprocessing(8, 8))
+        results.append((images.facts["thumbnail"].tobytes(), images.problems, pixels.tobytes()))
     assert results[0] == results[1]
     assert list(results[0][1]) == [paths[7]]
 
@@ -257,10 +257,10 @@ def test_a_huge_png_is_read_or_called_too_large(gigabytes, said):
     )
     code = f"""
 import resource
-from ipu_train.data.images.pictures import Decoding, read_picture
+from ipu_train.data.images.pictures import Preprocessing, read_picture
 resource.setrlimit(resource.RLIMIT_AS, (int({gigabytes} * 2**30),) * 2)
 try:
-    print(read_picture("x.png", Decoding(8)).pixels.shape)
+    print(read_picture("x.png", Preprocessing(8, 8)).pixels.shape)
 except Exception as error:
     print(error)
 """

@@ -8,6 +8,7 @@ import pytest
 
 from ipu_train import UserError
 from ipu_train.data.discovery import walking
+from ipu_train.data.holdout import hold_out
 from tests.folders import accounted_for, count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
@@ -143,7 +144,10 @@ def test_the_log_shows_how_a_tree_of_two_levels_is_read():
     write("data/animals/{cat,dog}/{1,2}.png", "data/plants/{oak,rose}/{1,2}.png")
     data = load()
     assert counts(data) == (["animals", "plants"], 8, 0)
-    assert "in 4 group(s), such as data/animals/cat/1.png and" in data.inventory.notes[0]
+    assert (
+        "in 4 group(s), such as data/animals/cat/1.png and"
+        in hold_out(data, 0.2).provenance.notes[0]
+    )
 
 
 def test_links_give_each_image_once_or_a_refusal():
@@ -163,7 +167,7 @@ def test_links_give_each_image_once_or_a_refusal():
 
 def test_limits(monkeypatch):
     write("data/{a,b,c}/1.png")
-    monkeypatch.setattr("ipu_train.data.discovery.taking.MAX_CLASSES", 2)
+    monkeypatch.setattr("ipu_train.data.discovery.build.MAX_CLASSES", 2)
     with pytest.raises(UserError, match=r"3 class.* at most 2"):
         load()
     monkeypatch.setattr(walking, "MAX_FILES", 4)
@@ -253,5 +257,7 @@ def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
             expected += [[{**download.truth[0], **download.truth[1]}, {}], [download.truth[0], {}]]
         assert [train, validation] in expected, seed
         used = len(train) + len(validation) + download.has_table
-        assert 0 <= count_files() - used - sum(data.left_aside.values()) <= download.lists, seed
+        assert (
+            0 <= count_files() - used - sum(data.provenance.left_aside.values()) <= download.lists
+        ), seed
         assert labelled(load(known=data.classes)) == [{} if validation else train, validation], seed

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from ipu_train import UserError
-from ipu_train.data.discovery import holdout
+from ipu_train.data import holdout
+from ipu_train.data.grouping import grouped, with_known_groups
+from ipu_train.data.lineage import Lineage
 from tests.folders import load, photo, save, sides, table, write
 
 ALTERATIONS = {
@@ -21,6 +24,9 @@ ALTERATIONS = {
     "larger and wider": lambda x: x.resize((150, 100)),
     "recompressed": lambda x: _as_jpeg(x, 35),
     "mirrored": ImageOps.mirror,
+    "upside down": ImageOps.flip,
+    "turned": lambda x: x.resize((80, 50)).rotate(90, expand=True),
+    "turned and flipped": lambda x: _as_jpeg(x.transpose(Image.Transpose.TRANSVERSE), 60),
     "darker": lambda x: ImageEnhance.Brightness(x).enhance(0.8),
     "grey": ImageOps.grayscale,
 }
@@ -62,7 +68,7 @@ def test_the_column_of_subjects_can_be_named_or_denied():
     with pytest.raises(UserError, match="has the column origin"):
         load(group_column="origin")
     lesions()
-    assert len(set(load(group_column="none").train.groups)) == 60
+    assert len(set(grouped(load(group_column="none")).groups)) == 60
 
 
 def test_a_table_gives_subjects_to_class_folders():
@@ -85,21 +91,20 @@ def test_a_folder_of_a_patient_stays_on_one_side(form):
     assert {patient[x] for x in train}.isdisjoint(patient[x] for x in validation)
 
 
-def test_a_class_of_one_subfolder_is_split_by_image_and_the_log_says_so(caplog):
+def test_a_class_of_one_subfolder_of_unlike_images_is_split_by_image():
     write("data/a/monday/{0,1,2,3,4}.png", "data/b/{p,q,r,s,t}/{0,1}.png")
     _, validation = sides()
     assert sorted(x[0] for x in validation) == ["a", "b", "b"]
     assert len({x[:3] for x in validation}) == 2
-    assert "Grouping by their folders is dropped in 1 class(es)" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "form", ["{}_jpg.rf.{:032x}.png", "{}_aug_{}.png", "{} - Copy ({}).png", "{}_hflip_0_{}.png"]
-)
+@pytest.mark.parametrize("form", ["{}_jpg.rf.{:032x}.png", "a_original_{}.jpg_{:036x}.png"])
 def test_an_exports_names_tell_the_source_image(form):
     names = [form.format(f"p{n}", 10 * n + copy) for n in range(10) for copy in range(3)]
     write(*(f"data/{label}/{name}" for label in "ab" for name in names))
-    train, validation = (keys(x, lambda y: (y.parent, y.name[:2])) for x in sides())
+    train, validation = (
+        keys(x, lambda y: (y.parent, re.search(r"p\d", y.name)[0])) for x in sides()
+    )
     assert (len(train), len(validation)) == (16, 4)
 
 
@@ -120,14 +125,13 @@ def test_classes_that_mirror_each_other_are_no_copies():
     assert list(map(len, sides())) == [16, 1]
 
 
-def test_images_that_are_all_alike_still_get_their_share(caplog):
+def test_images_that_are_all_alike_still_get_their_share():
     """As from a fixed camera. Taking them for copies would leave nothing to score."""
     generator = np.random.default_rng(0)
     for number in range(40):
         noisy = np.asarray(photo(0)) * 0.9 + generator.uniform(0, 9, (64, 64, 3))
         save(Image.fromarray(np.uint8(noisy)), f"data/{'ab'[number % 2]}/{number}.png")
     assert list(map(len, sides())) == [32, 8]
-    assert "Grouping by near copies is dropped in 2 class(es)" in caplog.text
 
 
 def test_matches_do_not_chain_through_pictures_that_change_little_by_little():
@@ -135,7 +139,7 @@ def test_matches_do_not_chain_through_pictures_that_change_little_by_little():
         blend = Image.blend(photo(step // 10), photo(step // 10 + 1), step % 10 / 10)
         save(blend, f"data/a/{step}.png")
     save(photo(9), "data/b/0.png")
-    assert np.bincount(load().train.groups).max() <= 3
+    assert np.bincount(with_known_groups(load()).groups).max() <= 3
 
 
 @pytest.mark.parametrize("scored", ["val", "test"])
@@ -168,27 +172,15 @@ def test_a_subject_of_a_given_validation_image_leaves_training():
 
 def test_what_an_earlier_stage_trained_on_leaves_the_score():
     photos("first", range(20))
-    earlier = holdout.record_of(holdout.hold_out(load("first"), 0), None)
+    earlier = Lineage().after(load("first"))
     photos("data/train", range(20, 30))
     photos("data/val", range(30, 34))
     save(photo(0).resize((50, 40)), "data/val/a/near.jpg")
     shutil.copy("first/b/1.png", "data/val/b/exact.png")
     data = holdout.hold_out(load(), 0.2, earlier)
-    assert (data.train.size, data.validation.size) == (10, 4)
-    third = holdout.for_scoring(load("data/val", ["a", "b"]), holdout.record_of(data, earlier))
-    assert third.validation.size == 4
-
-
-def test_folds_and_shares_keep_groups_whole_and_classes_even():
-    generator = np.random.default_rng(0)
-    groups = generator.integers(0, 60, 300)
-    labels = groups % 3
-    folds = holdout.folds(labels, groups, 5)
-    assert all(len(set(folds[groups == x])) == 1 for x in set(groups))
-    assert np.ptp(np.bincount(labels * 5 + folds).reshape(3, 5), axis=1).max() <= 4
-    lesions()
-    kept, chosen = holdout.share_of(load().train, 0.3)
-    assert (chosen.size, set(kept.groups) & set(chosen.groups)) == (18, set())
+    assert (len(data.train), len(data.validation)) == (10, 4)
+    third = holdout.for_scoring(load("data/val", ["a", "b"]), data, earlier.after(data))
+    assert len(third.validation) == 4
 
 
 def random_layout(draw):
@@ -259,7 +251,7 @@ def test_patients_are_held_out_whole_whatever_else_the_table_has(caplog, header,
 def test_a_given_split_through_every_patient_is_refused():
     patients("patient,split", lambda x, y: f"{x},{'train' if y < 2 else 'val'}")
     with pytest.raises(UserError, match=r"--split-column none .* --group-column none"):
-        load(labels="labels.csv")
+        sides(labels="labels.csv")
     assert len(sides(labels="labels.csv", split_column="none")[1]) == 16
     assert len(sides(labels="labels.csv", group_column="none")[1]) == 40
 

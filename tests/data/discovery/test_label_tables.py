@@ -77,7 +77,7 @@ def test_a_competitions_download(name, suffix):
     table("id,width / 1,4 / 2,4 / 3,4 / 4,4", "data/test.csv")
     data = load()
     assert labelled(data) == [{"train/1.png": "2", "train/2.png": "1", "train/3.png": "2"}, {}]
-    assert data.left_aside["in data/test, where nothing gives them a class"] == 4
+    assert data.provenance.left_aside["in data/test, where nothing gives them a class"] == 4
 
 
 def test_a_one_hot_table_in_each_split():
@@ -90,7 +90,7 @@ def test_a_one_hot_table_in_each_split():
     table("filename, cat, dog / a.png, 1, 1", "data/test/_classes.csv")
     data = load()
     assert labelled(data) == [{"train/a.png": "dog", "train/b.png": "cat"}, {"valid/a.png": "cat"}]
-    assert data.left_aside["without a class in the table"] == 1
+    assert data.provenance.left_aside["without a class in the table"] == 1
 
 
 def test_validation_images_that_a_text_file_labels():
@@ -217,7 +217,7 @@ def test_the_source_names_the_columns():
     table(
         "id,image,label,colour / 0,https://a.example/p.jpg,x,red / 1,https://a.example/q.jpg,y,tan"
     )
-    assert load().sources[0] == (
+    assert load().provenance.sources["training"] == (
         "data/labels.csv (images in column id, classes in column label; --label-column may pick "
         "image, colour)"
     )

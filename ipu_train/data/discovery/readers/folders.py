@@ -30,13 +30,14 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
     try:
         structure = Structure(root, layout, known)
     except UnclearError as error:
-        holders = Subjects(_HOLDERS, {x: os.path.dirname(x) for x in claims}, False)
+        keys = {path: os.path.dirname(path) for path in claims}
+        holders = Subjects(_HOLDERS, keys, is_certain=False, is_likely=True)
         return Report(root.path, list(claims.values()), label_fault=error, holders=[holders])
     report.places = {split: place.path for split, place in structure.places.items()}
     report.label_fault = _lack_of_classes(structure.places, root.path, known)
     for folder, reason in structure.left_aside.items():
         report.left_aside.update(dict.fromkeys(folder.all_images(), reason))
-    subjects = Subjects("their folders", {})
+    subjects: dict[str, str] = {}
     for split, place in structure.places.items():
         repeated = _repeated_by_links(place)
         report.left_aside.update(dict.fromkeys(repeated, "in a folder that a link leads to again"))
@@ -46,11 +47,18 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
             for path, subject in _subjects(folder, structure.subjects.get(folder), masks):
                 label = None if path in masks or path in repeated else name
                 claims[path] = Claim([path], label, None if split == TRAIN else split)
-                subjects.keys[path] = subject
-    report.claims, report.subjects = list(claims.values()), [subjects]
+                subjects[path] = subject
+    report.claims = list(claims.values())
+    report.subjects = [_by_folders("their folders", subjects, bool(structure.subjects))]
     names = {path: claim.label or "" for path, claim in claims.items()}
-    report.holders = [Subjects(_HOLDERS, names, are_subjects(set(names.values()) - {""}))]
+    report.holders = [_by_folders(_HOLDERS, names, is_given=False)]
     return report
+
+
+def _by_folders(name: str, keys: dict[str, str], is_given: bool) -> Subjects:
+    """Folders are subjects for certain if the layout or their names say so, else likely ones."""
+    is_certain = is_given or are_subjects(set(keys.values()) - {""})
+    return Subjects(name, keys, is_certain, is_likely=not is_certain)
 
 
 def _lack_of_classes(

@@ -1,4 +1,4 @@
-"""Taking a folder's inventory: list it, merge the readers' claims, check and group the images."""
+"""From a folder to `Examples`: list it, merge the readers' claims, and scan the images."""
 
 from __future__ import annotations
 
@@ -10,19 +10,17 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from ipu_train.data.discovery.groups import grouped
+from ipu_train.data.discovery.claims import Subjects
 from ipu_train.data.discovery.image_folder import ImageFolder
-from ipu_train.data.discovery.inventory import Inventory
 from ipu_train.data.discovery.merging.classes import Part
 from ipu_train.data.discovery.merging.subjects import merged_subjects
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
-from ipu_train.data.discovery.readers.exports import source_images
+from ipu_train.data.discovery.readers.file_names import by_pattern, source_images
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.walking import by_name
-from ipu_train.data.images.decoding import Decoding
+from ipu_train.data.examples import Examples
 from ipu_train.data.images.pictures import report_unreadable
-from ipu_train.data.images.scanning import scan
-from ipu_train.data.images.store import PictureStore
+from ipu_train.data.images.store import FolderImages
 from ipu_train.data.request import DataRequest
 from ipu_train.errors import UserError
 
@@ -31,25 +29,20 @@ log = logging.getLogger(__name__)
 MAX_CLASSES = 100_000
 
 
-def take_inventory(request: DataRequest) -> Inventory:
-    """Takes a folder's inventory: of all splits to train, or of just one to score a model."""
+def read_folder(request: DataRequest) -> Examples:
+    """Reads a folder as it is, with no groups yet: all splits to train, or one to score a model."""
     settings, known = request.folders, request.known_classes
     other = settings.validation_path and os.path.expanduser(settings.validation_path)
     own = ImageFolder(str(request.root), settings, known, excluded=other)
-    folders, parts = [own], {} if known else {TRAIN: own.required(TRAIN)}
+    folders = [own]
+    parts = {} if known else {TRAIN: own.required(TRAIN)}
     classes = list(known or _classes(parts[TRAIN]))
     if request.split == "test":
         parts[TEST] = own.merger.part(TEST) or Part()
         if not parts[TEST].source:
             raise request.no_test_split()
     elif other:
-        # `labels` is the training folder's table. This folder may hold one of its own.
-        shared = FolderSettings(
-            label_column=settings.label_column,
-            group_column=settings.group_column,
-            encoding=settings.encoding,
-        )
-        folders.append(ImageFolder(other, shared, classes))
+        folders.append(ImageFolder(other, _for_validation_folder(settings), classes))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
     elif validation := own.merger.part(VALIDATION):
         parts[VALIDATION] = validation
@@ -60,44 +53,66 @@ def take_inventory(request: DataRequest) -> Inventory:
         parts[TRAIN] = parts.get(TRAIN) or own.required(TRAIN)
     if TRAIN in parts and VALIDATION in parts:
         parts.update(_spare_test(own, classes))
-    subjects = merged_subjects([x for each in folders for x in each.reports], settings.group_column)
-    inventory = checked(request, classes, parts)
-    used = {path for part in parts.values() for path in part.labels}
-    counts = collections.Counter(x for each in folders for x in each.left_aside(used).values())
-    if not own.is_settled:
-        subjects.insert(0, source_images(dict(zip(inventory.pictures.paths, inventory.labels))))
-    inventory = replace(inventory, left_aside={**counts, **inventory.left_aside})
-    return grouped(inventory, subjects, 0 if known else request.validation_share)
+    labels = {path: label for part in parts.values() for path, label in part.labels.items()}
+    subjects = _subjects(request, folders, labels)
+    examples = scan_images(request, classes, parts)
+    counts = collections.Counter(x for each in folders for x in each.left_aside(labels).values())
+    provenance = replace(
+        examples.provenance,
+        left_aside={**counts, **examples.provenance.left_aside},
+        subjects=subjects,
+        seeks_subjects=not (own.is_settled or settings.group_column or settings.group_pattern),
+    )
+    return replace(examples, provenance=provenance)
 
 
-def checked(request: DataRequest, classes: Sequence[str], parts: Mapping[str, Part]) -> Inventory:
-    """Decodes every image of these splits, and gives their inventory, with no groups yet."""
+def scan_images(
+    request: DataRequest, classes: Sequence[str], parts: Mapping[str, Part]
+) -> Examples:
+    """Decodes every image of these splits, and gives their table, by split, class and name."""
     spare = parts.get(TEST) if VALIDATION in parts else None
     needed = [part for part in parts.values() if part is not spare]
     missing = {where: problem for part in needed for where, problem in part.missing.items()}
     report_unreadable(missing, request.skip_unreadable)
     rows = [(*row, split) for split, part in parts.items() for row in _in_order(part, classes)]
-    direct = request.decodes_directly
-    decoding = Decoding(request.input_size, is_direct=direct, squeezes=direct and request.squeezes)
-    store = PictureStore([path for path, _, _ in rows], decoding)
-    keep = store.keep if request.keeps_pixels else None
-    facts, problems = scan(str(request.root), store.paths, decoding, keep)
-    fatal = {x: problem for x, problem in problems.items() if not (spare and x in spare.labels)}
+    paths = [path for path, _, _ in rows]
+    resizes = not request.crops
+    images = FolderImages(
+        str(request.root), paths, request.preprocessing, resizes, request.keeps_pixels
+    )
+    fatal = {x: why for x, why in images.problems.items() if not (spare and x in spare.labels)}
     report_unreadable(fatal, request.skip_unreadable)
-    kept = np.flatnonzero([path not in problems for path in store.paths])
-    store.narrow_to(kept)
-    labels = np.array([rows[x][1] for x in kept], np.int32)
-    splits = np.array([rows[x][2] for x in kept], object)
-    empty = np.flatnonzero(np.bincount(labels[splits == TRAIN], minlength=len(classes)) == 0)
+    sources = {split: part.source for split, part in parts.items()}
+    examples = Examples.of(classes, images, [x[1] for x in rows], [x[2] for x in rows], sources)
+    examples = examples.leaving(np.array([x in images.problems for x in paths], bool), "unreadable")
+    empty = np.setdiff1d(np.arange(len(classes)), examples.train.labels)
     if len(empty) and request.known_classes is None:
         raise UserError(f"{parts[TRAIN].source}: class {classes[empty[0]]} has no readable image.")
-    return Inventory(
-        *(classes, store, facts[kept] if problems else facts, labels, splits),
-        groups=np.arange(len(kept)),
-        are_recognizable=np.ones(len(kept), bool),
-        sources={split: part.source for split, part in parts.items()},
-        left_aside={"unreadable": len(problems), "named in the table, but not there": len(missing)},
+    counts = {**examples.provenance.left_aside, "named in the table, but not there": len(missing)}
+    return replace(examples, provenance=replace(examples.provenance, left_aside=counts))
+
+
+def _for_validation_folder(settings: FolderSettings) -> FolderSettings:
+    """`labels` is the training folder's table. The validation folder may hold one of its own."""
+    return FolderSettings(
+        label_column=settings.label_column,
+        group_column=settings.group_column,
+        encoding=settings.encoding,
     )
+
+
+def _subjects(
+    request: DataRequest, folders: Sequence[ImageFolder], labels: Mapping[str, str]
+) -> list[Subjects]:
+    """What the options, tables, folders and tools' file names offer to group the images by."""
+    settings = request.folders
+    copies = [] if folders[0].is_settled else [source_images(labels)]
+    if settings.group_pattern:
+        roots = [folder.path for folder in folders]
+        is_required = request.known_classes is None
+        return [*copies, by_pattern(settings.group_pattern, roots, labels, is_required)]
+    reports = [report for folder in folders for report in folder.reports]
+    return [*copies, *merged_subjects(reports, settings.group_column)]
 
 
 def _spare_test(folder: ImageFolder, classes: Sequence[str]) -> dict[str, Part]:

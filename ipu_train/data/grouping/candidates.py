@@ -1,0 +1,141 @@
+"""What might name a subject: the tables' columns, the folders, the parts of names, and orders.
+
+Nothing here decides anything, so it knows no names: it offers all, and the evidence chooses.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import os
+import re
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+from ipu_train.data.discovery.names import stem
+from ipu_train.data.examples import Examples
+from ipu_train.data.images.store import FolderImages
+
+_MOST_FIELDS, _MOST_LEVELS, _MOST_LABELS = 12, 6, 8
+_PARSED_NAMES = 1 << 14
+_WORD = re.compile(r"[^\W_]+")
+_RUN = re.compile(r"\d+|[^\W\d_]+")
+_DIGITS = re.compile(r"\d+")
+_PADDED_DIGITS = 24
+
+#: From an image's path to its value, which is empty or None if it has none.
+KeyOf = Callable[[str], "str | None"]
+
+
+class Candidate(NamedTuple):
+    """A value that the images of one subject may share, or by which they may be in order.
+
+    It `is_likely` if its kind suggests a subject, as a subfolder or a column `plant_id` does.
+    """
+
+    name: str
+    key_of: KeyOf
+    is_likely: bool = False
+
+
+def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
+    """Yields what images may share. `paths` are a sample, which shows how they are named."""
+    for subjects in examples.provenance.subjects:
+        if not subjects.is_certain:
+            yield Candidate(subjects.name, subjects.keys.get, subjects.is_likely)
+    yield from _folders(paths)
+    for cut in (_words, _runs):
+        yield from _parts_of_names(cut, paths)
+    yield from _labelled_numbers(paths)
+
+
+def orders(examples: Examples) -> Iterator[Candidate]:
+    """Yields the keys by which the images may be sorted as they were taken."""
+    images = examples.images
+    assert isinstance(images, FolderImages)
+    yield Candidate("their names", lambda path: _sortable(stem(path)))
+    yield Candidate("their folders and names", _sortable)
+    yield Candidate("their names' last numbers", _last_number)
+    if images.facts["time"].any():
+        times = dict(zip(images.paths, images.facts["time"].tolist()))
+        yield Candidate("their EXIF times", lambda path: str(times[path] or ""))
+
+
+def _folders(paths: Sequence[str]) -> Iterator[Candidate]:
+    depths = [len(_levels(path)) for path in paths]
+    by_level = zip(*map(_levels, paths))
+    shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, by_level))
+    for level in range(shared, min(max(depths), shared + _MOST_LEVELS)):
+        yield Candidate("their folders", functools.partial(_part, _levels, level, level + 1))
+        yield Candidate("their folders", functools.partial(_part, _levels, 0, level + 1))
+    if min(depths) < max(depths):
+        yield Candidate("their folders", functools.partial(_part, _levels, -1, None))
+
+
+def _parts_of_names(
+    cut: Callable[[str], Sequence[str]], paths: Sequence[str]
+) -> Iterator[Candidate]:
+    """Yields each start, end and field of the names, as `cut` divides them."""
+    longest = min(max(len(cut(path)) for path in paths), _MOST_FIELDS)
+    for count in range(1, longest + 1):
+        spans: dict[str, list[tuple[int, int | None]]] = {
+            "the start of their names": [(0, count), (0, -count)],
+            "the end of their names": [(-count, None)],
+            "a part of their names": [(count - 1, count), (-count, 1 - count or None)],
+        }
+        for name, bounds in spans.items():
+            for start, end in bounds:
+                yield Candidate(name, functools.partial(_part, cut, start, end))
+
+
+def _labelled_numbers(paths: Sequence[str]) -> Iterator[Candidate]:
+    """Yields the number after each common word, wherever in the name that stands."""
+    counts = collections.Counter(word for path in paths for word in _numbers_by_word(path))
+    for word, _ in counts.most_common(_MOST_LABELS):
+        yield Candidate(f"the number after {word} in their names", functools.partial(_after, word))
+
+
+def _part(cut: Callable[[str], Sequence[str]], start: int, end: int | None, path: str) -> str:
+    return " ".join(cut(path)[start:end])
+
+
+def _after(word: str, path: str) -> str | None:
+    return _numbers_by_word(path).get(word)
+
+
+@functools.lru_cache(_PARSED_NAMES)
+def _levels(path: str) -> Sequence[str]:
+    return os.path.dirname(path).split(os.sep)
+
+
+@functools.lru_cache(_PARSED_NAMES)
+def _words(path: str) -> Sequence[str]:
+    """The parts of a name between its separators, which keeps an id such as `20137AB` whole."""
+    return [_unpadded(word) for word in _WORD.findall(stem(path).casefold())]
+
+
+@functools.lru_cache(_PARSED_NAMES)
+def _runs(path: str) -> Sequence[str]:
+    """The runs of letters and of digits in a name."""
+    return [_unpadded(run) for run in _RUN.findall(stem(path).casefold())]
+
+
+@functools.lru_cache(_PARSED_NAMES)
+def _numbers_by_word(path: str) -> dict[str, str]:
+    runs = _runs(path)
+    pairs = reversed(list(zip(runs, runs[1:])))
+    return {word: number for word, number in pairs if number.isdecimal() and not word.isdecimal()}
+
+
+def _unpadded(text: str) -> str:
+    return text.lstrip("0") or "0" if text.isdecimal() else text
+
+
+def _sortable(text: str) -> str:
+    """Pads the numbers in a text, so that 9 comes before 10."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(_PADDED_DIGITS), text)
+
+
+def _last_number(path: str) -> str | None:
+    numbers = _DIGITS.findall(stem(path))
+    return numbers[-1].zfill(_PADDED_DIGITS) if numbers else None

@@ -1,0 +1,198 @@
+"""The test for a subject: whether an image's nearest neighbours share it far more than by chance.
+
+Neighbours are sought outside the image's own group, so what is grouped already is no evidence for
+anything else. Chance is reckoned among the images of the neighbour's class, stratum and split, so
+those are no evidence either.
+"""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple
+
+import numpy as np
+from scipy.special import rel_entr
+
+from ipu_train.data.discovery.names import TRAIN
+from ipu_train.data.examples import Examples
+from ipu_train.data.grouping import looks
+from ipu_train.data.grouping.components import Partition, crossed
+
+#: In an order, this many places on either side count as shared.
+NEAR_PLACES = 3
+
+# The sample bounds the cost. It takes images in stretches, since subjects often lie together.
+_MOST_IMAGES, _STRETCH, _MOST_QUERIES = 6_000, 50, 600
+# Nats. A normal deviate of five has 12.5, and the rest allows for the number of candidates.
+_SIGNIFICANT = 14.0
+_LEAST_ODDS_RATIO = 2.0
+_NEIGHBOURS = 1
+
+
+class Evidence(NamedTuple):
+    """The `share` of neighbours that agree, and that which `chance` gives, in some `respect`.
+
+    `surprise` bounds the negative log-probability of so many by chance (Hoeffding, 1963).
+    """
+
+    surprise: float = 0.0
+    share: float = 0.0
+    chance: float = 0.0
+    respect: str = ""
+
+    @property
+    def is_significant(self) -> bool:
+        odds_needed = _LEAST_ODDS_RATIO * self.chance * (1 - self.share)
+        return self.surprise > _SIGNIFICANT and self.share * (1 - self.chance) > odds_needed
+
+    def explained(self, relation: str) -> str:
+        """A sentence to add to a note, which says that a neighbour has this `relation`."""
+        if not self.is_significant:
+            return ""
+        return (
+            f" The image that looks most like another {relation} in {self.share:.0%} of cases, "
+            f"where chance gives {self.chance:.1%}."
+        )
+
+
+class _Pairs(NamedTuple):
+    """Images and their neighbours in one respect, with how many each neighbour was one of."""
+
+    respect: str
+    images: np.ndarray
+    neighbours: np.ndarray
+    choices: np.ndarray
+    in_other_classes: bool
+
+
+def sample_of(examples: Examples) -> np.ndarray:
+    """The indices of the images that the evidence is taken from, in the order of their content."""
+    starts = np.arange(0, len(examples), _STRETCH)
+    chosen = starts[np.argsort(examples.digests[starts], kind="stable")][: _MOST_IMAGES // _STRETCH]
+    indices = (chosen[:, None] + np.arange(_STRETCH)).ravel()
+    indices = indices[indices < len(examples)]
+    return indices[np.argsort(examples.digests[indices], kind="stable")]
+
+
+class Neighbours:
+    """The nearest neighbours of a sample's images, against which candidates are tested.
+
+    They are sought in the image's own class and stratum, in its class's other strata, and in other
+    classes. With `across_splits`, they are those of the scored images among the training images.
+    """
+
+    def __init__(self, sample: Examples, across_splits: bool = False) -> None:
+        self._labels = sample.labels
+        self._groups = crossed(sample.groups)
+        self._is_trained = sample.splits == TRAIN
+        self._cells = crossed(sample.labels, sample.strata, self._is_trained.astype(int))
+        queries = np.flatnonzero(~self._is_trained) if across_splits else np.arange(len(sample))
+        queries = queries[:_MOST_QUERIES]
+        scopes = list(self._scopes(queries, across_splits))
+        self._pairs = [
+            pairs
+            for respect in looks.RESPECTS
+            for pairs in self._nearest(respect, looks.points(sample, respect), queries, scopes)
+        ]
+
+    def of_partition(self, sets: Partition) -> Evidence:
+        """The evidence that the images of each set look alike."""
+        in_cell = _Counter(sets, self._cells)
+        in_group = _Counter(crossed(sets, self._groups), self._cells)
+
+        def of(pairs: _Pairs) -> Evidence:
+            cells = self._cells[pairs.neighbours]
+            mates = in_cell(pairs.images, cells) - in_group(pairs.images, cells)
+            return _evidence(pairs, sets[pairs.images] == sets[pairs.neighbours], mates)
+
+        return max(map(of, self._pairs), default=Evidence())
+
+    def of_order(self, order: np.ndarray, across_classes: bool) -> Evidence:
+        """The evidence that images look like those near them in `order`, a list of some indices."""
+        padded = np.r_[np.full(NEAR_PLACES, -1), order, np.full(3 * NEAR_PLACES, -1)]
+        places = np.full(len(self._cells), len(order) + 2 * NEAR_PLACES)
+        places[order] = np.arange(len(order)) + NEAR_PLACES
+
+        def of(pairs: _Pairs) -> Evidence:
+            near = padded[places[pairs.images] + np.c_[-NEAR_PLACES : NEAR_PLACES + 1]]
+            could_be = (near >= 0) & (self._cells[near] == self._cells[pairs.neighbours])
+            could_be &= self._groups[near] != self._groups[pairs.images]
+            return _evidence(pairs, (near == pairs.neighbours).any(0), could_be.sum(0))
+
+        wanted = (x for x in self._pairs if x.in_other_classes == across_classes)
+        return max(map(of, wanted), default=Evidence())
+
+    def share_within(self, sets: Partition) -> float:
+        """The share of the neighbours in their image's class that are in its set too, at best."""
+        wanted = (x for x in self._pairs if not x.in_other_classes)
+        return max((np.mean(sets[x.images] == sets[x.neighbours]) for x in wanted), default=0.0)
+
+    def _scopes(
+        self, queries: np.ndarray, across_splits: bool
+    ) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yields masks of where each query's neighbours may be, and if that is in other classes."""
+
+        def shared(column: np.ndarray) -> np.ndarray:
+            column = column.astype(np.int32)
+            return column[queries, None] == column
+
+        is_allowed = ~shared(self._groups)
+        if across_splits:
+            is_allowed &= self._is_trained
+        in_class, in_cell = shared(self._labels), shared(self._cells)
+        yield is_allowed & in_cell, False
+        yield is_allowed & in_class & ~in_cell, False
+        yield is_allowed & ~in_class, True
+
+    def _nearest(
+        self,
+        respect: str,
+        points: np.ndarray,
+        queries: np.ndarray,
+        scopes: list[tuple[np.ndarray, bool]],
+    ) -> Iterator[_Pairs]:
+        nearness = points[queries] @ points.T
+        nearness -= np.square(points).sum(1) / 2
+        own = _Counter(self._groups, self._cells)
+        for is_allowed, in_other_classes in (x for x in scopes if x[0].any()):
+            rows = np.arange(len(queries))
+            masked = np.where(is_allowed, nearness, -np.inf)
+            found = []
+            for _ in range(_NEIGHBOURS):
+                found.append(masked.argmax(1))
+                masked[rows, found[-1]] = -np.inf
+            has_one = is_allowed.sum(1) > np.c_[:_NEIGHBOURS]
+            images = np.broadcast_to(queries, has_one.shape)[has_one]
+            neighbours = np.array(found)[has_one]
+            # Two groups that resemble each other are one piece of evidence, however large they are.
+            between = crossed(*np.sort(self._groups[np.array([images, neighbours])], axis=0))
+            first = np.unique(between, return_index=True)[1]
+            images, neighbours = images[first], neighbours[first]
+            cells = self._cells[neighbours]
+            choices = np.bincount(self._cells)[cells] - own(images, cells)
+            yield _Pairs(respect, images, neighbours, choices, in_other_classes)
+
+
+class _Counter:
+    """Counts the images that are in an image's set and in a given cell."""
+
+    def __init__(self, sets: Partition, cells: Partition) -> None:
+        self._starts = sets.astype(np.int64) * (cells.max() + 1)
+        self._sorted = np.sort(self._starts + cells)
+
+    def __call__(self, images: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        wanted = self._starts[images] + cells
+        return np.searchsorted(self._sorted, wanted, "right") - np.searchsorted(
+            self._sorted, wanted
+        )
+
+
+def _evidence(pairs: _Pairs, agrees: np.ndarray, mates: np.ndarray) -> Evidence:
+    """Weighs the pairs that agree. Of the `choices` for each neighbour, `mates` would have."""
+    tells = (mates > 0) & (mates < pairs.choices)
+    if not tells.any():
+        return Evidence()
+    share = agrees[tells].mean()
+    chance = np.mean(mates[tells] / pairs.choices[tells])
+    divergence = rel_entr(share, chance) + rel_entr(1 - share, 1 - chance)
+    surprise = tells.sum() * divergence if share > chance else 0.0
+    return Evidence(float(surprise), float(share), float(chance), pairs.respect)

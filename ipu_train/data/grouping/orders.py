@@ -1,0 +1,124 @@
+"""Finding an order in which images are like their neighbours, and grouping its runs."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from ipu_train.data.discovery.names import TRAIN
+from ipu_train.data.examples import Examples
+from ipu_train.data.grouping import candidates, looks, sequences
+from ipu_train.data.grouping.candidates import Candidate
+from ipu_train.data.grouping.components import Partition, crossed, without
+from ipu_train.data.grouping.evidence import NEAR_PLACES, Evidence, Neighbours, sample_of
+from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_strata, with_subjects
+
+# Runs that span the classes are uneven in each, so it takes more of them to give each its share.
+_RUNS_OF_CLASS, _RUNS_OF_ALL = 10, 30
+_NEAR = f"is within {NEAR_PLACES} places of it"
+
+
+class _Order(NamedTuple):
+    """An order that has passed the test. One that `spans_classes` is cut as a whole."""
+
+    candidate: Candidate
+    spans_classes: bool
+    evidence: Evidence
+
+    @property
+    def name(self) -> str:
+        return f"the order of {self.candidate.name}"
+
+
+def with_runs(examples: Examples, previous: Examples | None) -> Examples:
+    """Groups the runs of the order with the best evidence, if any has enough."""
+    order = _best_order(examples)
+    if order is None:
+        return examples
+    runs = _runs(examples, order, previous)
+    is_large = class_shares(examples, runs) > FIFTH
+    cameras = looks.matched_across_classes(examples, without(runs, ~is_large))
+    if cameras is not None and is_large.mean() > 0.5 and not examples.strata.any():
+        reason = " Each looks the same in several classes, as the view of one camera does."
+        return with_runs(with_strata(examples, cameras, order.name, reason), previous)
+    if examples.is_split:
+        examples = _across_given_split(examples, order)
+    # A group goes whole into the run of one of its images, since joining would chain the runs.
+    firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)[1:]
+    is_scored = np.isin(groups, groups[examples.splits != TRAIN])
+    runs = without(runs[firsts[groups]], is_scored) if len(examples.train) else runs[firsts[groups]]
+    return with_subjects(examples, runs, order.name, order.evidence.explained(_NEAR))
+
+
+def _best_order(examples: Examples) -> _Order | None:
+    sample = examples.subset(sample_of(examples))
+    neighbours = Neighbours(sample)
+    paths = paths_of(sample)
+    orders = []
+    for candidate in candidates.orders(examples):
+        indices = _sorted(candidate, paths)
+        by_class = indices[np.argsort(sample.labels[indices], kind="stable")]
+        orders.append(_Order(candidate, True, neighbours.of_order(indices, across_classes=True)))
+        orders.append(_Order(candidate, False, neighbours.of_order(by_class, across_classes=False)))
+    passed = [order for order in orders if order.evidence.is_significant]
+    return max(passed, key=lambda x: (x.spans_classes, x.evidence.surprise), default=None)
+
+
+def _sorted(candidate: Candidate, paths: Sequence[str]) -> np.ndarray:
+    """The indices of the images that have a place in an order, in that order."""
+    keys = [candidate.key_of(path) or "" for path in paths]
+    return np.array(sorted((x for x, key in enumerate(keys) if key), key=keys.__getitem__), int)
+
+
+def _sequences(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the indices of each stratum and class in order, with the gap before each image."""
+    indices = _sorted(order.candidate, paths_of(examples))
+    points = looks.points(examples, order.evidence.respect)
+    parts = examples.strata if order.spans_classes else crossed(examples.strata, examples.labels)
+    indices = indices[np.argsort(parts[indices], kind="stable")]
+    for sequence in np.split(indices, np.flatnonzero(np.diff(parts[indices])) + 1):
+        yield sequence, sequences.gaps(points[sequence])
+
+
+def _runs(examples: Examples, order: _Order, previous: Examples | None) -> Partition:
+    sides, groups = _as_before(examples, previous)
+    runs = np.arange(len(examples))
+    for indices, gaps in _sequences(examples, order):
+        starts = sequences.coarse_cuts(
+            gaps, _RUNS_OF_ALL if order.spans_classes else _RUNS_OF_CLASS
+        )
+        starts |= sequences.inherited_cuts(gaps, sides[indices], groups[indices])
+        runs[indices] = indices[np.cumsum(starts)]
+    return runs
+
+
+def _as_before(examples: Examples, previous: Examples | None) -> np.ndarray:
+    """Each image's side and group in the previous run, as two rows, with -1 for a new image."""
+    if previous is None:
+        return np.full((2, len(examples)), -1)
+    places = {digest: index for index, digest in enumerate(previous.digests.tolist())}
+    known = np.c_[[previous.splits != TRAIN, previous.groups], [-1, -1]]
+    return known[:, [places.get(digest, -1) for digest in examples.digests.tolist()]]
+
+
+def _across_given_split(examples: Examples, order: _Order) -> Examples:
+    """Groups the bursts that a given split cuts, if most scored images are in one. Else warns."""
+    bursts = np.arange(len(examples))
+    for indices, gaps in _sequences(examples, order):
+        bursts[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
+    indices = sample_of(examples)
+    sample = examples.subset(indices)
+    neighbours = Neighbours(sample, across_splits=True)
+    in_order = _sorted(order.candidate, paths_of(sample))
+    by_class = in_order[np.argsort(sample.labels[in_order], kind="stable")]
+    evidence = neighbours.of_order(by_class, across_classes=False)
+    if not evidence.is_significant:
+        return examples
+    if neighbours.share_within(bursts[indices]) > 0.5:
+        return with_subjects(examples, bursts, order.name, evidence.explained(_NEAR))
+    warning = (
+        f"The given split goes through {order.name}, so its score may be too high."
+        f"{evidence.explained(_NEAR)} --split-column none holds out whole runs in its place."
+    )
+    return examples.noting(warnings=[warning])

@@ -1,0 +1,183 @@
+"""Finding subjects among the candidates: the best is taken, and the rest are tested again."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from ipu_train.data.discovery.names import TRAIN
+from ipu_train.data.examples import Examples
+from ipu_train.data.grouping import candidates, looks
+from ipu_train.data.grouping.candidates import Candidate
+from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
+from ipu_train.data.grouping.evidence import Evidence, Neighbours, sample_of
+from ipu_train.data.grouping.sets import (
+    FEWEST_IN_LARGE_SET,
+    FIFTH,
+    THIRD,
+    class_shares,
+    paths_of,
+    with_copies,
+    with_strata,
+    with_subjects,
+)
+
+_MOST_ROUNDS = 10
+# With this many sets in all, two to a class are enough to be subjects.
+_MANY_SETS, _HALF = 12, 0.55
+_SEVERAL_SETS = 5
+_SHARED_LOOK = 0.5
+# Nats. A candidate that has passed already needs less to be believed across a given split too.
+_SUGGESTIVE = 6.0
+
+
+class _Role(enum.IntEnum):
+    """What a candidate's sets are taken for. Of several that pass, the highest goes first."""
+
+    #: Two or so to a class, which could be sources, kinds or subjects.
+    UNCLEAR = 1
+    #: Three or four to a class, each with a look of its own.
+    FEW_GROUPS = 2
+    GROUPS = 3
+    #: A few that look the same in each class, as cameras do.
+    STRATA = 4
+
+
+class _Finding(NamedTuple):
+    candidate: Candidate
+    sets: Partition
+    evidence: Evidence
+    role: _Role
+
+
+def with_found_subjects(examples: Examples) -> Examples:
+    """Adds the groups and strata that the evidence shows, and small groups that are likely."""
+    paths = paths_of(examples)
+    if not examples.provenance.seeks_subjects:
+        for copies in (x for x in examples.provenance.subjects if x.is_likely):
+            examples = with_copies(examples, by_key(map(copies.keys.get, paths)), copies.name)
+        return examples
+    sample = sample_of(examples)
+    untried = _distinct(examples, [paths[index] for index in sample])
+    for _ in range(_MOST_ROUNDS if untried else 0):
+        neighbours = Neighbours(examples.subset(sample))
+        tested = [(candidate, neighbours.of_partition(sets)) for candidate, sets in untried]
+        findings = [
+            _finding(examples, paths, candidate, evidence)
+            for candidate, evidence in tested
+            if evidence.is_significant or candidate.is_likely
+        ]
+        findings = [x for x in findings if x.evidence.is_significant or x.role == _Role.GROUPS]
+        if not findings:
+            break
+        best = max(findings, key=lambda finding: _rank(examples, finding))
+        untried = [pair for pair in untried if pair[0] is not best.candidate]
+        examples = _following(examples, best, sample)
+    return examples
+
+
+def _distinct(examples: Examples, paths: Sequence[str]) -> list[tuple[Candidate, Partition]]:
+    """The candidates that divide a sample of `paths` in different ways, each with its sets."""
+    found: dict[bytes, tuple[Candidate, Partition]] = {}
+    for candidate in candidates.partitions(examples, paths):
+        sets = by_key(map(candidate.key_of, paths))
+        if candidate.is_likely or 1 < len(np.unique(sets)) < len(sets):
+            found.setdefault(sets.tobytes(), (candidate, sets))
+    return list(found.values())
+
+
+def _finding(
+    examples: Examples, paths: Sequence[str], candidate: Candidate, evidence: Evidence
+) -> _Finding:
+    sets = _without_placeholders(examples, by_key(map(candidate.key_of, paths)), evidence)
+    return _Finding(candidate, sets, evidence, _role(examples, sets))
+
+
+def _without_placeholders(examples: Examples, sets: Partition, evidence: Evidence) -> Partition:
+    """Dissolves the large sets among many small ones, unless their images are as alike as those.
+
+    Such a set is the value 0, say, or the images that are named in another way.
+    """
+    sizes = set_sizes(sets)
+    limits = np.where(sizes >= FEWEST_IN_LARGE_SET, THIRD, _HALF)
+    is_large = (class_shares(examples, sets) > limits) & (sizes > 1)
+    is_large = np.isin(sets, sets[is_large])
+    is_small = (sizes > 1) & ~is_large
+    if not is_large.any() or len(np.unique(sets[is_small])) < _SEVERAL_SETS:
+        return sets
+    if not evidence.is_significant:
+        return without(sets, is_large)
+    points = looks.points(examples, evidence.respect)
+    spreads = looks.spreads(points, crossed(sets, examples.labels))
+    of_classes = looks.spreads(points, examples.labels)[is_small].mean()
+    of_subjects = spreads[is_small].mean()
+    # Where subjects are hardly more alike than classes, nothing shows that a large set is one.
+    limit = min((of_subjects + of_classes) / 2, of_classes / 2)
+    return without(sets, is_large & (spreads > limit))
+
+
+def _role(examples: Examples, sets: Partition) -> _Role:
+    """Many small sets are groups. A few large ones are strata, unless each looks like no other."""
+    is_member = set_sizes(sets) > 1
+    if not is_member.any():
+        return _Role.UNCLEAR
+    share = np.quantile(class_shares(examples, sets)[is_member], THIRD)
+    are_many = len(np.unique(sets[is_member])) >= _MANY_SETS
+    if share <= FIFTH or (are_many and share <= _HALF):
+        return _Role.GROUPS
+    if looks.shared_look(examples, sets) > _SHARED_LOOK:
+        return _Role.STRATA
+    if share <= _HALF and set_sizes(sets).max() < FEWEST_IN_LARGE_SET:
+        return _Role.GROUPS
+    return _Role.FEW_GROUPS if share <= THIRD and not examples.is_split else _Role.UNCLEAR
+
+
+def _rank(examples: Examples, finding: _Finding) -> tuple[float, ...]:
+    """Of two groupings that cannot both be followed, the one that gives labels away goes first."""
+    are_many = len(np.unique(finding.sets)) >= _MANY_SETS
+    tells_labels = _tells_labels(examples, finding.sets)
+    return (
+        finding.role,
+        finding.candidate.is_likely,
+        tells_labels,
+        are_many,
+        finding.evidence.surprise,
+    )
+
+
+def _tells_labels(examples: Examples, sets: Partition) -> bool:
+    """Whether the images of one set mostly share their label too."""
+    mates = np.sum(set_sizes(sets) - 1)
+    in_class = np.sum(set_sizes(crossed(sets, examples.labels)) - 1)
+    chance = set_sizes(examples.labels).mean() / len(examples)
+    return bool(in_class > mates * (1 + chance) / 2)
+
+
+def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
+    name, sets = finding.candidate.name, finding.sets
+    reason = finding.evidence.explained("shares that")
+    if finding.role in (_Role.GROUPS, _Role.FEW_GROUPS):
+        if _restarts_in_each_split(examples, sets, sample):
+            sets = crossed(sets, (examples.splits == TRAIN).astype(int))
+        return with_subjects(examples, sets, name, reason)
+    examples = with_strata(examples, sets, name, reason)
+    if finding.role == _Role.STRATA or not _tells_labels(examples, sets):
+        return examples
+    warning = (
+        f"By {name}, each class is a few large sets of like images, which are on both sides. If "
+        "those are subjects, the score is too high: name them with --group-column or "
+        "--group-pattern."
+    )
+    return examples.noting(warnings=[warning])
+
+
+def _restarts_in_each_split(examples: Examples, sets: Partition, sample: np.ndarray) -> bool:
+    """Whether a given split has the same values on both sides, but for unlike images."""
+    is_trained = examples.splits == TRAIN
+    is_shared = np.isin(sets[~is_trained], sets[is_trained])
+    if 2 * is_shared.sum() <= len(is_shared):
+        return False
+    neighbours = Neighbours(examples.subset(sample), across_splits=True)
+    return neighbours.of_partition(sets[sample]).surprise < _SUGGESTIVE
