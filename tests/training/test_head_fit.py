@@ -139,8 +139,10 @@ def test_classes_that_the_cross_validation_cannot_test_fairly_are_named(cli):
     command = flags(config="finetune", **FINETUNE, model_name=name, labels="labels.csv")
     log = cli.ok(*command, "--run-dir=run").err
     for text in (log, Path("run/report.html").read_text("utf-8")):
-        assert "All training images of the class b are in one group" in text
-        assert "The cross-validation leaves out the class c," in text
+        assert "The cross-validation leaves out each of the classes b, c," in text
+    suspects = Path("run/suspect-labels.csv").read_text()
+    assert "data/b/" not in suspects
+    assert "classes b, c" in summary()["warnings"][0]
 
 
 @pytest.mark.slow
