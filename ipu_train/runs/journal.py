@@ -7,6 +7,7 @@ import importlib.util
 import json
 import logging
 import math
+import os
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping
 
@@ -82,7 +83,7 @@ class Journal(contextlib.ExitStack):
         if settings.tensorboard:
             self._mirrors.append(self._tensorboard(directory.path / "tensorboard"))
         if settings.wandb:
-            self._mirrors.append(self._wandb(directory.path, settings, options))
+            self._mirrors.append(self._wandb(directory, settings, options))
 
     def write(self, event: Event) -> None:
         event = _without_nan(event)
@@ -125,16 +126,19 @@ class Journal(contextlib.ExitStack):
         return write
 
     def _wandb(
-        self, folder: Path, settings: MirrorSettings, options: Mapping[str, object]
+        self, directory: RunDirectory, settings: MirrorSettings, options: Mapping[str, object]
     ) -> Callable[[Event], None]:
         import wandb
 
         try:
             run = wandb.init(
-                dir=str(folder),
+                dir=str(directory.path),
+                id=os.environ.get("WANDB_RUN_ID") or directory.read_manifest().run_id,
+                resume="allow",
                 name=settings.wandb_run_name,
                 tags=list(settings.wandb_tags),
                 config=dict(options),
+                allow_val_change=True,  # A resumed run may have more epochs.
             )
         except wandb.Error as error:
             raise RunError(
