@@ -10,6 +10,7 @@ from ipu_train.compat import all_layers, backend, is_ipu_strategy, keras
 from ipu_train.compat.common import TWO_LOSS_SCALES
 from ipu_train.normalization.batch_norm import is_stock_batch_norm
 from ipu_train.normalization.in_place import is_batch_norm
+from ipu_train.normalization.layer_norm import widen_layer_norms
 from ipu_train.normalization.recording import recorder_of
 from ipu_train.optimizers.loss_scale import checked_loss_scale
 from ipu_train.optimizers.options import UpdateOptions
@@ -62,6 +63,8 @@ def add_bn_moving_vars_updates_to_optimizer(
     """
     wrapped = _for_model(optimizer_class, model, batch_config, bn_momentum)
     check_originals(model)
+    if is_ipu_strategy():
+        widen_layer_norms(model)
     stock = [x for x in _trainable_stock_norms(model) if not recorder_of(x)]
     if stock:
         warnings.warn(

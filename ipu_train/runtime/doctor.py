@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Mapping, NamedTuple
 
 import numpy as np
@@ -24,9 +25,13 @@ from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.runtime.settings import RuntimeSettings
 
-_UPDATES, _MICRO_BATCH, _LEARNING_RATE, _MOMENTUM, _NORM_MOMENTUM = 3, 16, 0.1, 0.9, 0.5
+_UPDATES, _MICRO_BATCH, _MOMENTUM, _NORM_MOMENTUM = 3, 16, 0.9, 0.5
 _NORM: NormLayer = {"name": "custom_batch_norm", "momentum": _NORM_MOMENTUM}
 _NETWORK = Architecture("toy_model_bn", (8, 8, 3), ("a", "b", "c"), _NORM, "unit")
+_SIZES = {"depth": 1, "width": 16, "heads": 2, "mlp_width": 32, "patch": 4}
+_TRANSFORMER = replace(_NETWORK, name="vit_small", parameters=_SIZES)
+# Trained transformers have such values in a few tokens. Its square is too large for float16.
+_OUTLIER = 300
 
 
 class Check(NamedTuple):
@@ -35,6 +40,8 @@ class Check(NamedTuple):
     name: str
     options: Mapping[str, object]
     limit: float = 1e-3
+    network: Architecture = _NETWORK
+    learning_rate: float = 0.1
 
 
 class Result(NamedTuple):
@@ -61,6 +68,8 @@ CHECKS = (
     Check("pipelined", {**_FOUR_STEPS, "pipeline_splits": ["conv2d_1"], "recomputation": True}),
     Check("float16", _HALF, 0.1),
     Check("pure float16", {**_HALF, "precision": "16.16"}, 0.2),
+    # At a lower rate, its scales would move by little more than float16's spacing near 1.
+    Check("transformer", {**_HALF, "precision": "16.16"}, 0.2, _TRANSFORMER, learning_rate=0.5),
     Check("bfloat16", {**_FOUR_STEPS, "precision": "bf16.32"}, 0.2),
     Check("overflow", {**_HALF, "loss_scaling": 2**40, "nanoo": True}, 0),
     # It comes last, since a GPU stays deterministic for the rest of the process.
@@ -100,7 +109,7 @@ def run_check(check: Check, machine: Machine) -> Result:
     if check.name in machine.lacks:
         return Result(check.name, "skipped", note=machine.lacks[check.name])
     try:
-        errors = _errors(_settings(machine.device, check.options), check.name == "overflow")
+        errors = _errors(check, _settings(machine.device, check.options))
     except Exception as error:  # Whatever it is, it belongs in the report.
         return Result(check.name, "FAILED", note=f"{type(error).__name__}: {error}")
     worst = max(errors, key=lambda name: np.inf if np.isnan(errors[name]) else errors[name])
@@ -115,48 +124,68 @@ def _settings(device: str, options: Mapping[str, object]) -> RuntimeSettings:
     return resolve(RuntimeSettings, [from_python({**usual, **options}, "doctor")])
 
 
-def _errors(settings: RuntimeSettings, overflows: bool) -> dict[str, float]:
+def _errors(check: Check, settings: RuntimeSettings) -> dict[str, float]:
     """Trains and infers on the device. Returns the error of each weight, and of the logits."""
-    size, generator = settings.batch.global_batch_size, np.random.default_rng(0)
-    # Micro-batches differ in brightness, so that wrongly pooled statistics show.
-    brightness = generator.integers(0, 128, (_UPDATES, size // _MICRO_BATCH, 1, 1, 1, 1))
-    images = brightness + generator.integers(0, 128, (*brightness.shape[:2], _MICRO_BATCH, 8, 8, 3))
-    labels = generator.integers(0, 3, images.shape[:3])
+    network, size = check.network, settings.batch.global_batch_size
+    images, labels = _examples(size // _MICRO_BATCH)
     split = ArraySplit(images.reshape(-1, 8, 8, 3), labels.ravel(), preprocessed=True)
-    stream = TrainingStream(split, 3, _NETWORK.preprocessing, (), 0, False, _UPDATES, size)
+    stream = TrainingStream(split, 3, network.preprocessing, (), 0, False, _UPDATES, size)
     sgd = from_python({"optimizer": "sgd", "optimizer_params": {"momentum": _MOMENTUM}}, "doctor")
     rule, arguments = resolve(OptimizerSettings, [sgd]).rule(size)
 
     def first_batches(size: int, multiple: int) -> tf.data.Dataset:
-        return plain_batches(split, _NETWORK.preprocessing, np.arange(size), size, multiple)
+        return plain_batches(split, network.preprocessing, np.arange(size), size, multiple)
 
     runtime = open_devices(settings).runtime(settings.batch)
     with explained_failures(runtime.cluster), releasing_gradients():
         runtime.build(
-            _NETWORK, 0, rule, {**arguments, "learning_rate": _LEARNING_RATE}, ModelSettings()
+            network, 0, rule, {**arguments, "learning_rate": check.learning_rate}, ModelSettings()
         )
         variables = model_weights.named_variables(runtime.model)
         before = model_weights.read(variables)
+        if network is _TRANSFORMER:
+            before["positions/bias"] = _positions(before["positions/bias"])
+            model_weights.load(runtime.model, before)
         runtime.train(stream, range(_UPDATES), _UPDATES, lambda _: True)
         after = model_weights.read(variables)
-        if overflows:
+        if check.name == "overflow":
             skipped = int(runtime.state()["optimizer/skipped_updates"].numpy())
             moved = {name: float(np.abs(after[name] - before[name]).max()) for name in before}
             return {**moved, "the count of skipped updates": abs(skipped - _UPDATES)}
-        (logits, _), *_ = runtime.infer(_NETWORK, after, first_batches)
+        (logits, _), *_ = runtime.infer(network, after, first_batches)
     with tf.device("CPU:0"):
-        expected = _reference_training(before, images.astype(np.float32), labels)
-        expected_logits = stock_classifier(_NETWORK, after)(np.float32(images[0, 0])).numpy()
+        expected = _reference_training(check, before, images.astype(np.float32), labels)
+        expected_logits = stock_classifier(network, after)(np.float32(images[0, 0])).numpy()
+    # Softmax ignores what is added to every key, so that bias has no gradient to compare with.
+    names = [name for name in after if not name.endswith("_key/bias")]
     errors = {
-        x: _distance(after[x], expected[x]) / _distance(before[x], expected[x]) for x in after
+        x: _distance(after[x], expected[x]) / _distance(before[x], expected[x]) for x in names
     }
     error = _distance(logits[:_MICRO_BATCH], expected_logits) / _distance(0, expected_logits)
     return {**errors, "the logits of inference": error}
 
 
-def _reference_training(start: Weights, images: np.ndarray, labels: np.ndarray) -> Weights:
+def _examples(micro_batches: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns images and labels, indexed by update, micro-batch and example."""
+    generator = np.random.default_rng(0)
+    # Micro-batches differ in brightness, so that wrongly pooled statistics show.
+    brightness = generator.integers(0, 128, (_UPDATES, micro_batches, 1, 1, 1, 1))
+    noise = generator.integers(0, 128, (_UPDATES, micro_batches, _MICRO_BATCH, 8, 8, 3))
+    return brightness + noise, generator.integers(0, 3, noise.shape[:3])
+
+
+def _positions(zeros: np.ndarray) -> np.ndarray:
+    """Returns a position embedding whose tokens differ, and of which one has an outlier."""
+    positions = np.random.default_rng(0).normal(0, 0.25, zeros.shape).astype(np.float16)
+    positions[1, 0] = _OUTLIER
+    return positions.astype(zeros.dtype)
+
+
+def _reference_training(
+    check: Check, start: Weights, images: np.ndarray, labels: np.ndarray
+) -> Weights:
     """SGD with momentum and pooled statistics, written apart from our optimizers and layers."""
-    model = stock_classifier(_NETWORK, start)
+    model = stock_classifier(check.network, start)
     norms = [x for x in model.layers if isinstance(x, keras.layers.BatchNormalization)]
     probe = keras.Model(model.input, [model.output, *(norm.input for norm in norms)])
     variables = model_weights.named_variables(model)
@@ -166,12 +195,13 @@ def _reference_training(start: Weights, images: np.ndarray, labels: np.ndarray) 
     for batch, targets in zip(images, labels):
         model_weights.load(model, weights)
         with tf.GradientTape() as tape:
-            logits, *norm_inputs = zip(*(probe(micro, training=True) for micro in batch))
+            outputs = [tf.nest.flatten(probe(micro, training=True)) for micro in batch]
+            logits, *norm_inputs = zip(*outputs)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, tf.stack(logits))
             loss = tf.reduce_mean(losses)
         for name, gradient in tape.gradient(loss, trained).items():
             velocity[name] = _MOMENTUM * velocity[name] + gradient.numpy()
-            weights[name] -= _LEARNING_RATE * velocity[name]
+            weights[name] -= check.learning_rate * velocity[name]
         for norm, inputs in zip(norms, norm_inputs):
             values = np.float64(np.concatenate(inputs))
             for name, moment in (("moving_mean", values.mean), ("moving_variance", values.var)):

@@ -1,4 +1,4 @@
-"""What the IPU's XLA backend takes: its ops, its dtypes, and its batch norm."""
+"""What the IPU's XLA backend takes: its ops, its dtypes, and its norms."""
 
 import tensorflow as tf
 
@@ -51,6 +51,24 @@ def nodes_of(traced):
 def dtypes_of(node):
     values = node.attr.values()
     return {tf.as_dtype(x) for v in values for x in ([v.type] if v.type else v.list.type)}
+
+
+def moments(x, axes, shift=None, name=None, keep_dims=None, keepdims=None):
+    """Graphcore's keeps float16 as it is, where stock TensorFlow's widens it to float32."""
+    keeps = bool(keep_dims or keepdims)
+    squares = tf.math.squared_difference(x, tf.stop_gradient(tf.reduce_mean(x, axes, True)))
+    return tf.reduce_mean(x, axes, keeps), tf.reduce_mean(squares, axes, keeps)
+
+
+def with_mean_like_inputs(fused_batch_norm):
+    """Graphcore's function gives an absent mean the inputs' dtype, which may not be the scale's."""
+
+    def function(x, scale, offset, mean=None, variance=None, **options):
+        mean = tf.zeros([0], x.dtype) if mean is None else mean
+        variance = tf.zeros([0], scale.dtype) if variance is None else variance
+        return fused_batch_norm(x, scale, offset, mean, variance, **options)
+
+    return function
 
 
 def with_float16_parameters(fused_batch_norm):

@@ -12,6 +12,7 @@ from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.normalization.layer_norm import widen_layer_norms
 from ipu_train.rewrites.classifier import deferred_classifier
 from ipu_train.rewrites.stages import Stage
 from ipu_train.runtime.ipu import config
@@ -38,6 +39,7 @@ def build(architecture: Architecture, settings: RuntimeSettings, **kwargs: objec
     model = deferred_classifier(
         architecture, policy=POLICIES[settings.precision], input_dtype="uint8", **kwargs
     )
+    widen_layer_norms(model)
     if settings.batch.dbn_replica_group_size > 1:
         # Poplar pools every fused batch norm over the group, which would mix the images.
         for layer in all_layers(model):
