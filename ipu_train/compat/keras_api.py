@@ -147,6 +147,14 @@ def avoid_fused_batch_norm(layer: keras.layers.LayerNormalization) -> None:
         layer._fused = False
 
 
+def weight_penalties(model: keras.layers.Layer) -> list[Array]:
+    """Computes those of `model.losses` that come from weights' regularizers, and from no call."""
+    if KERAS_3:
+        return [x.regularizer(x.value) for x in model.trainable_weights if x.regularizer]
+    penalties = (compute() for layer in all_layers(model) for compute in layer._callable_losses)
+    return [penalty for penalty in penalties if penalty is not None]
+
+
 def resolve_training(training: bool | Array | None) -> bool | Array | None:
     """Returns a call's training mode, which Keras 2.6 may hold in its learning phase."""
     return keras.backend.learning_phase() if training is None and not KERAS_3 else training

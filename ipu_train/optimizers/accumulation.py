@@ -51,6 +51,15 @@ class Accumulator:
                 filled[key] = (ops.zeros(variable.shape, variable.dtype), variable)
         return list(filled.values())
 
+    def add(
+        self, weights: Sequence[Variable], gradients: Sequence[Array | None], factor: float
+    ) -> None:
+        """Adds a multiple of these gradients to the sums, without counting a micro-batch."""
+        for weight, gradient in zip(weights, gradients):
+            if gradient is not None:
+                total = self._sums[backend.key(weight)]
+                backend.assign(total, backend.read(total) + factor * backend.widened(gradient))
+
     def variables_for(
         self, weights: Sequence[Variable], sources: Sequence[MomentSource]
     ) -> Accumulation:

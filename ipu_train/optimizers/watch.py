@@ -51,6 +51,10 @@ class Watch:
         self.is_fitting = False
         #: False from a step's first call of the model until it calls a compiled loss that is a sum.
         self.uses_compiled_loss = True
+        #: Whether this step has penalties that would add up over the micro-batches of such a sum.
+        self.has_unshared_penalties = False
+        #: Whether the shared penalties include some that a call made, as from its activations.
+        self.shares_call_penalties = False
         self._followed_losses: weakref.WeakSet[keras.losses.Loss] = weakref.WeakSet()
         #: The optimizers that `prepare` was given, and has made others from.
         self.superseded: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
@@ -118,14 +122,21 @@ class Watch:
         whole = batch.micro_batch_size * backend.replicas_per_call(batch)
         return backend.static(ops.where(divisor < 0, 1.0, divisor / whole))
 
+    def shares_penalties(self) -> bool:
+        """Whether each micro-batch of the compiled loss takes only its share of the penalties."""
+        return self._batch.gradient_accumulation_count > 1 and "sum" in _reductions(self.model)
+
     def with_penalties_shared(self, loss: Array) -> Array:
         """Returns the loss, with the penalties' gradient split over micro-batches that add up."""
         batch, model = self._batch, self.model
-        if batch.gradient_accumulation_count == 1 or "sum" not in _reductions(model):
+        self.has_unshared_penalties = False
+        if not self.shares_penalties():
             return loss
+        penalties = model.losses
+        self.shares_call_penalties = len(penalties) > len(keras_api.weight_penalties(model))
         # Keras has divided them by the number of replicas.
         excess = (1 - 1 / batch.gradient_accumulation_count) / backend.replicas_in_sync()
-        for penalty in model.losses:
+        for penalty in penalties:
             penalty = ops.sum(ops.cast(penalty, loss.dtype))
             loss = loss - excess * (penalty - ops.stop_gradient(penalty))
         return loss
@@ -159,18 +170,22 @@ class Watch:
         undo = override(layer, "call", first_call)
 
     @backend.untraced
-    def _note_call(self, args: Args, kwargs: Kwargs) -> None:
+    def _note_call(self, args: Args, kwargs: Kwargs) -> bool:
+        """Counts a training call's examples. Returns whether the call is the first of its step."""
         self.find_batch_norms()
         training, graph = kwargs.get("training"), backend.current_trace()
+        is_first = graph not in self._training_in
         # After a training call, another in the same step is for a log or a target.
-        if self._may_count(training) and (training is True or graph not in self._training_in):
-            if graph not in self._training_in:
-                self._follow_compiled_losses()
-            # On JAX this may be within `keras.remat`, from which only a constant can get out.
-            largest = None if backend.is_stateless else self._largest_call
-            self._note_examples((args, *kwargs.values()), largest)
-            if training is True:
-                self._training_in.add(graph)
+        if not (self._may_count(training) and (training is True or is_first)):
+            return False
+        if is_first:
+            self._follow_compiled_losses()
+        # On JAX this may be within `keras.remat`, from which only a constant can get out.
+        largest = None if backend.is_stateless else self._largest_call
+        self._note_examples((args, *kwargs.values()), largest)
+        if training is True:
+            self._training_in.add(graph)
+        return is_first
 
     def _follow_compiled_losses(self) -> None:
         """Notes whether this step calls a compiled sum, as a loop may train by another loss."""
@@ -246,8 +261,12 @@ def _reductions(model: keras.Model | None) -> list[str | None]:
 
 
 def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> object:
-    Watch.of(model)._note_call(args, kwargs)
-    return call(*args, **kwargs)
+    watch = Watch.of(model)
+    starts_step = watch._note_call(args, kwargs)
+    outputs = call(*args, **kwargs)
+    if starts_step and any(reduction in _SUMMED for reduction in _reductions(model)):
+        watch.has_unshared_penalties = bool(model.losses)
+    return outputs
 
 
 def _train_step(model: keras.Model, train_step: Method, args: Args, kwargs: Kwargs) -> object:

@@ -15,6 +15,7 @@ from ipu_train.compat import (
     Variable,
     backend,
     is_ipu_strategy,
+    keras_api,
     ops,
     optimizer_api,
     tree,
@@ -31,6 +32,11 @@ from ipu_train.optimizers.review import FitReview, UpdateCounts
 from ipu_train.optimizers.snapshot import Snapshot
 from ipu_train.optimizers.update import LossScale, MicroBatch, UpdateSettings, UpdateState
 from ipu_train.optimizers.watch import Watch, has_summed_loss
+
+_REPEATED_PENALTIES = (
+    "The loss is a sum over examples, so {} the model's regularizers and other penalties would "
+    "count once for each micro-batch, instead of once an update. {}"
+)
 
 
 class WeightUpdate:
@@ -107,6 +113,8 @@ class WeightUpdate:
         reached = [(g, v) for g, v in pairs if g is not None and not carrier_of(v)]
         targets = [variable for _, variable in reached]
         settings = self._settings(targets, self._sources(pairs), self.scaled_losses.note_applying())
+        if settings.loss_is_summed:
+            self._check_penalties()
         # A sparse gradient stays so where nothing is added to it, as some rules then differ.
         is_alone = self.steps == 1 and not backend.has_strategy()
         own = MicroBatch(
@@ -131,6 +139,8 @@ class WeightUpdate:
         sources = self._sources([(ops.zeros(x.shape, x.dtype), x) for x in known])
         settings = self._settings(weights, sources, self.scaled_losses.latest)
         with backend.scope_of(self.accumulator.micro_batches):
+            if settings.loss_is_summed and self.watch and self.watch.shares_penalties():
+                self._complete_penalties(self.accumulator, self.watch, weights, settings.is_scaled)
             self._run(settings, weights, weights, None)
 
     def counts(self) -> UpdateCounts:
@@ -264,6 +274,39 @@ class WeightUpdate:
             )
         if self.options.batch:
             backend.check_replicas(self.batch)
+
+    def _check_penalties(self) -> None:
+        """Refuses a summed loss whose penalties would count once for each micro-batch."""
+        if is_ipu_strategy():
+            # Keras divides the penalties by the replicas that the strategy knows of.
+            repeats = self.batch.num_micro_batches_per_weight_update > backend.replicas_in_sync()
+            if repeats and self.optimizer.trained_model().losses:
+                raise ValueError(_REPEATED_PENALTIES.format("on an IPU", self._use_a_mean()))
+        elif self.steps > 1 and self.watch and self.watch.has_unshared_penalties:
+            where = "in a compute_loss or a training step of your own"
+            raise ValueError(_REPEATED_PENALTIES.format(where, self._use_a_mean()))
+
+    def _complete_penalties(
+        self, accumulator: Accumulator, watch: Watch, weights: Sequence[Variable], is_scaled: bool
+    ) -> None:
+        """Adds the shares of the penalties that the missing micro-batches would have brought."""
+        if watch.shares_call_penalties:
+            raise ValueError(
+                "flush cannot weigh an activity regularizer or add_loss against a summed loss. "
+                f"The micro-batches are still waiting. {self._use_a_mean()}"
+            )
+        factor = 1 - int(accumulator.micro_batches.numpy()) / self.steps
+        if is_scaled:
+            factor *= float(self.create_scalars().scale.numpy())
+        penalties = partial(keras_api.weight_penalties, watch.model)
+        if penalties():
+            accumulator.add(weights, backend.gradients_of_sum(penalties, weights), factor)
+
+    def _use_a_mean(self) -> str:
+        return (
+            "Compile with the loss's default reduction, a mean. With "
+            f"loss_weights=[{self.batch.global_batch_size}], that is as large as the sum."
+        )
 
     def _check_model(self) -> None:
         if self.options.needs_model and self.watch is None:

@@ -445,6 +445,19 @@ def test_summed_losses_add_up(reduction):
     assert model.get_weights()[1] == pytest.approx(8 + 20)
 
 
+def test_flush_counts_the_whole_penalty_of_a_summed_loss_on_replicas():
+    with two_replicas().scope():
+        penalty = keras.regularizers.L2(0.5)
+        dense = layers.Dense(1, kernel_initializer="ones", kernel_regularizer=penalty)
+        model = keras.Sequential([keras.Input((1,)), dense])
+        loss = keras.losses.MeanSquaredError(reduction="sum")
+        model.compile(prepare(model, SGD(0.1), BatchConfig(2, 2, 4)), loss)
+    with pytest.warns(UserWarning, match="1 of the 4"):
+        fit(model, np.zeros((4, 1)), np.zeros((4, 1)), batch_size=4)
+    model.optimizer.flush()
+    assert model.get_weights()[0] == pytest.approx(0.9)
+
+
 @needs_keras_2
 def test_a_step_written_for_keras_2s_loss_scale_optimizer():
     model, expected, (inputs, targets) = small_network(Norm), small_network(Norm), examples(4)

@@ -90,6 +90,12 @@ class Backend:
         ops = self.ops
         return ops.all(ops.stack([ops.all(ops.isfinite(x)) for x in values]))
 
+    def gradients_of_sum(
+        self, terms: Callable[[], Sequence[Array]], weights: Sequence[Variable]
+    ) -> Sequence[Array | None]:
+        """Differentiates the sum of `terms()`, which reads the weights. Call it outside a step."""
+        raise NotImplementedError
+
     def fused_batch_norm(
         self, layer: keras.layers.Layer, inputs: Array, gamma: Array, beta: Array
     ) -> tuple[Array, Array, Array, Array] | None:

@@ -38,6 +38,15 @@ class Jax(Backend):
         length = super().length(value)
         return length if isinstance(length, int) else None  # In an export, it is symbolic.
 
+    def gradients_of_sum(
+        self, terms: Callable[[], Sequence[Array]], weights: Sequence[Variable]
+    ) -> Sequence[Array | None]:
+        def total(values: list[Array]) -> Array:
+            with keras.StatelessScope(list(zip(weights, values))):
+                return jax.numpy.stack([term.sum() for term in terms()]).sum()
+
+        return jax.grad(total)([weight.value for weight in weights])
+
     def is_known(self, value: Array) -> bool:
         return not isinstance(value, jax.core.Tracer)
 

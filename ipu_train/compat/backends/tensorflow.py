@@ -14,7 +14,7 @@ from tensorflow.python.saved_model import save_context
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat.backends.base import Array, Backend, Variable
-from ipu_train.compat.common import KERAS_3, keras
+from ipu_train.compat.common import KERAS_3, copies_of, keras
 from ipu_train.compat.poplar import is_ipu_strategy
 
 _NAMED_AS_IN_KERAS = (
@@ -93,6 +93,13 @@ class TensorFlow(Backend):
 
     def all_finite(self, values: Sequence[Array]) -> tf.Tensor:
         return super().all_finite([getattr(x, "values", x) for x in values])
+
+    def gradients_of_sum(
+        self, terms: Callable[[], Sequence[Array]], weights: Sequence[Variable]
+    ) -> Sequence[Array | None]:
+        with tf.GradientTape() as tape:
+            values = list(terms())
+        return tape.gradient(values, [copies_of(self.variable(weight))[0] for weight in weights])
 
     def is_known(self, value: Array) -> bool:
         return bool(tf.executing_eagerly())

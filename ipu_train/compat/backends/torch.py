@@ -85,6 +85,13 @@ class Torch(Backend):
         ends = [end for x in values if x.numel() for end in torch.aminmax(x)]
         return torch.stack(ends).isfinite().all()
 
+    def gradients_of_sum(
+        self, terms: Callable[[], Sequence[Array]], weights: Sequence[Variable]
+    ) -> Sequence[Array | None]:
+        with torch.enable_grad():
+            total = torch.stack([term.sum() for term in terms()]).sum()
+        return torch.autograd.grad(total, [weight.value for weight in weights], allow_unused=True)
+
     def fused_batch_norm(
         self, layer: keras.layers.Layer, inputs: Array, gamma: Array, beta: Array
     ) -> tuple[Array, Array, Array, Array] | None:

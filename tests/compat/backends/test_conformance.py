@@ -25,7 +25,9 @@ from tests.compat.backends.programs import (
     prepared,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:After", "ignore:fit (ended|skipped)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:After", "ignore:fit (ended|skipped|applied no weight update. It)"
+)
 
 CASES = {
     "accumulation, with a short micro-batch": Case(examples=23),
@@ -60,11 +62,59 @@ def test_weights_and_statistics(case, train):
         assert float(model.optimizer.loss_scale) == 2**14
 
 
-def test_a_summed_loss_counts_its_penalties_once():
-    case = Case(examples=12, summed=True, penalty=0.3)
+@pytest.mark.parametrize(("examples", "loss_scaling"), [(12, None), (15, 64)])
+def test_a_summed_loss_counts_its_penalties_once(examples, loss_scaling):
+    case = Case(examples=examples, loss_scaling=loss_scaling, summed=True, penalty=0.3)
     model = prepared(case, **eagerly())
     fit(model, *case.data())
+    model.optimizer.flush()
     assert_trained(model, case)
+
+
+def penalized(kind=keras.Model, reduction="sum", regularizer="kernel_regularizer", **compiling):
+    """One weight of 1, with an L2 of 0.5, a rate of 0.1 and 8 micro-batches of 2 an update."""
+    inputs, penalty = keras.Input((1,)), {regularizer: keras.regularizers.L2(0.5)}
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="ones", **penalty)
+    model = kind(inputs, dense(inputs))
+    optimizer = prepare(model, keras.optimizers.SGD(0.1), BatchConfig(2, 1, 8))
+    loss = keras.losses.MeanSquaredError(**({"reduction": reduction} if reduction else {}))
+    model.compile(optimizer, loss, **compiling)
+    return model
+
+
+def test_flush_counts_the_whole_penalty_of_a_summed_loss():
+    model = penalized()
+    fit(model, np.zeros((4, 1)), np.zeros((4, 1)), batch_size=2)
+    model.optimizer.flush()
+    assert model.get_weights()[0] == pytest.approx(0.9)
+
+
+def test_flush_refuses_a_penalty_on_activations_beside_a_sum_and_loses_nothing():
+    model = penalized(regularizer="activity_regularizer", **eagerly())
+    fit(model, np.ones((4, 1)), np.ones((4, 1)), batch_size=2)
+    with pytest.raises(ValueError, match="still waiting"):
+        model.optimizer.flush()
+    assert model.optimizer.weight_update.counts().waiting == 2
+
+
+def test_a_sum_with_penalties_is_refused_in_a_loop_of_ones_own():
+    case = Case(summed=True, penalty=0.3)
+    with pytest.raises(ValueError, match="once for each micro-batch"):
+        loop(prepared(case), *case.data())
+
+
+@needs_keras_3
+def test_a_sum_with_penalties_is_refused_in_an_own_compute_loss_and_the_remedy_works():
+    class Own(keras.Model):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    data = np.ones((16, 1)), np.zeros((16, 1))
+    with pytest.raises(ValueError, match=r"once for each micro-batch.*loss_weights=\[16\]"):
+        fit(penalized(Own, **eagerly()), *data, batch_size=2)
+    model = penalized(Own, None, loss_weights=[16], **eagerly())
+    fit(model, *data, batch_size=2)
+    assert model.get_weights()[0] == pytest.approx(1 - 0.1 * (16 * 2 + 1))
 
 
 def test_a_loop_with_a_mean_of_its_own_ignores_the_compiled_reduction():
