@@ -19,6 +19,7 @@ from ipu_train.config.resolve import resolve
 from ipu_train.data.sources import mnist
 from ipu_train.runs import checkpoints
 from ipu_train.training.settings import Settings
+from tests import deadlines
 from tests.places import ROOT
 
 # Six updates of the quickstart, with every choice that differs between machines fixed.
@@ -109,7 +110,9 @@ def start_process(argv, folder, **environment):
 def run_python(code, *argv, **environment):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     command = [sys.executable, "-c", code, *map(str, argv)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=deadlines.SECONDS
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 

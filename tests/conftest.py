@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import functools
 import gc
@@ -12,7 +13,9 @@ import pytest
 
 from ipu_train.runtime.host import software_versions
 from ipu_train.runtime.onednn import choose_kernels
+from tests.cache import temporary_cache
 from tests.imports import on_import
+from tests.places import ROOT
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Idle threads would spin on the cores that other tests need.
@@ -58,6 +61,10 @@ def pytest_configure(config):
         os.environ["TF_POPLAR_FLAGS"] = "--use_ipu_model"
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
+    if not hasattr(config, "workerinput"):  # Workers of xdist inherit it.
+        cache = contextlib.ExitStack()
+        cache.enter_context(temporary_cache(ROOT / ".test-cache"))
+        atexit.register(cache.close)  # By then, a kernel that compiles in the background is done.
     importers = ("tensorflow", "keras", "tests.ipu_double")
     if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
         stack.enter_context(on_import(importers, lambda: _set_up_tensorflow(device)))

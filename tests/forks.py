@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests import deadlines
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tensorflow", "keras"])
 
@@ -27,7 +29,10 @@ def run_fork(code, *argv):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output")
         process = start_fork(code, *argv, output=output)
-        process.join()
+        process.join(deadlines.SECONDS)
+        if process.is_alive():
+            process.kill()
+            raise TimeoutError(errors_beside(output))
         assert process.exitcode == 0, errors_beside(output)
         return output.read_text("utf-8")
 

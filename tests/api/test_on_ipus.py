@@ -10,6 +10,7 @@ import tensorflow as tf
 import ipu_train
 from ipu_train import BatchConfig, add_gradient_accumulation_to_optimizer, wrap_optimizer
 from ipu_train.compat import keras
+from tests import deadlines
 from tests.support import (
     ROOT,
     SHARED,
@@ -68,6 +69,18 @@ def test_fit_and_evaluate_equal_those_on_a_cpu(device, pipelined):
     assert loss == pytest.approx(expected.evaluate(data, verbose=0), 1e-4)
 
 
+def test_xla_changes_no_accumulated_statistic(device, machine, monkeypatch):
+    def by_xla(function, specs):
+        return tf.function(function, autograph=False, jit_compile=True).get_concrete_function(specs)
+
+    data = batches(*examples(128))
+    expected = trained(data, keras.optimizers.SGD(0.1, 0.9))
+    monkeypatch.setattr("tests.ipu_double.model_execution.compiled", by_xla)
+    with ipu_scope():
+        model = trained(data, keras.optimizers.SGD(0.1, 0.9))
+    assert_all_close(model.get_weights(), expected.get_weights())
+
+
 @pytest.mark.parametrize("kind", [keras.optimizers.Adam, ipu_train.PowerSignClip])
 def test_an_update_that_is_not_finite_leaves_no_trace(device, kind):
     inputs, targets = examples(32)
@@ -113,6 +126,38 @@ def test_a_summed_loss_gives_the_whole_batchs_update(device):
     expected = train(12)
     with ipu_scope():
         assert_all_close(train(4), expected, 1e-4)
+
+
+@pytest.mark.parametrize("batch", [BatchConfig(4, 1, 2), BatchConfig(4, 2, 1)], ids=str)
+def test_a_summed_loss_with_penalties_is_refused(device, batch):
+    with ipu_scope(batch.num_replicas):
+        dense = keras.layers.Dense(3, kernel_regularizer="l2")
+        model = keras.Sequential([keras.Input((5,)), dense])
+        loss = keras.losses.MeanSquaredError(reduction="sum")
+        count = batch.gradient_accumulation_count
+        model.compile(wrap_optimizer(model, "sgd", batch), loss, steps_per_execution=count)
+        with pytest.raises(ValueError, match=r"on an IPU .* once for each micro-batch"):
+            model.fit(batches(*examples(8)), verbose=0)
+
+
+@pytest.mark.parametrize("policy", ["float16", "mixed_float16"])
+@pytest.mark.parametrize("axis", [-1, [1, 2]])
+def test_layer_norm_takes_an_outlier_whose_square_overflows_float16(device, policy, axis):
+    values = np.zeros((4, 2, 384), np.float32)
+    values[:, 0, 0] = 300
+    axes = tuple(np.atleast_1d(axis))
+    centred = values - values.mean(axes, keepdims=True)
+    expected = 2 * centred / np.sqrt(values.var(axes, keepdims=True) + 1e-3) + 1
+    with ipu_scope():
+        twos = keras.initializers.Constant(2)
+        norm = keras.layers.LayerNormalization(
+            axis, beta_initializer="ones", gamma_initializer=twos, dtype=policy
+        )
+        model = keras.Sequential([norm])
+        model.compile(ipu_train.prepare(model, "sgd", BatchConfig(4, 1, 1)), "mse")
+        model.build(values.shape)
+        outputs = model.predict(tf.data.Dataset.from_tensors(values))
+    np.testing.assert_allclose(outputs, expected, 1e-3)
 
 
 def test_counts_that_differ_are_named(device):
@@ -231,5 +276,7 @@ def test_graphcores_own_batch_norm_test_passes_unchanged(request):
         *plugin,
         str(example),
     ]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=deadlines.SECONDS
+    )
     assert "2 passed" in result.stdout, result.stdout

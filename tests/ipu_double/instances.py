@@ -3,14 +3,15 @@
 python -m tests.ipu_double.instances PORT INDEX INSTANCES REPLICAS IPUS_PER_REPLICA FLAG ...
 """
 
+import socket
 import sys
 import time
-from multiprocessing.connection import Client, Listener
+from multiprocessing.connection import Client, Connection, wait
 
 import numpy as np
 import tensorflow as tf
 
-_SECONDS_TO_WAIT = 120
+from tests import deadlines
 
 
 class Instances:
@@ -18,10 +19,10 @@ class Instances:
 
     def __init__(self, port=None, index=0, count=1):
         self.index, self.count, self._peers = index, count, []
-        address, deadline = ("127.0.0.1", port), time.monotonic() + _SECONDS_TO_WAIT
+        address, deadline = ("127.0.0.1", port), time.monotonic() + deadlines.SECONDS
         if count > 1 and not index:
-            with Listener(address) as listener:
-                self._peers = [listener.accept() for _ in range(1, count)]
+            with socket.create_server(address) as server:
+                self._peers = [_accepted(server) for _ in range(1, count)]
         while index and not self._peers:
             try:
                 self._peers = [Client(address)]
@@ -41,14 +42,29 @@ class Instances:
         offers = [(self.index, kind, np.asarray(value))]
         if self.index:
             self._peers[0].send(offers[0])
-            offers = self._peers[0].recv()
+            offers = _received(self._peers[0])
         else:
-            offers = sorted(offers + [peer.recv() for peer in self._peers], key=lambda x: x[0])
+            offers = sorted(offers + [_received(peer) for peer in self._peers], key=lambda x: x[0])
             for peer in self._peers:
                 peer.send(offers)
         if len({(kind, x.shape, x.dtype) for _, kind, x in offers}) > 1:
             raise tf.errors.UnknownError(None, None, "The instances are in different collectives.")
         return [x for _, _, x in offers]
+
+
+def _accepted(server):
+    _wait_to_read(server)
+    return Connection(server.accept()[0].detach())
+
+
+def _received(peer):
+    _wait_to_read(peer)
+    return peer.recv()
+
+
+def _wait_to_read(source):
+    if not wait([source], deadlines.SECONDS):
+        raise TimeoutError("Another instance has not answered.")
 
 
 def main():

@@ -11,6 +11,7 @@ import pytest
 
 from ipu_train.compat.common import KERAS_3
 from ipu_train.kernels import build
+from tests import deadlines
 from tests.commands import short_run
 from tests.support import needs_keras_3
 
@@ -73,7 +74,7 @@ def test_kernels_are_compiled_once_for_each_kind_of_cpu_and_compiler(compiler, m
 
 def test_the_library_exports_no_symbol():
     command = ["nm", "--dynamic", "--defined-only", build.library()]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == ""
+    assert subprocess.check_output(command, text=True, timeout=deadlines.SECONDS) == ""
 
 
 @needs_keras_3

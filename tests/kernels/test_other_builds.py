@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import deadlines
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,9 @@ def output_of_check(folder, compiler, flags, cases, emulator=()):
         [compiler, *common, *flags, source, "-o", program],
         [*emulator, program, cases],
     ):
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        result = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, timeout=deadlines.SECONDS
+        )
         assert result.returncode == 0, result.stdout + result.stderr[-4000:]
     return result.stdout
 

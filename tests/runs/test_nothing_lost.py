@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import sys
@@ -22,6 +23,7 @@ from ipu_train.tasks.single_label import SingleLabel
 from ipu_train.training import divergence, final_weights, finish, progress
 from ipu_train.training.build import Job
 from ipu_train.training.history import History
+from tests import deadlines
 from tests.commands import (
     events,
     final_state,
@@ -116,6 +118,7 @@ def test_a_closed_pipe_leaves_a_checkpoint_and_a_log_has_plain_lines(tmp_path):
     process = start_process(short_run(num_epochs=10**6, ckpts_per_epoch=0), tmp_path)
     log = b""
     while b"Epoch 2:" not in log:
+        assert select.select([process.stdout], [], [], deadlines.SECONDS)[0], log.decode()
         log += os.read(process.stdout.fileno(), 4096) or pytest.fail(log.decode())
     process.stdout.close()
     assert process.wait(60) == 141

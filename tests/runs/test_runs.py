@@ -4,8 +4,10 @@ import errno
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from ipu_train.runs import checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.tasks.single_label import SingleLabelEvaluation
 from ipu_train.training.trainer import Trainer
+from tests import deadlines
 from tests.commands import (
     events,
     final_state,
@@ -156,23 +159,29 @@ def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path, monkeypatch):
     kills = 20
     options = {**ADAM, "num_epochs": 12 * kills, "ckpts_per_epoch": 1.5, "logs_per_epoch": 3}
     unbroken = start_process(short_run(**options, run_dir="unbroken"), tmp_path)
-    output, _ = unbroken.communicate()
+    output, _ = unbroken.communicate(timeout=deadlines.SECONDS)
     assert unbroken.returncode == 0, output
     folder, generator = tmp_path / "run" / "checkpoints", np.random.default_rng(0)
     command, log = "from ipu_train.cli import run; run()", tmp_path / "log"
     monkeypatch.chdir(tmp_path)
+
+    def newest():
+        return max(checkpoints.list_checkpoints(folder), default=0)
+
+    def wait_for(process, condition, **options):
+        deadlines.wait_until(lambda: condition() or not process.is_alive(), **options)
+        assert process.is_alive(), errors_beside(log)
+
     for kill in range(kills):
-        update = max(checkpoints.list_checkpoints(folder), default=0) + generator.integers(1, 9)
+        update = newest() + generator.integers(1, 9)
         process = start_fork(command, *short_run(**options), output=log)
-        while max(checkpoints.list_checkpoints(folder), default=0) < update:
-            assert process.is_alive(), errors_beside(log)
-            time.sleep(0.002)
+        wait_for(process, lambda at=update: newest() >= at)
         time.sleep(generator.uniform(0, 0.02))
-        while kill % 2 and not list(folder.glob(".partial-*")):
-            assert process.is_alive(), errors_beside(log)
+        if kill % 2:
+            wait_for(process, lambda: list(folder.glob(".partial-*")), pause=0)
         process.kill()
-        process.join()
-    output, _ = start_process(short_run(**options), tmp_path).communicate()
+        process.join(deadlines.SECONDS)
+    output, _ = start_process(short_run(**options), tmp_path).communicate(timeout=deadlines.SECONDS)
     assert "Resuming" in output
     assert_all_close(final_state(tmp_path / "run"), final_state(tmp_path / "unbroken"), 0)
     assert [event["update"] for event in events(tmp_path / "run")] == list(range(1, 36 * kills + 1))
@@ -283,3 +292,17 @@ def test_tensorboard_and_wandb_get_the_events(cli, monkeypatch):
     assert [event.step for event in board.Tensors("loss")] == [3, 6]
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert all(word in record.read_bytes() for word in (b"my-run", b"my-tag", b"images_per_second"))
+    assert record.name == f"run-{RunDirectory(Path('run')).read_manifest().run_id}.wandb"
+
+
+def test_a_resumed_run_is_the_same_run_in_wandb_and_another_is_not(cli, monkeypatch):
+    wandb = Mock(__spec__=Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.delenv("WANDB_RUN_ID", raising=False)
+    signal_at(monkeypatch, 2, signal.SIGTERM)
+    assert cli(*short_run(wandb=True)).status == 143
+    cli.train(wandb=True)
+    assert cli(*short_run(wandb=True, run_dir="other")).status == 143
+    first, resumed, other = (call.kwargs for call in wandb.init.call_args_list)
+    assert first["id"] == resumed["id"] != other["id"]
+    assert resumed["resume"] == "allow"

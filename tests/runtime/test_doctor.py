@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ipu_train.runtime import doctor
 from ipu_train.runtime.objective import Objective
+from tests import deadlines
 from tests.places import ROOT
 
 
@@ -32,7 +33,17 @@ def test_a_cpu_passes_and_no_file_is_left(cli):
 
 def test_ipus_pass(cli, device):
     found = verdicts(cli.ok("doctor", "--device", device))
-    assert {found[x] for x in ("plain", "accumulated", "float16", "pure float16")} == {"passed"}
+    rows = ("plain", "accumulated", "float16", "pure float16", "transformer")
+    assert {found[x] for x in rows} == {"passed"}
+
+
+def test_a_layer_norm_that_stays_in_float16_fails_its_row(cli, machine, monkeypatch):
+    only(monkeypatch, "transformer")
+    monkeypatch.setattr("ipu_train.runtime.ipu.models.widen_layer_norms", lambda _: None)
+    monkeypatch.setattr("ipu_train.optimizers.wrappers.widen_layer_norms", lambda _: None)
+    outcome = cli("doctor", "--device", "ipu")
+    assert verdicts(outcome) == {"transformer": "FAILED"}
+    assert "the largest error is in" in outcome.out
 
 
 def test_a_wrong_update_fails_the_row_that_has_it(cli, monkeypatch):
@@ -83,6 +94,7 @@ def test_the_hardware_run_takes_the_ipu_tests_alone_and_skips_for_too_few_ipus(m
         env={**os.environ, "DOUBLE_IPUS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
+        timeout=deadlines.SECONDS,
     )
     for words in ("Poplar SDK: ", "IPU tests: 1 IPU(s)", "needs 2 IPUs", "1 passed, 1 skipped"):
         assert words in result.stdout, result.stdout

@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from ipu_train.errors import UserError
 from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.runs import checkpoints
 from ipu_train.runtime.portable.layout import plan_layout
+from tests import deadlines
 from tests.commands import events, final_state, settings_of, short_run, start_process, summary
 from tests.support import assert_all_close, needs_keras_3
 
@@ -121,7 +121,7 @@ def test_an_absent_device_never_falls_back(tmp_path, request, device, phrase):
     if request.config.getoption("--device") != "double":
         pytest.skip("the SDK is installed")
     process = start_process(short_run(device=device), tmp_path, CUDA_VISIBLE_DEVICES="")
-    output, _ = process.communicate()
+    output, _ = process.communicate(timeout=deadlines.SECONDS)
     assert process.returncode == 2
     assert len(output.splitlines()) == 1
     assert phrase in output
@@ -168,9 +168,11 @@ def test_two_workers_agree_with_one_and_only_the_chief_writes(cli, start_workers
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_worker_dies_the_other_stops(tmp_path, start_workers, victim):
     workers = start_workers(*[short_run(num_epochs=100_000)] * 2)
-    while not checkpoints.list_checkpoints(tmp_path / "run" / "checkpoints"):
-        assert workers[0].poll() is None, workers[0].communicate()[0]
-        time.sleep(0.05)
+    folder = tmp_path / "run" / "checkpoints"
+    deadlines.wait_until(
+        lambda: checkpoints.list_checkpoints(folder) or workers[0].poll() is not None
+    )
+    assert workers[0].poll() is None, workers[0].stdout.read()
     workers[victim].kill()
     output, _ = workers[1 - victim].communicate(timeout=120)
     assert workers[1 - victim].returncode == 1

@@ -18,6 +18,7 @@ from ipu_train.data.images import scanning
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.files import as_cell
+from tests import deadlines
 from tests.commands import run_python
 from tests.folders import counts, labelled, load, photo, save, sides, table, write
 
@@ -189,7 +190,7 @@ def test_an_archive_is_refused_with_a_command_that_unpacks_it(name, root):
         load(root.format(name))
     if "npz" not in name:
         _, *command = str(raised.value).splitlines()[-1].split()
-        subprocess.run([sys.executable, *command], check=True)
+        subprocess.run([sys.executable, *command], check=True, timeout=deadlines.SECONDS)
         assert counts(load("FOLDER")) == (["cat", "dog"], 2, 0)
 
 
