@@ -158,6 +158,7 @@ def _read_exactly(remote: BinaryIO, size: int) -> bytes:
 def _client() -> ModuleType:
     try:
         import huggingface_hub
+        import huggingface_hub.constants
         import huggingface_hub.errors
         import huggingface_hub.utils
     except ImportError:
