@@ -65,6 +65,18 @@ class LayerStatistic(NamedTuple):
     measure: Callable[[keras.Model, Iterable[tf.Tensor]], Mapping[str, float]]
 
 
+class WeightsVersion(TypedDict):
+    """Which published weights a run began with. `run.json` stores it.
+
+    `revision` is a commit on Hugging Face, or None for a folder. `digest` identifies the
+    tensors that were read, however their files divide them.
+    """
+
+    source: str
+    revision: str | None
+    digest: str
+
+
 class PublishedWeights(NamedTuple):
     """A network's published weights, with the fields that `StartingWeights` explains."""
 
@@ -72,6 +84,7 @@ class PublishedWeights(NamedTuple):
     weights: Weights
     conventions: Mapping[str, object] = {}
     classes: Sequence[str] | None = None
+    version: WeightsVersion | None = None
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Manifest:
         data_folder: `dataset-path` made absolute, for commands that are run from elsewhere.
         data_paths: The options `labels` and `validation-path`, likewise.
         model_fingerprint: Identifies a user's model.
+        published_weights: The `WeightsVersion` of those that it began with, if it did.
         run_id: Marks the run's checkpoints.
         record_checksum: Marks its `DataRecord`.
         left_unset: The options whose stored values are defaults, which the user did not give.
@@ -68,6 +69,7 @@ class Manifest:
     recalibrates_checkpoints: bool = True
     generation: int = 0
     began_in_format: int | None = None
+    published_weights: Mapping[str, Any] | None = None
     format_version: int = formats.FORMAT_VERSION
 
 

@@ -22,6 +22,7 @@ from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.spec import DEFERRED_MOMENTUM, NormLayer
+from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.results.views import Views
 from ipu_train.rewrites.fingerprint import fingerprint
@@ -134,7 +135,7 @@ def _plan(asked: Settings, state: ResumeState, finder: DataFinder, devices: Devi
     return Plan(
         directory=state.directory,
         options=options,
-        manifest=_manifest(asked, state, architecture, data, chosen_by),
+        manifest=_manifest(asked, state, architecture, data, chosen_by, start),
         table=getattr(settings.data.folders.labels, "csv", None),
         resumed=state.checkpoint,
         start=start,
@@ -229,10 +230,16 @@ def _suited_to_own_model(
 
 
 def _manifest(
-    asked: Settings, state: ResumeState, architecture: Architecture, data: RunData, chosen_by: str
+    asked: Settings,
+    state: ResumeState,
+    architecture: Architecture,
+    data: RunData,
+    chosen_by: str,
+    start: StartingWeights | None,
 ) -> Manifest:
     """Returns what the run stores as `run.json`. A resumed run keeps the rules it began with."""
     stored = state.manifest
+    stored_weights = stored.published_weights if stored else None
     return Manifest(
         architecture.to_mapping(),
         training_examples=len(data.examples.train),
@@ -244,6 +251,7 @@ def _manifest(
         left_unset=sorted({*asked.left_unset, *state.inherited} - {"seed"}),
         chosen_by=chosen_by,
         generation=state.generation,
+        published_weights=start.version if start else stored_weights,
         began_in_format=stored.began_in_format if stored else None,
         recalibrates_checkpoints=stored.recalibrates_checkpoints if stored else True,
     )

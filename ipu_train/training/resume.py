@@ -16,6 +16,7 @@ from typing import Any, Collection, NamedTuple
 from ipu_train.config.option import filled, values_of
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import hugging_face
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
@@ -192,6 +193,7 @@ class _Comparison:
             self._other_data(directory)
             or self._other_options(directory, self.sized_for(directory), ignored=())
             or self._other_start(directory)
+            or self._other_published_weights(directory, manifest)
         )
 
     def sized_for(self, directory: RunDirectory) -> Settings:
@@ -267,11 +269,23 @@ class _Comparison:
             )
         if not before or self._digest_of(source) in (0, before):
             return None
-        refusal = (
-            f"{source} holds other weights than {directory.path} began with. To start from them, "
-            f"use another --run-dir. To go on with that run, restore {source} or move it away."
-        )
-        return _Mismatch(refusal, "began with other weights", True)
+        return _other_weights(source, directory)
+
+    def _other_published_weights(
+        self, directory: RunDirectory, manifest: Manifest
+    ) -> _Mismatch | None:
+        version = manifest.published_weights
+        if version and hugging_face.has_other_weights(version, self._asked.model.parameters):
+            return _other_weights(version["source"], directory)
+        return None
+
+
+def _other_weights(source: str, directory: RunDirectory) -> _Mismatch:
+    refusal = (
+        f"{source} holds other weights than {directory.path} began with. To start from them, "
+        f"use another --run-dir. To go on with that run, restore {source} or move it away."
+    )
+    return _Mismatch(refusal, "began with other weights", True)
 
 
 def _default_directory(name: str, comparison: _Comparison, epochs: int) -> RunDirectory:

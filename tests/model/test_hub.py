@@ -9,7 +9,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -49,7 +48,8 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
-    do_HEAD = do_GET
+    def do_HEAD(self):
+        self.do_GET()
 
     def send_file(self, path, commit):
         data = path.read_bytes()
@@ -157,7 +157,10 @@ def test_a_revision_keeps_its_weights_when_the_branch_moves_on(server):
     for revision in (FIRST, "v1"):
         assert hub.locate(f"{NAME}@{revision}").revision == FIRST
         assert_all_close(tensors_of(f"{NAME}@{revision}"), old, 0)
-    assert spec_of(f"hf:{NAME}@v1").implied_options()["hf-params"]["family"] == "vit"
+    spec = spec_of(f"hf:{NAME}@v1")
+    found = spec.pretrained((16, 16), spec.implied_options()["hf-params"])
+    assert found.version == {"source": NAME, "revision": FIRST, "digest": hub.digest_of(old)}
+    assert hub.digest_of(old) != hub.digest_of(new)
 
 
 @pytest.mark.parametrize("name", [name for name, spec in BUILT_IN.items() if spec.pretrained])

@@ -11,12 +11,21 @@ from safetensors.numpy import save_file
 import ipu_train
 from ipu_train.compat import keras, keras_api
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.families import resnet, spec_of, vit
+from ipu_train.model.families import resnet, siglip, spec_of, vit
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.weights import load, named_variables
-from tests.commands import final_state, short_run, summary, write_pictures
-from tests.hub_models import CONFIGS, PATCH, SIDE, WIDTH, Network, timm_config, timm_vit_config
-from tests.support import assert_all_close, needs_keras_2
+from tests.commands import final_state, flags, short_run, summary, write_pictures
+from tests.hub_models import (
+    CONFIGS,
+    HEADS,
+    PATCH,
+    SIDE,
+    WIDTH,
+    Network,
+    timm_config,
+    timm_vit_config,
+)
+from tests.support import assert_all_close, needs_keras_2, needs_keras_3
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (3, SIDE, SIDE, 3)).astype(np.float32)
 RESNET_SIZES = {"layers": [1, 1], "channels": [WIDTH, 2 * WIDTH]}
@@ -173,6 +182,37 @@ def test_a_run_takes_its_options_from_the_config_and_then_needs_the_model_no_mor
     assert "Resuming from update 3" in resumed.err
     scores = json.loads(cli.ok("evaluate", "run", "--device=cpu").out)
     assert scores["validation_loss"] == pytest.approx(summary()["validation_loss"])
+
+
+@pytest.mark.slow
+@needs_keras_3
+def test_a_siglip_is_fine_tuned_in_all_its_layers_and_exported_to_onnx(cli):
+    network = Network("siglip")
+    write_pictures(Path("data"))
+    options = flags(model_name=network.save("tiny"), dataset_path="data", num_epochs=1)
+    cli.ok("--config=finetune", *options, "--tune-below=null", "--device=cpu", "--run-dir=run")
+    start = siglip.from_pytorch(network.tensors, (SIDE, SIDE), HEADS)
+    trained = final_state()
+    assert all((trained[f"weights/{x}"] != y).any() for x, y in start.items() if "kernel" in x)
+    cli.ok("export", "run", "--output=model.onnx")  # It checks the file's answers.
+
+
+def test_other_weights_in_the_folder_make_a_new_run(cli):
+    network = Network("timm_resnet")
+    command = short_run(model_name=network.save("tiny"), num_epochs=1, run_dir=None)
+    cli.ok(*command)
+    (first,) = Path("runs").iterdir()
+    assert "already" in cli.ok(*command).err
+    network.tensors["bn1.bias"][0] += 1
+    save_file(network.tensors, "tiny/model.safetensors")
+    cli(*command, f"--run-dir={first}").refused("tiny holds other weights")
+    assert "began with other weights, so this is a new run" in cli.ok(*command).err
+    stored = [
+        json.loads(x.read_text())["published_weights"] for x in Path().glob("runs/*/run.json")
+    ]
+    assert len({x["digest"] for x in stored}) == 2
+    shutil.rmtree("tiny")
+    assert "already" in cli.ok(f"--config={first}/config.yml", f"--run-dir={first}").err
 
 
 @pytest.mark.parametrize(

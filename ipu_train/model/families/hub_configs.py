@@ -12,7 +12,7 @@ from ipu_train.model.families.published import (
     IMAGENET_STD,
     Config,
     Parameters,
-    UnsupportedError,
+    UnsupportedModelError,
 )
 from ipu_train.model.starting import hub
 from ipu_train.model.starting.repository import Repository, UnreachableError
@@ -46,9 +46,9 @@ _SIGLIP_DEFAULTS = {
 }
 
 
-def describe(files: hub.Folder | Repository) -> tuple[Parameters, int]:
+def describe(files: hub.ModelFolder | Repository) -> tuple[Parameters, int]:
     """Reads a model's `hf-params` from its config, with the image size it was published for."""
-    config = hub.read_config(files)
+    config: Config = hub.read_config(files)
     if timm_configs.is_timms(config):
         return timm_configs.parameters(config), timm_configs.image_size(config)[-1]
     config = _image_tower(config)
@@ -73,7 +73,7 @@ def _image_tower(config: Config) -> Config:
     return {**_SIGLIP_DEFAULTS, **config.get("vision_config", config), "model_type": "siglip"}
 
 
-def _processor(files: hub.Folder | Repository) -> Config:
+def _processor(files: hub.ModelFolder | Repository) -> Config:
     try:
         return hub.read_json(files, _PROCESSOR) or {}
     except UnreachableError:
@@ -100,10 +100,10 @@ def _colours(processor: Config, family: str) -> dict[str, Any]:
 def _of_transformers(config: Config) -> Parameters:
     family = config.get("model_type")
     if family not in _ACTIVATIONS:
-        raise UnsupportedError(f"its model type is {family}")
+        raise UnsupportedModelError(f"its model type is {family}")
     for key, value in {**_PLAIN, "hidden_act": _ACTIVATIONS[family]}.items():
         if config.get(key, value) != value:
-            raise UnsupportedError(f"its {key} is {config[key]}")
+            raise UnsupportedModelError(f"its {key} is {config[key]}")
     epsilon = config.get("layer_norm_eps", 1e-6 if family == "dinov2" else 1e-12)
     if family == "resnet":
         bottleneck = config["layer_type"] == "bottleneck"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from ipu_train.config.option import option
 from ipu_train.config.recipes import as_text
@@ -25,8 +25,15 @@ from ipu_train.model.families import (
     timm_configs,
     vit,
 )
-from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights, refuse_other_norms
+from ipu_train.model.spec import (
+    ModelSpec,
+    PublishedWeights,
+    Tensor,
+    Weights,
+    refuse_other_norms,
+)
 from ipu_train.model.starting import hub
+from ipu_train.model.starting.repository import Prefixes
 
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
@@ -84,13 +91,24 @@ def spec(name: str) -> ModelSpec:
     )
 
 
+def has_other_weights(version: Mapping[str, Any], parameters: published.Parameters) -> bool:
+    """Whether the folder that a run began with has other weights now. It never asks the hub."""
+    if version["revision"]:
+        return False
+    try:
+        tensors = hub.read_tensors(hub.ModelFolder(version["source"]), _skipped(parameters))
+    except UserError:  # A run that has begun needs them no more.
+        return False
+    return hub.digest_of(tensors) != version["digest"]
+
+
 def _implied_options(source: str) -> dict[str, object]:
     try:
         parameters, image_size = hub_configs.describe(hub.locate(source))
         # The option's parser takes text, and checks the limits.
         parsed = _parse(as_text(parameters))
         side = integer(4, 4096)(str(image_size))
-    except published.UnsupportedError as reason:
+    except published.UnsupportedModelError as reason:
         raise UserError(
             f"hf:{source} cannot be built, since {reason}. Name a plain ResNet, ConvNeXt, ViT or "
             "DINOv2 of timm or transformers, timm's MobileNetV3, or transformers' SigLIP."
@@ -124,10 +142,13 @@ def _weights(
     files = hub.locate(source)
     config = hub.read_config(files)
     convert = _conversion(config, parameters)
-    skipped = siglip.TEXT_TENSORS if parameters["family"] == "siglip" else ()
-    found = published.published_weights(files, convert, image_size, skipped)
+    found = published.published_weights(files, convert, image_size, _skipped(parameters))
     # A head that was trained on as many classes, but other ones, must not pass for ours.
     return found._replace(classes=hub_configs.class_names(config))
+
+
+def _skipped(parameters: published.Parameters) -> Prefixes:
+    return siglip.TEXT_TENSORS if parameters["family"] == "siglip" else ()
 
 
 def _conversion(

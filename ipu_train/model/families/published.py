@@ -7,7 +7,14 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import keras
-from ipu_train.model.spec import ModelSpec, PublishedWeights, Tensor, Weights, refuse_other_norms
+from ipu_train.model.spec import (
+    ModelSpec,
+    PublishedWeights,
+    Tensor,
+    Weights,
+    WeightsVersion,
+    refuse_other_norms,
+)
 from ipu_train.model.starting import hub
 from ipu_train.model.starting.repository import Prefixes, Repository
 
@@ -23,7 +30,7 @@ Config = Mapping[str, Any]
 Parameters = Dict[str, Any]
 
 
-class UnsupportedError(Exception):
+class UnsupportedModelError(Exception):
     """A config describes a network that no family builds. The message says what sets it apart."""
 
 
@@ -54,15 +61,18 @@ def published_spec(
 
 
 def published_weights(
-    files: hub.Folder | Repository,
+    files: hub.ModelFolder | Repository,
     convert: WeightConversion,
     image_size: Sequence[int],
     skipped: Prefixes = (),
 ) -> PublishedWeights:
     """Reads a model's tensors from the hub or a folder, and converts them to our weights."""
     tensors = hub.read_tensors(files, skipped)
+    version = WeightsVersion(
+        source=files.name, revision=files.revision, digest=hub.digest_of(tensors)
+    )
     try:
-        return PublishedWeights(files.name, convert(tensors, image_size))
+        return PublishedWeights(files.name, convert(tensors, image_size), version=version)
     except (KeyError, ValueError) as error:
         raise UserError(f"The weights of {files.name} do not fit its config ({error}).") from None
 

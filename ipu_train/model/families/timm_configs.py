@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Callable, Sequence
 
-from ipu_train.model.families.published import Config, Parameters, UnsupportedError
+from ipu_train.model.families.published import Config, Parameters, UnsupportedModelError
 
 _RESNET_BLOCKS = {
     **dict.fromkeys(("18", "26"), (2, 2, 2, 2)),
@@ -80,7 +80,7 @@ def parameters(config: Config) -> Parameters:
         if key in ours:
             sizes[ours[key]] = value
         elif not _OTHER_ARGUMENTS.fullmatch(key):
-            raise UnsupportedError(f"it has the argument {key}")
+            raise UnsupportedModelError(f"it has the argument {key}")
     if "mlp_ratio" in sizes:
         sizes["mlp_width"] = int(sizes["width"] * sizes.pop("mlp_ratio"))
     pool = arguments.get("global_pool", config.get("global_pool"))
@@ -97,13 +97,13 @@ def _pooling(sizes: Parameters, pool: str | None) -> Parameters:
         return {}
     if (sizes["family"], pool) == ("vit", "avg"):
         return {"mean_pool": True}
-    raise UnsupportedError(f"its global_pool is {pool}")
+    raise UnsupportedModelError(f"its global_pool is {pool}")
 
 
 def _colours(config: Config, channels: int) -> dict[str, Any]:
     """A grey model is built in colour, with the same statistics for each."""
     if channels not in (1, 3):
-        raise UnsupportedError(f"it takes images of {channels} channels")
+        raise UnsupportedModelError(f"it takes images of {channels} channels")
     statistics = {key: _pixels(config)[key] for key in ("mean", "std")}
     return {key: x * 3 if len(x) == 1 else x for key, x in statistics.items()}
 
@@ -145,4 +145,4 @@ def _of_name(name: str) -> Parameters:
         match = re.fullmatch(pattern, name)
         if match:
             return sizes(*match.groups())
-    raise UnsupportedError(f"it is timm's {name}")
+    raise UnsupportedModelError(f"it is timm's {name}")

@@ -14,7 +14,7 @@ from ipu_train.data.preprocessing import LUMA
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import BUILT_IN
-from ipu_train.model.spec import NormLayer
+from ipu_train.model.spec import NormLayer, WeightsVersion
 from ipu_train.model.weights import Weights, head_names, named_variables
 from ipu_train.tasks import Task
 
@@ -32,6 +32,7 @@ class StartingWeights:
     weights: Weights
     conventions: Mapping[str, Any] = field(default_factory=dict)
     classes: Sequence[str] | None = None
+    version: WeightsVersion | None = None
     epoch: float | None = None
     model_name: str | None = None
     norm_layer: NormLayer | None = None

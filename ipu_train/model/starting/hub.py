@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
+from ipu_train.digests import digest
 from ipu_train.errors import UserError
 from ipu_train.model.spec import Weights
 from ipu_train.model.starting.repository import CONFIG, NEEDS_EXTRA, Prefixes, Repository
@@ -21,7 +22,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(\w[\w./-]*))?")
 
 
 @dataclass(frozen=True)
-class Folder:
+class ModelFolder:
     """A model's files on this machine, with the methods of a `Repository`."""
 
     name: str
@@ -34,10 +35,10 @@ class Folder:
     fetch = local_file
 
 
-def locate(source: str) -> Folder | Repository:
+def locate(source: str) -> ModelFolder | Repository:
     """Finds the files of a folder, or of `OWNER/NAME` with an optional `@REVISION`."""
     if Path(source).expanduser().is_dir():
-        return Folder(source)
+        return ModelFolder(source)
     match = _HUB_NAME.fullmatch(source)
     if match is None:
         raise UserError(
@@ -47,14 +48,14 @@ def locate(source: str) -> Folder | Repository:
     return Repository.at(match[1], match[2] or "main")
 
 
-def read_config(files: Folder | Repository) -> dict[str, Any]:
+def read_config(files: ModelFolder | Repository) -> dict[str, Any]:
     config = read_json(files, CONFIG)
     if config is None:
         raise UserError(f"{files.name} has no {CONFIG}. Name a model of timm or transformers.")
     return config
 
 
-def read_json(files: Folder | Repository, name: str) -> dict[str, Any] | None:
+def read_json(files: ModelFolder | Repository, name: str) -> dict[str, Any] | None:
     """Reads one of a model's JSON files. Gives None if there is no such file."""
     path = files.fetch(name)
     if path is None:
@@ -65,7 +66,7 @@ def read_json(files: Folder | Repository, name: str) -> dict[str, Any] | None:
         raise _damaged(path) from None
 
 
-def read_tensors(files: Folder | Repository, skipped: Prefixes = ()) -> Weights:
+def read_tensors(files: ModelFolder | Repository, skipped: Prefixes = ()) -> Weights:
     """Reads a model's tensors in float32, but for those whose names start with a `skipped`."""
     tensors = {}
     for path in _weight_files(files, skipped):
@@ -73,7 +74,12 @@ def read_tensors(files: Folder | Repository, skipped: Prefixes = ()) -> Weights:
     return tensors
 
 
-def _weight_files(files: Folder | Repository, skipped: Prefixes) -> Sequence[Path]:
+def digest_of(tensors: Weights) -> str:
+    chunks = (x for name in sorted(tensors) for x in (name.encode(), tensors[name].tobytes()))
+    return f"{digest(chunks):016x}"
+
+
+def _weight_files(files: ModelFolder | Repository, skipped: Prefixes) -> Sequence[Path]:
     """Fetches the model's one file of weights, or those of its shards that are needed."""
     # With an index at hand, the hub is not asked for a single file, which would fail offline.
     find = files.local_file if files.local_file(_SHARD_INDEX) else files.fetch
@@ -98,7 +104,7 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
-def _shard(files: Folder | Repository, name: str, skipped: Prefixes) -> Path:
+def _shard(files: ModelFolder | Repository, name: str, skipped: Prefixes) -> Path:
     path = files.fetch(name, skipped)
     if path is None:
         raise UserError(f"{files.name} lacks {name}, which {_SHARD_INDEX} lists. Restore it.")
