@@ -17,7 +17,7 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import looks
 from ipu_train.data.grouping.components import Partition, crossed
 
-#: In an order, this many places on either side count as shared.
+#: In an order, images up to this many places apart count as near.
 NEAR_PLACES = 3
 
 # The sample bounds the cost. It takes images in stretches, since subjects often lie together.
@@ -25,7 +25,6 @@ _MOST_IMAGES, _STRETCH, _MOST_QUERIES = 6_000, 50, 600
 # Nats. A normal deviate of five has 12.5, and the rest allows for the number of candidates.
 _SIGNIFICANT = 14.0
 _LEAST_ODDS_RATIO = 2.0
-_NEIGHBOURS = 1
 
 
 class Evidence(NamedTuple):
@@ -112,14 +111,16 @@ class Neighbours:
         places = np.full(len(self._cells), len(order) + 2 * NEAR_PLACES)
         places[order] = np.arange(len(order)) + NEAR_PLACES
 
-        def of(pairs: _Pairs) -> Evidence:
-            near = padded[places[pairs.images] + np.c_[-NEAR_PLACES : NEAR_PLACES + 1]]
+        def of(pairs: _Pairs, reach: int) -> Evidence:
+            near = padded[places[pairs.images] + np.c_[-reach : reach + 1]]
             could_be = (near >= 0) & (self._cells[near] == self._cells[pairs.neighbours])
             could_be &= self._groups[near] != self._groups[pairs.images]
             return _evidence(pairs, (near == pairs.neighbours).any(0), could_be.sum(0))
 
         wanted = (x for x in self._pairs if x.in_other_classes == across_classes)
-        return max(map(of, wanted), default=Evidence())
+        # Subjects of two images show best in the very next place.
+        tests = (of(pairs, reach) for pairs in wanted for reach in (1, NEAR_PLACES))
+        return max(tests, default=Evidence())
 
     def share_within(self, sets: Partition) -> float:
         """The share of the neighbours in their image's class that are in its set too, at best."""
@@ -154,15 +155,9 @@ class Neighbours:
         nearness -= np.square(points).sum(1) / 2
         own = _Counter(self._groups, self._cells)
         for is_allowed, in_other_classes in (x for x in scopes if x[0].any()):
-            rows = np.arange(len(queries))
-            masked = np.where(is_allowed, nearness, -np.inf)
-            found = []
-            for _ in range(_NEIGHBOURS):
-                found.append(masked.argmax(1))
-                masked[rows, found[-1]] = -np.inf
-            has_one = is_allowed.sum(1) > np.c_[:_NEIGHBOURS]
-            images = np.broadcast_to(queries, has_one.shape)[has_one]
-            neighbours = np.array(found)[has_one]
+            has_one = is_allowed.any(1)
+            images = queries[has_one]
+            neighbours = np.where(is_allowed, nearness, -np.inf).argmax(1)[has_one]
             # Two groups that resemble each other are one piece of evidence, however large they are.
             between = crossed(*np.sort(self._groups[np.array([images, neighbours])], axis=0))
             first = np.unique(between, return_index=True)[1]

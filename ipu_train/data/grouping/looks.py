@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_train.data.examples import Examples
-from ipu_train.data.grouping.components import Partition, components, crossed, set_sizes
+from ipu_train.data.grouping.components import Partition, components, crossed, joined, set_sizes
 from ipu_train.data.images.store import FolderImages
 
 #: The respects in which images are compared. The last one combines the others but the layout.
@@ -58,16 +58,36 @@ def matched_across_classes(examples: Examples, sets: Partition) -> Partition | N
     return components(cells.max() + 1, large[np.array(np.nonzero(matches))])[cells]
 
 
-def spreads(values: np.ndarray, sets: Partition) -> np.ndarray:
-    """The variance of the points in each image's set."""
-    squares = np.square(values - _means(values, sets)[sets]).sum(1)
-    return np.bincount(sets, squares)[sets] / np.maximum(set_sizes(sets) - 1, 1)
+def merged_across_classes(examples: Examples, sets: Partition) -> Partition:
+    """Joins the sets that match across classes, unless that merges any within a class."""
+    matched = matched_across_classes(examples, sets)
+    if matched is None:
+        return sets
+    merged = joined(sets, matched)
+    before, after = (crossed(x, examples.labels).max() for x in (sets, merged))
+    return merged if before == after else sets
+
+
+def relative_spreads(examples: Examples, sets: Partition, respect: str) -> np.ndarray:
+    """For each image, the variance of its set's images in its class, over that within a class."""
+    values = points(examples, respect)
+
+    def variances(parts: Partition) -> np.ndarray:
+        squares = np.square(centred(values, parts)).sum(1)
+        return np.bincount(parts, squares)[parts] / np.maximum(set_sizes(parts) - 1, 1)
+
+    return variances(crossed(sets, examples.labels)) / (variances(examples.labels).mean() + 1e-9)
+
+
+def centred(values: np.ndarray, sets: Partition) -> np.ndarray:
+    """Subtracts from each image's point the mean of its set."""
+    return values - _means(values, sets).astype(np.float32)[sets]
 
 
 def _offsets(examples: Examples, cells: Partition) -> np.ndarray:
     """How the mean look of each cell, which lies in one class, differs from that of its class."""
     values = np.c_[points(examples, "overall"), points(examples, "layout")]
-    return _means(values - _means(values, examples.labels)[examples.labels], cells)
+    return _means(centred(values, examples.labels), cells)
 
 
 def _means(values: np.ndarray, sets: Partition) -> np.ndarray:

@@ -11,12 +11,12 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import Candidate
 from ipu_train.data.grouping.components import Partition, crossed, without
-from ipu_train.data.grouping.evidence import NEAR_PLACES, Evidence, Neighbours, sample_of
+from ipu_train.data.grouping.evidence import Evidence, Neighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_strata, with_subjects
 
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
 _RUNS_OF_CLASS, _RUNS_OF_ALL = 10, 30
-_NEAR = f"is within {NEAR_PLACES} places of it"
+_NEAR = "is near it in that order"
 
 
 class _Order(NamedTuple):
@@ -72,10 +72,11 @@ def _sorted(candidate: Candidate, paths: Sequence[str]) -> np.ndarray:
 
 
 def _sequences(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields the indices of each stratum and class in order, with the gap before each image."""
+    """Yields the indices of each class, or of all, in order, with the gap before each image."""
     indices = _sorted(order.candidate, paths_of(examples))
     points = looks.points(examples, order.evidence.respect)
-    parts = examples.strata if order.spans_classes else crossed(examples.strata, examples.labels)
+    points = looks.centred(points, crossed(examples.strata, examples.labels))
+    parts = np.zeros(len(examples), int) if order.spans_classes else examples.labels
     indices = indices[np.argsort(parts[indices], kind="stable")]
     for sequence in np.split(indices, np.flatnonzero(np.diff(parts[indices])) + 1):
         yield sequence, sequences.gaps(points[sequence])

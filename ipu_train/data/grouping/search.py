@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 import numpy as np
@@ -11,7 +12,14 @@ from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks
 from ipu_train.data.grouping.candidates import Candidate
-from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
+from ipu_train.data.grouping.components import (
+    Partition,
+    by_key,
+    crossed,
+    joined,
+    set_sizes,
+    without,
+)
 from ipu_train.data.grouping.evidence import Evidence, Neighbours, sample_of
 from ipu_train.data.grouping.sets import (
     FEWEST_IN_LARGE_SET,
@@ -27,8 +35,11 @@ from ipu_train.data.grouping.sets import (
 _MOST_ROUNDS = 10
 # With this many sets in all, two to a class are enough to be subjects.
 _MANY_SETS, _HALF = 12, 0.55
+_TINY = 0.05
 _SEVERAL_SETS = 5
 _SHARED_LOOK = 0.5
+# A large set is one subject's only if it has at most this share of its class's variance.
+_TIGHT = 0.5
 # Nats. A candidate that has passed already needs less to be believed across a given split too.
 _SUGGESTIVE = 6.0
 
@@ -36,13 +47,15 @@ _SUGGESTIVE = 6.0
 class _Role(enum.IntEnum):
     """What a candidate's sets are taken for. Of several that pass, the highest goes first."""
 
-    #: Two or so to a class, which could be sources, kinds or subjects.
-    UNCLEAR = 1
+    #: A few that are only loosely alike, as the rooms of houses or the images of a day are.
+    KINDS = 1
+    #: Two to a class, each with a look of its own. They could be sources, or subjects.
+    UNCLEAR = 2
     #: Three or four to a class, each with a look of its own.
-    FEW_GROUPS = 2
-    GROUPS = 3
-    #: A few that look the same in each class, as cameras do.
-    STRATA = 4
+    FEW_SUBJECTS = 3
+    SUBJECTS = 4
+    #: A few that look the same in each class.
+    CAMERAS = 5
 
 
 class _Finding(NamedTuple):
@@ -69,10 +82,11 @@ def with_found_subjects(examples: Examples) -> Examples:
             for candidate, evidence in tested
             if evidence.is_significant or candidate.is_likely
         ]
-        findings = [x for x in findings if x.evidence.is_significant or x.role == _Role.GROUPS]
+        findings = [x for x in findings if x.evidence.is_significant or x.role == _Role.SUBJECTS]
         if not findings:
             break
         best = max(findings, key=lambda finding: _rank(examples, finding))
+        best = _widened(examples, best, findings)
         untried = [pair for pair in untried if pair[0] is not best.candidate]
         examples = _following(examples, best, sample)
     return examples
@@ -92,11 +106,14 @@ def _finding(
     examples: Examples, paths: Sequence[str], candidate: Candidate, evidence: Evidence
 ) -> _Finding:
     sets = _without_placeholders(examples, by_key(map(candidate.key_of, paths)), evidence)
-    return _Finding(candidate, sets, evidence, _role(examples, sets))
+    if evidence.is_significant and np.median(set_sizes(sets)) >= FEWEST_IN_LARGE_SET:
+        # One camera may have another name in each class.
+        sets = looks.merged_across_classes(examples, sets)
+    return _Finding(candidate, sets, evidence, _role(examples, sets, evidence))
 
 
 def _without_placeholders(examples: Examples, sets: Partition, evidence: Evidence) -> Partition:
-    """Dissolves the large sets among many small ones, unless their images are as alike as those.
+    """Dissolves the large sets among many small ones, unless their images are much alike.
 
     Such a set is the value 0, say, or the images that are named in another way.
     """
@@ -109,29 +126,28 @@ def _without_placeholders(examples: Examples, sets: Partition, evidence: Evidenc
         return sets
     if not evidence.is_significant:
         return without(sets, is_large)
-    points = looks.points(examples, evidence.respect)
-    spreads = looks.spreads(points, crossed(sets, examples.labels))
-    of_classes = looks.spreads(points, examples.labels)[is_small].mean()
-    of_subjects = spreads[is_small].mean()
-    # Where subjects are hardly more alike than classes, nothing shows that a large set is one.
-    limit = min((of_subjects + of_classes) / 2, of_classes / 2)
-    return without(sets, is_large & (spreads > limit))
+    spreads = looks.relative_spreads(examples, sets, evidence.respect)
+    return without(sets, is_large & (spreads > _TIGHT))
 
 
-def _role(examples: Examples, sets: Partition) -> _Role:
+def _role(examples: Examples, sets: Partition, evidence: Evidence) -> _Role:
     """Many small sets are groups. A few large ones are strata, unless each looks like no other."""
     is_member = set_sizes(sets) > 1
     if not is_member.any():
-        return _Role.UNCLEAR
+        return _Role.KINDS
     share = np.quantile(class_shares(examples, sets)[is_member], THIRD)
     are_many = len(np.unique(sets[is_member])) >= _MANY_SETS
     if share <= FIFTH or (are_many and share <= _HALF):
-        return _Role.GROUPS
+        return _Role.SUBJECTS
     if looks.shared_look(examples, sets) > _SHARED_LOOK:
-        return _Role.STRATA
+        return _Role.CAMERAS
     if share <= _HALF and set_sizes(sets).max() < FEWEST_IN_LARGE_SET:
-        return _Role.GROUPS
-    return _Role.FEW_GROUPS if share <= THIRD and not examples.is_split else _Role.UNCLEAR
+        return _Role.SUBJECTS
+    if not evidence.is_significant:
+        return _Role.KINDS
+    if looks.relative_spreads(examples, sets, evidence.respect)[is_member].mean() > _TIGHT:
+        return _Role.KINDS
+    return _Role.FEW_SUBJECTS if share <= THIRD and not examples.is_split else _Role.UNCLEAR
 
 
 def _rank(examples: Examples, finding: _Finding) -> tuple[float, ...]:
@@ -147,6 +163,20 @@ def _rank(examples: Examples, finding: _Finding) -> tuple[float, ...]:
     )
 
 
+def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -> _Finding:
+    """The widest finding that contains the best, as pages do paragraphs, and still has tiny sets.
+
+    It may have too little evidence of its own to be found later, and it costs the split nothing.
+    """
+
+    def contains_best(finding: _Finding) -> bool:
+        is_within = crossed(finding.sets, best.sets).max() == crossed(best.sets).max()
+        return is_within and class_shares(examples, finding.sets).mean() <= _TINY
+
+    wider = [x for x in findings if x.evidence.is_significant and contains_best(x)]
+    return max([best, *wider], key=lambda finding: set_sizes(finding.sets).mean())
+
+
 def _tells_labels(examples: Examples, sets: Partition) -> bool:
     """Whether the images of one set mostly share their label too."""
     mates = np.sum(set_sizes(sets) - 1)
@@ -158,12 +188,10 @@ def _tells_labels(examples: Examples, sets: Partition) -> bool:
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
     name, sets = finding.candidate.name, finding.sets
     reason = finding.evidence.explained("shares that")
-    if finding.role in (_Role.GROUPS, _Role.FEW_GROUPS):
-        if _restarts_in_each_split(examples, sets, sample):
-            sets = crossed(sets, (examples.splits == TRAIN).astype(int))
-        return with_subjects(examples, sets, name, reason)
+    if finding.role in (_Role.SUBJECTS, _Role.FEW_SUBJECTS):
+        return with_subjects(examples, _across_splits(examples, sets, sample), name, reason)
     examples = with_strata(examples, sets, name, reason)
-    if finding.role == _Role.STRATA or not _tells_labels(examples, sets):
+    if finding.role != _Role.UNCLEAR:
         return examples
     warning = (
         f"By {name}, each class is a few large sets of like images, which are on both sides. If "
@@ -173,11 +201,13 @@ def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Exa
     return examples.noting(warnings=[warning])
 
 
-def _restarts_in_each_split(examples: Examples, sets: Partition, sample: np.ndarray) -> bool:
-    """Whether a given split has the same values on both sides, but for unlike images."""
+def _across_splits(examples: Examples, sets: Partition, sample: np.ndarray) -> Partition:
+    """Keeps the sides of a given split apart if they have the same values for unlike images."""
     is_trained = examples.splits == TRAIN
     is_shared = np.isin(sets[~is_trained], sets[is_trained])
     if 2 * is_shared.sum() <= len(is_shared):
-        return False
-    neighbours = Neighbours(examples.subset(sample), across_splits=True)
-    return neighbours.of_partition(sets[sample]).surprise < _SUGGESTIVE
+        return sets
+    apart = crossed(sets, is_trained.astype(int))
+    grouped = replace(examples, groups=joined(examples.groups, apart))
+    neighbours = Neighbours(grouped.subset(sample), across_splits=True)
+    return sets if neighbours.of_partition(sets[sample]).surprise > _SUGGESTIVE else apart

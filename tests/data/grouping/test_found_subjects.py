@@ -1,0 +1,272 @@
+"""Subjects that nothing declares are found by their likeness, under default settings."""
+
+import itertools
+import random
+import string
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ipu_train import UserError
+from tests.folders import save, table
+from tests.subjects import (
+    assert_held_out_whole,
+    owners_by_side,
+    pan,
+    split,
+    views,
+    write_cameras,
+    write_subjects,
+)
+
+
+def label(subject):
+    return "ab"[subject % 2]
+
+
+def scrambled(*numbers):
+    return f"{random.Random(str(numbers)).getrandbits(48):012x}"
+
+
+NAMES = {
+    "person": lambda s, v: f"person{s}_{['virus', 'bacteria'][s % 3 % 2]}_{31 * s + v}.jpeg",
+    "slide": lambda s, v: f"slide{s:02}_x{64 * (v % 2)}_y{64 * (v // 2)}.png",
+    "BreakHis": lambda s, v: (
+        f"SOB_B_A-14-{20137 + 7 * s}{'AB' * (s % 3)}-{[40, 100][v % 2]}-00{v}.png"
+    ),
+    "running numbers": lambda s, v: f"IMG_{4 * s + v:04}.jpg",
+    "hashes": lambda s, v: f"{scrambled(s, v)}-{scrambled(s)}.png",
+}
+
+
+@pytest.mark.parametrize("naming", NAMES)
+def test_a_subject_that_is_only_in_the_files_names(naming):
+    owners = write_subjects(lambda s, v: f"{label(s)}/{NAMES[naming](s, v)}")
+    assert_held_out_whole(split(), owners)
+
+
+@pytest.mark.parametrize("form", ["video{0:02}_frame_{1:05}.jpg", "{2:06}.jpg"])
+@pytest.mark.parametrize("clips", [6, 24])
+def test_the_frames_of_slow_pans(form, clips):
+    count = 144 // clips
+    owners = write_subjects(
+        lambda s, v: f"{label(s)}/{form.format(s, 5 * v, count * s + v)}", clips, count, pan
+    )
+    assert_held_out_whole(split(), owners)
+
+
+def test_bursts_that_only_their_exif_times_tell():
+    owners = {}
+    for subject in range(24):
+        for number, image in enumerate(views(subject, 4)):
+            exif = Image.Exif()
+            exif.get_ifd(0x8769)[0x9003] = f"2024:05:01 10:{subject:02}:0{number}"
+            exif[0x0132] = "2025:01:01 00:00:00"
+            path = f"{label(subject)}/{scrambled(subject, number)}.jpg"
+            save(image, f"data/{path}", exif=exif)
+            owners[path] = subject
+    examples = split()
+    assert "the order of their EXIF times" in examples.provenance.notes[-1]
+    assert_held_out_whole(examples, owners)
+
+
+def test_both_eyes_stay_on_one_side_whatever_their_labels():
+    owners = write_subjects(lambda s, v: f"{10 + 3 * s}_{['left', 'right'][v]}.png", 40, 2)
+    rows = (
+        f"{path[:-4]},{(s + (s % 5 == 0) * ('left' in path)) % 2}" for path, s in owners.items()
+    )
+    table(" / ".join(["image,level", *rows]))
+    assert_held_out_whole(split(), owners)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ("img{}", "rotated_img{}", "aug_0_img{}"),
+        ("img{}", "img{}_aug_1", "img{} - Copy (2)", "flipped_img{}"),
+        ("{}", "{}_hflip", "{}_crop_7"),
+    ],
+)
+def test_altered_copies_that_no_thumbnail_shows(forms):
+    owners = write_subjects(lambda s, v: f"{label(s)}/{forms[v].format(s)}.png", 30, len(forms))
+    assert_held_out_whole(split(), owners)
+
+
+@pytest.mark.parametrize("title", ["house", "owner", "Beet"])
+def test_a_column_of_any_name(title):
+    owners = write_subjects(lambda s, v: f"{scrambled(s, v)}.png")
+    rows = (f"{path},{label(s)},n{s},{len(path) * s % 3}" for path, s in owners.items())
+    table(" / ".join([f"file,label,{title},weather", *rows]))
+    examples = split()
+    assert_held_out_whole(examples, owners)
+    (note,) = examples.provenance.notes
+    assert note.startswith(f"Grouped by column {title}: 96 images in 24 group(s)")
+
+
+@pytest.mark.parametrize("title", ["plant_id", "plant"])
+def test_a_subject_that_a_given_split_cuts_leaves_training(title):
+    owners = write_subjects(lambda s, v: f"{scrambled(s, v)}.png")
+    sides = ["val" if s < 4 or n in (16, 20) else "train" for n, s in enumerate(owners.values())]
+    rows = (f"{path},{label(s)},{s},{side}" for (path, s), side in zip(owners.items(), sides))
+    table(" / ".join([f"file,label,{title},split", *rows]))
+    trained, scored = owners_by_side(split(), owners)
+    assert (set(trained), len(scored)) == (set(range(6, 24)), 18)
+
+
+@pytest.mark.parametrize("form", ["P{0}/{1}.png", "P{0}_{1}.png", "{2:04}.png"])
+def test_a_given_split_through_every_subject_is_refused(form):
+    def path_of(s, v):
+        return f"{'val' if v == 1 else 'train'}/{label(s)}/{form.format(s, v, 4 * s + v)}"
+
+    owners = write_subjects(path_of)
+    with pytest.raises(
+        UserError, match=r"both sides .* --split-column none .* --group-column none"
+    ):
+        split()
+    assert_held_out_whole(split(split_column="none"), owners)
+    assert len(split(group_column="none").train) == 72
+
+
+def test_subjects_that_each_split_numbers_anew_are_not_taken_for_the_same():
+    write_subjects(lambda s, v: f"train/{label(s)}/p{s}_{v}.png")
+    write_subjects(lambda s, v: f"val/{label(s)}/p{s}_{v}.png", first_seed=100)
+    examples = split()
+    assert (len(examples.train), len(set(examples.train.groups))) == (96, 24)
+
+
+@pytest.mark.parametrize("noise", [1, 25], ids=["near copies", "noisy"])
+@pytest.mark.parametrize("cameras", [2, 3])
+@pytest.mark.parametrize("form", ["{1}/{1} cam{0}/{2}.png", "{1}/cam{0}_{2}.png", "{1}/{3:03}.png"])
+def test_a_few_fixed_cameras_are_on_both_sides_in_every_class(form, cameras, noise):
+    owners = write_cameras(lambda c, y, n: form.format(c, y, n, 20 * c + n), cameras, noise=noise)
+    trained, scored = owners_by_side(split(), owners)
+    assert [scored.count(x) for x in set(owners.values())] == [4] * 2 * cameras
+    assert len(trained) == 16 * 2 * cameras
+
+
+@pytest.mark.parametrize("noise", [1, 25], ids=["near copies", "noisy"])
+@pytest.mark.parametrize("title", ["camera_id", "note"])
+def test_two_cameras_that_a_table_and_the_folders_name(title, noise):
+    owners = write_cameras(lambda c, y, n: f"cam{c}/{scrambled(y, n)}.png", noise=noise)
+    table(" / ".join([f"file,{title},label", *(f"{x},{c},{y}" for x, (c, y) in owners.items())]))
+    _, scored = owners_by_side(split(), owners)
+    assert [scored.count(x) for x in set(owners.values())] == [4] * 4
+
+
+def test_many_fixed_cameras_are_held_out_in_all_classes_at_once():
+    owners = write_cameras(lambda *cell: f"{cell[1]}/{scrambled(*cell)}.png", 6, 10, noise=1)
+    assert_held_out_whole(split(), {path: camera for path, (camera, _) in owners.items()})
+
+
+def test_patients_are_groups_within_cameras_that_are_strata():
+    def tinted(seed, count):
+        tint = np.uint8([[0, 0, 60], [60, 0, 0]][seed // 2 % 2])
+        return [Image.fromarray(np.asarray(x) // 2 + 2 * tint) for x in views(seed, count)]
+
+    owners = write_subjects(lambda s, v: f"{label(s)}/c{s // 2 % 2}_p{s}_{v}.png", 40, cut=tinted)
+    examples = split()
+    assert_held_out_whole(examples, owners)
+    scored = set(owners_by_side(examples, owners)[1])
+    assert sorted(s % 4 for s in scored) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
+    owners = write_subjects(lambda s, v: f"{label(s)}/clip{s}_{v}.png")
+    for subject in range(24):
+        save(Image.new("RGB", (32, 32)), f"data/{label(subject)}/clip{subject}_9.png")
+        owners[f"{label(subject)}/clip{subject}_9.png"] = "blank"
+    assert_held_out_whole(split(), owners)
+
+
+def test_images_that_are_named_in_another_way_are_not_one_subject():
+    owners = write_subjects(lambda s, v: f"a/person{s}_virus_{v}.png", 12)
+    others = write_subjects(lambda s, v: f"b/NORMAL2-IM-{s}.png", 48, 1, first_seed=100)
+    assert_held_out_whole(split(), {**owners, **{path: path for path in others}})
+
+
+def test_a_class_of_one_subject_is_not_cut_and_has_no_score():
+    write_subjects(lambda s, v: f"a/clip{s}_{v}.png", 12)
+    write_subjects(lambda s, v: f"b/clip99_{v}.png", 1, 40, first_seed=99)
+    examples = split()
+    assert set(examples.validation.labels) == {0}
+    assert "1 class(es) have no score" in examples.provenance.warnings[0]
+
+
+def test_a_pattern_names_the_subjects_without_a_test(cli):
+    owners = write_subjects(lambda s, v: f"{label(s // 4)}/x{s // 4}y{s % 4}.png", 96, 1)
+    owners = {path: subject // 4 for path, subject in owners.items()}
+    assert not split().provenance.notes
+    assert_held_out_whole(split(group_pattern=r"^./x(\d+)"), owners)
+    said = cli.ok("inspect", "data", "--group-pattern", r"x(\d+)").out
+    assert r"Grouped by the pattern x(\d+): 96 images in 24 group(s)" in said
+    cli("inspect", "data", "--group-pattern", "z(.)").refused("in no image's path", "a/x0y0.png")
+    cli("inspect", "data", "--group-pattern", r"x\d+").refused("parentheses")
+    cli("inspect", "data", "--group-pattern", "(x").refused("regular expression")
+
+
+def test_inspect_says_what_was_taken_for_a_subject_and_why(cli):
+    write_subjects(lambda s, v: f"{label(s)}/person{s}_{v}.png")
+    (line,) = (x for x in cli.ok("inspect", "data").out.splitlines() if x.startswith("Grouped"))
+    assert (
+        "the start of their names: 96 images in 24 group(s), such as data/a/person0_0.png" in line
+    )
+    assert "where chance gives 6." in line
+    assert "Grouped" not in cli.ok("inspect", "data", "--group-column", "none").out
+
+
+def invented_naming(draw):
+    """A function from a subject, a view and a label to a path, and whether a table labels it."""
+
+    def word():
+        return "".join(draw.choices(string.ascii_letters, k=draw.randint(1, 5)))
+
+    ids = draw.sample(range(10**4), 100)
+    words = [f"{word()}{string.ascii_lowercase[n % 26]}{'xyzw'[n // 26]}" for n in range(100)]
+    prefix, constant, kinds = word(), word(), [word() + x for x in "qjv"]
+    subject = draw.choice(
+        [
+            lambda s, v: f"{prefix}{ids[s]}",
+            lambda s, v: f"{ids[s]:06}",
+            lambda s, v: f"{ids[s]}{prefix}{v}",
+            lambda s, v: words[s],
+            lambda s, v: scrambled(ids[s]),
+            lambda s, v: f"{8 * s + v:05}",
+        ]
+    )
+    others = [
+        lambda s, v: constant,
+        lambda s, v: kinds[v % 3],
+        lambda s, v: f"2024{s % 3 + 1:02}01",
+        lambda s, v: str(random.Random(8 * s + v).randrange(50)),
+    ]
+    fields = [subject, lambda s, v: f"{constant}{v}", *draw.sample(others, draw.randint(0, 3))]
+    draw.shuffle(fields)
+    joints = draw.choices("_-. ", k=len(fields) - 1)
+    joints[draw.randrange(len(joints))] = draw.choice("_-")
+    return lambda s, v: "".join(x(s, v) + y for x, y in zip(fields, [*joints, ".png"]))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_subject_is_on_both_sides_under_an_invented_naming(seed):
+    draw = random.Random(seed)
+    name_of, classes = invented_naming(draw), draw.randint(2, 3)
+    labels = draw.sample("abc"[:classes] * 14, 14 * classes)
+    count = draw.randint(2, 5)
+    owners = write_subjects(
+        lambda s, v: f"{labels[s]}/{name_of(s, v)}", len(labels), count, first_seed=100 * seed
+    )
+    assert_held_out_whole(split(), owners)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_independent_images_get_no_groups_and_each_class_its_share(seed):
+    draw = random.Random(seed)
+    name_of = invented_naming(draw)
+    cells = list(itertools.product(range(30), range(4)))
+    write_subjects(
+        lambda n, _: f"{'abc'[cells[n][0] % 3]}/{name_of(*cells[n])}", 120, 1, first_seed=200 * seed
+    )
+    examples = split()
+    assert (len(set(examples.groups)), examples.provenance.notes) == (120, [])
+    assert np.bincount(examples.validation.labels).tolist() == [8, 8, 8]
