@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
-import subprocess
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -13,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.large_data import write_data
-from benchmarks.measuring import ROOT, run_python, spread
+from benchmarks.measuring import ROOT, checkout, run_python, spread
 from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
 from ipu_train.data.holdout import hold_out
@@ -24,7 +21,7 @@ from ipu_train.data.settings import DataSettings
 # How many JPEGs, their size, and the sizes to train at.
 FOLDERS = {"small": (50_000, (32, 32), (8, 32)), "photos": (300, (3000, 2000), (128, 224))}
 
-# Checks, decodes and keeps every image, as a run does first. TensorFlow's import is not timed.
+# Checks, decodes, keeps, groups and splits the images, as a run does first. TensorFlow's import is not timed.
 _SCAN = """
 import sys, time
 sys.path.insert(0, sys.argv[1])
@@ -33,19 +30,21 @@ from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
 from ipu_train.data.loading import load_data
 from ipu_train.data.settings import DataSettings
+try:
+    from ipu_train.data.holdout import hold_out
+except ImportError:
+    from ipu_train.data.inventory.holdout import hold_out
 options = {"dataset": "folder", "dataset_path": sys.argv[2], "image_size": sys.argv[3]}
 settings = resolve(DataSettings, [from_python(options, "benchmark")])
 tf.constant(0)
 start = time.perf_counter()
-load_data(settings, 0)
+hold_out(load_data(settings, 0), 0.2)
 print(time.perf_counter() - start)
 """
 
 
 def speed(scratch: Path, commit: str, names: list[str], rounds: int) -> None:
-    archive = subprocess.check_output(["git", "archive", commit, "ipu_train"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(scratch / "earlier")
+    earlier = checkout(commit, scratch)
 
     def seconds(source: Path, folder: Path, size: int) -> float:
         arguments = ["-c", _SCAN, str(source), str(folder), str(size)]
@@ -56,7 +55,7 @@ def speed(scratch: Path, commit: str, names: list[str], rounds: int) -> None:
         folder = scratch / str(count)
         write_data(folder, count, 10, (width, height), table=False)
         for size in sizes:
-            sources = [ROOT, scratch / "earlier"] * rounds
+            sources = [ROOT, earlier] * rounds
             now, before = np.reshape([seconds(x, folder, size) for x in sources], (-1, 2)).T
             times = f"{np.median(now):.1f} | {np.median(before):.1f} | {spread(list(before / now))}"
             print(f"| {count:,} of {width}x{height} | {size} | {times} |", flush=True)
@@ -86,7 +85,7 @@ def wrong_groups(scratch: Path, dataset: str, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", default="c5f9d0f", help="The commit to compare with.")
+    parser.add_argument("--against", default="4e7a0e8", help="The commit to compare with.")
     parser.add_argument("--only", choices=FOLDERS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--groups", nargs=2, metavar=("DATASET", "PATH"), help="In place of speed.")

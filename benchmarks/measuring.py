@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
@@ -40,6 +42,14 @@ def run_python(arguments: Sequence[str], **environment: str) -> Measured:
             sys.exit(f"{' '.join(arguments)} failed:\n{errors.read()}")
         # Linux reports the peak in KiB.
         return Measured(output.read(), time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def checkout(commit: str, scratch: Path) -> Path:
+    """Unpacks the program as it was at a commit. Gives the folder that has its `train.py`."""
+    command = ["git", "archive", commit, "ipu_train", "configs", "train.py"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command, cwd=ROOT))) as files:
+        files.extractall(scratch / commit)
+    return scratch / commit
 
 
 def train(run_dir: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:

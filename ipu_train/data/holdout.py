@@ -9,7 +9,7 @@ import numpy as np
 from ipu_train.data import splitting
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.examples import SELECTION, Examples
-from ipu_train.data.grouping import grouped, with_known_groups
+from ipu_train.data.grouping import grouped
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.lineage import Lineage
 from ipu_train.data.overview import conflict_warnings
@@ -100,13 +100,10 @@ def known_to(found: Examples, recorded: Examples) -> Examples:
     return found.leaving(~is_known, "new since the run began")
 
 
-def cuts_known_groups(found: Examples, recorded: Examples) -> bool:
-    """Whether a run's split cuts copies, or subjects that have been named since."""
-    if not isinstance(found.images, FolderImages):
-        return False
-    groups = with_known_groups(found).groups
-    trained = groups[np.isin(found.digests, recorded.train.digests)]
-    scored = groups[np.isin(found.digests, recorded.validation.digests)]
+def cuts_groups(examples: Examples, recorded: Examples) -> bool:
+    """Whether a run's split has any of today's groups on both sides."""
+    trained = examples.groups[np.isin(examples.digests, recorded.train.digests)]
+    scored = examples.groups[np.isin(examples.digests, recorded.validation.digests)]
     return bool(np.isin(scored, trained).any())
 
 

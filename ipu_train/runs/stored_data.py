@@ -5,6 +5,8 @@ from __future__ import annotations
 from ipu_train.data import holdout
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import SELECTION, Examples
+from ipu_train.data.grouping import with_known_groups
+from ipu_train.data.images.store import FolderImages
 from ipu_train.data.loading import load_examples
 from ipu_train.data.request import DataRequest
 from ipu_train.data.settings import DataSettings
@@ -55,6 +57,19 @@ def restored(
     if SELECTION not in recorded.splits:
         return selection.restored(examples, settings.validation_share)
     return examples.moving(examples.splits == SELECTION, SELECTION, found.provenance.sources[TRAIN])
+
+
+def is_regrouped(directory: RunDirectory, found: Examples, recorded: Examples) -> bool:
+    """Whether subjects have been named since a run began, which its split cuts.
+
+    What only evidence shows does not count, so that a run goes on when its files are renamed.
+    """
+    if not isinstance(found.images, FolderImages):
+        return False
+    if directory.read_manifest().began_in_format:
+        folders.warn_of_leak(directory, found, recorded)
+        return False
+    return holdout.cuts_groups(with_known_groups(found), recorded)
 
 
 def is_read_otherwise(manifest: Manifest, request: DataRequest) -> bool:

@@ -71,8 +71,7 @@ class DataFinder:
         if not _holds_run(found, manifest, record):
             description, shares_images = _difference(record.examples, found)
             return DataChange(description, is_same_folder and shares_images)
-        is_current = manifest.began_in_format is None
-        if is_current and holdout.cuts_known_groups(found, record.examples):
+        if stored_data.is_regrouped(directory, found, record.examples):
             description = "images on both sides of its split are in one group now"
             return DataChange(description, is_same_folder)
         return None

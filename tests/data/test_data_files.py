@@ -192,3 +192,12 @@ def test_a_failed_download_says_where_to_put_which_files(cli, home, spoil, phras
         phrase, "data/mnist", *mnist.FILES
     )
     assert not Path("data").exists()
+
+
+def test_imagenet_with_a_shard_missing_is_refused(tmp_path):
+    write_imagenet(tmp_path)
+    (tmp_path / "train-00001-of-00002").unlink()
+    with pytest.raises(UserError, match=r"1 train shards, but their names say 2.* -of-00001"):
+        load("imagenet", tmp_path)
+    (tmp_path / "train-00000-of-00002").rename(tmp_path / "train-00000-of-00001")
+    assert len(load("imagenet", tmp_path).train) == 4

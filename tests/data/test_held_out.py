@@ -15,10 +15,11 @@ import ipu_train
 from ipu_train.compat import keras_api
 from ipu_train.data import holdout
 from ipu_train.data.images import scanning
+from ipu_train.data.lineage import Lineage
 from ipu_train.digests import digest
 from ipu_train.runs.directory import RunDirectory
 from tests.commands import SHORT_RUN, final_state, short_run, summary, write_mnist, write_pictures
-from tests.folders import load, table, write
+from tests.folders import labelled, load, photo, save, table, write
 from tests.runs.test_runs import signal_at
 from tests.support import assert_all_close
 
@@ -288,3 +289,54 @@ def test_a_run_with_a_programs_labels_may_be_moved(cli):
     os.rename("run", "moved")
     assert evaluate(cli, run="moved")[0]["validation_examples"] == 4
     assert "finished already" in cli.ok("--config=moved/config.yml", "--run-dir=moved").err
+
+
+def test_resized_copies_of_what_the_weights_saw_are_not_scored_under_other_class_names():
+    for seed in range(20):
+        save(photo(seed), f"first/{'ab'[seed % 2]}/{seed}.png")
+    lineage = Lineage().after(holdout.hold_out(load("first"), 0))
+    for seed in range(40):
+        save(photo(seed).resize((50, 44)), f"data/{['cat', 'dog'][seed % 2]}/{seed}.jpg")
+    scored = labelled(holdout.hold_out(load(), 0.2, lineage))[1]
+    assert (len(scored), min(int(Path(x).stem) for x in scored) >= 20) == (8, True)
+
+
+def test_the_next_run_on_a_folder_keeps_each_known_images_side(cli):
+    write_pictures(Path("data"), count=20)
+    cli.train(**OWN, run_dir=None)
+    first = record("runs/quickstart")
+    for number in range(5):
+        os.rename(f"data/red/{number}.png", f"data/blue/moved{number}.png")
+    write_pictures(Path("new"), seed=1)
+    for path in Path("new").glob("*/*"):
+        path.rename(Path("data", path.parent.name, f"new{path.name}"))
+    cli.ok("inspect", "data", "--output=next.csv")
+    assert "as by the run before" in cli.train(**OWN, run_dir=None).err
+    second = record("runs/quickstart-2")
+    assert set(first.train.digests) < set(second.train.digests)
+    assert set(first.validation.digests) < set(second.validation.digests)
+    assert len(second.validation) == 12
+    assert set(load(labels="next.csv").validation.digests) == set(second.validation.digests)
+    assert len(
+        set(holdout.hold_out(load(), 0.2).validation.digests) - held_out("runs/quickstart-2")
+    )
+
+
+def test_without_validation_every_image_trains(cli):
+    write_pictures(Path("data"))
+    assert "Training: 20 images" in cli.train(**{**OWN, "validation": False}).err
+    assert (len(record().train), len(record().validation)) == (20, 0)
+    cli("evaluate", "run").refused("can be scored")
+    cli(*short_run(**{**OWN, "num_epochs": 2})).refused(
+        "no validation images", "--validation false"
+    )
+
+
+def test_what_qualifies_a_score_is_in_the_summary_the_report_and_evaluate(cli):
+    write_pictures(Path("data"), ("a", "b"))
+    write("data/c/patient1/{1,2,3}.png")
+    cli.train(**OWN)
+    said = "1 class(es) have no score"
+    assert said in summary()["warnings"][0]
+    assert said in Path("run/report.html").read_text()
+    assert said in evaluate(cli)[0]["warnings"][0]

@@ -16,9 +16,10 @@ from ipu_train.data.images import formats, store
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
+from ipu_train.data.images.store import FolderImages
 from ipu_train.data.loading import load_data, measured_range
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.runs.legacy.preprocessing import Format2Preprocessing
+from ipu_train.runs.legacy.preprocessing import Format2Preprocessing, Format3Preprocessing
 from tests.commands import run_python, settings_of, short_run, summary, write_pictures
 from tests.data.test_data_files import contents
 
@@ -303,3 +304,35 @@ def test_the_range_is_logged_stored_and_used_by_predict(cli):
         assert np.abs(run.predict(same) - run.predict("data/b/19.png")).max() < 1e-6
     wide = {"dataset": "folder", "dataset_path": "data", "pixel_range": [0, 65535]}
     assert "fewer than 8 grey levels" in cli.train(**wide, run_dir="b", num_epochs=1).err
+
+
+def test_deep_images_train_as_they_are_scored_when_some_decide_the_stop(cli, monkeypatch):
+    generator = np.random.default_rng(0)
+    for number in range(48):
+        path = Path("data", "train" if number < 40 else "test", "ab"[number % 2], f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_deep(generator.integers(0, 4096, (12, 12), np.uint16), path)
+    brightness, read = {}, FolderImages.read
+
+    def noting(images, row, preprocessing):
+        pixels = read(images, row, preprocessing)
+        brightness[row] = pixels.mean()
+        return pixels
+
+    monkeypatch.setattr(FolderImages, "read", noting)
+    options = {"dataset": "folder", "dataset_path": "data", "validation": True, "patience": 3}
+    assert "To decide when to stop: 8 images" in cli.train(**options).err
+    assert list(brightness.values()) == pytest.approx([128] * 48, abs=25)
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_tiff_whose_fourth_band_is_data_is_refused_but_padding_is_not(tmp_path, compression):
+    path = str(tmp_path / "x.tif")
+    bands = np.random.default_rng(0).integers(0, 256, (6, 9, 4), np.uint8)
+    Image.frombytes("RGBX", (9, 6), bands.tobytes()).save(path, compression=compression)
+    with pytest.raises(UnreadableError, match="TIFF of 4 bands"):
+        read_picture(path, 8)
+    assert (read_picture(path, 8, Format3Preprocessing) == bands[..., :3]).all()
+    bands[..., 3] = 255
+    Image.frombytes("RGBX", (9, 6), bands.tobytes()).save(path, compression=compression)
+    assert (read_picture(path, 8) == bands[..., :3]).all()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -110,3 +111,35 @@ def test_format_2_keeps_its_split_where_the_folder_is_now_read_otherwise_or_refu
         Image.new("RGB", (9, 9)).save("run/images/red/new.png")
         Path("run/images/meta.csv").write_text("\n".join(["file,test", *rows, "red/new.png,0"]))
         cli(*RESUME).refused("1 are new")
+
+
+def test_format_3_keeps_its_classes_where_an_export_now_gives_others(cli):
+    stored = ROOT / "tests" / "stored" / "format3_keras3"
+    shutil.copytree(stored, "run")
+    paths = sorted(x.relative_to("run/images").as_posix() for x in Path("run/images").glob("*/*"))
+    coco = {
+        "images": [{"id": n, "file_name": path} for n, path in enumerate(paths)],
+        "annotations": [{"id": n, "image_id": n, "category_id": n % 2} for n in range(len(paths))],
+        "categories": [{"id": 0, "name": "deer"}, {"id": 1, "name": "fox"}],
+    }
+    Path("run/images/instances.json").write_text(json.dumps(coco))
+    assert "2 classes: deer, fox" in cli.ok("inspect", "run/images").out
+    for name in ("summary.json", "checkpoints/update-00000006.npz"):
+        Path("run", name).unlink()
+    assert "from update 3" in cli.ok(*RESUME).err
+    assert_all_close(final_state(), final_state(stored), 1e-4)
+    scores = json.loads(cli.ok("evaluate", "run", "--device=cpu").out)
+    assert scores["validation_accuracy"] == summary(stored)["validation_accuracy"]
+    os.rename("run/images/red/0.png", "run/images/blue/moved.png")
+    Path("run/images/instances.json").unlink()
+    cli(*RESUME).refused("1 have another class")
+
+
+def test_format_3_keeps_a_split_that_cuts_subjects_and_says_so(cli):
+    shutil.copytree(ROOT / "tests" / "stored" / "format3_keras3", "run")
+    assert "too high" not in cli.ok(*RESUME).err
+    rows = [f"{x.parent.name}/{x.name},{int(x.stem) // 5}" for x in Path("run/images").glob("*/*")]
+    Path("run/images/meta.csv").write_text("\n".join(["file,patient", *rows]))
+    log = cli.ok(*RESUME).err
+    assert "finished already" in log
+    assert "may be too high. A new --run-dir" in log

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from ipu_train.data.discovery.merging.classes import Part
 from ipu_train.data.discovery.names import TRAIN, VALIDATION
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.data.examples import Examples
+from ipu_train.data.grouping import grouped
+from ipu_train.data.holdout import cuts_groups
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.loading import load_examples
 from ipu_train.data.request import DataRequest
@@ -22,6 +25,8 @@ from ipu_train.runs.legacy import format_1
 
 if TYPE_CHECKING:
     from ipu_train.runs.directory import RunDirectory
+
+log = logging.getLogger(__name__)
 
 
 def as_it_was_read(directory: RunDirectory, request: DataRequest, recorded: Examples) -> Examples:
@@ -71,6 +76,18 @@ def by_content(request: DataRequest, recorded: Examples) -> Examples | None:
         part = parts.get(split, parts[TRAIN])
         part.labels[by_digest[digest].pop()] = recorded.classes[label]
     return scan_images(request, recorded.classes, parts)
+
+
+def warn_of_leak(directory: RunDirectory, found: Examples, recorded: Examples) -> None:
+    """Says so if a run's split, which it keeps, cuts groups that its release did not know."""
+    with contextlib.suppress(UserError):  # A given split that cuts most subjects is refused.
+        if not cuts_groups(grouped(found), recorded):
+            return
+    log.warning(
+        "%s keeps the split of an older release, which has images of one subject on both sides, so "
+        "its score may be too high. A new --run-dir gets a new split.",
+        directory.path,
+    )
 
 
 def _roots(request: DataRequest) -> list[str]:
