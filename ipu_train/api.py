@@ -71,7 +71,7 @@ def train(
             refuse_passed_over_images(settings.data)
         from ipu_train.training.run import run
 
-        summary, path = run(settings, name)
+        summary, path = run(settings, name, flags=given.keys())
     model_name = settings.model.model_name if settings.model.spec.is_users_code else None
     return Run(path, model_name, summary)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from dataclasses import dataclass, replace
-from typing import Any, Iterator, Mapping, TypeVar
+from typing import Any, Collection, Iterator, Mapping, TypeVar
 
 from ipu_train.config.values import Parser
 
@@ -124,6 +124,17 @@ def filled(settings: T, values: Mapping[str, object]) -> T:
             changes[field.name] = tuple(filled(inner, values) for inner in value)
         elif value is None:
             changes[field.name] = values.get(_flag(field))
+    return replace(settings, **changes)  # type: ignore[type-var]
+
+
+def reset(settings: T, names: Collection[str]) -> T:
+    """A copy in which the options with these flag names have their defaults."""
+    changes: dict[str, object] = {}
+    for field in dataclasses.fields(settings):  # type: ignore[arg-type]
+        if "single" in field.metadata:
+            changes[field.name] = reset(getattr(settings, field.name), names)
+        elif _flag(field) in names:
+            changes[field.name] = field.metadata["option"].default
     return replace(settings, **changes)  # type: ignore[type-var]
 
 

@@ -13,6 +13,7 @@ from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.images.base import ArrayImages, Images
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.lazy import np, tf
+from ipu_train.tasks import DEFAULT_TASK, Task
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -61,6 +62,7 @@ class Examples:
         groups: Images with one number, as copies or those of a patient, stay on one side.
         strata: Images with one number, as those of a camera, are spread over both sides.
         splits: `TRAIN`, `SELECTION`, `VALIDATION` or `TEST`.
+        task: What kind of answer the targets are.
     """
 
     classes: Sequence[str]
@@ -73,6 +75,7 @@ class Examples:
     strata: np.ndarray
     splits: np.ndarray
     provenance: Provenance = field(default_factory=Provenance)
+    task: Task = DEFAULT_TASK
 
     def __post_init__(self) -> None:
         for name in COLUMNS:
@@ -149,10 +152,10 @@ class Examples:
         """Whether a run reads each image, which it does not for test images beside others."""
         return (self.splits != TEST) | (self.scored_split == TEST)
 
-    @property
+    @functools.cached_property
     def labels(self) -> np.ndarray:
         """A number for each image's class, within which it is compared and held out."""
-        return self.targets
+        return self.task.strata(self.targets)
 
     def name(self, index: int) -> str:
         """An image's path, or how else a message refers to it."""

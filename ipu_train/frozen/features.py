@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from pathlib import Path
 from typing import Iterator
 
@@ -39,8 +40,10 @@ class Extractor:
     def __call__(
         self, examples: Examples, indices: np.ndarray, cache: Path | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The features and the labels of these images. The file `cache` gets each batch."""
-        rows = np.empty((len(indices), 1 + sum(self._backbone.widths)), np.float32)
+        """The features and the targets of these images. The file `cache` gets each batch."""
+        shape = examples.targets.shape[1:]
+        width = math.prod(shape)
+        rows = np.empty((len(indices), width + sum(self._backbone.widths)), np.float32)
         done = self._resume(cache, self._signature(examples, indices), rows) if cache else 0
         if done:
             log.info("The features of %d images are in the cache.", done)
@@ -57,16 +60,16 @@ class Extractor:
                 if cache:
                     with reporting_write_errors(cache), cache.open("ab") as file:
                         file.write(batch.tobytes())
-        return rows[:, 1:], rows[:, 0].astype(int)
+        return rows[:, width:], rows[:, :width].reshape(-1, *shape).astype(examples.targets.dtype)
 
     def _batches(self, examples: Examples, indices: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields batches of rows, each an image's label and then its features."""
+        """Yields batches of rows, each an image's target and then its features."""
         batches = plain_batches(examples, self._preprocessing, indices, _BATCH)
-        for features, labels in self._inference.over(batches, usable_cores()):
-            yield np.c_[np.float32(labels), features.reshape(_BATCH, -1)]
+        for features, targets in self._inference.over(batches, usable_cores()):
+            yield np.c_[np.float32(targets), features.reshape(_BATCH, -1)]
 
     def _signature(self, examples: Examples, indices: np.ndarray) -> bytes:
-        """Returns a digest of the weights, the images, their labels and the preprocessing."""
+        """Returns a digest of the weights, the images, their targets and the preprocessing."""
         weights = (x.numpy().tobytes() for x in named_variables(self._backbone.model).values())
         images = examples.digests[indices], examples.targets[indices]
         how = repr(self._preprocessing).encode()

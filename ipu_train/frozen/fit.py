@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +79,8 @@ class HeadFitter:
             return None
         groups = examples.groups
         shares = _FOLDS * -(-len(images) // (_FOLDS * _ABOUT_MOST_JUDGES))
-        strata = self._task.strata(targets)
-        folds = splitting.folds(replace(examples.subset(images), targets=strata), shares)
+        sample = examples.subset(images)
+        folds = splitting.folds(sample, shares)
         solver, logits, is_scored = self._task.cross_validate_head(
             features, self._widths, targets, folds % _FOLDS, self._classes, self._is_balanced
         )
@@ -95,7 +95,7 @@ class HeadFitter:
             head=self._as_weights(solver.fit(features, targets), features),
             task=task,
             merit=self._score(*held_out).merit if is_scored.any() else None,
-            warnings=self._warnings(strata, is_scored),
+            warnings=self._warnings(sample.labels, is_scored),
             suspects=suspects._replace(images=images[is_scored][suspects.images]),
             judges=np.union1d(images[is_judge], others),
             trial_head=self._as_weights(trial, features),

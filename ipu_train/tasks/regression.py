@@ -88,7 +88,8 @@ class Regression(Task):
         return np.unique(ranks * count // max(len(values), 1), return_inverse=True)[1]
 
     def for_targets(self, targets: np.ndarray) -> Regression:
-        values = targets.astype(np.float64)
+        # Without training images, the weights that are scored bring their own scaling.
+        values = targets.astype(np.float64) if len(targets) else np.zeros((1, targets.shape[1]))
         shifts = [_logarithm_shift(column) for column in values.T]
         ranged = Regression(
             is_logarithmic=tuple(shift is not None for shift in shifts),
@@ -355,7 +356,7 @@ def _huber(errors: np.ndarray) -> np.ndarray:
 
 
 def _stretch(logits: np.ndarray, wanted: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The scale and offset at which one column's logits, kept within `ends`, have the least loss."""
+    """The scale and offset that give one column's logits, kept within `ends`, the least loss."""
     unchanged = np.array([1.0, 0.0])
 
     def loss(line: np.ndarray) -> float:

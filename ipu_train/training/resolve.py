@@ -7,7 +7,7 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 from ipu_train.config.option import filled, values_of
 from ipu_train.data import holdout
@@ -29,6 +29,7 @@ from ipu_train.rewrites.fingerprint import fingerprint
 from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import Cluster, on_every_worker
+from ipu_train.tasks import DEFAULT_TASK, Task
 from ipu_train.training.model_checks import check_forward_pass
 from ipu_train.training.origin import Origin
 from ipu_train.training.plan import Finished, Plan
@@ -36,6 +37,7 @@ from ipu_train.training.resume import ResumeState, find_run
 from ipu_train.training.run_data import DataFinder, RunData, overlap_and_warnings
 from ipu_train.training.settings import Settings
 from ipu_train.training.sizing import sized
+from ipu_train.training.task_options import suited_to_task
 from ipu_train.training.timetable import Timetable
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,9 @@ _WEIGHT_SUFFIXES = (".npz", ".h5", ".keras")
 
 
 @contextlib.contextmanager
-def resolve(asked: Settings, recipe_name: str, devices: Devices) -> Iterator[Plan | Finished]:
+def resolve(
+    asked: Settings, recipe_name: str, flags: Collection[str], devices: Devices
+) -> Iterator[Plan | Finished]:
     """Decides a run, and writes nothing. Its directory stays locked while this is open.
 
     The chief reads the directory for all workers, which need not see the same file system.
@@ -63,13 +67,16 @@ def resolve(asked: Settings, recipe_name: str, devices: Devices) -> Iterator[Pla
             yield Finished(state.directory, state.summary)
             return
         # Making a variable is an exchange between workers, so all must agree to go on before that.
-        plan = on_every_worker(cluster, lambda: _plan(asked, state, finder, devices))
+        plan = on_every_worker(cluster, lambda: _plan(asked, flags, state, finder, devices))
         _check_same_images(cluster, plan.examples)
         yield plan
 
 
 def architecture_for(
-    settings: Settings, classes: Sequence[str], pixel_range: PixelRange | None = None
+    settings: Settings,
+    classes: Sequence[str],
+    pixel_range: PixelRange | None = None,
+    task: Task = DEFAULT_TASK,
 ) -> Architecture:
     model, source = settings.model, settings.data.source
     pixel_norm = model.pixel_norm or source.pixel_norm
@@ -85,10 +92,17 @@ def architecture_for(
         parameters=model.parameters,
         pixel_range=pixel_range,
         undoes_sigmoid=model.spec.is_users_code,
+        task=task,
     )
 
 
-def _plan(asked: Settings, state: ResumeState, finder: DataFinder, devices: Devices) -> Plan:
+def _plan(
+    asked: Settings,
+    flags: Collection[str],
+    state: ResumeState,
+    finder: DataFinder,
+    devices: Devices,
+) -> Plan:
     settings = filled(asked, state.inherited).with_defaults()
     _log_unapplied(asked, settings, devices)
     seed = settings.run.seed or 0
@@ -104,14 +118,16 @@ def _plan(asked: Settings, state: ResumeState, finder: DataFinder, devices: Devi
         origin = Origin.of(files[-1] if files else settings.model.init_from)
         data = finder.for_new_run(seed, origin, state.record)
         settings = _sized(settings, data.examples)
+        task = data.examples.task.for_targets(data.examples.train.targets)
         if settings.model.spec.is_users_code:
-            settings, loaded = _suited_to_own_model(settings, data.examples.classes)
+            settings, loaded = _suited_to_own_model(settings, data.examples.classes, task)
         pixel_range = _pixel_range(settings, data.examples, origin)
-        architecture = architecture_for(settings, data.examples.classes, pixel_range)
+        architecture = architecture_for(settings, data.examples.classes, pixel_range, task)
         if settings.model.init_from and not files:
             start = read_starting_weights(settings.model.init_from, architecture)
             architecture = start.adapt(architecture, asked.model.pixel_norm)
     examples, batch = data.examples, settings.runtime.batch
+    applied = suited_to_task(settings, architecture.task, flags)
     overlap, warnings = _announced(settings, data, architecture.pixel_range)
     if architecture.spec.is_users_code and settings.run.training:
         check_forward_pass(architecture)
@@ -154,9 +170,9 @@ def _plan(asked: Settings, state: ResumeState, finder: DataFinder, devices: Devi
         model=settings.model,
         optimizer=settings.optimizer,
         schedule=settings.schedule,
-        scoring=settings.scoring,
+        scoring=applied.scoring,
         logs=settings.logs,
-        runtime=replace(devices.settings, batch=batch),
+        runtime=replace(devices.settings, batch=batch, loss=applied.runtime.loss),
     )
 
 
@@ -211,10 +227,10 @@ def _selection(settings: Settings, examples: Examples, chosen_by: str) -> Exampl
 
 
 def _suited_to_own_model(
-    settings: Settings, classes: Sequence[str]
+    settings: Settings, classes: Sequence[str], task: Task
 ) -> tuple[Settings, probing.Loaded]:
     """Decides the options whose defaults depend on what the user's function builds."""
-    model, architecture = settings.model, architecture_for(settings, classes)
+    model, architecture = settings.model, architecture_for(settings, classes, task=task)
     adapts = model.fit_head and not model.init_from
     loaded = probing.loaded_by(architecture) if adapts else probing.Loaded()
     expected = probing.expected_pixel_norm(architecture) if model.pixel_norm != "none" else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from pathlib import Path
+from typing import Collection
 
 from ipu_train.compat import releasing_gradients
 from ipu_train.files import write_text
@@ -27,14 +28,19 @@ from ipu_train.training.validation_run import validate_only
 log = logging.getLogger(__name__)
 
 
-def run(asked: Settings, recipe_name: str) -> tuple[dict[str, object], Path]:
-    """Trains, resumes or validates a run, and returns its summary and its directory."""
+def run(
+    asked: Settings, recipe_name: str, flags: Collection[str]
+) -> tuple[dict[str, object], Path]:
+    """Trains, resumes or validates a run, and returns its summary and its directory.
+
+    `flags` names the options that the user gave, beside those of a recipe.
+    """
     check_extras(asked.logs.mirrors)
     devices = open_devices(asked.runtime, asked.run.training)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained_failures(devices.cluster))
         stack.enter_context(releasing_gradients())
-        plan = stack.enter_context(resolve(asked, recipe_name, devices))
+        plan = stack.enter_context(resolve(asked, recipe_name, flags, devices))
         if asked.logs.profile and (isinstance(plan, Finished) or not plan.trains):
             log.warning("--profile has no effect, since there is no update to take.")
         if isinstance(plan, Finished):
