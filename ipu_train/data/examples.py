@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SELECTION = "selection"
 #: The target of a record whose label is inside it, and so covered by its digest.
 UNREAD_LABEL = -1
-COLUMNS = ("rows", "digests", "pixel_digests", "targets", "groups", "strata", "splits")
+COLUMNS = ("rows", "digests", "pixel_digests", "targets", "labels", "groups", "strata", "splits")
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,18 @@ class Examples:
     """A frozen table with a row for each image. A subset is such a table too, and loses nothing.
 
     Attributes:
-        classes: The names that the targets count.
+        classes: The names of the classes, tags or columns of numbers.
         images: The paths and pixels, which all subsets share.
         rows: Each example's index in `images`.
         digests: Of each file's bytes, which no release of a decoder changes.
         pixel_digests: The same for copies in other formats, or with other metadata.
         targets: What the model is to answer.
+        labels: The class, or what the task has in its place, within which an image is compared
+            and held out.
         groups: Images with one number, as copies or those of a patient, stay on one side.
         strata: Images with one number, as those of a camera, are spread over both sides.
         splits: `TRAIN`, `SELECTION`, `VALIDATION` or `TEST`.
-        task: What kind of answer the targets are.
+        task: The kind of the targets, not yet fitted to them.
     """
 
     classes: Sequence[str]
@@ -71,6 +73,7 @@ class Examples:
     digests: np.ndarray
     pixel_digests: np.ndarray
     targets: np.ndarray
+    labels: np.ndarray
     groups: np.ndarray
     strata: np.ndarray
     splits: np.ndarray
@@ -89,20 +92,24 @@ class Examples:
         targets: ArrayLike,
         splits: Sequence[str] | np.ndarray,
         sources: Mapping[str, str] | None = None,
+        task: Task = DEFAULT_TASK,
     ) -> Examples:
         """Makes a table of all `images`, in which none are grouped yet."""
         count = len(splits)
+        values = np.array(targets, np.int32 if np.ndim(targets) == 1 else np.float32)
         return cls(
             classes,
             images,
             rows=np.arange(count, dtype=np.int32),
             digests=images.digests,
             pixel_digests=images.pixel_digests,
-            targets=np.array(targets, np.int32),
+            targets=values,
+            labels=np.array(task.strata(values), np.int32),
             groups=np.arange(count),
             strata=np.zeros(count, np.int32),
             splits=np.array(splits, object),
             provenance=Provenance(sources or {}),
+            task=task,
         )
 
     @classmethod
@@ -152,10 +159,13 @@ class Examples:
         """Whether a run reads each image, which it does not for test images beside others."""
         return (self.splits != TEST) | (self.scored_split == TEST)
 
-    @functools.cached_property
-    def labels(self) -> np.ndarray:
-        """A number for each image's class, within which it is compared and held out."""
-        return self.task.strata(self.targets)
+    @property
+    def counts(self) -> np.ndarray:
+        """How many images each of the `classes` has."""
+        return self.task.reader.counts(self.targets, len(self.classes))
+
+    def label_text(self, index: int) -> str:
+        return self.task.describe(self.targets[index], self.classes)
 
     def name(self, index: int) -> str:
         """An image's path, or how else a message refers to it."""
@@ -181,10 +191,12 @@ class Examples:
         """A digest of the images that are trained on and scored, whatever their names and order."""
         parts = self.subset(np.isin(self.splits, [TRAIN, SELECTION])), self.validation
         state = hashlib.sha256(json.dumps([list(self.classes), len(parts[0])]).encode())
+        if self.task != DEFAULT_TASK:  # Runs that name no task have stored theirs without.
+            state.update(self.task.name.encode())
         for part in parts:
-            order = np.lexsort((part.labels, part.digests))
+            order = np.lexsort((*np.atleast_2d(part.targets.T), part.digests))
             state.update(part.digests[order].astype("<u8").tobytes())
-            state.update(part.targets[order].astype("<i4").tobytes())
+            state.update(part.targets[order].astype(f"<{part.targets.dtype.kind}4").tobytes())
         return state.hexdigest()
 
     def moving(self, is_moved: np.ndarray, split: str, source: str) -> Examples:

@@ -57,7 +57,7 @@ def as_recorded(found: Examples, recorded: Examples) -> Examples:
     is_unused[indices] = False
     reason = "kept out when the run began"
     provenance = found.leaving(is_unused, reason).provenance
-    columns = {name: getattr(recorded, name) for name in ("groups", "strata", "splits")}
+    columns = {name: getattr(recorded, name) for name in ("labels", "groups", "strata", "splits")}
     splits = np.where(recorded.splits == recorded.scored_split, found.scored_split, recorded.splits)
     examples = replace(
         found.subset(indices), **{**columns, "splits": splits}, provenance=provenance
@@ -173,29 +173,31 @@ def _held_out(examples: Examples, is_chosen: np.ndarray, how: str) -> Examples:
 
 
 def _unscored_classes(examples: Examples) -> list[str]:
-    unscored = np.setdiff1d(examples.train.labels, examples.validation.labels)
+    unscored = np.flatnonzero((examples.train.counts > 0) & (examples.validation.counts == 0))
     if not (len(unscored) and len(examples.validation)):
         return []
     names = listed([examples.classes[x] for x in unscored], _MOST_CLASSES_NAMED)
+    task = examples.task
+    count = f"{len(unscored):,} {task.noun}({task.plural[len(task.noun) :]})"
     return [
-        f"{len(unscored):,} class(es) have no score, since none of their groups can be spared from "
+        f"{count} have no score, since none of their groups can be spared from "
         f"training: {names}. Add images of other subjects."
     ]
 
 
 def _without_scored_groups(examples: Examples) -> Examples:
     """Drops the training images whose groups have validation or test images."""
-    labels = examples.train.labels
+    counts = examples.train.counts
     for split, title in ((VALIDATION, "validation"), (TEST, "test")):
         is_shared = np.isin(examples.groups, examples.of_split(split).groups)
         reason = f"kept out of training, as copies of {title} images or in their groups"
         examples = examples.leaving(is_shared & (examples.splits == TRAIN), reason)
-    emptied = np.setdiff1d(labels, examples.train.labels)
+    emptied = np.flatnonzero((counts > 0) & (examples.train.counts == 0))
     if len(emptied):
         raise UserError(
-            f"Every training image of the class {examples.classes[emptied[0]]} has a copy that is "
-            "scored, or is in the group of a scored image. Remove those, or give --split-column "
-            "none, which holds out a share of all images."
+            f"Every training image of the {examples.task.noun} {examples.classes[emptied[0]]} has "
+            "a copy that is scored, or is in the group of a scored image. Remove those, or give "
+            "--split-column none, which holds out a share of all images."
         )
     return examples
 

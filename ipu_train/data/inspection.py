@@ -10,18 +10,20 @@ from typing import Iterator
 import numpy as np
 
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.tables.label_columns import stating_title
 from ipu_train.data.examples import Examples
 from ipu_train.data.holdout import hold_out
 from ipu_train.data.images.pixel_range import warn_of_lost_levels
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.loading import load_data, measured_range
-from ipu_train.data.overview import class_counts, exact_copies, overview, score_warnings
+from ipu_train.data.overview import exact_copies, overview, score_warnings
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.files import as_cell, replacing
+from ipu_train.tasks.reading.base import Cells
+from ipu_train.tasks.reading.choice import possible_tasks
 
 _MOST_COPIES_SHOWN = 10
-_WIDEST_NAME = 60
 _SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 
 
@@ -38,7 +40,9 @@ def inspect_folder(
     examples = hold_out(found, settings.validation_share, previous=previous)
     pixel_range = measured_range(settings, examples)
     warn_of_lost_levels(examples.levels(), pixel_range)
-    lines = [*overview(examples, pixel_range), "", *_classes(examples)]
+    lines = [*overview(examples, pixel_range), f"Task: {examples.task.name}.", ""]
+    targets = examples.train.targets, examples.validation.targets
+    lines += examples.task.reader.table(*targets, examples.classes)
     lines += [_sizes(found), *_duplicates(found)]
     lines += [f"Warning: {x}" for x in score_warnings(examples, examples.train.all_digests)]
     if output:
@@ -50,29 +54,27 @@ def inspect_folder(
 def _write_table(examples: Examples, root: str, output: Path) -> None:
     groups: dict[int, str] = {}
     paths = [examples.name(index) for index in range(len(examples))]
+    columns = _label_columns(examples)
     is_ascii = "".join([*paths, *examples.classes]).isascii()
     encoding = "utf-8" if is_ascii else "utf-8-sig"  # The mark tells a spreadsheet the encoding.
     with replacing(output) as partial, partial.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "split", "group"])
+        writer.writerow(["path", *map(as_cell, columns), "split", "group"])
         for split, name in _SPLIT_NAMES.items():
             for index in np.flatnonzero(examples.splits == split).tolist():
                 path = os.path.relpath(paths[index], root).replace(os.sep, "/")
-                label = examples.classes[examples.labels[index]]
+                cells = [as_cell(column[index]) for column in columns.values()]
                 group = groups.setdefault(examples.groups[index], f"g{len(groups) + 1}")
-                writer.writerow([as_cell(path), as_cell(label), name, group])
+                writer.writerow([as_cell(path), *cells, name, group])
 
 
-def _classes(examples: Examples) -> Iterator[str]:
-    train, validation = class_counts(examples.train), class_counts(examples.validation)
-    width = min(max(len("Class"), *map(len, examples.classes)), _WIDEST_NAME)
-    yield f"{'Class':{width}}  Training  Validation"
-    for name, trained, scored in zip(examples.classes, train, validation):
-        yield f"{name:{width}}  {trained:8,}  {scored:10,}"
-    yield ""
-    most, least = (examples.classes[int(x)] for x in (train.argmax(), train.argmin()))
-    ratio = f"{most} has {train.max() / train.min():.1f} times the training images of {least}"
-    yield f"Imbalance: {'none' if most == least else ratio}."
+def _label_columns(examples: Examples) -> dict[str, list[str]]:
+    """The labels by their headers, which name the task unless a plain `label` is read rightly."""
+    task = examples.task
+    columns = task.reader.columns(examples.targets, examples.classes)
+    if list(columns) == ["label"] and possible_tasks(Cells.of(columns)) == [task]:
+        return columns
+    return {stating_title(task, name): cells for name, cells in columns.items()}
 
 
 def _sizes(examples: Examples) -> str:

@@ -55,6 +55,7 @@ def request_for(
         validation_share=settings.validation_share,
         skip_unreadable=settings.skip_unreadable,
         folders=settings.folders,
+        task=settings.chosen_task,
         crops=any(isinstance(x, Crop) for x in chosen_transforms(settings)),
         threads=settings.pipeline_num_parallel,
         **wanted,

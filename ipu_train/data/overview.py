@@ -8,7 +8,7 @@ from typing import Mapping
 import numpy as np
 
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
-from ipu_train.data.examples import SELECTION, UNREAD_LABEL, Examples
+from ipu_train.data.examples import SELECTION, Examples
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.images.store import FolderImages
 from ipu_train.errors import listed
@@ -20,7 +20,8 @@ _MOST_REASONS = 20
 def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
     """Describes the classes, the splits, the groups and the files left aside, in lines."""
     classes, provenance = examples.classes, examples.provenance
-    lines = [f"{len(classes):,} classes: {listed(classes, _MOST_CLASSES_LOGGED)}."]
+    noun = examples.task.noun if len(classes) == 1 else examples.task.plural
+    lines = [f"{len(classes):,} {noun}: {listed(classes, _MOST_CLASSES_LOGGED)}."]
     trains = len(examples.train) > 0
     titles = {
         TRAIN: "Training",
@@ -31,7 +32,7 @@ def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
     }
     for split in (x for x in (TRAIN, SELECTION, VALIDATION, TEST) if x in provenance.sources):
         part, source = examples.of_split(split), provenance.sources[split]
-        lines.append(f"{titles[split]}: {len(part):,} images{_per_class(part)} from {source}.")
+        lines.append(f"{titles[split]}: {len(part):,} images{_summary(part)} from {source}.")
     if trains:
         lines += provenance.notes
     lines += left_aside_lines(provenance.left_aside)
@@ -68,17 +69,12 @@ def score_warnings(examples: Examples, trained: np.ndarray) -> list[str]:
 
 def conflict_warnings(examples: Examples) -> list[str]:
     """Says so if copies of one image have different labels."""
-    conflicts = [x for x in exact_copies(examples) if len(np.unique(examples.labels[x])) > 1]
+    conflicts = [x for x in exact_copies(examples) if np.ptp(examples.targets[x], axis=0).any()]
     if not conflicts:
         return []
-    names = {examples.labels[index]: examples.name(index) for index in conflicts[0]}
+    names = {examples.label_text(index): examples.name(index) for index in conflicts[0]}
     example = " and ".join(list(names.values())[:2])
-    return [f"{len(conflicts):,} image(s) have copies in different classes, such as {example}."]
-
-
-def class_counts(examples: Examples) -> np.ndarray:
-    labels = examples.labels
-    return np.bincount(labels[labels != UNREAD_LABEL], minlength=len(examples.classes))
+    return [f"{len(conflicts):,} image(s) have copies with different labels, such as {example}."]
 
 
 def exact_copies(examples: Examples) -> list[list[int]]:
@@ -93,10 +89,6 @@ def exact_copies(examples: Examples) -> list[list[int]]:
     return list(copies.values())
 
 
-def _per_class(examples: Examples) -> str:
-    counts = class_counts(examples)
-    if not counts.any():
-        return ""
-    if counts.min() == counts.max():
-        return f" ({counts[0]:,} a class)"
-    return f" ({counts.min():,} to {counts.max():,} a class)"
+def _summary(examples: Examples) -> str:
+    summary = examples.task.reader.summary(examples.targets, len(examples.classes))
+    return summary and f" ({summary})"

@@ -9,12 +9,14 @@ from typing import Sequence
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
+from ipu_train.tasks import Task
 
 
 @dataclass(frozen=True)
 class DataRequest:
     """A data set to load, by its `name`, from the folder `root`.
 
+    Without a `task`, it is the one that the labels suit.
     `known_classes` and `split` (`validation` or `test`) are for scoring a trained model. Without
     `keeps_pixels`, images are only checked, and TensorFlow is not loaded for a folder. If training
     `crops` them, images are kept larger than the model's input.
@@ -26,6 +28,7 @@ class DataRequest:
     validation_share: float
     skip_unreadable: bool
     folders: FolderSettings
+    task: Task | None = None
     crops: bool = False
     threads: int | None = None
     known_classes: Sequence[str] | None = None

@@ -15,6 +15,7 @@ from ipu_train.data.sources.base import Source
 from ipu_train.data.transforms import TRANSFORMS
 from ipu_train.data.transforms.base import Transform
 from ipu_train.errors import UserError
+from ipu_train.tasks import DEFAULT_TASK, TASKS, Task
 
 
 def _image_size(raw: object) -> int | str:
@@ -38,6 +39,12 @@ class DataSettings:
     )
     dataset_path: str = option(
         ".", text, "The folder that holds the data set's files, or its parent.", may_change=True
+    )
+    task: str = option(
+        "auto",
+        Choice("auto", *TASKS),
+        "What the model learns for each image: one class, any number of tags, or numbers. auto "
+        "goes by the labels.",
     )
     folders: FolderSettings = part(FolderSettings)
     synthetic_data: str | None = option(
@@ -85,6 +92,11 @@ class DataSettings:
         return SOURCES[self.dataset]
 
     @property
+    def chosen_task(self) -> Task | None:
+        """The task that the option names, or None if the labels are to tell."""
+        return TASKS.get(self.task)
+
+    @property
     def input_shape(self) -> tuple[int, int, int]:
         height, width, channels = self.source.shape
         if self.image_size:
@@ -122,6 +134,12 @@ class DataSettings:
         bounds = self.pixel_range
         if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
             raise UserError("pixel-range needs two rising values, as in --pixel-range 0 4095.")
+        has_own_labels = self.source.reads_folders and not self.synthetic_data
+        if self.chosen_task not in (None, DEFAULT_TASK) and not has_own_labels:
+            raise UserError(
+                f"task {self.task} needs your own images and labels, but {self.description} has "
+                "one class an image. Give --dataset folder, or leave it out."
+            )
         if self.folders != FolderSettings() and not self.source.reads_folders:
             raise UserError(
                 "labels and the other options for folders and tables are for your own images, "

@@ -19,10 +19,11 @@ from ipu_train.errors import UserError
 from ipu_train.files import write_bytes
 from ipu_train.runs.formats import as_archive
 from ipu_train.runs.legacy.records import upgraded_record
+from ipu_train.tasks import TASKS
 
 # A split is stored as its place here.
 _SPLITS = (TRAIN, VALIDATION, SELECTION)
-_COLUMNS = ("digests", "pixel_digests", "targets", "groups", "strata")
+_COLUMNS = ("digests", "pixel_digests", "targets", "labels", "groups", "strata")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class DataRecord:
         splits[examples.splits == examples.scored_split] = _SPLITS.index(VALIDATION)
         splits[examples.splits == SELECTION] = _SPLITS.index(SELECTION)
         header = {
+            "task": examples.task.name,
             "checksum": self.checksum,
             "starting_weights": self.starting_weights,
             "has_unknown_origin": self.lineage.has_unknown_origin,
@@ -88,6 +90,7 @@ class DataRecord:
             rows=np.arange(len(arrays["splits"])),
             splits=np.array(_SPLITS, object)[arrays["splits"]],
             provenance=provenance,
+            task=TASKS[header["task"]],
             **{name: arrays[name] for name in _COLUMNS},
         )
         lineage = Lineage(

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Iterator, Mapping, NamedTuple, 
 from ipu_train.heads.base import CrossValidation
 from ipu_train.lazy import np, tf
 from ipu_train.tasks.estimates import Estimate
+from ipu_train.tasks.reading.base import TargetReader
 from ipu_train.tasks.settings import LossSettings
 
 if TYPE_CHECKING:
@@ -182,6 +183,11 @@ class Task(abc.ABC):
     #: What one of the `classes` is, and several.
     noun: ClassVar[str]
     plural: ClassVar[str]
+    #: What an image's label is, as in "--task NAME for ...", and what a table's cells hold.
+    label_title: ClassVar[str]
+    cells_title: ClassVar[str]
+    #: How a table's cells become its targets.
+    reader: ClassVar[TargetReader]
     #: The name of an export's output.
     answer_name: ClassVar[str] = "probabilities"
     #: The columns that `predict` prints after the path.

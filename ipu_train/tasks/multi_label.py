@@ -19,6 +19,7 @@ from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
 from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, Task
 from ipu_train.tasks.estimates import Estimate, ratio
+from ipu_train.tasks.reading.tags import TagReader
 from ipu_train.tasks.settings import LossSettings
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class MultiLabel(Task):
     name = "multi-label"
     noun = "tag"
     plural = "tags"
+    label_title = "any number of tags"
+    cells_title = "tags"
+    reader = TagReader()
     metrics: ClassVar[Mapping[str, Metric]] = {
         "mean_average_precision": Metric("mean average precision"),
         "tta_mean_average_precision": Metric("mean average precision with test-time augmentation"),

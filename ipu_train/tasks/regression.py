@@ -16,6 +16,7 @@ from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
 from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, Scatter, Task
 from ipu_train.tasks.estimates import Estimate
+from ipu_train.tasks.reading.numbers import NumberReader
 from ipu_train.tasks.settings import LossSettings
 
 if TYPE_CHECKING:
@@ -50,6 +51,9 @@ class Regression(Task):
     name = "regression"
     noun = "column"
     plural = "columns"
+    label_title = "numbers"
+    cells_title = "numbers"
+    reader = NumberReader()
     answer_name = "values"
     csv_columns = ("value", "low", "high")
     metrics: ClassVar[Mapping[str, Metric]] = {

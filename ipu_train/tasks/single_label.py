@@ -17,6 +17,7 @@ from ipu_train.lazy import np, tf
 from ipu_train.tasks import estimates
 from ipu_train.tasks.base import Evaluation, Metric, Mistakes, Score, Task
 from ipu_train.tasks.estimates import Estimate, ratio
+from ipu_train.tasks.reading.classes import ClassReader
 from ipu_train.tasks.settings import LossSettings
 
 # The AUC needs a number for every image and class.
@@ -30,6 +31,9 @@ class SingleLabel(Task):
     name = "single-label"
     noun = "class"
     plural = "classes"
+    label_title = "one class an image"
+    cells_title = "classes"
+    reader = ClassReader()
     metrics: ClassVar[Mapping[str, Metric]] = {
         "accuracy": Metric("accuracy"),
         "tta_accuracy": Metric("accuracy with test-time augmentation"),

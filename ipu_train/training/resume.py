@@ -221,6 +221,8 @@ class _Comparison:
             after["num-epochs"] = stored.run.num_epochs
         if stored.model.spec.is_users_code and wanted.model.spec.is_users_code:
             after["model-name"] = before["model-name"]  # The code may move. Its model is compared.
+        if not wanted.data.chosen_task:
+            after["task"] = before["task"]  # The data is read for the run's task, and compared.
         changes = [
             f"{name} is {json.dumps(before[name])} there, not {json.dumps(after[name])}"
             for name, option in OPTIONS.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.runs import stored_data
 from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import Manifest, RunDirectory
+from ipu_train.tasks import Task
 from ipu_train.training.origin import Origin, weights_digest
 from ipu_train.training.settings import Settings
 
@@ -52,7 +54,7 @@ class DataFinder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._data = settings.data
-        self._loaded: dict[tuple[Preprocessing, Path | None], Examples] = {}
+        self._loaded: dict[tuple[Preprocessing, Path | None, Task | None], Examples] = {}
 
     def change_from(self, directory: RunDirectory) -> DataChange | None:
         """Tells how the data differs from that of the run in `directory`, or returns None."""
@@ -118,7 +120,7 @@ class DataFinder:
         return stored_data.read_record(origin.directory, self._data) if origin.directory else None
 
     def _found(self, seed: int = 0) -> Examples:
-        key = self._data.preprocessing, None
+        key = self._data.preprocessing, None, self._data.chosen_task
         if key not in self._loaded or self._data.synthetic_data:
             self._loaded[key] = load_data(self._data, seed)
         return self._loaded[key]
@@ -129,10 +131,23 @@ class DataFinder:
         stored = Architecture.from_mapping(manifest.architecture, directory.manifest).preprocessing
         request = request_for(self._data, replace(stored, pixel_range=None))
         is_own = stored_data.is_read_otherwise(manifest, request)
-        key = request.preprocessing, directory.path if is_own else None
-        if key not in self._loaded:
-            self._loaded[key] = stored_data.load_to_resume(directory, request, record.examples)
-        return self._loaded[key]
+
+        def read_for(task: Task | None) -> Examples:
+            key = request.preprocessing, directory.path if is_own else None, task
+            if key not in self._loaded:
+                wanted = replace(request, task=task)
+                self._loaded[key] = stored_data.load_to_resume(directory, wanted, record.examples)
+            return self._loaded[key]
+
+        task = record.examples.task
+        if is_own:
+            return read_for(task)
+        # A new run can use the first reading too. The second is for a run that named its task.
+        for attempt in (request.task, task):
+            with contextlib.suppress(UserError):
+                if read_for(attempt).task == task:
+                    return read_for(attempt)
+        return read_for(request.task)
 
 
 def _needs_selection(settings: Settings, examples: Examples) -> bool:
@@ -170,7 +185,7 @@ def _difference(before: Examples, found: Examples) -> tuple[str, bool]:
         now = now.subset(~is_copy | now.are_among(before.train.digests))
     files = [collections.Counter(x.digests.tolist()) for x in (before, now)]
     labelled = [
-        collections.Counter(zip(x.digests.tolist(), (x.classes[i] for i in x.labels.tolist())))
+        collections.Counter(zip(x.digests.tolist(), map(x.label_text, range(len(x)))))
         for x in (before, now)
     ]
     gone = sum((files[0] - files[1]).values())
@@ -183,5 +198,5 @@ def _difference(before: Examples, found: Examples) -> tuple[str, bool]:
         first = int(np.isin(now.digests, np.array(list(added), "u8")).argmax())
         changes.append(f"{sum(added.values()):,} are new, such as {now.name(first)}")
     if relabelled:
-        changes.append(f"{relabelled:,} have another class")
+        changes.append(f"{relabelled:,} have another label")
     return "; ".join(changes) or "images are in other splits", gone < len(before)

@@ -32,7 +32,7 @@ HEEDED = {
         *_FOLDERS,
         *_ON_IPUS,
     ],
-    "inspect": [*_FOLDERS, "validation-share", "skip-unreadable", "pixel-range"],
+    "inspect": [*_FOLDERS, "task", "validation-share", "skip-unreadable", "pixel-range"],
     "predict": ["model-name", "skip-unreadable"],
     "export": ["model-name", "device", *_ON_IPUS],
 }

@@ -6,15 +6,15 @@ import collections
 import logging
 import os
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_train.data.discovery.claims import Subjects
+from ipu_train.data.discovery.claims import Expected, Subjects
 from ipu_train.data.discovery.image_folder import ImageFolder
 from ipu_train.data.discovery.merging.classes import Part
 from ipu_train.data.discovery.merging.subjects import merged_subjects
-from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.discovery.readers.file_names import by_pattern, source_images
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.walking import by_name
@@ -26,42 +26,29 @@ from ipu_train.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MAX_CLASSES = 100_000
+
+class _Labelled(NamedTuple):
+    """The folders that were read, the names of the outputs, and each split's labels."""
+
+    folders: list[ImageFolder]
+    classes: Sequence[str]
+    parts: dict[str, Part]
 
 
 def read_folder(request: DataRequest) -> Examples:
     """Reads a folder as it is, with no groups yet: all splits to train, or one to score a model."""
-    settings, known = request.folders, request.known_classes
-    other = settings.validation_path and os.path.expanduser(settings.validation_path)
-    own = ImageFolder(str(request.root), settings, known, excluded=other)
-    folders = [own]
-    parts = {} if known else {TRAIN: own.required(TRAIN)}
-    classes = list(known or _classes(parts[TRAIN]))
-    if request.split == "test":
-        parts[TEST] = own.merger.part(TEST) or Part()
-        if not parts[TEST].source:
-            raise request.no_test_split()
-    elif other:
-        folders.append(ImageFolder(other, _for_validation_folder(settings), classes))
-        parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
-    elif validation := own.merger.part(VALIDATION):
-        parts[VALIDATION] = validation
-    elif test := own.merger.part(TEST):
-        parts[TEST] = test
-    else:
-        own.merger.check_splits_are_used()
-        parts[TRAIN] = parts.get(TRAIN) or own.required(TRAIN)
-    if TRAIN in parts and VALIDATION in parts:
-        parts.update(_spare_test(own, classes))
+    settings = request.folders
+    folders, classes, parts = _labelled(request)
     labels = {path: label for part in parts.values() for path, label in part.labels.items()}
     subjects = _subjects(request, folders, labels)
     examples = scan_images(request, classes, parts)
     counts = collections.Counter(x for each in folders for x in each.left_aside(labels).values())
+    is_settled = folders[0].is_settled or settings.group_column or settings.group_pattern
     provenance = replace(
         examples.provenance,
         left_aside={**counts, **examples.provenance.left_aside},
         subjects=subjects,
-        seeks_subjects=not (own.is_settled or settings.group_column or settings.group_pattern),
+        seeks_subjects=not is_settled,
     )
     return replace(examples, provenance=provenance)
 
@@ -74,8 +61,10 @@ def scan_images(
     needed = [part for part in parts.values() if part is not spare]
     missing = {where: problem for part in needed for where, problem in part.missing.items()}
     report_unreadable(missing, request.skip_unreadable)
-    rows = [(*row, split) for split, part in parts.items() for row in _in_order(part, classes)]
-    paths = [path for path, _, _ in rows]
+    ordered = {split: _in_order(part, classes) for split, part in parts.items()}
+    paths = [path for own, _ in ordered.values() for path in own]
+    targets = np.concatenate([own for _, own in ordered.values()])
+    splits = [split for split, (own, _) in ordered.items() for _ in own]
     resizes = not request.crops
     images = FolderImages(
         str(request.root), paths, request.preprocessing, resizes, request.keeps_pixels
@@ -83,19 +72,106 @@ def scan_images(
     fatal = {x: why for x, why in images.problems.items() if not (spare and x in spare.labels)}
     report_unreadable(fatal, request.skip_unreadable)
     sources = {split: part.source for split, part in parts.items()}
-    examples = Examples.of(classes, images, [x[1] for x in rows], [x[2] for x in rows], sources)
+    task = needed[0].task
+    examples = Examples.of(classes, images, targets, splits, sources, task)
     examples = examples.leaving(np.array([x in images.problems for x in paths], bool), "unreadable")
-    empty = np.setdiff1d(np.arange(len(classes)), examples.train.labels)
-    if len(empty) and request.known_classes is None:
-        raise UserError(f"{parts[TRAIN].source}: class {classes[empty[0]]} has no readable image.")
+    if request.known_classes is None:
+        _check_readable(examples, task.reader.counts(ordered[TRAIN][1], len(classes)))
     counts = {**examples.provenance.left_aside, "named in the table, but not there": len(missing)}
     return replace(examples, provenance=replace(examples.provenance, left_aside=counts))
+
+
+def _labelled(request: DataRequest) -> _Labelled:
+    """Reads each table for the task that it suits or, if they differ, all for the one that counts.
+
+    That is the option's, or else the training images'. Naming the task that would have been
+    found anyway, as a stored run does, so changes nothing.
+    """
+    expected = Expected(request.task, request.known_classes or ())
+    unled = expected._replace(task=None)
+    try:
+        own = _own_folder(request, unled)
+        expected = _with_training_names(request, own, expected)
+        return _splits(request, own, expected, unled)
+    except UserError:
+        if expected.task is None:
+            raise
+    own = _own_folder(request, expected)
+    expected = _with_training_names(request, own, expected)
+    if request.known_classes is None:
+        own = _own_folder(request, expected)
+    return _splits(request, own, expected, expected)
+
+
+def _own_folder(request: DataRequest, expected: Expected) -> ImageFolder:
+    settings = request.folders
+    other = settings.validation_path and os.path.expanduser(settings.validation_path)
+    return ImageFolder(str(request.root), settings, request.known_classes, expected, other)
+
+
+def _with_training_names(request: DataRequest, own: ImageFolder, expected: Expected) -> Expected:
+    if request.known_classes is not None:
+        return expected
+    train = own.required(TRAIN)
+    _check_task(train, expected)
+    return Expected(train.task, train.task.reader.names(train.origins, train.source))
+
+
+def _splits(
+    request: DataRequest, own: ImageFolder, expected: Expected, told: Expected
+) -> _Labelled:
+    """Gathers the splits, which must be as `expected`. The tables' readers know what is `told`."""
+    settings, classes = request.folders, expected.names
+    folders = [own]
+    parts = {} if request.known_classes else {TRAIN: own.required(TRAIN)}
+    if request.split == "test":
+        parts[TEST] = own.merger.part(TEST) or Part()
+        if not parts[TEST].source:
+            raise request.no_test_split()
+    elif settings.validation_path:
+        other = os.path.expanduser(settings.validation_path)
+        folders.append(ImageFolder(other, _for_validation_folder(settings), classes, told))
+        parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
+    elif validation := own.merger.part(VALIDATION):
+        parts[VALIDATION] = validation
+    elif test := own.merger.part(TEST):
+        parts[TEST] = test
+    else:
+        own.merger.check_splits_are_used()
+        parts[TRAIN] = parts.get(TRAIN) or own.required(TRAIN)
+    for part in parts.values():
+        _check_task(part, expected)
+        part.task.reader.targets(part.origins, classes)
+    if TRAIN in parts and VALIDATION in parts:
+        parts.update(_spare_test(own, classes))
+    for part in parts.values():
+        _check_task(part, expected)
+    return _Labelled(folders, list(classes), parts)
+
+
+def _check_task(part: Part, expected: Expected) -> None:
+    if expected.task and part.task != expected.task:
+        raise UserError(
+            f"{part.source} gives {part.task.label_title}, but the task is {expected.task.name}. "
+            "Give another --task, or name the labels with --labels and --label-column."
+        )
+
+
+def _check_readable(examples: Examples, named: np.ndarray) -> None:
+    """Refuses data in which no image can be read for an output that has some `named`."""
+    empty = np.flatnonzero((examples.train.counts == 0) & (named > 0))
+    if len(empty):
+        raise UserError(
+            f"{examples.provenance.sources[TRAIN]}: {examples.task.noun} "
+            f"{examples.classes[empty[0]]} has no readable image."
+        )
 
 
 def _for_validation_folder(settings: FolderSettings) -> FolderSettings:
     """`labels` is the training folder's table. The validation folder may hold one of its own."""
     return FolderSettings(
         label_column=settings.label_column,
+        tag_separator=settings.tag_separator,
         group_column=settings.group_column,
         encoding=settings.encoding,
     )
@@ -119,38 +195,20 @@ def _spare_test(folder: ImageFolder, classes: Sequence[str]) -> dict[str, Part]:
     """Reads the test split, so that its copies leave training. A fault in it is only a warning."""
     try:
         part = folder.merger.part(TEST)
-        return {TEST: part} if part and _in_order(part, classes) else {}
+        if part and part.task == folder.required(TRAIN).task:
+            part.task.reader.targets(part.origins, classes)
+        return {TEST: part} if part and part.labels else {}
     except UserError as error:
         log.warning("The test images are left aside. %s", error)
         return {}
 
 
-def _classes(train: Part) -> list[str]:
-    classes = sorted(train.origins)
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        raise UserError(
-            f"{train.source} gives {len(classes):,} class(es), but training needs two or more, and "
-            f"at most {MAX_CLASSES:,}."
-        )
-    alike = collections.Counter(loosely(name) for name in classes if len(name) > 1)
-    twins = " and ".join([name for name in classes if alike[loosely(name)] > 1][:2])
-    if twins:
-        log.warning("Classes such as %s are spelled alike, but stay apart.", twins)
-    return classes
-
-
-def _in_order(part: Part, classes: Sequence[str]) -> list[tuple[str, int]]:
-    """Lists each image with the number of its class, by class and then by name."""
-    numbers = {name: number for number, name in enumerate(classes)}
-    alike = collections.Counter(map(loosely, classes))
-    # `Golden_Retriever` in one split is `golden retriever` in another.
-    respelled = {loosely(x): numbers[x] for x in classes if alike[loosely(x)] == 1}
-    for name, origin in part.origins.items():
-        if name not in numbers and loosely(name) not in respelled:
-            raise UserError(
-                f"{origin}: there is no class {name} among the training images, whose classes are "
-                f"such as {', '.join(classes[:3])}. Correct the name, or add such images."
-            )
-        numbers.setdefault(name, respelled.get(loosely(name), 0))
-    examples = [(path, numbers[name]) for path, name in part.labels.items()]
-    return sorted(examples, key=lambda example: (example[1], by_name(example[0])))
+def _in_order(part: Part, classes: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Lists a split's images and their targets, by class or stratum and then by name."""
+    paths = sorted(part.labels, key=by_name)
+    origins = {label: part.origins.get(label, part.source) for label in part.labels.values()}
+    places = {label: place for place, label in enumerate(origins)}
+    distinct = part.task.reader.targets(origins, classes)
+    targets = distinct[[places[part.labels[path]] for path in paths]]
+    order = np.argsort(part.task.strata(targets), kind="stable")
+    return [paths[x] for x in order], targets[order]

@@ -6,14 +6,22 @@ from dataclasses import dataclass, field
 from typing import Collection, NamedTuple, Sequence
 
 from ipu_train.errors import UserError
+from ipu_train.tasks import DEFAULT_TASK, Task
 
 
 class UnclearError(UserError):
     """A source can be read in several ways. Another may still tell what is needed."""
 
 
+class Expected(NamedTuple):
+    """The task to read labels for, if it is settled, and the training images' `names` if known."""
+
+    task: Task | None = None
+    names: Sequence[str] = ()
+
+
 class Claim(NamedTuple):
-    """The class and split that one row or folder gives an image.
+    """The label and split that one row or folder gives an image.
 
     `images` are all that a table's `cell` may mean, so a sound claim has one.
     """
@@ -74,6 +82,7 @@ class Report:
         names_subjects: Whether a table has a column such as `patient` or `plant_id`.
         split: The one that the table's name or folder gives.
         columns: Those that give the images and classes, in words. Empty if it gives no classes.
+        task: The one that its labels are for.
         categories: For a labelling tool's export, all classes that it names.
         is_sure: False if a column gives the classes only for want of any other.
         splits_by_column: Whether its splits stand in its rows, and so overrule the folders'.
@@ -92,6 +101,7 @@ class Report:
     names_subjects: bool = False
     split: str | None = None
     columns: str = ""
+    task: Task = DEFAULT_TASK
     categories: Collection[str] | None = None
     is_sure: bool = True
     splits_by_column: bool = False

@@ -8,6 +8,7 @@ import shlex
 from dataclasses import replace
 from typing import Collection
 
+from ipu_train.data.discovery.claims import Expected
 from ipu_train.data.discovery.merging.classes import Merger, Part
 from ipu_train.data.discovery.names import stem
 from ipu_train.data.discovery.readers.folders import read_folders
@@ -37,6 +38,7 @@ class ImageFolder:
         root: str,
         settings: FolderSettings,
         known: Collection[str] | None,
+        expected: Expected,
         excluded: str | None = None,
     ) -> None:
         if not os.path.isdir(root):
@@ -53,8 +55,8 @@ class ImageFolder:
         self._folders = read_folders(tree.root, settings.folder_layout, known)
         needs_classes = bool(self._folders.label_fault)
         refuse_unread_images(tree, by_folders=not (needs_classes or settings.labels))
-        tables = read_tables(tree, settings, needs_classes, known or ())
-        self.merger = Merger(self._folders, tables, settings, known)
+        tables = read_tables(tree, settings, needs_classes, expected, known or ())
+        self.merger = Merger(self._folders, tables, settings, known, expected)
         self.is_settled = settles_groups(tables)
         holders = self._folders.holders if self.merger.tables_give_classes else []
         by_folders = replace(self._folders, subjects=[*holders, *self._folders.subjects])

@@ -45,6 +45,14 @@ def _encoding(raw: object) -> str:
     return codecs.lookup(text(raw)).name
 
 
+def _columns(raw: object) -> str:
+    return ",".join(map(text, raw)) if isinstance(raw, (list, tuple)) and raw else text(raw)
+
+
+def _separator(raw: object) -> str:
+    return "space" if isinstance(raw, str) and raw.isspace() else text(raw)
+
+
 def _pattern(raw: object) -> str:
     try:
         groups = re.compile(text(raw)).groups
@@ -62,14 +70,22 @@ class FolderSettings:
     labels: str | None = option(
         None,
         _table,
-        "A table of the images and their classes, splits or groups: CSV, TSV, JSON or xlsx, with "
+        "A table of the images and their labels, splits or groups: CSV, TSV, JSON or xlsx, with "
         "paths relative to dataset-path. An obvious one is found without this option.",
         may_change=True,
     )
     label_column: str | None = option(
         None,
-        text,
-        "The header, or the number from 1, of the table's column that holds the class.",
+        _columns,
+        "The header, or the number from 1, of the table's column that holds the label. Several, "
+        "with commas, are columns of tags or of numbers.",
+        may_change=True,
+    )
+    tag_separator: str | None = option(
+        None,
+        _separator,
+        "What joins the tags in a cell, such as space or /. A comma, semicolon or bar is found "
+        "without this option.",
         may_change=True,
     )
     group_column: str | None = option(

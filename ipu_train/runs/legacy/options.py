@@ -24,6 +24,7 @@ def upgraded_recipes(recipes: Sequence[Overrides]) -> list[Overrides]:
     for recipe in filter(_is_stored, upgraded):
         where = recipe["seed"].where
         recipe.update({name: Given(meant[name], where) for name in left_unset(recipe)})
+        recipe.setdefault("task", Given("single-label", where))
         if "validation" in recipe and recipe["validation"].raw == "false":
             recipe["tta"] = Given("false", where)  # It had no effect then, and is refused now.
     return upgraded

@@ -36,6 +36,7 @@ def upgraded_record(stored: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray
         "digests": joined("digests"),
         "pixel_digests": joined("pixel_digests"),
         "targets": joined("labels"),
+        "labels": joined("labels"),
         "groups": np.arange(sum(sizes)),
         "strata": np.zeros(sum(sizes), np.int32),
         "lineage/trained": trained,
@@ -54,6 +55,7 @@ def _header(stored: Mapping[str, np.ndarray]) -> dict[str, object]:
     checked = (stored[name] for name in ("train/digests", "validation/digests", "trained_before"))
     content = b"/".join(x.astype("<u8").tobytes() for x in checked)
     return {
+        "task": "single-label",
         "checksum": hashlib.sha256(content).hexdigest(),
         "starting_weights": int(stored.get("starting_weights", 0)),
         "has_unknown_origin": bool(stored.get("has_unknown_origin")),

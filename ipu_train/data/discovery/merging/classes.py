@@ -7,11 +7,13 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Collection, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Report, UnclearError
+from ipu_train.data.discovery.claims import Claim, Expected, Report, UnclearError
 from ipu_train.data.discovery.merging.splits import merged_splits, stating_splits
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
 from ipu_train.data.discovery.settings import NONE, FolderSettings
 from ipu_train.errors import UserError
+from ipu_train.tasks import DEFAULT_TASK, Task
+from ipu_train.tasks.reading.base import Cells
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 class Part:
     """One split's images, with where they come from.
 
-    `labels` gives each image's class by its path, and `origins` where each class was first seen.
+    `labels` gives each image's label by its path, and `origins` where each label was first seen.
     `missing` has a problem for each row whose image is not there.
     """
 
@@ -28,6 +30,7 @@ class Part:
     labels: dict[str, str] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
+    task: Task = DEFAULT_TASK
 
 
 class Merger:
@@ -43,11 +46,14 @@ class Merger:
         tables: Sequence[Report],
         settings: FolderSettings,
         known: Collection[str] | None,
+        expected: Expected,
     ) -> None:
+        self._expected = expected
         self.used = {x.path for x in tables if x.names_subjects or x.ids}
         self._folders, self._settings = folders, settings
         self._by_folder = {x.images[0]: x for x in folders.claims}
         is_asked = settings.label_column or (settings.labels and tables[0].columns)
+        is_asked = is_asked or any(x.task == expected.task != folders.task for x in tables)
         self._tables = list(map(_less_placeholders, tables))
         if settings.folder_layout == "classes" and not is_asked:
             is_heeded = settings.labels or settings.split_column
@@ -64,6 +70,9 @@ class Merger:
         self.tables_give_classes = bool(is_asked or folders.label_fault or is_lone or are_apart)
         if not self.tables_give_classes and not settings.labels:
             self.tables_give_classes = self._exports_give_classes()
+        if not self.tables_give_classes:
+            self._tables = [_beside_folders(x, folders) for x in self._tables]
+            self._labelled = [x for x in self._labelled if x.task == folders.task]
         if self.tables_give_classes and not known:
             names = (claim.label for table in labelled for claim in table.claims)
             self._classes = {loosely(name): name for name in names if name}
@@ -83,6 +92,8 @@ class Merger:
             part = self._from_tables(split) or part
         if not (part.labels or part.missing):
             return None
+        if self._expected.task and part.task != self._expected.task:
+            part = _read_for(self._expected.task, part, self._expected.names)
         lists = {x.path: None for x in self._stating if any(y.split == split for y in x.claims)}
         self.used.update(lists)
         others = " and ".join(x for x in lists if x not in part.source)
@@ -146,20 +157,21 @@ class Merger:
             if table.label_fault:
                 raise table.label_fault
             where, sources[table.path] = f"{table.path}, line {claim.line}", table.columns
+            part.task = _same_task(table, part if len(sources) > 1 else None)
             if not claim.images:
                 part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"
                 continue
             if len(claim.images) > 1:
                 raise table.ambiguity(claim, self._folders.path)
             first_table, first = first_seen.setdefault(claim.images[0], (table, claim))
-            if first.label != claim.label:
-                remedy = "Keep one" if first_table is table else "Name one table with --labels"
-                raise UserError(
-                    f"{where}: {claim.cell} is {claim.label} here, but {first.label} in "
-                    f"{first_table.path}, line {first.line}. {remedy}."
-                )
-            part.labels[claim.images[0]] = claim.label
-            part.origins.setdefault(claim.label, where)
+            label: str | None = claim.label
+            if first_table is table:
+                before = part.labels.get(claim.images[0], claim.label)
+                label = before if before == label else table.task.reader.combined(before, claim.label)
+            if not label or (first_table is not table and first.label != label):
+                raise _contradiction(table, claim, first_table, first)
+            part.labels[claim.images[0]] = label
+            part.origins.setdefault(label, where)
         self.used.update(sources)
         part.source = " and ".join(f"{path} ({columns})" for path, columns in sources.items())
         return part if sources else None
@@ -200,6 +212,49 @@ class Merger:
         """Each image's class by its folder, loosely spelled, if that is one of the `names`."""
         classes = {x: loosely(y.label) for x, y in self._by_folder.items() if y.label}
         return {path: name for path, name in classes.items() if name in names}
+
+
+def _same_task(table: Report, part: Part | None) -> Task:
+    if part and part.task != table.task:
+        raise UserError(
+            f"{table.path} gives {table.task.label_title}, but another table gives "
+            f"{part.task.label_title}. Give --task, or name one table with --labels."
+        )
+    return table.task
+
+
+def _contradiction(table: Report, claim: Claim, first_table: Report, first: Claim) -> UserError:
+    remedy = "Name one table with --labels"
+    if first_table is table:
+        remedy = "Keep one or, if each row adds a tag, give --task multi-label"
+    return UserError(
+        f"{table.path}, line {claim.line}: {claim.cell} is {claim.label} here, but {first.label} "
+        f"in {first_table.path}, line {first.line}. {remedy}."
+    )
+
+
+def _beside_folders(table: Report, folders: Report) -> Report:
+    """Takes the labels from a table of tags or numbers, since the folders give the classes."""
+    if table.task == folders.task:
+        return table
+    fault = UserError(
+        f"{table.path}, which gives {table.task.label_title}: to learn those in place of the "
+        "folders' classes, give it as --labels."
+    )
+    claims = [x._replace(label=None) for x in table.claims]
+    return replace(table, claims=claims, columns="", label_fault=fault)
+
+
+def _read_for(task: Task, part: Part, known: Sequence[str]) -> Part:
+    """Reads the names of class folders as another task's labels, such as ages."""
+    names = list(part.origins)
+    try:
+        labels = dict(zip(names, task.reader.read(Cells.of({"": names}, known)).rows))
+    except UserError:
+        return part
+    by_path = {path: label for path, x in part.labels.items() if (label := labels[x])}
+    origins = {label: origin for x, origin in part.origins.items() if (label := labels[x])}
+    return replace(part, labels=by_path, origins=origins, task=task)
 
 
 def _first_disagreement(table: Report, classes: dict[str, str]) -> Claim | None:

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Column, Metadata, Report, UnclearError
+from ipu_train.data.discovery.claims import Claim, Column, Expected, Metadata, Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex, has_image_suffix
 from ipu_train.data.discovery.names import (
     TEST,
@@ -25,10 +25,11 @@ from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import read_sheets
 from ipu_train.data.discovery.tables.damage import NAME_ENCODING, garbled_text, located
 from ipu_train.data.discovery.tables.grid import Grid, read_grid
-from ipu_train.data.discovery.tables.label_columns import LabelColumn, read_labels
+from ipu_train.data.discovery.tables.label_columns import LabelColumns, LabelFinder, chosen_columns
 from ipu_train.data.discovery.tables.sheets import MAX_BYTES, TableFile
 from ipu_train.data.discovery.tables.split_columns import SplitColumns, read_splits
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.cells import are_marks, list_items
 
 _PREDICT_HEADER = ["path", "label", "probability"]
 # In a table of more than this for each image, a number fits an image's name only by chance.
@@ -46,12 +47,14 @@ class TableReader:
         index: ImageIndex,
         settings: FolderSettings,
         needs_classes: bool,
+        expected: Expected,
         known: Collection[str] = (),
     ) -> None:
         self.ids: dict[str, Sequence[str]] = {}
         self._index = index
         self._settings = settings
         self._needs_classes = needs_classes
+        self._expected = expected
         self._confirmed = {*index.folder_names, *known}
 
     def read(self, path: str, is_given: bool = False, text: str | None = None) -> list[Report]:
@@ -97,10 +100,9 @@ class TableReader:
         report = Report(path, split=named or self._index.split_of(path))
         if is_split_file(path) and grid.titles == ["", ""]:
             grid = replace(grid, titles=["image", stem(path)][:: -1 if grid.image_column else 1])
-        label_column = self._settings.label_column
-        chosen = grid.column_named(label_column) if label_column else None
-        splits = read_splits(grid, [chosen], self._settings.split_column)
-        subjects = self._subject_columns(grid, [chosen, *splits.columns])
+        chosen = chosen_columns(grid, self._settings.label_column)
+        splits = read_splits(grid, chosen, self._settings.split_column)
+        subjects = self._subject_columns(grid, [*chosen, *splits.columns])
         numbering = _numbering(grid)
         taken = [*splits.columns, *numbering]
         labels = None
@@ -110,13 +112,16 @@ class TableReader:
             report.label_fault = located(path, error)
         names = grid.columns[grid.image_column]
         blank = [None] * len(names)
-        rows = zip(grid.numbers, names, labels.values if labels else blank, splits.values or blank)
+        values = _less_unlabelled_splits(grid, labels, splits) if labels else blank
+        rows = zip(grid.numbers, names, values, splits.values or blank)
         for line, name, label, split in rows:
             images = ids.get(name) or self._index.find(name, path, split or named, label)
             report.claims.append(Claim(images, label, split or named, line, name))
         if labels:
             images_in = grid.name_of(grid.image_column)
-            report.columns = f"images in column {images_in}, classes in {labels.source}"
+            what = labels.task.cells_title
+            report.columns = f"images in column {images_in}, {what} in {labels.source}"
+            report.task = labels.task
             report.is_sure = labels.is_sure or not (any(grid.titles) and grid.is_header_sure)
             # Beside class folders, a column that is merely the last one left may name subjects.
             if labels.is_sure or self._needs_classes or is_given:
@@ -130,15 +135,17 @@ class TableReader:
         self._add_faults(report, grid, splits, is_guessed)
         return report
 
-    def _labels(self, grid: Grid, subjects: list[int], taken: list[int]) -> LabelColumn | None:
+    def _labels(self, grid: Grid, subjects: list[int], taken: list[int]) -> LabelColumns | None:
         if grid.fault:
             raise UserError(grid.fault)
         chosen = self._settings.label_column if len(grid.columns) > 1 else None
-        labels = read_labels(grid, [*subjects, *taken], chosen, self._index.folder_names)
+        separator = self._settings.tag_separator
+        finder = LabelFinder(grid, chosen, separator, self._index.folder_names, self._expected)
+        labels = finder.labels([*subjects, *taken])
         if labels or not self._needs_classes:
             return labels
         # A table of nothing else may give the classes by a column such as `whale_id`.
-        return read_labels(grid, taken, chosen, self._index.folder_names)
+        return finder.labels(taken)
 
     def _add_faults(
         self, report: Report, grid: Grid, splits: SplitColumns, is_guessed: bool
@@ -168,6 +175,9 @@ class TableReader:
     def _subject_columns(self, grid: Grid, taken: Collection[int | None]) -> list[int]:
         """Lists the columns whose headers suggest subjects, and so no classes."""
         chosen = self._group_column(grid)
+        marks = [n for n, cells in enumerate(grid.columns) if any(cells) and are_marks(cells)]
+        # Among columns of 0 and 1, `person` is a tag.
+        taken = [*taken, *marks] if len(marks) > 2 else taken
         return [
             column
             for column, title in enumerate(grid.titles)
@@ -203,11 +213,21 @@ class TableReader:
         report.names_subjects = has_chosen if self._settings.group_column else bool(subjects)
 
 
+def _less_unlabelled_splits(
+    grid: Grid, labels: LabelColumns, splits: SplitColumns
+) -> Sequence[str | None]:
+    """Drops the labels of a split whose cells are all empty, which does not say "no tag"."""
+    row_splits = splits.values or [None] * len(grid.numbers)
+    rows = zip(row_splits, *(grid.columns[x] for x in labels.columns))
+    labelled = {split for split, *cells in rows if any(cells)}
+    return [x if split in labelled else None for x, split in zip(labels.values, row_splits)]
+
+
 def _categories(grid: Grid) -> set[str] | None:
     if grid.class_columns is None:
         return None
     cells = {cell for column in grid.class_columns for cell in grid.columns[column]}
-    return {tag for cell in cells for tag in cell.split("|") if tag}
+    return {tag for cell in cells for tag in list_items(cell) or [cell] if tag and cell != "[]"}
 
 
 def _confirm_encoding(claims: Sequence[Claim]) -> bool:

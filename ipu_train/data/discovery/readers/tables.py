@@ -8,7 +8,7 @@ import re
 from dataclasses import replace
 from typing import Collection, Sequence
 
-from ipu_train.data.discovery.claims import Report, UnclearError
+from ipu_train.data.discovery.claims import Expected, Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex
 from ipu_train.data.discovery.names import (
     TEST,
@@ -40,7 +40,7 @@ _MOST_TABLES_IN_FOLDER = 20
 
 
 def read_tables(
-    tree: Tree, settings: FolderSettings, needs_classes: bool, known: Collection[str] = ()
+    tree: Tree, settings: FolderSettings, needs_classes: bool, expected: Expected, known: Collection[str] = ()
 ) -> list[Report]:
     """Reports on the table that `labels` names, and on those that are found in the folder.
 
@@ -50,7 +50,7 @@ def read_tables(
     if not (paths or tree.unread_tables or settings.labels):
         return _checked([], settings, tree.root.path)
     index = ImageIndex(tree.root)
-    reader = TableReader(index, settings, needs_classes, known)
+    reader = TableReader(index, settings, needs_classes, expected, known)
     paths = _possible_tables(paths, index)
     if settings.labels:
         reports = _given_and_found(reader, paths, tree, index, settings)

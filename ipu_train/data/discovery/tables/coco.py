@@ -27,6 +27,7 @@ def records(content: dict[str, Any], find: Find) -> list[Record]:
             {"category": classes[str(image["id"])]},
             image.get("split"),
             {key: x for key, x in image.items() if key not in ("id", "file_name", "split")},
+            is_finished=True,
         )
         for image in content["images"]
     ]

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_train.data.discovery.tables.sheets import Sheet, numbered
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.cells import as_list
 
 
 class Record(NamedTuple):
-    """One image of an export. `labels` has its classes for each question that was asked of it."""
+    """One image of an export. `labels` has its classes for each question that was asked of it.
+
+    If it `is_finished`, an image without classes has no tag. Otherwise it has not been looked at.
+    """
 
     image: object
-    labels: Mapping[str, Iterable[object]]
+    labels: Mapping[str, Collection[object]]
     split: object = None
     fields: Mapping[str, object] = {}
+    is_finished: bool = False
 
 
 def sheet_of(records: Sequence[Record]) -> Sheet:
-    """Makes a row of each record, in which several classes are tags joined by `|`."""
+    """Makes a row of each record, in which several classes are a list of tags."""
     questions = list({name: None for x in records for name in x.labels})
     named = {name: None for x in records for name, value in x.fields.items() if _is_plain(value)}
     fields = [name for name in named if name not in questions]
     rows: list[list[object]] = [["image", *questions, "split", *fields]]
+    of_tags = {name for x in records for name in x.labels if len(_tags(x, name)) > 1}
     for record in records:
-        tags = [_tags(record.labels.get(name, ())) for name in questions]
+        tags = [_cell(record, name, name in of_tags) for name in questions]
         values = [record.fields.get(name) for name in fields]
         rows.append([record.image, *tags, record.split or "unassigned", *values])
     return Sheet(numbered(enumerate(rows)), class_columns=range(1, 1 + len(questions)))
@@ -43,8 +49,13 @@ def read_as(name: str) -> Iterator[None]:
         ) from None
 
 
-def _tags(classes: Iterable[object]) -> str:
-    return "|".join(sorted({str(x) for x in classes if x is not None}))
+def _tags(record: Record, question: str) -> list[str]:
+    return sorted({str(x) for x in record.labels.get(question, ()) if x is not None})
+
+
+def _cell(record: Record, question: str, holds_tags: bool) -> str:
+    tags = _tags(record, question)
+    return as_list(tags) if tags or (holds_tags and record.is_finished) else ""
 
 
 def _is_plain(value: object) -> bool:

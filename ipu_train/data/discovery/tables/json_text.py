@@ -11,6 +11,7 @@ from ipu_train.data.discovery.tables import coco, label_studio, vertex_ai
 from ipu_train.data.discovery.tables.exports import read_as, sheet_of
 from ipu_train.data.discovery.tables.sheets import Sheet, TableFile, numbered
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.cells import as_list
 
 SUFFIXES = (".json", ".jsonl")
 
@@ -72,6 +73,6 @@ def _sheet(items: Sequence[object], name: str = "") -> Sheet:
     def cells(item: object) -> list[object]:
         values = [item.get(key) for key in header] if isinstance(item, dict) else item
         row = values if isinstance(values, list) else [values]
-        return ["|".join(map(str, x)) if isinstance(x, list) else x for x in row]
+        return [as_list(x) if isinstance(x, list) else x for x in row]
 
     return Sheet(numbered(enumerate([header, *map(cells, items)])), name)

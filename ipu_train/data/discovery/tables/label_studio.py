@@ -8,6 +8,7 @@ from typing import Any
 from ipu_train.data.discovery.matching import has_image_suffix
 from ipu_train.data.discovery.tables.exports import Record
 from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find
+from ipu_train.errors import UserError
 
 NAME = "Label Studio's JSON"
 
@@ -19,7 +20,7 @@ def fits(content: object) -> bool:
 
 def records(tasks: list[dict[str, Any]], find: Find) -> list[Record]:
     key = _image_key([x["data"] for x in tasks[:SAMPLED_ROWS]], find)
-    answers = [_answers(task) for task in tasks]
+    answers = [_agreed_answers(task) for task in tasks]
     # Regions give the classes only where nothing was asked about the whole image.
     has_choices = any(choices for choices, _ in answers)
     return [
@@ -28,6 +29,7 @@ def records(tasks: list[dict[str, Any]], find: Find) -> list[Record]:
             choices if has_choices else regions,
             task["data"].get("split"),
             {name: x for name, x in task["data"].items() if name not in (key, "split")},
+            is_finished=bool(_annotations(task)),
         )
         for task, (choices, regions) in zip(tasks, answers)
     ]
@@ -42,10 +44,26 @@ def _image_key(sample: list[dict[str, Any]], find: Find) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _answers(task: dict[str, Any]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Gives the classes of the whole image, and those of its regions, by their control's name."""
+def _annotations(task: dict[str, Any]) -> list[dict[str, Any]]:
     annotations = [x for x in task.get("annotations", ()) if not x.get("was_cancelled")]
-    annotations = [x for x in annotations if x.get("ground_truth")] or annotations
+    return [x for x in annotations if x.get("ground_truth")] or annotations
+
+
+def _agreed_answers(task: dict[str, Any]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Refuses annotations that differ, whose classes together would pass for several tags."""
+    annotations = _annotations(task)
+    choices, regions = _answers(annotations)
+    for own, _ in (_answers([x]) for x in annotations):
+        for name in (x for x in own if set(own[x]) != set(choices[x])):
+            raise UserError(
+                f"the annotations of task {task.get('id', task['data'])} disagree on {name}: "
+                f"{' or '.join(sorted(set(choices[name])))}. Keep one, or mark it as ground truth."
+            )
+    return choices, regions
+
+
+def _answers(annotations: list[dict[str, Any]]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Gives the classes of the whole image, and those of its regions, by their control's name."""
     choices: dict[str, list[str]] = collections.defaultdict(list)
     regions: dict[str, list[str]] = collections.defaultdict(list)
     for result in (y for x in annotations for y in x["result"]):

@@ -17,7 +17,7 @@ from ipu_train.data.discovery.names import (
     names_splits,
     plain_split,
 )
-from ipu_train.data.discovery.tables.cells import MARKS, NO_VALUE, are_marks
+from ipu_train.tasks.reading.cells import MARKS, NO_VALUE, are_marks
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.data.discovery.tables.label_columns import are_one_hot

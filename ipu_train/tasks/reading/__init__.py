@@ -1,0 +1,1 @@
+"""How a table's cells become each task's targets, and which task they suit."""
