@@ -43,11 +43,11 @@ def load(root="data", known=None, split="validation", **options):
 
 
 def labelled(data, root="data"):
-    """For training and for validation, each image's class by its path below `root`."""
+    """For training and for validation, each image's label by its path below `root`."""
     return [
         {
-            os.path.relpath(split.name(index), root): data.classes[label]
-            for index, label in enumerate(split.labels)
+            os.path.relpath(split.name(index), root): split.label_text(index)
+            for index in range(len(split))
         }
         for split in (data.train, data.validation)
     ]

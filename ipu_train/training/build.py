@@ -10,7 +10,6 @@ from typing import Callable
 import numpy as np
 
 from ipu_train.data.examples import Examples
-from ipu_train.data.overview import class_counts
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.model import weights as model_weights
 from ipu_train.model.settings import ModelSettings
@@ -64,7 +63,7 @@ def build(plan: Plan, devices: Devices) -> Job:
     """Opens the plan's runtime and builds its model. `Trainer` restores a resumed run's weights."""
     sizes = []
     if plan.runtime.loss.is_balanced:
-        sizes = class_counts(plan.stream.examples).tolist()
+        sizes = plan.stream.examples.counts.tolist()
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
     has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))

@@ -118,7 +118,7 @@ def _plan(
         origin = Origin.of(files[-1] if files else settings.model.init_from)
         data = finder.for_new_run(seed, origin, state.record)
         settings = _sized(settings, data.examples)
-        task = data.examples.task.for_targets(data.examples.train.targets)
+        task = data.examples.task.for_targets((data.examples.train or data.examples).targets)
         if settings.model.spec.is_users_code:
             settings, loaded = _suited_to_own_model(settings, data.examples.classes, task)
         pixel_range = _pixel_range(settings, data.examples, origin)
@@ -145,7 +145,7 @@ def _plan(
         timetable.updates_per_epoch,
         batch.global_batch_size,
     )
-    options = values_of(settings)
+    options = {**values_of(settings), "task": architecture.task.name}
     if start and asked.model.pixel_norm is None and not architecture.spec.preprocess:
         options["pixel-norm"] = architecture.pixel_norm
     return Plan(

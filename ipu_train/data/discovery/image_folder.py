@@ -38,7 +38,7 @@ class ImageFolder:
         root: str,
         settings: FolderSettings,
         known: Collection[str] | None,
-        expected: Expected,
+        expected: Expected = Expected(),  # noqa: B008
         excluded: str | None = None,
     ) -> None:
         if not os.path.isdir(root):

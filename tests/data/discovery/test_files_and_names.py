@@ -10,6 +10,8 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import re
+
 import pytest
 from PIL import Image
 
@@ -70,9 +72,8 @@ def test_masks_may_be_a_class():
         ("['cat']", "['cat', 'dog']"),
     ],
 )
-def test_cells_with_several_tags_are_refused(names):
-    with pytest.raises(UserError, match=r"line \d.* multi-label"):
-        classes_from(*names)
+def test_cells_with_several_tags_are_cut_into_them(names):
+    assert set(classes_from(*names)) == set(re.findall(r"\w+", " ".join(names)))
 
 
 @pytest.mark.parametrize(
@@ -95,8 +96,7 @@ def test_names_that_stay_classes(names):
 def test_a_column_of_tags_needs_less_evidence():
     write("data/{1,2,3}.png")
     table("image_name,tags / 1,clear primary / 2,clear primary water / 3,haze primary")
-    with pytest.raises(UserError, match="multi-label"):
-        load()
+    assert load().classes == ["clear", "haze", "primary", "water"]
     table("image_name,tags / 1,golden retriever / 2,labrador retriever / 3,pug")
     assert len(load().classes) == 3
 

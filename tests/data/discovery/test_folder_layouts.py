@@ -167,7 +167,7 @@ def test_links_give_each_image_once_or_a_refusal():
 
 def test_limits(monkeypatch):
     write("data/{a,b,c}/1.png")
-    monkeypatch.setattr("ipu_train.data.discovery.build.MAX_CLASSES", 2)
+    monkeypatch.setattr("ipu_train.tasks.reading.classes.MAX_CLASSES", 2)
     with pytest.raises(UserError, match=r"3 class.* at most 2"):
         load()
     monkeypatch.setattr(walking, "MAX_FILES", 4)

@@ -83,7 +83,7 @@ def test_a_competitions_download(name, suffix):
 def test_a_one_hot_table_in_each_split():
     write("data/{train,valid,test}/{a,b,c}.png")
     table(
-        "filename, dog, cat, Unlabeled / a.png, 1, 0, 0 / b.png, 0, 1, 0 / c.png, 0, 0, 0",
+        "filename, dog, cat, Unlabeled / a.png, 1, 0, 0 / b.png, 0, 1, 0 / c.png, 0, 0, 1",
         "data/train/_classes.csv",
     )
     table("filename, cat, dog / a.png, 1, 0", "data/valid/_classes.csv")
@@ -147,9 +147,8 @@ def test_a_table_and_class_folders():
         ("file,label / a.png,1 / b.png,\uff11", "line 3: .* spelled '1' on line 2"),
         ("file,label / a.png,x / b.png,dog, small", "line 3: it has 3 cells"),
         ('file,label / a.png,"x / b.png,y / one/c.png,y', "line 2: a quotation mark"),
-        ("file,x,y / a.png,1,0 / b.png,1,1", "line 3: .* x and as y"),
         ("file,colour,shape / a.png,red,round / b.png,blue,flat", "line 2: .* --label-column"),
-        ("file,age / a.png,1.5 / b.png,2.25", "line 2: .* --label-column"),
+        ("file,age,height_cm / a.png,1.5,3 / b.png,2.25,4", "line 2: .* --label-column"),
         ("file,label,split / a.png,x,train / b.png,y,trian", "line 3: 'trian' is not"),
         (
             "file,label,split / a.png,x,train / b.png,y,train / one/c.png,z,val",

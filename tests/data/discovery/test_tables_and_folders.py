@@ -118,7 +118,7 @@ def test_annotations_with_masks_and_a_list_of_all(masks):
     comment = "#Image CLASS-ID SPECIES BREED ID / #ID: 1:37 Class ids / #SPECIES: 1:Cat 2:Dog"
     table(f"{comment} / a 1 1 1 / b 2 1 2 / c 2 1 2 / d 3 2 1", "data/annotations/list.txt")
     tables({"annotations/trainval.txt": "a 1 1 1 / b 2 1 2", "annotations/test.txt": "c 2 1 2"})
-    with pytest.raises(UserError, match="columns 2, 3, 4 could be the class"):
+    with pytest.raises(UserError, match="columns 2, 3, 4 could be the label"):
         load()
     expected = [{"images/a.png": "1", "images/b.png": "2"}, {"images/c.png": "2"}]
     assert labelled(load(label_column="2")) == expected

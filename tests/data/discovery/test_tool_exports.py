@@ -121,10 +121,14 @@ def test_an_export_gives_the_classes_of_one_folder(tool):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_an_image_of_several_classes_is_refused(tool):
+def test_an_image_of_several_classes_makes_them_tags(tool):
     export(tool, {**IMAGES, "south/e.png": (["red fox", "deer"], "training")})
-    with pytest.raises(UserError, match=r"'deer\|red fox' is several tags"):
-        load()
+    data = load()
+    assert data.task.name == "multi-label"
+    assert labelled(data)[0]["south/e.png"] == "deer|red fox"
+    assert labelled(data)[1] == EXPECTED[1]
+    with pytest.raises(UserError, match="is several tags"):
+        load(task="single-label")
 
 
 def test_cocos_other_fields_are_columns():

@@ -167,7 +167,9 @@ class Merger:
             label: str | None = claim.label
             if first_table is table:
                 before = part.labels.get(claim.images[0], claim.label)
-                label = before if before == label else table.task.reader.combined(before, claim.label)
+                label = (
+                    before if before == label else table.task.reader.combined(before, claim.label)
+                )
             if not label or (first_table is not table and first.label != label):
                 raise _contradiction(table, claim, first_table, first)
             part.labels[claim.images[0]] = label

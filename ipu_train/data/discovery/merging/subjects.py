@@ -10,9 +10,9 @@ from typing import Iterable, Sequence
 from ipu_train.data.discovery.claims import Column, Metadata, Report, Subjects
 from ipu_train.data.discovery.names import header_key, names_ids, names_subjects
 from ipu_train.data.discovery.settings import NONE
-from ipu_train.data.discovery.tables.cells import NO_VALUE
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.cells import NO_VALUE
 
 _PLACEHOLDERS = {*map(str.casefold, NO_VALUE), "unknown", "none", "-1", "-", "?"}
 _WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]0+)?")

@@ -40,7 +40,11 @@ _MOST_TABLES_IN_FOLDER = 20
 
 
 def read_tables(
-    tree: Tree, settings: FolderSettings, needs_classes: bool, expected: Expected, known: Collection[str] = ()
+    tree: Tree,
+    settings: FolderSettings,
+    needs_classes: bool,
+    expected: Expected,
+    known: Collection[str] = (),
 ) -> list[Report]:
     """Reports on the table that `labels` names, and on those that are found in the folder.
 

@@ -62,7 +62,9 @@ def _agreed_answers(task: dict[str, Any]) -> tuple[dict[str, list[str]], dict[st
     return choices, regions
 
 
-def _answers(annotations: list[dict[str, Any]]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+def _answers(
+    annotations: list[dict[str, Any]],
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Gives the classes of the whole image, and those of its regions, by their control's name."""
     choices: dict[str, list[str]] = collections.defaultdict(list)
     regions: dict[str, list[str]] = collections.defaultdict(list)

@@ -17,11 +17,11 @@ from ipu_train.data.discovery.names import (
     names_splits,
     plain_split,
 )
-from ipu_train.tasks.reading.cells import MARKS, NO_VALUE, are_marks
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.data.discovery.tables.label_columns import are_one_hot
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.cells import MARKS, NO_VALUE, are_marks, is_marked
 
 OR_NONE = "--split-column none ignores the split, and holds out a share."
 
@@ -141,13 +141,21 @@ def _flags(grid: Grid, columns: Sequence[int]) -> dict[int, str]:
     marks = [x for x in columns if grid.titles[x] and are_marks(grid.columns[x])]
     bare = {x: plain_split(loosely(grid.titles[x])) for x in columns}
     # `train` may be a class, beside `bus`.
-    if not all(bare[x] for x in marks) and are_one_hot(grid, marks):
+    if not all(bare[x] for x in marks) and (are_one_hot(grid, marks) or _are_tags(grid, marks)):
         bare = {x: split for x, split in bare.items() if x not in marks}
     prefixed = {x: _FLAG_TITLE.fullmatch(grid.titles[x].lower()) for x in columns}
     splits = {x: bare.get(x) or (found and plain_split(found[1])) for x, found in prefixed.items()}
     flags = [x for x in columns if splits[x] and _are_mostly_marks(grid.columns[x])]
     # An image that is marked for training and for scoring is scored.
     return {x: name for name in (VALIDATION, TEST, TRAIN) for x in flags if splits[x] == name}
+
+
+def _are_tags(grid: Grid, marks: Sequence[int]) -> bool:
+    """Whether `train` is the only name of a split among several columns, and marks a minority."""
+    titled = [x for x in marks if plain_split(loosely(grid.titles[x]))]
+    if len(marks) < 3 or [loosely(grid.titles[x]) for x in titled] != ["train"]:
+        return False
+    return 2 * sum(map(is_marked, grid.columns[titled[0]])) <= len(grid.numbers)
 
 
 def _are_mostly_marks(cells: Sequence[str]) -> bool:
