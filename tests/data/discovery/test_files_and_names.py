@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import subprocess
 import sys
 import tarfile
@@ -10,8 +11,6 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import re
-
 import pytest
 from PIL import Image
 
