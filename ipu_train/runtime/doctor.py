@@ -12,8 +12,9 @@ from ipu_train.compat import keras, releasing_gradients
 from ipu_train.config.recipes import from_python
 from ipu_train.config.resolve import resolve
 from ipu_train.cpu import usable_cores
+from ipu_train.data.discovery.names import TRAIN
+from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import TrainingStream, plain_batches
-from ipu_train.data.splits import ArraySplit
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.settings import ModelSettings
@@ -128,7 +129,8 @@ def _errors(check: Check, settings: RuntimeSettings) -> dict[str, float]:
     """Trains and infers on the device. Returns the error of each weight, and of the logits."""
     network, size = check.network, settings.batch.global_batch_size
     images, labels = _examples(size // _MICRO_BATCH)
-    split = ArraySplit(images.reshape(-1, 8, 8, 3), labels.ravel(), preprocessed=True)
+    pixels = images.reshape(-1, 8, 8, 3).astype(np.uint8)
+    split = Examples.of_arrays(network.classes, {TRAIN: (pixels, labels.ravel())})
     stream = TrainingStream(split, 3, network.preprocessing, (), 0, False, _UPDATES, size)
     sgd = from_python({"optimizer": "sgd", "optimizer_params": {"momentum": _MOMENTUM}}, "doctor")
     rule, arguments = resolve(OptimizerSettings, [sgd]).rule(size)

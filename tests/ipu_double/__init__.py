@@ -93,9 +93,11 @@ def _change_tensorflow_as_graphcore_does():
     from tensorflow.python.data.ops.dataset_ops import DatasetV2
     from tensorflow.python.ops import gen_nn_ops, nn_impl
 
-    # `tf.nn.moments` calls the first of these.
-    nn_impl.moments = tf.compat.v1.nn.moments = backend.moments
-    tf.compat.v1.nn.fused_batch_norm = backend.with_mean_like_inputs(nn_impl.fused_batch_norm)
+    fused_batch_norm = backend.with_mean_like_inputs(nn_impl.fused_batch_norm)
+    # `tf.nn` calls into the first. Keras reaches the last, which is a copy of the second.
+    for module in (nn_impl, tf.compat.v1.nn, tf.compat.v2.compat.v1.nn):
+        module.moments = backend.moments
+        module.fused_batch_norm = fused_batch_norm
     gen_nn_ops.fused_batch_norm_v3 = backend.with_float16_parameters(gen_nn_ops.fused_batch_norm_v3)
     tf.raw_ops.FusedBatchNormV3 = backend.with_float16_parameters(tf.raw_ops.FusedBatchNormV3)
 
