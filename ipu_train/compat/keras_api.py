@@ -147,6 +147,18 @@ def avoid_fused_batch_norm(layer: keras.layers.LayerNormalization) -> None:
         layer._fused = False
 
 
+@contextlib.contextmanager
+def building_unfused_float16_layer_norms() -> Iterator[None]:
+    """Lets Graphcore's Keras build a layer norm in mixed precision, which fails if it is fused."""
+    kind = keras.layers.LayerNormalization
+    can_fuse = kind._fused_can_be_used
+    kind._fused_can_be_used = lambda x, rank: x.compute_dtype != "float16" and can_fuse(x, rank)
+    try:
+        yield
+    finally:
+        kind._fused_can_be_used = can_fuse
+
+
 def weight_penalties(model: keras.layers.Layer) -> list[Array]:
     """Computes those of `model.losses` that come from weights' regularizers, and from no call."""
     if KERAS_3:

@@ -341,3 +341,16 @@ def test_export_for_ipus_says_when_a_model_stays_in_float32(cli, machine):
     assert ("in precision 32.32." in log, "--model-name" in log) == (True, True)
     assert "in precision 16.16." in cli.ok(*export, "with_code", *code).err
     assert machine.exported[-1].get_layer("first").compute_dtype == "float16"
+
+
+def with_a_layer_norm(shape, classes):
+    from ipu_train.compat import keras
+
+    parts = [keras.layers.LayerNormalization([1, 2, 3]), keras.layers.Flatten()]
+    return keras.Sequential([keras.Input(shape), *parts, keras.layers.Dense(classes)])
+
+
+def test_a_model_of_ones_own_trains_with_a_layer_norm_in_mixed_precision(cli, device):
+    name = f"{__name__}:with_a_layer_norm"
+    cli.train(device=device, model_name=name, precision="16.32", loss_scaling=8, num_epochs=1)
+    assert final_state()["optimizer/iterations"] == 3

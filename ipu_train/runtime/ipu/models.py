@@ -36,9 +36,10 @@ def build(architecture: Architecture, settings: RuntimeSettings, **kwargs: objec
             ) from None
         # Its default groups every nth channel.
         kwargs["group_norm_class"] = partial(GroupNormalization, strided_channel_grouping=False)
-    model = deferred_classifier(
-        architecture, policy=POLICIES[settings.precision], input_dtype="uint8", **kwargs
-    )
+    with keras_api.building_unfused_float16_layer_norms():
+        model = deferred_classifier(
+            architecture, policy=POLICIES[settings.precision], input_dtype="uint8", **kwargs
+        )
     widen_layer_norms(model)
     if settings.batch.dbn_replica_group_size > 1:
         # Poplar pools every fused batch norm over the group, which would mix the images.
