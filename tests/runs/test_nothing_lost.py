@@ -89,7 +89,7 @@ def test_a_short_run_stopped_in_validation_predicts_with_the_weights_being_valid
 ):
     validated = []
 
-    def stopped(_, weights):
+    def stopped(_job, weights, *_):
         validated.append(weights)
         stop()
 
