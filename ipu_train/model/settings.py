@@ -115,9 +115,9 @@ class ModelSettings:
         None,
         number(most=1),
         "With fit-head, fit and calibrate the head on all training images, and train further only "
-        "if its cross-validated accuracy is below this. That training is kept only if it beats the "
-        "head on training images that it has not seen. 0 never tries it, 1 always does, and null "
-        "trains with no such test.",
+        "if its cross-validated accuracy, mean average precision or gain over the baseline is "
+        "below this. That training is kept only if it beats the head on training images that it "
+        "has not seen. 0 never tries it, 1 always does, and null trains with no such test.",
     )
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."

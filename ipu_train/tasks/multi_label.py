@@ -94,9 +94,10 @@ class MultiLabel(Task):
         settings: LossSettings,
         class_sizes: Sequence[int] = (),
     ) -> tf.Tensor:
+        """The binary cross-entropy."""
         smoothing = settings.label_smoothing
         smoothed = tf.cast(encoded, tf.float32) * (1 - smoothing) + smoothing / 2
-        return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(smoothed, logits), -1)
+        return tf.reduce_mean(tf.nn.softplus(logits) - smoothed * logits, -1)
 
     def training_metrics(self, encoded: tf.Tensor, logits: tf.Tensor) -> list[tf.Tensor]:
         is_right = tf.equal(logits > 0, encoded > 0.5)
@@ -123,14 +124,15 @@ class MultiLabel(Task):
         return ridge.cross_validate(features, widths, targets, folds, working_responses)
 
     def calibrated(self, logits: np.ndarray, targets: np.ndarray) -> MultiLabel:
+        """A tag that none of the images has, or all, stays as it is: they tell nothing of it."""
         scales, offsets = calibrate_sigmoids(logits, targets)
-        probabilities = scipy.special.expit(logits * scales + offsets)
-        thresholds = tuple(map(_threshold, probabilities.T))
+        thresholds = [_threshold(x) for x in scipy.special.expit(logits * scales + offsets).T]
+        is_known = np.ptp(targets, axis=0) > 0
         return replace(
             self,
-            scales=tuple(scales.tolist()),
-            offsets=tuple(offsets.tolist()),
-            thresholds=thresholds,
+            scales=tuple(np.where(is_known, scales, 1.0).tolist()),
+            offsets=tuple(np.where(is_known, offsets, 0.0).tolist()),
+            thresholds=tuple(np.where(is_known, thresholds, 0.5).tolist()),
         )
 
     def suspects(self, logits: np.ndarray, targets: np.ndarray) -> Mistakes:

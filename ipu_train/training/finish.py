@@ -23,6 +23,7 @@ from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.tasks.base import Evaluation, Mistakes, Task
 from ipu_train.training.build import Job
+from ipu_train.training.calibration import calibration_images
 from ipu_train.training.divergence import diverged
 from ipu_train.training.head_fit import Tuning
 from ipu_train.training.plan import Plan
@@ -146,6 +147,7 @@ def compile_programs(job: Job) -> dict[str, object]:
     """Runs each program once on a device that only compiles, and whose results are all zeros."""
     period = job.plan.timetable.report_period(0)
     job.runtime.train(job.plan.stream, range(period), period, lambda _: True)
+    job.calibrate(job.weights(), calibration_images(job.plan))
     if job.plan.scoring.validation:
         job.evaluate(job.weights(), job.plan.architecture.task)
     return {"compiled_to": job.plan.runtime.poplar.executable_cache_path}

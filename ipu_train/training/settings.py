@@ -84,8 +84,8 @@ class ValidationSettings:
     patience: int | None = option(
         None,
         integer(),
-        "Stop after this many validations in a row without a gain in accuracy, or with "
-        "class-balance, in balanced accuracy.",
+        "Stop after this many validations in a row without a gain in the main score, such as "
+        "the accuracy. With class-balance, that is the balanced accuracy.",
         may_change=True,
     )
     target_accuracy: float = option(

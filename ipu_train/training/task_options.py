@@ -25,5 +25,5 @@ def suited_to_task(settings: Settings, task: Task, flags: Collection[str]) -> Se
     if refused:
         raise UserError(f"For {task.name}, leave out what has no meaning: {', '.join(refused)}.")
     if unused:
-        log.info("The recipe's %s: not applied to %s.", " and ".join(unused), task.name)
+        log.info("Options of the recipe not applied to %s: %s.", task.name, ", ".join(unused))
     return suited

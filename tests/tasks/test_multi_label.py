@@ -57,12 +57,14 @@ def test_calibration_finds_the_true_probabilities_and_nearly_the_best_thresholds
     assert task.is_named(task.answers(logits))[:, 2].mean() < 0.05
 
 
-def test_a_tag_that_no_image_has_is_never_named_and_left_out_of_the_scores():
+def test_a_tag_that_no_image_has_is_not_calibrated_and_left_out_of_the_scores():
     logits, targets, _ = draw(200)
     targets[:, 2] = 0
-    evaluation = MultiLabel().calibrated(logits, targets).evaluate(logits, targets)
+    task = MultiLabel().calibrated(logits, targets)
+    assert (task.is_named(task.answers(logits))[:, 2] == (logits[:, 2] > 0)).all()
+    evaluation = task.evaluate(logits, targets)
     tags = evaluation.per_class(TAGS)
-    assert (tags["unlearned"]["average_precision"], tags["unlearned"]["precision"]) == (None, None)
+    assert tags["unlearned"]["average_precision"] is None
     assert evaluation.merit() == pytest.approx(
         np.mean([tags[x]["average_precision"] for x in TAGS[:2]])
     )

@@ -58,7 +58,8 @@ class IpuRuntime(Runtime):
         self.returns_results = not ipu_config.uses_synthetic_data()
         if not self.returns_results:
             log.warning("With synthetic data on the IPU, only the speed is measured.")
-        self._classifier: tuple[object, keras.Model] | None = None
+        # A program for each number of steps, since calibrating and validating take turns.
+        self._classifiers: dict[int, tuple[Architecture, keras.Model]] = {}
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         super().build(*args, **kwargs)
@@ -164,19 +165,20 @@ class IpuRuntime(Runtime):
 
     def _validation_model(self, architecture: Architecture, steps_per_replica: int) -> keras.Model:
         settings = self.settings
-        if self._classifier is None:
+        if not self._classifiers:
             ipus = settings.pipeline.ipus_per_replica if self._pipelined_validation else 1
             config = ipu_config.make_config(settings, training=False)
             ipu_config.attach(config, settings, self._validation_replicas, ipus)
-        program = architecture.uncalibrated(), steps_per_replica
-        if self._classifier is None or self._classifier[0] != program:
+        architecture = architecture.uncalibrated()
+        known = self._classifiers.get(steps_per_replica)
+        if known is None or known[0] != architecture:
             with self.strategy.scope():
                 model = models.build(architecture, settings)
                 if self._pipelined_validation:
                     models.set_pipeline(model, plan_stages(model, settings, None), settings)
                 model.compile(steps_per_execution=steps_per_replica)
-            self._classifier = program, model
-        return self._classifier[1]
+            self._classifiers[steps_per_replica] = architecture, model
+        return self._classifiers[steps_per_replica][1]
 
 
 def _validation_layout(settings: RuntimeSettings, distributed: bool) -> tuple[int, bool]:
