@@ -25,7 +25,7 @@ class Photo(NamedTuple):
 
 
 def houses(folder: Path) -> Iterator[Photo]:
-    """Ahmed and Moustafa's Houses dataset: four photos of a house, above the median price or not."""
+    """Ahmed and Moustafa's Houses dataset: four photos of a house, which is cheap or dear."""
     rows = (folder / "HousesInfo.txt").read_text().splitlines()
     prices = [float(row.split()[-1]) for row in rows if row.strip()]
     median = statistics.median(prices)

@@ -307,7 +307,7 @@ def test_the_next_run_on_a_folder_keeps_each_known_images_side(cli):
     first = record("runs/quickstart")
     for number in range(5):
         os.rename(f"data/red/{number}.png", f"data/blue/moved{number}.png")
-    write_pictures(Path("new"), seed=1)
+    write_pictures(Path("new"), seed=2)
     for path in Path("new").glob("*/*"):
         path.rename(Path("data", path.parent.name, f"new{path.name}"))
     cli.ok("inspect", "data", "--output=next.csv")

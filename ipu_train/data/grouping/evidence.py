@@ -72,7 +72,7 @@ def sample_of(examples: Examples) -> np.ndarray:
     return indices[np.argsort(examples.digests[indices], kind="stable")]
 
 
-class Neighbours:
+class NearestNeighbours:
     """The nearest neighbours of a sample's images, against which candidates are tested.
 
     They are sought in the image's own class and stratum, in its class's other strata, and in other

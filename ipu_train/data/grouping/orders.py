@@ -11,7 +11,7 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import Candidate
 from ipu_train.data.grouping.components import Partition, crossed, without
-from ipu_train.data.grouping.evidence import Evidence, Neighbours, sample_of
+from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_strata, with_subjects
 
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
@@ -53,7 +53,7 @@ def with_runs(examples: Examples, previous: Examples | None) -> Examples:
 
 def _best_order(examples: Examples) -> _Order | None:
     sample = examples.subset(sample_of(examples))
-    neighbours = Neighbours(sample)
+    neighbours = NearestNeighbours(sample)
     paths = paths_of(sample)
     orders = []
     for candidate in candidates.orders(examples):
@@ -74,12 +74,12 @@ def _sorted(candidate: Candidate, paths: Sequence[str]) -> np.ndarray:
 def _sequences(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the indices of each class, or of all, in order, with the gap before each image."""
     indices = _sorted(order.candidate, paths_of(examples))
-    points = looks.points(examples, order.evidence.respect)
-    points = looks.centred(points, crossed(examples.strata, examples.labels))
+    cells = crossed(examples.strata, examples.labels)
+    views = [looks.centred(looks.points(examples, respect), cells) for respect in looks.RESPECTS]
     parts = np.zeros(len(examples), int) if order.spans_classes else examples.labels
     indices = indices[np.argsort(parts[indices], kind="stable")]
     for sequence in np.split(indices, np.flatnonzero(np.diff(parts[indices])) + 1):
-        yield sequence, sequences.gaps(points[sequence])
+        yield sequence, sequences.gaps([points[sequence] for points in views])
 
 
 def _runs(examples: Examples, order: _Order, previous: Examples | None) -> Partition:
@@ -110,7 +110,7 @@ def _across_given_split(examples: Examples, order: _Order) -> Examples:
         bursts[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
     indices = sample_of(examples)
     sample = examples.subset(indices)
-    neighbours = Neighbours(sample, across_splits=True)
+    neighbours = NearestNeighbours(sample, across_splits=True)
     in_order = _sorted(order.candidate, paths_of(sample))
     by_class = in_order[np.argsort(sample.labels[in_order], kind="stable")]
     evidence = neighbours.of_order(by_class, across_classes=False)

@@ -20,7 +20,7 @@ from ipu_train.data.grouping.components import (
     set_sizes,
     without,
 )
-from ipu_train.data.grouping.evidence import Evidence, Neighbours, sample_of
+from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import (
     FEWEST_IN_LARGE_SET,
     FIFTH,
@@ -75,7 +75,7 @@ def with_found_subjects(examples: Examples) -> Examples:
     sample = sample_of(examples)
     untried = _distinct(examples, [paths[index] for index in sample])
     for _ in range(_MOST_ROUNDS if untried else 0):
-        neighbours = Neighbours(examples.subset(sample))
+        neighbours = NearestNeighbours(examples.subset(sample))
         tested = [(candidate, neighbours.of_partition(sets)) for candidate, sets in untried]
         findings = [
             _finding(examples, paths, candidate, evidence)
@@ -209,5 +209,5 @@ def _across_splits(examples: Examples, sets: Partition, sample: np.ndarray) -> P
         return sets
     apart = crossed(sets, is_trained.astype(int))
     grouped = replace(examples, groups=joined(examples.groups, apart))
-    neighbours = Neighbours(grouped.subset(sample), across_splits=True)
+    neighbours = NearestNeighbours(grouped.subset(sample), across_splits=True)
     return sets if neighbours.of_partition(sets[sample]).surprise > _SUGGESTIVE else apart

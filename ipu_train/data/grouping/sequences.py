@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import numpy as np
 
 from ipu_train.data.grouping.evidence import NEAR_PLACES
@@ -9,16 +11,24 @@ from ipu_train.data.grouping.evidence import NEAR_PLACES
 # A run with over this share of the images is cut even without a break: no split could spare it.
 _LARGEST_SHARE = 0.4
 # A gap is a break if the images around it are as unlike as this share of far-apart ones are.
-_BREAK_QUANTILE = 0.25
+_BREAK_QUANTILE = 0.4
+_LEAST_DISTANCE = 0.01
 
 
-def gaps(points: np.ndarray) -> np.ndarray:
-    """Measures the gap before each image, so that 1 or more is a break in the likeness."""
-    count = len(points)
+def gaps(views: Sequence[np.ndarray]) -> np.ndarray:
+    """Measures the gap before each image, so that 1 or more is a break in the likeness.
+
+    `views` have the images as points, in several respects. A likeness in any narrows a gap.
+    """
+    count = len(views[0])
     places = np.arange(count)
-    far = [_least_distances(points, places, places + round(count * x)) for x in (0.3, 0.5, 0.7)]
-    unit = np.quantile(far, _BREAK_QUANTILE)
-    return _least_distances(points, places, places) / max(unit, 1e-12)
+
+    def to_images_further_by(shift: int) -> np.ndarray:
+        distances = [_least_distances(points, places, places + shift) for points in views]
+        return np.prod(np.add(distances, _LEAST_DISTANCE), axis=0)
+
+    far = [to_images_further_by(round(count * share)) for share in (0.35, 0.5, 0.65)]
+    return to_images_further_by(0) / np.quantile(far, _BREAK_QUANTILE)
 
 
 def coarse_cuts(gap_before: np.ndarray, wanted: int) -> np.ndarray:

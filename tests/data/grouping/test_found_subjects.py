@@ -150,7 +150,7 @@ def test_a_few_fixed_cameras_are_on_both_sides_in_every_class(form, cameras, noi
 def test_two_cameras_that_a_table_and_the_folders_name(title, noise):
     owners = write_cameras(lambda c, y, n: f"cam{c}/{scrambled(y, n)}.png", noise=noise)
     table(" / ".join([f"file,{title},label", *(f"{x},{c},{y}" for x, (c, y) in owners.items())]))
-    _, scored = owners_by_side(split(), owners)
+    _, scored = owners_by_side(split(labels="labels.csv"), owners)
     assert [scored.count(x) for x in set(owners.values())] == [4] * 4
 
 
