@@ -3,6 +3,7 @@ dataset: folder
 model-name: dinov2_small_multipool
 init-from: pretrained
 image-size: 224
+fit-shape: true
 fit-head: true
 class-balance: logits
 tune-below: 0.8

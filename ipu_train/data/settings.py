@@ -59,6 +59,13 @@ class DataSettings:
         "The size in pixels to train at: one number for a square, or HEIGHTxWIDTH, such as 32x512. "
         "The default is the data set's own.",
     )
+    fit_shape: bool = option(
+        False,
+        boolean,
+        "If the images are typically over twice as wide as high, or the reverse, take their shape "
+        "at image-size's number of pixels, unless a head on the published weights does worse with "
+        "it. Giving image-size turns this off.",
+    )
     image_fit: str | None = option(
         None,
         Choice("crop", "squeeze"),
@@ -129,6 +136,11 @@ class DataSettings:
         if self.synthetic_data:
             return f"synthetic {self.dataset}"
         return self.dataset_path if self.dataset == "folder" else self.dataset
+
+    @staticmethod
+    def displace(values: dict[str, object], given: dict[str, object]) -> None:
+        if "image-size" in given:
+            values["fit-shape"] = False
 
     def check(self) -> None:
         bounds = self.pixel_range

@@ -98,6 +98,7 @@ class ModelSpec:
         head: The name of the layer that makes the logits. None means the last one with weights.
         total_stride: How many times smaller than the image its smallest convolved map is, given
             the parameters.
+        size_step: What an image's sides are best multiples of, if that is not the total stride.
         parameters: A dataclass with the one option that holds the family's parameters.
         preprocess: `preprocess(images)` for pixels from 0 to 255, in place of `pixel-norm`.
         pretrained: `pretrained(image_size, parameters)` fetches its published weights.
@@ -115,6 +116,7 @@ class ModelSpec:
     head: str | None
     total_stride: Callable[[Mapping[str, Any]], int]
     parameters: type | None = None
+    size_step: int | None = None
     preprocess: Callable[[Tensor], Tensor] | None = None
     pretrained: Callable[[Sequence[int], Mapping[str, Any]], PublishedWeights] | None = None
     implied_options: Callable[[], Mapping[str, object]] = dict

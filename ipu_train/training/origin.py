@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.digests import digest
@@ -29,6 +29,7 @@ class Origin:
     is_ours: bool = False
     is_unmarked: bool = False
     pixel_range: PixelRange | None = None
+    input_shape: Sequence[int] = ()
 
     @classmethod
     def of(cls, source: str | Path | None) -> Origin:
@@ -47,12 +48,15 @@ class Origin:
         for directory in (x for x in map(RunDirectory, places) if x.holds_run):
             manifest = directory.read_manifest()
             if header is None or header.get("run_id") == manifest.run_id:
-                return cls(str(source), directory, True, False, _range(manifest.architecture))
+                return cls(str(source), directory, True)._with_inputs(manifest.architecture)
         if header is None:
             return cls(str(source))
-        return cls(
-            str(source), None, True, not header.get("run_id"), _range(header["architecture"])
-        )
+        origin = cls(str(source), is_ours=True, is_unmarked=not header.get("run_id"))
+        return origin._with_inputs(header["architecture"])
+
+    def _with_inputs(self, architecture: dict[str, Any]) -> Origin:
+        shape = architecture.get("input_shape", ())
+        return replace(self, pixel_range=_range(architecture), input_shape=shape)
 
     @property
     def is_unknown(self) -> bool:

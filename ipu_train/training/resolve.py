@@ -21,7 +21,7 @@ from ipu_train.digests import digest
 from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.spec import DEFERRED_MOMENTUM, NormLayer
+from ipu_train.model.spec import DEFERRED_MOMENTUM, PUBLISHED, NormLayer
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.results.views import Views
@@ -36,6 +36,7 @@ from ipu_train.training.plan import Finished, Plan
 from ipu_train.training.resume import ResumeState, find_run
 from ipu_train.training.run_data import DataFinder, RunData, overlap_and_warnings
 from ipu_train.training.settings import Settings
+from ipu_train.training.shaping import chosen_shape
 from ipu_train.training.sizing import sized
 from ipu_train.training.task_options import suited_to_task
 from ipu_train.training.timetable import Timetable
@@ -117,6 +118,12 @@ def _plan(
     else:
         origin = Origin.of(files[-1] if files else settings.model.init_from)
         data = finder.for_new_run(seed, origin, state.record)
+        shape = _fitted_shape(settings, origin, data.examples)
+        if shape:
+            shaped = replace(settings.data, image_size="{}x{}".format(*shape))
+            settings = replace(settings, data=shaped)
+            finder.reshape(shaped)
+            data = finder.for_new_run(seed, origin, state.record)
         settings = _sized(settings, data.examples)
         task = data.examples.task.for_targets((data.examples.train or data.examples).targets)
         if settings.model.spec.is_users_code:
@@ -146,6 +153,7 @@ def _plan(
         batch.global_batch_size,
     )
     options = {**values_of(settings), "task": architecture.task.name}
+    options["image-size"] = asked.data.image_size  # The architecture stores a fitted shape.
     if start and asked.model.pixel_norm is None and not architecture.spec.preprocess:
         options["pixel-norm"] = architecture.pixel_norm
     return Plan(
@@ -174,6 +182,22 @@ def _plan(
         logs=settings.logs,
         runtime=replace(devices.settings, batch=batch, loss=applied.runtime.loss),
     )
+
+
+def _fitted_shape(settings: Settings, origin: Origin, examples: Examples) -> Sequence[int] | None:
+    """The height and width that `fit-shape` takes in place of `image-size`, if any."""
+    model = settings.model
+    if not settings.data.fit_shape:
+        return None
+    if origin.input_shape:  # A run's weights keep the shape that they were trained in.
+        height, width, _ = origin.input_shape
+        return None if height == width else (height, width)
+    if not (settings.run.training and model.init_from in PUBLISHED):
+        return None
+    task = examples.task.for_targets(examples.train.targets)
+    pixel_range = _pixel_range(settings, examples, origin)
+    usual = architecture_for(settings, examples.classes, pixel_range, task)
+    return chosen_shape(settings, usual, examples.train)
 
 
 def _sized(settings: Settings, examples: Examples) -> Settings:

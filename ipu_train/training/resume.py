@@ -223,6 +223,8 @@ class _Comparison:
             after["model-name"] = before["model-name"]  # The code may move. Its model is compared.
         if not wanted.data.chosen_task:
             after["task"] = before["task"]  # The data is read for the run's task, and compared.
+        if directory.read_manifest().began_in_format:
+            after["fit-shape"] = before["fit-shape"]  # It began before there was a choice.
         changes = [
             f"{name} is {json.dumps(before[name])} there, not {json.dumps(after[name])}"
             for name, option in OPTIONS.items()

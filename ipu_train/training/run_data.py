@@ -56,6 +56,10 @@ class DataFinder:
         self._data = settings.data
         self._loaded: dict[tuple[Preprocessing, Path | None, Task | None], Examples] = {}
 
+    def reshape(self, data: DataSettings) -> None:
+        """Has a new run's images read for another image size than the one that was asked for."""
+        self._data = data
+
     def change_from(self, directory: RunDirectory) -> DataChange | None:
         """Tells how the data differs from that of the run in `directory`, or returns None."""
         if self._data.synthetic_data:

@@ -117,6 +117,8 @@ def _decode(path: str, preprocessing: Preprocessing, resizes: bool, stretches: b
             image = _narrowed(image, values, bounds)
         shown = as_shown(_averaged(image, preprocessing.averaging_factor(image.size)))
         file_digest = _file_digest(file)
+    if (shown.width - shown.height) * (size[0] - size[1]) < 0:  # It has been turned upright.
+        size = size[1], size[0]
     reduced = _reduced(shown, *preprocessing.decoded_size)
     is_large = reduced is not shown
     if preprocessing.channels == 1:

@@ -58,6 +58,11 @@ class BatchTransform(Transform):
         """Gives new images and targets: int32 labels, or float32 [images, classes] shares."""
 
 
+def is_long(height: int, width: int) -> bool:
+    """Whether an image is too far from a square for the ranges that were published for photos."""
+    return max(height, width) > 2 * min(height, width)
+
+
 def pick(draws: tf.Tensor, choices: tf.Tensor | int) -> tf.Tensor:
     """Turns each uniform draw into a whole number below `choices`."""
     return tf.minimum(tf.cast(draws * tf.cast(choices, tf.float32), tf.int32), choices - 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ipu_train.config.option import option
 from ipu_train.config.values import number
 from ipu_train.data.preprocessing import whole_pixels
-from ipu_train.data.transforms.base import BatchTransform, Stream, pick
+from ipu_train.data.transforms.base import BatchTransform, Stream, is_long, pick
 from ipu_train.lazy import tf
 
 CHANCE, AREA, ASPECT, TOP, LEFT, SEED = range(6)
@@ -49,6 +49,7 @@ def _boxes(draws: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Ten
     uniform = tf.cast(draws, tf.float64)
     area = (_AREAS[0] + (_AREAS[1] - _AREAS[0]) * uniform[:, AREA]) * (height * width)
     aspect = tf.exp((1 - 2 * uniform[:, ASPECT]) * math.log(_NARROWEST_ASPECT))
+    aspect *= height / width if is_long(height, width) else 1
 
     def covered(length: int, squared_side: tf.Tensor, start_draws: tf.Tensor) -> tf.Tensor:
         side = tf.minimum(whole_pixels(tf.sqrt(squared_side)), length - 1)

@@ -13,7 +13,7 @@ from typing import Callable
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice
 from ipu_train.data.preprocessing import LUMA
-from ipu_train.data.transforms.base import BatchTransform, Stream, pick
+from ipu_train.data.transforms.base import BatchTransform, Stream, is_long, pick
 from ipu_train.lazy import np, tf
 
 _TOP_LEVEL = 30
@@ -72,7 +72,10 @@ def _warped(images: tf.Tensor, warps: tf.Tensor, levels: tf.Tensor) -> tf.Tensor
     """Warps each image, taking the nearest pixel, and black outside the image."""
     _, height, width, _ = images.shape
     centre, strengths = ((width - 1) / 2, (height - 1) / 2), _levels() / _TOP_LEVEL
-    matrices = [[[*warp(s, *centre), 0, 0] for s in strengths] for warp in WARPS.values()]
+    matrices = [
+        [[*warp(s, *centre), 0, 0] for s in strengths * _damping(name, height, width)]
+        for name, warp in WARPS.items()
+    ]
     entries = tf.stack([warps, levels + _TOP_LEVEL], 1)
     return tf.raw_ops.ImageProjectiveTransformV2(
         images=images,
@@ -80,6 +83,16 @@ def _warped(images: tf.Tensor, warps: tf.Tensor, levels: tf.Tensor) -> tf.Tensor
         output_shape=[height, width],
         interpolation="NEAREST",
     )
+
+
+def _damping(warp: str, height: int, width: int) -> float:
+    """Weakens the warps that would push a long image, such as a line of text, out of its frame."""
+    if not is_long(height, width):
+        return 1
+    ratio = min(height, width) / max(height, width)
+    across = "y" if height < width else "x"
+    factors = {"rotate": ratio, f"shear_{across}": ratio, f"translate_{across}": math.sqrt(ratio)}
+    return factors.get(warp, 1)
 
 
 def brightness(images: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 MULTIPOOL = "dinov2_small_multipool"
 _PATCH = 14
+_STEP = 2 * _PATCH
 _LEAST_SIDE = 224
 _SOURCE = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
 
@@ -63,8 +66,9 @@ def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
 
 
 def _working_size(image_size: Sequence[int]) -> tuple[int, ...]:
-    """Rounds an image's size up for good features, to an even number of whole patches."""
-    return tuple(-(-max(side, _LEAST_SIDE) // (2 * _PATCH)) * 2 * _PATCH for side in image_size)
+    """Rounds an image's size up for good features, in its shape, to even numbers of patches."""
+    scale = max(_LEAST_SIDE / math.sqrt(math.prod(image_size)), 1)
+    return tuple(-(-round(side * scale) // _STEP) * _STEP for side in image_size)
 
 
 def _multipool_weights(tensors: Weights, image_size: Sequence[int]) -> Weights:
@@ -86,5 +90,5 @@ _small = partial(dinov2, patch=_PATCH)
 SPECS = [
     published_spec("dinov2_small", _small, _PATCH, _SOURCE, from_pytorch),
     # It enlarges a small image, so no map is smaller than that.
-    published_spec(MULTIPOOL, multipool, 4, _SOURCE, _multipool_weights),
+    replace(published_spec(MULTIPOOL, multipool, 4, _SOURCE, _multipool_weights), size_step=_STEP),
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ipu_train.model.families import timm_configs
 from ipu_train.model.families.published import (
@@ -46,17 +46,23 @@ _SIGLIP_DEFAULTS = {
 }
 
 
-def describe(files: hub.ModelFolder | Repository) -> tuple[Parameters, int]:
-    """Reads a model's `hf-params` from its config, with the image size it was published for."""
+def describe(files: hub.ModelFolder | Repository) -> tuple[Parameters, Sequence[int]]:
+    """Reads a model's `hf-params` from its config, with its published height and width."""
     config: Config = hub.read_config(files)
     if timm_configs.is_timms(config):
-        return timm_configs.parameters(config), timm_configs.image_size(config)[-1]
+        return timm_configs.parameters(config), timm_configs.image_size(config)
     config = _image_tower(config)
     sizes = _of_transformers(config)
     processor = _processor(files)
     size = processor.get("crop_size") or processor.get("size") or config.get("image_size", 224)
-    side = size.get("height") or size["shortest_edge"] if isinstance(size, dict) else size
-    return {**sizes, **_colours(processor, sizes["family"])}, side
+    return {**sizes, **_colours(processor, sizes["family"])}, _sides(size)
+
+
+def _sides(size: int | Sequence[int] | Mapping[str, int]) -> Sequence[int]:
+    if isinstance(size, Mapping):
+        height = size.get("height") or size["shortest_edge"]
+        return height, size.get("width") or height
+    return size if isinstance(size, Sequence) else (size, size)
 
 
 def class_names(config: Config) -> tuple[str, ...]:

@@ -107,7 +107,7 @@ def _implied_options(source: str) -> dict[str, object]:
         parameters, image_size = hub_configs.describe(hub.locate(source))
         # The option's parser takes text, and checks the limits.
         parsed = _parse(as_text(parameters))
-        side = integer(4, 4096)(str(image_size))
+        height, width = (integer(4, 4096)(str(side)) for side in image_size)
     except published.UnsupportedModelError as reason:
         raise UserError(
             f"hf:{source} cannot be built, since {reason}. Name a plain ResNet, ConvNeXt, ViT or "
@@ -119,7 +119,11 @@ def _implied_options(source: str) -> dict[str, object]:
         raise UserError(
             f"The config of {source} is incomplete or invalid ({error}). Download it again."
         ) from None
-    return {"hf-params": parsed, "image-size": side, "init-from": "pretrained"}
+    return {
+        "hf-params": parsed,
+        "image-size": height if height == width else f"{height}x{width}",
+        "init-from": "pretrained",
+    }
 
 
 def _build(

@@ -34,7 +34,11 @@ class NumberReader(TargetReader):
         if cells.tag_separator or not all(map(numerals.are_mostly_numbers, cells.written)):
             return Fit.NO
         if len(cells.columns) > 1:
-            return Fit.NO if all(map(text.are_marks, cells.columns)) else Fit.YES
+            values = {x for column in cells.columns for x in column}
+            if text.are_marks(values):
+                return Fit.NO
+            # Beside 0 and 1, -1 often marks a tag as uncertain.
+            return Fit.MAYBE if text.are_marks(values - {"-1"}) else Fit.YES
         pairs = set(zip(cells.written[0], cells.columns[0]))
         spellings = ({x, y, f"{y}.0"} for x, y in pairs if not numerals.is_missing(x))
         if cells.is_export or all(any(x in cells.folders for x in each) for each in spellings):

@@ -36,6 +36,8 @@ class TagReader(TargetReader):
     def read(self, cells: Cells) -> Labels:
         if all(cells.titles) and all(map(text.are_marks, cells.columns)):
             return _from_marks(cells)
+        if len(cells.columns) > 1:
+            _refuse_odd_marks(cells)
         columns = [_from_cells(cells, column) for column in cells.columns]
         rows = [_united(row) for row in zip(*(x.rows for x in columns))]
         return Labels(rows, columns[0].remark)
@@ -127,6 +129,22 @@ def _from_marks(cells: Cells) -> Labels:
 
     labels = {row: label(row) for row in set(rows)}
     return Labels([labels[row] for row in rows], text.less(unknown))
+
+
+def _refuse_odd_marks(cells: Cells) -> None:
+    """Refuses columns of mostly 0 and 1, whose cells would pass for the names of tags."""
+    odd = [
+        (line, title, cell)
+        for title, column in zip(cells.titles, cells.columns)
+        for line, cell in zip(cells.lines, column)
+        if not text.are_marks([cell])
+    ]
+    if odd and len(odd) < sum(x.count("0") + x.count("1") for x in cells.columns):
+        line, title, cell = min(odd)
+        raise UserError(
+            f"line {line}: {cell!r} in column {title} is neither 0 nor 1. Correct it, or write NA "
+            "to leave the image aside."
+        )
 
 
 def _fit_of_cells(cells: Cells) -> Fit:

@@ -90,9 +90,12 @@ class LabelFinder:
         return self._from_one_of(free, named) if free else None
 
     def _expected_columns(self) -> list[int]:
-        """The columns that have the names of the training images' outputs, if all are there."""
+        """The columns that have the names of the training images' outputs, if all are there.
+
+        Columns of marks are not picked, since one that was passed over would hide a class.
+        """
         columns = [self.grid.column_named(x) for x in self.expected.names if not x.isdecimal()]
-        found = [x for x in columns if x is not None]
+        found = [x for x in columns if x is not None and not are_marks(self.grid.columns[x])]
         return found if self.expected.task and len(found) == len(self.expected.names) else []
 
     def _from_one_of(self, free: list[int], named: list[int]) -> LabelColumns:
@@ -126,12 +129,18 @@ class LabelFinder:
         """Reads columns of marks, which beside `others` may be mere attributes."""
         grid = self.grid
         synonyms = [x for x in others if _spells_marks(grid, x, marks)]
-        if error := grid.error_in(others):
-            rows = zip(*(grid.columns[x] for x in marks))
-            if not all(any(map(is_marked, row)) for row in rows):
+        others = [x for x in others if x not in synonyms]
+        rows = zip(grid.numbers, *(grid.columns[x] for x in marks))
+        line = next((line for line, *row in rows if sum(map(is_marked, row)) != 1), None)
+        if others and line is not None:
+            if error := grid.error_in(others) or _odd_mark(grid, others):
                 raise error
-        if others != synonyms and not self.expected.task:
-            _check_one_mark_a_row(grid, marks, [x for x in others if x not in synonyms])
+            if not self.expected.task:
+                raise UnclearError(
+                    f"line {line}: no class is marked, or several are, and "
+                    f"{_listed(grid, others)} could hold the label too. Give --task multi-label if "
+                    f"{_listed(grid, marks)} are tags, or name the columns with --label-column."
+                )
         return self._read(marks)._replace(columns=[*marks, *synonyms])
 
     def _cells(self, columns: Sequence[int]) -> Cells:
@@ -147,7 +156,7 @@ class LabelFinder:
             tag_separator=self.tag_separator,
             is_export=columns[0] in (grid.class_columns or ()),
         )
-        return _with_vectors_unpacked(cells)
+        return _with_zeros(_with_vectors_unpacked(cells))
 
     def _read(self, columns: Sequence[int], candidates: Sequence[int] = ()) -> LabelColumns:
         grid = self.grid
@@ -230,15 +239,24 @@ def _spells_marks(grid: Grid, column: int, marks: Sequence[int]) -> bool:
     )
 
 
-def _check_one_mark_a_row(grid: Grid, marks: Sequence[int], others: Sequence[int]) -> None:
-    for line, *row in zip(grid.numbers, *(grid.columns[x] for x in marks)):
-        count = sum(map(is_marked, row))
-        if count != 1:
-            raise UnclearError(
-                f"line {line}: {'several columns are' if count else 'no class is'} marked, and "
-                f"{_listed(grid, others)} could hold the label too. Give --task multi-label if "
-                f"{_listed(grid, marks)} are tags, or name the columns with --label-column."
+def _odd_mark(grid: Grid, columns: Sequence[int]) -> UnclearError | None:
+    """Tells of a cell that keeps a column of mostly 0 and 1 from being one of marks."""
+    for column in columns:
+        cells = grid.columns[column]
+        odd = [n for n, cell in enumerate(cells) if not are_marks([cell])]
+        if odd and cells.count("0") + cells.count("1") > 2 * len(odd):
+            return UnclearError(
+                f"line {grid.numbers[odd[0]]}: {cells[odd[0]]!r} in column {grid.name_of(column)} "
+                "is neither 0 nor 1. Correct it, or name the columns with --label-column."
             )
+    return None
+
+
+def _with_zeros(cells: Cells) -> Cells:
+    """Reads several columns of nothing but -1 and 1 as marks."""
+    if len(cells.columns) == 1 or any(set(x) - {"-1", "1"} for x in cells.columns):
+        return cells
+    return replace(cells, columns=[[x.replace("-1", "0") for x in own] for own in cells.columns])
 
 
 def _with_vectors_unpacked(cells: Cells) -> Cells:
