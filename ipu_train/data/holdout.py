@@ -176,7 +176,7 @@ def _unscored_classes(examples: Examples) -> list[str]:
     unscored = np.flatnonzero((examples.train.counts > 0) & (examples.validation.counts == 0))
     if not (len(unscored) and len(examples.validation)):
         return []
-    names = listed([examples.classes[x] for x in unscored], _MOST_CLASSES_NAMED)
+    names = listed([examples.classes[x] for x in unscored.tolist()], _MOST_CLASSES_NAMED)
     task = examples.task
     count = f"{len(unscored):,} {task.noun}({task.plural[len(task.noun) :]})"
     return [

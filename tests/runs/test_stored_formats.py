@@ -132,7 +132,7 @@ def test_format_3_keeps_its_classes_where_an_export_now_gives_others(cli):
     assert scores["validation_accuracy"] == summary(stored)["validation_accuracy"]
     os.rename("run/images/red/0.png", "run/images/blue/moved.png")
     Path("run/images/instances.json").unlink()
-    cli(*RESUME).refused("1 have another class")
+    cli(*RESUME).refused("1 have another label")
 
 
 def test_format_3_keeps_a_split_that_cuts_subjects_and_says_so(cli):

@@ -28,7 +28,7 @@ def stored_shape(run):
 
 
 @pytest.mark.parametrize(("own", "shape"), [(0.9, (8, 128)), (0.79, (8, 128)), (0.7, None)])
-def test_the_square_stays_only_if_it_is_clearly_better(monkeypatch, own, shape):
+def test_the_square_stays_only_if_it_is_clearly_better(cli, monkeypatch, own, shape):
     write_lines(2)
     settings = settings_of(dataset="folder", image_size=32, model_name="cifar_resnet8")
     merits = {(8, 128, 3): own, (32, 32, 3): 0.8}

@@ -9,11 +9,12 @@ import unicodedata
 import urllib.parse
 from typing import Callable, Sequence
 
-from ipu_train.data.discovery.names import DICOM_SUFFIXES, TRAIN, VALIDATION, is_derived, loosely
+from ipu_train.data.discovery.names import DICOM_SUFFIXES, TRAIN, VALIDATION, is_derived
 from ipu_train.data.discovery.readers.shapes import splits_by_folder
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.data.images.formats import SUFFIXES
 from ipu_train.logs import printable
+from ipu_train.tasks.reading.spelling import loosely
 
 # A spreadsheet turns the id 0012 into 12 or 12.0, but 12,000 is another number.
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,](?!000$)0+)?")

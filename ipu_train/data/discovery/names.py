@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import re
-import unicodedata
 from typing import NamedTuple
+
+from ipu_train.tasks.reading.spelling import loosely, means_no_class, words
 
 TRAIN, VALIDATION, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -35,10 +36,6 @@ _DERIVED = frozenset(
 _IMAGE_TITLE = re.compile(
     r"(?:image|img|picture|photo|file|pic)?s?(?:file)?(?:id|name|path|code)?s?|fname"
 )
-_CLASS_TITLE = re.compile(
-    r"(?:true|image)?(?:label|class|classe|categor(?:y|ie)|target|species|breed|diagnosis|dx|tag|choice)"
-    r"s?(?:id|name|index|idx)?s?"
-)
 _SUBJECTS = """patient lesion subject case study series exam scan slide specimen participant donor
     person individual animal writer speaker clip video sequence track session observation group"""
 _SUBJECT_TITLE = re.compile(
@@ -47,9 +44,6 @@ _SUBJECT_TITLE = re.compile(
 )
 _SPLIT_TITLES = frozenset("split subset partition set usage fold folds kfold cv".split())
 _SPLIT_FILE = re.compile(r"partition|setid|train.*(?:test|val).*split|^(?:split|fold)s?$")
-_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:e-?\d+)?", re.IGNORECASE)
-_JOINT = re.compile(r"(?<=[^\W_])(?:[\s_]+-[\s_]+|[\s_]+|-)(?=[^\W_])")
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 
 
 class SplitName(NamedTuple):
@@ -58,24 +52,6 @@ class SplitName(NamedTuple):
     split: str
     affix: tuple[str, ...]
     preference: int
-
-
-def words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
-
-
-@functools.lru_cache(maxsize=4096)
-def loosely(name: str) -> str:
-    """Reduces a name to a key that ignores letter case, leading zeros and what separates words.
-
-    A sign is kept, as in `-1` and `A-`, and so is the gap between two numbers.
-    """
-    text = unicodedata.normalize("NFC", name).casefold().strip()
-    if text.isdecimal():
-        return text.lstrip("0") or "0"
-    return _JOINT.sub(
-        lambda x: "-" if (text[x.start() - 1] + text[x.end()]).isdecimal() else "", text
-    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -123,10 +99,6 @@ def names_files(title: str) -> bool:
     return names_images(title) and loosely(title).rstrip("s") not in ("id", "name", "code")
 
 
-def names_classes(title: str) -> bool:
-    return bool(_CLASS_TITLE.fullmatch("".join(words(title))))
-
-
 def names_subjects(title: str) -> bool:
     return bool(_SUBJECT_TITLE.fullmatch("".join(words(title))))
 
@@ -150,10 +122,6 @@ def suggests_subjects(title: str) -> bool:
     return names_subjects(title) or names_ids(title)
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
 def is_container(name: str) -> bool:
     """Tells whether a name says only that images are inside, as `HAM_images_part_1` does."""
     parts = [word for word in words(name) if not word.isdigit()]
@@ -165,10 +133,6 @@ def is_container(name: str) -> bool:
 def is_derived(name: str) -> bool:
     """Tells whether a folder's name is usual for images made from others, such as `masks`."""
     return not _DERIVED.isdisjoint(words(name))
-
-
-def means_no_class(name: str) -> bool:
-    return name.lower() in ("unlabeled", "unlabelled")
 
 
 def holds_no_class(folder_name: str) -> bool:

@@ -8,15 +8,10 @@ import re
 import shlex
 from typing import Sequence
 
-from ipu_train.data.discovery.names import (
-    DICOM_SUFFIXES,
-    accompanies_data,
-    is_container,
-    stem,
-    words,
-)
+from ipu_train.data.discovery.names import DICOM_SUFFIXES, accompanies_data, is_container, stem
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import words
 
 # Up to this share of the images, such files may be strays.
 _NEGLIGIBLE = 0.05

@@ -11,9 +11,9 @@ import enum
 from dataclasses import dataclass
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
-from ipu_train.data.discovery.names import loosely
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
+from ipu_train.tasks.reading.spelling import loosely
 
 _WIDEST_NAME = 60
 

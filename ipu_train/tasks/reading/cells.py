@@ -7,8 +7,8 @@ import re
 import unicodedata
 from typing import Iterable, Mapping, Sequence
 
-from ipu_train.data.discovery.names import means_no_class
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import means_no_class
 
 NO_VALUE = frozenset(("", "#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "<NA>"))
 MARKS = {

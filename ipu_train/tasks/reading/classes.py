@@ -7,12 +7,12 @@ import logging
 import re
 from typing import Collection, Iterator, Mapping, Sequence
 
-from ipu_train.data.discovery.names import is_number, loosely, means_no_class
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base
 from ipu_train.tasks.reading import cells as text
 from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader
+from ipu_train.tasks.reading.spelling import is_number, loosely, means_no_class
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import collections
 import re
 from typing import Collection, Counter, Iterator, Mapping, Sequence
 
-from ipu_train.data.discovery.names import names_classes, words
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base, numerals
 from ipu_train.tasks.reading import cells as text
 from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader, Values
+from ipu_train.tasks.reading.spelling import names_classes, words
 
 _CLASS_WORDS = frozenset(
     """class classe classes category categories species breed diagnosis dx id ids idx index code

@@ -7,12 +7,12 @@ import itertools
 import re
 from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
-from ipu_train.data.discovery.names import means_no_class, words
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base, numerals
 from ipu_train.tasks.reading import cells as text
 from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader, Values
+from ipu_train.tasks.reading.spelling import means_no_class, words
 
 MAX_TAGS = 10_000
 

@@ -9,11 +9,12 @@ from typing import Collection, Sequence
 
 from ipu_train.data.discovery.claims import Claim, Expected, Report, UnclearError
 from ipu_train.data.discovery.merging.splits import merged_splits, stating_splits
-from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, loosely
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.discovery.settings import NONE, FolderSettings
 from ipu_train.errors import UserError
 from ipu_train.tasks import DEFAULT_TASK, Task
 from ipu_train.tasks.reading.base import Cells
+from ipu_train.tasks.reading.spelling import loosely
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Merger:
         self.used = {x.path for x in tables if x.names_subjects or x.ids}
         self._folders, self._settings = folders, settings
         self._by_folder = {x.images[0]: x for x in folders.claims}
-        is_asked = settings.label_column or (settings.labels and tables[0].columns)
+        is_asked = bool(settings.label_column or (settings.labels and tables[0].columns))
         is_asked = is_asked or any(x.task == expected.task != folders.task for x in tables)
         self._tables = list(map(_less_placeholders, tables))
         if settings.folder_layout == "classes" and not is_asked:

@@ -7,11 +7,12 @@ import re
 from typing import Collection, Iterator, Sequence
 
 from ipu_train.data.discovery.claims import Claim, Report, Subjects, UnclearError
-from ipu_train.data.discovery.names import TRAIN, is_container, is_derived, loosely, stem
+from ipu_train.data.discovery.names import TRAIN, is_container, is_derived, stem
 from ipu_train.data.discovery.readers.shapes import are_subjects, splits_by_folder
 from ipu_train.data.discovery.readers.structure import Place, Structure
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import loosely
 
 _MASK = "a mask or another image made from the photo"
 _MASK_AFFIX = re.compile(

@@ -8,19 +8,13 @@ import os
 from typing import Collection, Iterator, Sequence
 
 from ipu_train.data.discovery.claims import Column, Metadata, Report
-from ipu_train.data.discovery.names import (
-    header_key,
-    is_number,
-    names_classes,
-    names_images,
-    names_splits,
-    suggests_subjects,
-)
+from ipu_train.data.discovery.names import header_key, names_images, names_splits, suggests_subjects
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import read_sheets
 from ipu_train.data.discovery.tables.damage import garbled_text, located, spreadsheet_error
 from ipu_train.data.discovery.tables.sheets import MAX_BYTES, Sheet, TableFile
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import is_number, names_classes
 
 _MOST_JOINS = 3
 _MOST_LINES_ABOVE_HEADER = 10

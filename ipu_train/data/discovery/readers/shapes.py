@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Collection, Sequence
 
 from ipu_train.data.discovery import names
-from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, plain_split
 from ipu_train.data.discovery.walking import Folder
+from ipu_train.tasks.reading.spelling import loosely
 
 
 def split_of(folder: Folder) -> str | None:

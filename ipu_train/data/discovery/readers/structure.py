@@ -10,7 +10,7 @@ from typing import Collection, Dict, List, Sequence
 
 from ipu_train.data.discovery import names
 from ipu_train.data.discovery.claims import UnclearError
-from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, loosely, plain_split
+from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, plain_split
 from ipu_train.data.discovery.readers.shapes import (
     are_splits,
     are_subjects,
@@ -23,6 +23,7 @@ from ipu_train.data.discovery.readers.shapes import (
 )
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.errors import listed
+from ipu_train.tasks.reading.spelling import loosely
 
 ClassFolders = Dict[str, List[Folder]]
 

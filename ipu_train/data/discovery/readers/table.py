@@ -13,10 +13,8 @@ from ipu_train.data.discovery.names import (
     TEST,
     VALIDATION,
     header_key,
-    is_number,
     is_split_file,
     named_split,
-    names_classes,
     plain_split,
     stem,
     suggests_subjects,
@@ -30,6 +28,7 @@ from ipu_train.data.discovery.tables.sheets import MAX_BYTES, TableFile
 from ipu_train.data.discovery.tables.split_columns import SplitColumns, read_splits
 from ipu_train.errors import UserError
 from ipu_train.tasks.reading.cells import are_marks, list_items
+from ipu_train.tasks.reading.spelling import is_number, names_classes
 
 _PREDICT_HEADER = ["path", "label", "probability"]
 # In a table of more than this for each image, a number fits an image's name only by chance.

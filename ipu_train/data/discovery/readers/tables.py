@@ -19,7 +19,6 @@ from ipu_train.data.discovery.names import (
     named_split,
     plain_split,
     stem,
-    words,
 )
 from ipu_train.data.discovery.readers.linked import read_linked, without_chance_matches
 from ipu_train.data.discovery.readers.table import TableReader
@@ -28,6 +27,7 @@ from ipu_train.data.discovery.tables import FORMATS, cvat
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
 from ipu_train.data.discovery.walking import UNREAD_TABLE_SUFFIXES, Tree
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import words
 
 _NO_LABELS = re.compile(
     "submission|readme|licen[cs]e|(?<![a-z])(?:logs?|results?|metrics)$", re.IGNORECASE

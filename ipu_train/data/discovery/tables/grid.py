@@ -11,17 +11,11 @@ from typing import Iterable, Sequence
 
 from ipu_train.data.discovery.claims import UnclearError
 from ipu_train.data.discovery.matching import has_image_suffix
-from ipu_train.data.discovery.names import (
-    is_number,
-    loosely,
-    names_classes,
-    names_files,
-    names_images,
-    plain_split,
-)
+from ipu_train.data.discovery.names import names_files, names_images, plain_split
 from ipu_train.data.discovery.tables.damage import is_error, spreadsheet_error
 from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find, Line, Sheet
 from ipu_train.errors import UserError
+from ipu_train.tasks.reading.spelling import is_number, loosely, names_classes
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](0+)")
 # `inspect` and `predict` put it there, so that a spreadsheet sees no formula.

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Collection, NamedTuple, Sequence
 
 from ipu_train.data.discovery.claims import Expected, UnclearError
-from ipu_train.data.discovery.names import is_number, names_classes, names_images, words
+from ipu_train.data.discovery.names import names_images
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.errors import UserError, listed, suggestion
 from ipu_train.tasks import DEFAULT_TASK, TASKS, Task
 from ipu_train.tasks.reading.base import Cells, Fit
 from ipu_train.tasks.reading.cells import are_marks, is_marked, list_items
 from ipu_train.tasks.reading.choice import possible_tasks, suited_task
+from ipu_train.tasks.reading.spelling import is_number, names_classes, words
 
 _MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|width|height)")
 _MOST_COLUMNS_SHOWN = 8

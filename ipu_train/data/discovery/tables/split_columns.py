@@ -8,20 +8,13 @@ import shlex
 from typing import Collection, NamedTuple, Sequence
 
 from ipu_train.data.discovery.claims import UnclearError
-from ipu_train.data.discovery.names import (
-    TEST,
-    TRAIN,
-    VALIDATION,
-    loosely,
-    names_classes,
-    names_splits,
-    plain_split,
-)
+from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, names_splits, plain_split
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.data.discovery.tables.label_columns import are_one_hot
 from ipu_train.errors import UserError
 from ipu_train.tasks.reading.cells import MARKS, NO_VALUE, are_marks, is_marked
+from ipu_train.tasks.reading.spelling import loosely, names_classes
 
 OR_NONE = "--split-column none ignores the split, and holds out a share."
 
