@@ -21,7 +21,7 @@ from ipu_train.data.settings import DataSettings
 # How many JPEGs, their size, and the sizes to train at.
 FOLDERS = {"small": (50_000, (32, 32), (8, 32)), "photos": (300, (3000, 2000), (128, 224))}
 
-# Checks, keeps, groups and splits the images, as a run does first. TensorFlow's import is not timed.
+# Checks, keeps and splits the images, as a run does first. TensorFlow's import is not timed.
 _SCAN = """
 import sys, time
 sys.path.insert(0, sys.argv[1])

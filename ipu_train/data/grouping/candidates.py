@@ -41,33 +41,38 @@ class Candidate(NamedTuple):
 def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
     """Yields what images may share. `paths` are a sample, which shows how they are named."""
     for subjects in examples.provenance.subjects:
-        if not subjects.is_certain:
+        if not subjects.is_certain and any(subjects.keys.values()):
             yield Candidate(subjects.name, subjects.keys.get, subjects.is_likely)
     yield from _folders(paths)
-    for cut in (_words, _runs):
-        yield from _parts_of_names(cut, paths)
+    yield from _parts_of_names(_words, paths)
+    if any(_runs(path) != _words(path) for path in paths):
+        yield from _parts_of_names(_runs, paths)
     yield from _labelled_numbers(paths)
 
 
-def orders(examples: Examples) -> Iterator[Candidate]:
-    """Yields the keys by which the images may be sorted as they were taken."""
+def orders(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
+    """Yields the keys by which the images may be sorted as they were taken, given their paths."""
     images = examples.images
     assert isinstance(images, FolderImages)
     yield Candidate("their names", lambda path: _sortable(stem(path)))
-    yield Candidate("their folders and names", _sortable)
-    yield Candidate("their names' last numbers", _last_number)
+    if len(set(zip(examples.labels.tolist(), map(_levels, paths)))) > len(set(examples.labels)):
+        yield Candidate("their folders and names", _sortable)
+    if not all(len(_runs(path)) == 1 for path in paths):
+        yield Candidate("their names' last numbers", _last_number)
     if images.facts["time"].any():
         times = dict(zip(images.paths, images.facts["time"].tolist()))
         yield Candidate("their EXIF times", lambda path: str(times[path] or ""))
 
 
 def _folders(paths: Sequence[str]) -> Iterator[Candidate]:
-    depths = [len(_levels(path)) for path in paths]
-    by_level = zip(*map(_levels, paths))
+    folders = {_levels(path) for path in paths}
+    depths = list(map(len, folders))
+    by_level = zip(*folders)
     shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, by_level))
     for level in range(shared, min(max(depths), shared + _MOST_LEVELS)):
         yield Candidate("their folders", functools.partial(_part, _levels, level, level + 1))
-        yield Candidate("their folders", functools.partial(_part, _levels, 0, level + 1))
+        if level > shared:
+            yield Candidate("their folders", functools.partial(_part, _levels, 0, level + 1))
     if min(depths) < max(depths):
         yield Candidate("their folders", functools.partial(_part, _levels, -1, None))
 
@@ -76,15 +81,21 @@ def _parts_of_names(
     cut: Callable[[str], Sequence[str]], paths: Sequence[str]
 ) -> Iterator[Candidate]:
     """Yields each start, end and field of the names, as `cut` divides them."""
-    longest = min(max(len(cut(path)) for path in paths), _MOST_FIELDS)
-    for count in range(1, longest + 1):
-        spans: dict[str, list[tuple[int, int | None]]] = {
-            "the start of their names": [(0, count), (0, -count)],
-            "the end of their names": [(-count, None)],
-            "a part of their names": [(count - 1, count), (-count, 1 - count or None)],
-        }
-        for name, bounds in spans.items():
-            for start, end in bounds:
+    lengths = {len(cut(path)) for path in paths}
+    offered = set()
+    for count in range(1, min(max(lengths), _MOST_FIELDS) + 1):
+        spans = [
+            ("the start of their names", 0, count),
+            ("the start of their names", 0, -count),
+            ("the end of their names", -count, None),
+            ("a part of their names", count - 1, count),
+            ("a part of their names", -count, 1 - count or None),
+        ]
+        for name, start, end in spans:
+            # Where all names have as many parts, most of these are the same.
+            taken = tuple(range(length)[start:end] for length in lengths)
+            if any(taken) and taken not in offered:
+                offered.add(taken)
                 yield Candidate(name, functools.partial(_part, cut, start, end))
 
 
@@ -103,9 +114,8 @@ def _after(word: str, path: str) -> str | None:
     return _numbers_by_word(path).get(word)
 
 
-@functools.lru_cache(_PARSED_NAMES)
-def _levels(path: str) -> Sequence[str]:
-    return os.path.dirname(path).split(os.sep)
+def _levels(path: str) -> tuple[str, ...]:
+    return tuple(path.split(os.sep)[:-1])
 
 
 @functools.lru_cache(_PARSED_NAMES)

@@ -21,6 +21,7 @@ _LEAST_SPREAD = 2.0
 # a pair is a copy. Different garments on a plain ground come as near as the others, so up to
 # those, copies also have to stand apart from all else by this factor.
 _CERTAIN, _LIKELY, _APART = 0.05, (0.08, 0.13, 0.2), 2.0
+_LABEL_BITS = np.uint64(20)
 _AT_ONCE = 4096
 # More near copies than this, which make up over this share of the images, show a fixed scene.
 _MOST_COPIES, _SCENE_SHARE = 8, 0.2
@@ -98,10 +99,12 @@ def _candidates(hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
     count = len(hashes)
     bits = np.unpackbits(hashes, axis=1)
     generator = np.random.RandomState(0)
+    classes = labels.astype(np.uint64) << (np.uint64(_BITS) - _LABEL_BITS)
     found = []
     for _ in range(_ORDERS):
-        keys = np.ascontiguousarray(np.packbits(bits[:, generator.permutation(_BITS)], axis=1))
-        order = np.lexsort((keys.view("<u8")[:, 0], labels))
+        shuffled = np.packbits(bits.take(generator.permutation(_BITS), axis=1), axis=1)
+        # The label takes the place of the highest bits, so that one sort serves.
+        order = np.argsort(shuffled.view("<u8")[:, 0] >> _LABEL_BITS | classes, kind="stable")
         for step in range(1, _NEIGHBOURS + 1):
             one, other = order[:-step], order[step:]
             differing = _BITS_IN_BYTE[hashes[one] ^ hashes[other]].sum(1)

@@ -56,7 +56,7 @@ def _best_order(examples: Examples) -> _Order | None:
     neighbours = NearestNeighbours(sample)
     paths = paths_of(sample)
     orders = []
-    for candidate in candidates.orders(examples):
+    for candidate in candidates.orders(sample, paths):
         indices = _sorted(candidate, paths)
         by_class = indices[np.argsort(sample.labels[indices], kind="stable")]
         orders.append(_Order(candidate, True, neighbours.of_order(indices, across_classes=True)))

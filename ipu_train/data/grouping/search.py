@@ -73,7 +73,7 @@ def with_found_subjects(examples: Examples) -> Examples:
             examples = with_copies(examples, by_key(map(copies.keys.get, paths)), copies.name)
         return examples
     sample = sample_of(examples)
-    untried = _distinct(examples, [paths[index] for index in sample])
+    untried = _distinct(examples.subset(sample))
     for _ in range(_MOST_ROUNDS if untried else 0):
         neighbours = NearestNeighbours(examples.subset(sample))
         tested = [(candidate, neighbours.of_partition(sets)) for candidate, sets in untried]
@@ -92,12 +92,17 @@ def with_found_subjects(examples: Examples) -> Examples:
     return examples
 
 
-def _distinct(examples: Examples, paths: Sequence[str]) -> list[tuple[Candidate, Partition]]:
-    """The candidates that divide a sample of `paths` in different ways, each with its sets."""
+def _distinct(sample: Examples) -> list[tuple[Candidate, Partition]]:
+    """The candidates that divide a sample's classes, in different ways, each with its sets."""
+    paths = paths_of(sample)
+    classes = len(np.unique(sample.labels))
     found: dict[bytes, tuple[Candidate, Partition]] = {}
-    for candidate in candidates.partitions(examples, paths):
+    for candidate in candidates.partitions(sample, paths):
         sets = by_key(map(candidate.key_of, paths))
-        if candidate.is_likely or 1 < len(np.unique(sets)) < len(sets):
+        divides_classes = crossed(sets, sample.labels).max() + 1 > classes
+        # A likely one is followed even if so few images have it that the sample lacks them.
+        is_shared = set_sizes(sets).max() > 1 or candidate.is_likely
+        if divides_classes and is_shared:
             found.setdefault(sets.tobytes(), (candidate, sets))
     return list(found.values())
 
