@@ -5,7 +5,7 @@ pip enforces `requires-python` for the wheel; nothing does so in a checkout.
 
 import sys
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MAJOR, _MINOR = sys.version_info[:2]
 

@@ -87,18 +87,14 @@ class DataFinder:
         settings = self._settings
         found = self._found(seed)
         parent = self._record_of(origin, found, seed)
-        lineage = parent.lineage if parent else Lineage(has_unknown_origin=origin.is_unknown)
-        if parent is None and origin.directory and _reads_folders(origin.directory):
-            lineage = Lineage(has_unknown_origin=True)
+        lineage = parent.lineage if parent else Lineage(has_unknown_origin=_is_unknown(origin))
         examples = None
         if not settings.run.training:
             # Weights that are only scored keep their own split, if this is their data.
             examples = holdout.for_scoring(found, parent.examples if parent else None, lineage)
         if examples is None or not len(examples.train):
             share = self._data.validation_share if settings.scoring.validation else 0
-            examples = holdout.hold_out(
-                found, share, lineage, previous.examples if previous else None
-            )
+            examples = holdout.hold_out(found, share, lineage, _to_keep(found, parent, previous))
         if _needs_selection(settings, examples):
             examples = holdout.with_selection(examples, self._data.validation_share)
         starting_weights = weights_digest(origin.source) if settings.run.training else 0
@@ -172,8 +168,19 @@ def overlap_and_warnings(
     return count, warnings
 
 
-def _reads_folders(directory: RunDirectory) -> bool:
-    return directory.stored_data_settings().source.reads_folders
+def _is_unknown(origin: Origin) -> bool:
+    """Whether weights without a record may have been trained on a user's images."""
+    if origin.directory is None:
+        return origin.is_unknown
+    return origin.directory.stored_data_settings().source.reads_folders
+
+
+def _to_keep(found: Examples, *records: DataRecord | None) -> Examples | None:
+    """The first of these runs' examples from which any of the `found` images were held out."""
+    for examples in (record.examples for record in records if record):
+        if examples.provenance.is_held_out and examples.are_among(found.all_digests).any():
+            return examples
+    return None
 
 
 def _holds_run(found: Examples, manifest: Manifest, record: DataRecord) -> bool:

@@ -27,6 +27,7 @@ from ipu_train.data.grouping.sets import (
     THIRD,
     class_shares,
     paths_of,
+    tells_labels,
     with_copies,
     with_strata,
     with_subjects,
@@ -157,13 +158,12 @@ def _role(examples: Examples, sets: Partition, evidence: Evidence) -> _Role:
 
 def _rank(examples: Examples, finding: _Finding) -> tuple[float, ...]:
     """Of two groupings that cannot both be followed, the one that gives labels away goes first."""
-    are_many = len(np.unique(finding.sets)) >= _MANY_SETS
-    tells_labels = _tells_labels(examples, finding.sets)
     return (
         finding.role,
+        finding.evidence.is_significant,
+        tells_labels(examples, finding.sets),
+        len(np.unique(finding.sets)) >= _MANY_SETS,
         finding.candidate.is_likely,
-        tells_labels,
-        are_many,
         finding.evidence.surprise,
     )
 
@@ -180,14 +180,6 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 
     wider = [x for x in findings if x.evidence.is_significant and contains_best(x)]
     return max([best, *wider], key=lambda finding: set_sizes(finding.sets).mean())
-
-
-def _tells_labels(examples: Examples, sets: Partition) -> bool:
-    """Whether the images of one set mostly share their label too."""
-    mates = np.sum(set_sizes(sets) - 1)
-    in_class = np.sum(set_sizes(crossed(sets, examples.labels)) - 1)
-    chance = set_sizes(examples.labels).mean() / len(examples)
-    return bool(in_class > mates * (1 + chance) / 2)
 
 
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:

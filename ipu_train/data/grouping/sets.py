@@ -31,6 +31,14 @@ def class_shares(examples: Examples, sets: Partition) -> np.ndarray:
     return set_sizes(crossed(sets, examples.labels)) / set_sizes(examples.labels)
 
 
+def tells_labels(examples: Examples, sets: Partition) -> bool:
+    """Whether the images of one set mostly share their label too."""
+    mates = np.sum(set_sizes(sets) - 1)
+    in_class = np.sum(set_sizes(crossed(sets, examples.labels)) - 1)
+    chance = set_sizes(examples.labels).mean() / len(examples)
+    return bool(in_class > mates * (1 + chance) / 2)
+
+
 def with_copies(examples: Examples, sets: Partition, name: str) -> Examples:
     return _with_groups(examples, sets, name, "")
 
@@ -40,7 +48,15 @@ def with_subjects(examples: Examples, sets: Partition, name: str, reason: str = 
 
     Refuses a given split that cuts most of them.
     """
-    grouped = _with_groups(examples, _joinable(examples, sets), name, reason)
+    joinable = _joinable(examples, sets)
+    grouped = _with_groups(examples, joinable, name, reason)
+    is_mostly_lost = 2 * np.sum(set_sizes(joinable) > 1) < np.sum(set_sizes(sets) > 1)
+    if is_mostly_lost and tells_labels(examples, sets):
+        warning = (
+            f"Grouping by {name} as well would leave too few groups to split, so it may raise the "
+            "score. If it is the subject, name it with --group-column or --group-pattern."
+        )
+        grouped = grouped.noting(warnings=[warning])
     if (_is_emptied(grouped) & ~_is_emptied(examples)).mean() > 0.5:
         raise UserError(
             f"Most subjects are on both sides of the given split, so its score would be too high. "

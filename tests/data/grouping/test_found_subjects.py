@@ -171,6 +171,20 @@ def test_patients_are_groups_within_cameras_that_are_strata():
     assert sorted(s % 4 for s in scored) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+def test_evidence_goes_before_a_header_that_only_suggests_a_subject():
+    owners = write_subjects(lambda s, v: f"{scrambled(s, v)}.png")
+    rows = (f"{path},{label(s)},{n % 7},n{s}" for n, (path, s) in enumerate(owners.items()))
+    table(" / ".join(["file,label,operator_id,tree", *rows]))
+    assert_held_out_whole(split(), owners)
+
+
+def test_a_subject_that_cannot_be_joined_with_a_named_one_is_warned_of():
+    owners = write_subjects(lambda s, v: f"p{s}_{v}.png")
+    rows = (f"{path},{label(s)},{n % 7}" for n, (path, s) in enumerate(owners.items()))
+    table(" / ".join(["file,label,session", *rows]))
+    assert "the start of their names as well" in split().provenance.warnings[0]
+
+
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
     owners = write_subjects(lambda s, v: f"{label(s)}/clip{s}_{v}.png")
     for subject in range(24):
