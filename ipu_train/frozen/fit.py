@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +79,8 @@ class HeadFitter:
             return None
         groups = examples.groups
         shares = _FOLDS * -(-len(images) // (_FOLDS * _ABOUT_MOST_JUDGES))
-        sample = examples.subset(images)
+        # The labels of records are known only now that they are read.
+        sample = replace(examples.subset(images), labels=self._task.strata(targets))
         folds = splitting.folds(sample, shares)
         solver, logits, is_scored = self._task.cross_validate_head(
             features, self._widths, targets, folds % _FOLDS, self._classes, self._is_balanced

@@ -27,14 +27,7 @@ def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -
     """Reads the `best` or the `last` checkpoint, or a file, whose path may start in the run."""
     run_id = directory.read_manifest().run_id
     if choice not in ("best", "last"):
-        given = Path(choice).expanduser()
-        places = (given, directory.path / given, directory.checkpoints / given)
-        path = next(filter(os.path.isfile, places), None)
-        if path is None:
-            raise UserError(f"checkpoint: there is no file {given}. Give best, last or a file.")
-        if checkpoints.is_another_runs(path, run_id):
-            raise UserError(f"{path} is not a checkpoint of {directory.path}. Name its own run.")
-        return Checkpoint.read(path)
+        return _named_checkpoint(directory, Path(choice).expanduser(), run_id)
     foreign = checkpoints.of_other_runs(directory.checkpoints, run_id)
     last = checkpoints.newest_whole(directory.checkpoints, foreign)
     if last is None and directory.final_weights.is_file():
@@ -58,3 +51,13 @@ def chosen_checkpoint(directory: RunDirectory, choice: str | os.PathLike[str]) -
     if best is None:
         raise UserError(f"No checkpoint of {directory.path} was validated, so none is the best.")
     return Checkpoint.read(kept[best["update"]])
+
+
+def _named_checkpoint(directory: RunDirectory, given: Path, run_id: str | None) -> Checkpoint:
+    places = (given, directory.path / given, directory.checkpoints / given)
+    path = next(filter(os.path.isfile, places), None)
+    if path is None:
+        raise UserError(f"checkpoint: there is no file {given}. Give best, last or a file.")
+    if checkpoints.is_another_runs(path, run_id):
+        raise UserError(f"{path} is not a checkpoint of {directory.path}. Name its own run.")
+    return Checkpoint.read(path)
