@@ -121,5 +121,8 @@ def _table_within(folder: str, table: str | None, trained_on: str | None) -> str
 def _resolve(directory: RunDirectory, own: dict[str, object], given: Overrides) -> Settings:
     # The model's name says which code to open the run with, and does not change the model.
     given = {name: value for name, value in given.items() if name != "model-name"}
+    if directory.stored_data_settings().fit_shape:
+        height, width, _ = directory.read_manifest().architecture["input_shape"]
+        own = {**own, "image_size": f"{height}x{width}"}
     here = from_python({**_INFERENCE, **own}, str(directory.config))
     return resolve(Settings, [*directory.stored_recipe(), here, given])

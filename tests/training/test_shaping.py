@@ -48,6 +48,8 @@ def test_the_chosen_shape_is_kept_by_the_run_and_by_those_that_start_from_it(cli
     assert width > 4 * height
     monkeypatch.setattr(shaping, "_merit", None)
     assert "finished already" in cli.ok(*command).err
+    scored = json.loads(cli.ok("evaluate", "run").out)
+    assert scored["validation_accuracy"] == summary()["validation_accuracy"]
     rewind(summary()["weight_updates"] // 2)
     assert "Resuming" in cli.ok(*command).err
     options.update(init_from="run", checkpoint_output_dir=None, num_epochs=1)
