@@ -38,6 +38,7 @@ def hold_out(
     examples = examples.noting(warnings=conflict_warnings(examples))
     if examples.is_split:
         examples = _without_scored_groups(grouped(examples))
+        examples = examples.noting(warnings=_shared_with_test(examples))
         return _without_seen(examples, lineage)
     examples = _with_share_held_out(examples, share, lineage, previous)
     return examples.noting(warnings=_unscored_classes(examples))
@@ -65,7 +66,7 @@ def as_recorded(found: Examples, recorded: Examples) -> Examples:
     examples = examples.noting(recorded.provenance.notes, recorded.provenance.warnings)
     if not recorded.provenance.is_held_out:
         return examples
-    return _held_out(examples, examples.splits == VALIDATION, "as when the run began")
+    return _held_out(examples, examples.splits == VALIDATION, " as when the run began")
 
 
 def for_scoring(found: Examples, recorded: Examples | None, lineage: Lineage) -> Examples:
@@ -96,7 +97,7 @@ def known_to(found: Examples, recorded: Examples) -> Examples:
         is_known = np.where(found.splits == TRAIN, is_trained, is_scored)
     else:
         is_known = is_trained | is_scored
-        found = _held_out(found, is_scored & ~is_trained, "by the run")
+        found = _held_out(found, is_scored & ~is_trained, " by the run")
     return found.leaving(~is_known, "new since the run began")
 
 
@@ -161,13 +162,21 @@ def _with_share_held_out(
     if previous and not is_chosen.any():
         return _with_share_held_out(found, share, lineage, None)
     if is_seen.any() and not is_chosen.any():
-        return _held_out(examples, is_chosen, "by their content").leaving(is_seen, SEEN)
-    how = "as by the run before" if (barred | due).any() else "by their content"
-    return _held_out(examples, is_chosen, how)
+        return _held_out(examples, is_chosen).leaving(is_seen, SEEN)
+    if not previous:
+        return _held_out(examples, is_chosen)
+    moved = np.sum(np.where(is_chosen, was_trained, was_scored))
+    if not moved:
+        return _held_out(examples, is_chosen, " as in the last run")
+    note = (
+        f"{moved:,} image(s) are on another side than in the last run, so that their groups stay "
+        "whole. The two scores cannot be compared."
+    )
+    return _held_out(examples, is_chosen).noting([note])
 
 
-def _held_out(examples: Examples, is_chosen: np.ndarray, how: str) -> Examples:
-    source = f"{examples.provenance.sources[TRAIN]}, held out {how}"
+def _held_out(examples: Examples, is_chosen: np.ndarray, how: str = "") -> Examples:
+    source = f"{examples.provenance.sources[TRAIN]}, held out{how}"
     examples = examples.moving(is_chosen, VALIDATION, source)
     return replace(examples, provenance=replace(examples.provenance, is_held_out=True))
 
@@ -200,6 +209,16 @@ def _without_scored_groups(examples: Examples) -> Examples:
             "--split-column none, which holds out a share of all images."
         )
     return examples
+
+
+def _shared_with_test(examples: Examples) -> list[str]:
+    is_shared = np.isin(examples.of_split(TEST).groups, examples.of_split(VALIDATION).groups)
+    if not is_shared.any():
+        return []
+    return [
+        f"{is_shared.sum():,} test image(s) are in the groups of validation images, so the test "
+        "score of a model that those chose may be too high."
+    ]
 
 
 def _without_seen(examples: Examples, lineage: Lineage, own: np.ndarray | None = None) -> Examples:

@@ -12,7 +12,7 @@ import numpy as np
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.discovery.tables.label_columns import stating_title
 from ipu_train.data.examples import Examples
-from ipu_train.data.holdout import hold_out
+from ipu_train.data.holdout import check_scorable, hold_out
 from ipu_train.data.images.pixel_range import warn_of_lost_levels
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.loading import load_data, measured_range
@@ -45,6 +45,10 @@ def inspect_folder(
     lines += examples.task.reader.table(*targets, examples.classes)
     lines += [_sizes(found), *_duplicates(found)]
     lines += [f"Warning: {x}" for x in score_warnings(examples, examples.train.all_digests)]
+    try:
+        check_scorable(examples, settings.dataset_path)
+    except UserError as error:
+        lines.append(f"Warning: {error}")
     if output:
         _write_table(examples, os.path.expanduser(settings.dataset_path), output)
         lines.append(f"The table is in {output}. Edit it as you like, and give it as --labels.")
@@ -89,7 +93,7 @@ def _sizes(examples: Examples) -> str:
 
 def _duplicates(examples: Examples) -> Iterator[str]:
     groups = exact_copies(examples)
-    yield f"Duplicates: {sum(len(x) - 1 for x in groups):,} image(s) are copies of others."
+    yield f"Duplicates: {sum(len(x) - 1 for x in groups):,} image(s) are exact copies of others."
     for group in groups[:_MOST_COPIES_SHOWN]:
         names = [examples.name(index) for index in group]
         yield "  " + " = ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -311,7 +311,7 @@ def test_the_next_run_on_a_folder_keeps_each_known_images_side(cli):
     for path in Path("new").glob("*/*"):
         path.rename(Path("data", path.parent.name, f"new{path.name}"))
     cli.ok("inspect", "data", "--output=next.csv")
-    assert "as by the run before" in cli.train(**OWN, run_dir=None).err
+    assert "held out as in the last run" in cli.train(**OWN, run_dir=None).err
     second = record("runs/quickstart-2")
     assert set(first.train.digests) < set(second.train.digests)
     assert set(first.validation.digests) < set(second.validation.digests)

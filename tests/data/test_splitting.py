@@ -106,7 +106,9 @@ def test_corrected_labels_and_new_images_leave_the_old_images_on_their_sides(for
 
 def test_subjects_that_are_found_later_overrule_the_sides_of_the_run_before():
     owners = write_subjects(lambda s, v: f"{'ab'[s % 2]}/p{s}_{v}.png")
-    assert_held_out_whole(split(previous=split(group_column="none")), owners)
+    examples = split(previous=split(group_column="none"))
+    assert_held_out_whole(examples, owners)
+    assert "on another side than in the last run" in examples.provenance.notes[-1]
 
 
 def test_new_images_are_held_out_once_all_the_old_ones_are_gone():

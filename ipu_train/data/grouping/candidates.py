@@ -48,6 +48,8 @@ def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
     if any(_runs(path) != _words(path) for path in paths):
         yield from _parts_of_names(_runs, paths)
     yield from _labelled_numbers(paths)
+    for length in (1, 2):
+        yield Candidate("the end of their names", functools.partial(_last_run_less, length))
 
 
 def orders(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
@@ -72,7 +74,7 @@ def _folders(paths: Sequence[str]) -> Iterator[Candidate]:
     for level in range(shared, min(max(depths), shared + _MOST_LEVELS)):
         yield Candidate("their folders", functools.partial(_part, _levels, level, level + 1))
         if level > shared:
-            yield Candidate("their folders", functools.partial(_part, _levels, 0, level + 1))
+            yield Candidate("their folders", functools.partial(_part, _levels, shared, level + 1))
     if min(depths) < max(depths):
         yield Candidate("their folders", functools.partial(_part, _levels, -1, None))
 
@@ -108,6 +110,11 @@ def _labelled_numbers(paths: Sequence[str]) -> Iterator[Candidate]:
 
 def _part(cut: Callable[[str], Sequence[str]], start: int, end: int | None, path: str) -> str:
     return " ".join(cut(path)[start:end])
+
+
+def _last_run_less(length: int, path: str) -> str:
+    """Drops a view's mark that is glued before the subject, as in `1007` and `2007`."""
+    return "".join(_RUN.findall(stem(path))[-1:])[length:]
 
 
 def _after(word: str, path: str) -> str | None:

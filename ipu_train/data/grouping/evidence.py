@@ -7,6 +7,7 @@ those are no evidence either.
 
 from __future__ import annotations
 
+import math
 from typing import Iterator, NamedTuple
 
 import numpy as np
@@ -22,9 +23,12 @@ NEAR_PLACES = 3
 
 # The sample bounds the cost. It takes images in stretches, since subjects often lie together.
 _MOST_IMAGES, _STRETCH, _MOST_QUERIES = 6_000, 50, 600
-# Nats. A normal deviate of five has 12.5, and the rest allows for the number of candidates.
-_SIGNIFICANT = 14.0
+# In nats. Luck gives this to under one in a thousand sets of independent images.
+_SIGNIFICANT = 9.5
 _LEAST_ODDS_RATIO = 2.0
+# A faint likeness in a small set shows only among several neighbours of each image.
+_NEIGHBOURS_IN_SMALL_SET, _SMALL_SET = 4, 2_000
+_MOST_USES = 2
 
 
 class Evidence(NamedTuple):
@@ -43,13 +47,17 @@ class Evidence(NamedTuple):
         odds_needed = _LEAST_ODDS_RATIO * self.chance * (1 - self.share)
         return self.surprise > _SIGNIFICANT and self.share * (1 - self.chance) > odds_needed
 
+    def among(self, candidates: int) -> Evidence:
+        """Discounts it for being the luckiest of several candidates (Bonferroni)."""
+        return self._replace(surprise=self.surprise - math.log(candidates))
+
     def explained(self, relation: str) -> str:
-        """A sentence to add to a note, which says that a neighbour has this `relation`."""
+        """A sentence to add to a note, on the pairs of neighbours that have this `relation`."""
         if not self.is_significant:
             return ""
         return (
-            f" The image that looks most like another {relation} in {self.share:.0%} of cases, "
-            f"where chance gives {self.chance:.1%}."
+            f" Of the pairs that look most alike, {self.share:.0%} {relation}, where chance gives "
+            f"{self.chance:.1%}."
         )
 
 
@@ -81,6 +89,7 @@ class NearestNeighbours:
 
     def __init__(self, sample: Examples, across_splits: bool = False) -> None:
         self._labels = sample.labels
+        self._counts = (1, _NEIGHBOURS_IN_SMALL_SET) if len(sample) <= _SMALL_SET else (1,)
         self._groups = crossed(sample.groups)
         self._is_trained = sample.splits == TRAIN
         self._cells = crossed(sample.labels, sample.strata, self._is_trained.astype(int))
@@ -90,7 +99,7 @@ class NearestNeighbours:
         self._pairs = [
             pairs
             for respect in looks.RESPECTS
-            for pairs in self._nearest(respect, looks.points(sample, respect), queries, scopes)
+            for pairs in self._paired(respect, looks.points(sample, respect), queries, scopes)
         ]
 
     def of_partition(self, sets: Partition) -> Evidence:
@@ -144,7 +153,7 @@ class NearestNeighbours:
         yield is_allowed & in_class & ~in_cell, False
         yield is_allowed & ~in_class, True
 
-    def _nearest(
+    def _paired(
         self,
         respect: str,
         points: np.ndarray,
@@ -155,16 +164,35 @@ class NearestNeighbours:
         nearness -= np.square(points).sum(1) / 2
         own = _Counter(self._groups, self._cells)
         for is_allowed, in_other_classes in (x for x in scopes if x[0].any()):
-            has_one = is_allowed.any(1)
-            images = queries[has_one]
-            neighbours = np.where(is_allowed, nearness, -np.inf).argmax(1)[has_one]
-            # Two groups that resemble each other are one piece of evidence, however large they are.
-            between = crossed(*np.sort(self._groups[np.array([images, neighbours])], axis=0))
-            first = np.unique(between, return_index=True)[1]
-            images, neighbours = images[first], neighbours[first]
-            cells = self._cells[neighbours]
-            choices = np.bincount(self._cells)[cells] - own(images, cells)
-            yield _Pairs(respect, images, neighbours, choices, in_other_classes)
+            nearest = _nearest(np.where(is_allowed, nearness, -np.inf), max(self._counts))
+            for count in self._counts:
+                images, neighbours = self._independent(queries, nearest[:count])
+                cells = self._cells[neighbours]
+                choices = np.bincount(self._cells)[cells] - own(images, cells)
+                yield _Pairs(respect, images, neighbours, choices, in_other_classes)
+
+    def _independent(self, queries: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """Pairs the queries with their neighbours, less the pairs that would repeat evidence."""
+        pairs = np.array([np.tile(queries, len(nearest)), nearest.ravel()])
+        pairs = pairs[:, pairs[1] >= 0]
+        # Two groups that resemble each other count once, however large they are.
+        between = crossed(*np.sort(self._groups[pairs], axis=0))
+        pairs = pairs[:, np.sort(np.unique(between, return_index=True)[1])]
+        # Among blank images, say, one is the nearest to all.
+        pairs = pairs[:, np.argsort(pairs[1], kind="stable")]
+        uses = np.arange(pairs.shape[1]) - np.searchsorted(pairs[1], pairs[1])
+        return pairs[:, uses < _MOST_USES * len(nearest)]
+
+
+def _nearest(nearness: np.ndarray, count: int) -> np.ndarray:
+    """A row for each of the `count` nearest columns of every row, with -1 where none is left."""
+    rows = np.arange(len(nearness))
+    found = []
+    for _ in range(count):
+        best = nearness.argmax(1)
+        found.append(np.where(np.isfinite(nearness[rows, best]), best, -1))
+        nearness[rows, best] = -np.inf
+    return np.array(found)
 
 
 class _Counter:

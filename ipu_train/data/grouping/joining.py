@@ -26,8 +26,8 @@ from ipu_train.data.grouping.sets import (
     THIRD,
     class_shares,
     paths_of,
+    with_cameras,
     with_copies,
-    with_strata,
     with_subjects,
 )
 from ipu_train.data.images.store import FolderImages
@@ -101,5 +101,4 @@ def _with_near_copies(examples: Examples) -> Examples:
     if cameras is None:  # As strata, they would hide from the test whatever names them.
         note = f"{is_stratum.sum():,} images are too alike to tell near copies among them."
         return examples.noting([note])
-    reason = " Each looks like the view of one fixed camera."
-    return with_strata(examples, without(scenes, ~is_stratum), "their likeness", reason)
+    return with_cameras(examples, without(scenes, ~is_stratum))

@@ -12,11 +12,12 @@ from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import Candidate
 from ipu_train.data.grouping.components import Partition, crossed, without
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
-from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_strata, with_subjects
+from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
 
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
 _RUNS_OF_CLASS, _RUNS_OF_ALL = 10, 30
-_NEAR = "is near it in that order"
+_NEAR = "are neighbours in it"
+_ORDERS_TESTED = 8
 
 
 class _Order(NamedTuple):
@@ -31,36 +32,48 @@ class _Order(NamedTuple):
         return f"the order of {self.candidate.name}"
 
 
+class _Sample(NamedTuple):
+    indices: np.ndarray
+    examples: Examples
+    neighbours: NearestNeighbours
+
+    @classmethod
+    def of(cls, examples: Examples, across_splits: bool = False) -> _Sample:
+        indices = sample_of(examples)
+        sample = examples.subset(indices)
+        return cls(indices, sample, NearestNeighbours(sample, across_splits))
+
+
 def with_runs(examples: Examples, previous: Examples | None) -> Examples:
     """Groups the runs of the order with the best evidence, if any has enough."""
-    order = _best_order(examples)
+    if examples.is_split and len(examples.train):
+        examples = _across_given_split(examples)
+    order = _best_order(_Sample.of(examples))
     if order is None:
         return examples
     runs = _runs(examples, order, previous)
     is_large = class_shares(examples, runs) > FIFTH
-    cameras = looks.matched_across_classes(examples, without(runs, ~is_large))
-    if cameras is not None and is_large.mean() > 0.5 and not examples.strata.any():
-        reason = " Each looks the same in several classes, as the view of one camera does."
-        return with_runs(with_strata(examples, cameras, order.name, reason), previous)
-    if examples.is_split:
-        examples = _across_given_split(examples, order)
+    if is_large.mean() > 0.5 and not order.spans_classes and not examples.strata.any():
+        cameras = looks.matched_across_classes(examples, without(runs, ~is_large))
+        if cameras is not None:
+            return with_runs(with_cameras(examples, cameras), previous)
     # A group goes whole into the run of one of its images, since joining would chain the runs.
-    firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)[1:]
-    is_scored = np.isin(groups, groups[examples.splits != TRAIN])
-    runs = without(runs[firsts[groups]], is_scored) if len(examples.train) else runs[firsts[groups]]
+    _, firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
+    runs = runs[firsts[groups]]
+    if len(examples.train):
+        runs = without(runs, np.isin(groups, groups[examples.splits != TRAIN]))
     return with_subjects(examples, runs, order.name, order.evidence.explained(_NEAR))
 
 
-def _best_order(examples: Examples) -> _Order | None:
-    sample = examples.subset(sample_of(examples))
-    neighbours = NearestNeighbours(sample)
-    paths = paths_of(sample)
+def _best_order(sample: _Sample) -> _Order | None:
+    paths = paths_of(sample.examples)
     orders = []
-    for candidate in candidates.orders(sample, paths):
+    for candidate in candidates.orders(sample.examples, paths):
         indices = _sorted(candidate, paths)
-        by_class = indices[np.argsort(sample.labels[indices], kind="stable")]
-        orders.append(_Order(candidate, True, neighbours.of_order(indices, across_classes=True)))
-        orders.append(_Order(candidate, False, neighbours.of_order(by_class, across_classes=False)))
+        by_class = indices[np.argsort(sample.examples.labels[indices], kind="stable")]
+        for spans_classes, order in ((True, indices), (False, by_class)):
+            evidence = sample.neighbours.of_order(order, spans_classes).among(_ORDERS_TESTED)
+            orders.append(_Order(candidate, spans_classes, evidence))
     passed = [order for order in orders if order.evidence.is_significant]
     return max(passed, key=lambda x: (x.spans_classes, x.evidence.surprise), default=None)
 
@@ -103,23 +116,20 @@ def _as_before(examples: Examples, previous: Examples | None) -> np.ndarray:
     return known[:, [places.get(digest, -1) for digest in examples.digests.tolist()]]
 
 
-def _across_given_split(examples: Examples, order: _Order) -> Examples:
+def _across_given_split(examples: Examples) -> Examples:
     """Groups the bursts that a given split cuts, if most scored images are in one. Else warns."""
+    sample = _Sample.of(examples, across_splits=True)
+    order = _best_order(sample)
+    if order is None:
+        return examples
     bursts = np.arange(len(examples))
     for indices, gaps in _sequences(examples, order):
         bursts[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
-    indices = sample_of(examples)
-    sample = examples.subset(indices)
-    neighbours = NearestNeighbours(sample, across_splits=True)
-    in_order = _sorted(order.candidate, paths_of(sample))
-    by_class = in_order[np.argsort(sample.labels[in_order], kind="stable")]
-    evidence = neighbours.of_order(by_class, across_classes=False)
-    if not evidence.is_significant:
-        return examples
-    if neighbours.share_within(bursts[indices]) > 0.5:
-        return with_subjects(examples, bursts, order.name, evidence.explained(_NEAR))
+    reason = order.evidence.explained(_NEAR)
+    if sample.neighbours.share_within(bursts[sample.indices]) > 0.5:
+        return with_subjects(examples, bursts, order.name, reason)
     warning = (
-        f"The given split goes through {order.name}, so its score may be too high."
-        f"{evidence.explained(_NEAR)} --split-column none holds out whole runs in its place."
+        f"The given split goes through {order.name}, so its score may be too high.{reason} "
+        "--split-column none holds out whole runs of images in its place."
     )
     return examples.noting(warnings=[warning])

@@ -34,9 +34,9 @@ from ipu_train.data.grouping.sets import (
 )
 
 _MOST_ROUNDS = 10
-# With this many sets in all, two to a class are enough to be subjects.
+# This many sets are subjects, even if a class has only two, or some are huge.
 _MANY_SETS, _HALF = 12, 0.55
-_TINY = 0.05
+_TINY, _MOST_OF_CLASS = 0.05, 0.75
 _SEVERAL_SETS = 5
 _SHARED_LOOK = 0.5
 # A large set is one subject's only if it has at most this share of its class's variance.
@@ -50,13 +50,11 @@ class _Role(enum.IntEnum):
 
     #: A few that are only loosely alike, as the rooms of houses or the images of a day are.
     KINDS = 1
-    #: Two to a class, each with a look of its own. They could be sources, or subjects.
-    UNCLEAR = 2
-    #: Three or four to a class, each with a look of its own.
-    FEW_SUBJECTS = 3
-    SUBJECTS = 4
+    #: A few to a class, each with a look of its own.
+    FEW_SUBJECTS = 2
+    SUBJECTS = 3
     #: A few that look the same in each class.
-    CAMERAS = 5
+    CAMERAS = 4
 
 
 class _Finding(NamedTuple):
@@ -77,7 +75,7 @@ def with_found_subjects(examples: Examples) -> Examples:
     untried = _distinct(examples.subset(sample))
     for _ in range(_MOST_ROUNDS if untried else 0):
         neighbours = NearestNeighbours(examples.subset(sample))
-        tested = [(candidate, neighbours.of_partition(sets)) for candidate, sets in untried]
+        tested = [(x, neighbours.of_partition(sets).among(len(untried))) for x, sets in untried]
         findings = [
             _finding(examples, paths, candidate, evidence)
             for candidate, evidence in tested
@@ -141,19 +139,21 @@ def _role(examples: Examples, sets: Partition, evidence: Evidence) -> _Role:
     is_member = set_sizes(sets) > 1
     if not is_member.any():
         return _Role.KINDS
-    share = np.quantile(class_shares(examples, sets)[is_member], THIRD)
-    are_many = len(np.unique(sets[is_member])) >= _MANY_SETS
-    if share <= FIFTH or (are_many and share <= _HALF):
+    shares = class_shares(examples, sets)
+    share = np.quantile(shares[is_member], THIRD)
+    lesser_sets = len(np.unique(sets[is_member & (shares <= _HALF)]))
+    if share <= FIFTH or lesser_sets >= _MANY_SETS:
         return _Role.SUBJECTS
-    if looks.shared_look(examples, sets) > _SHARED_LOOK:
+    if looks.shared_look(examples, sets) > _SHARED_LOOK and not tells_labels(examples, sets):
         return _Role.CAMERAS
-    if share <= _HALF and set_sizes(sets).max() < FEWEST_IN_LARGE_SET:
+    are_tiny = share <= _HALF and set_sizes(sets).max() < FEWEST_IN_LARGE_SET
+    if are_tiny or len(np.unique(sets[is_member & (shares <= FIFTH)])) >= _SEVERAL_SETS:
         return _Role.SUBJECTS
-    if not evidence.is_significant:
+    if not evidence.is_significant or share > _MOST_OF_CLASS:
         return _Role.KINDS
     if looks.relative_spreads(examples, sets, evidence.respect)[is_member].mean() > _TIGHT:
         return _Role.KINDS
-    return _Role.FEW_SUBJECTS if share <= THIRD and not examples.is_split else _Role.UNCLEAR
+    return _Role.FEW_SUBJECTS
 
 
 def _rank(examples: Examples, finding: _Finding) -> tuple[float, ...]:
@@ -183,19 +183,22 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 
 
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
-    name, sets = finding.candidate.name, finding.sets
-    reason = finding.evidence.explained("shares that")
-    if finding.role in (_Role.SUBJECTS, _Role.FEW_SUBJECTS):
-        return with_subjects(examples, _across_splits(examples, sets, sample), name, reason)
-    examples = with_strata(examples, sets, name, reason)
-    if finding.role != _Role.UNCLEAR:
-        return examples
-    warning = (
-        f"By {name}, each class is a few large sets of like images, which are on both sides. If "
-        "those are subjects, the score is too high: name them with --group-column or "
-        "--group-pattern."
-    )
-    return examples.noting(warnings=[warning])
+    name, sets = _with_example(examples, finding), finding.sets
+    reason = finding.evidence.explained("share it")
+    if finding.role in (_Role.KINDS, _Role.CAMERAS):
+        return with_strata(examples, sets, name, reason)
+    within_splits = _across_splits(examples, sets, sample)
+    if within_splits is not sets:
+        reason += " Each split seems to number its own, since those of one name look unlike."
+    return with_subjects(examples, within_splits, name, reason)
+
+
+def _with_example(examples: Examples, finding: _Finding) -> str:
+    """Names a candidate, and for a part of the path, what that is in the first of its images."""
+    name, key_of, _ = finding.candidate
+    key = key_of(examples.name(int(np.argmax(set_sizes(finding.sets) > 1))))
+    is_given = any(name == x.name for x in examples.provenance.subjects)
+    return name if is_given else f'{name} (as in "{key}")'
 
 
 def _across_splits(examples: Examples, sets: Partition, sample: np.ndarray) -> Partition:

@@ -79,6 +79,11 @@ def with_strata(examples: Examples, sets: Partition, name: str, reason: str = ""
     return replace(examples, strata=strata).noting([note])
 
 
+def with_cameras(examples: Examples, sets: Partition) -> Examples:
+    reason = " Each looks the same in several classes, as the view of one camera does."
+    return with_strata(examples, sets, "their look", reason)
+
+
 def _with_groups(examples: Examples, sets: Partition, name: str, reason: str) -> Examples:
     groups = joined(examples.groups, sets)
     if len(np.unique(groups)) == len(np.unique(examples.groups)):

@@ -35,6 +35,7 @@ NAMES = {
     "BreakHis": lambda s, v: (
         f"SOB_B_A-14-{20137 + 7 * s}{'AB' * (s % 3)}-{[40, 100][v % 2]}-00{v}.png"
     ),
+    "a glued view": lambda s, v: f"{v + 1}{s:03}.png",
     "running numbers": lambda s, v: f"IMG_{4 * s + v:04}.jpg",
     "hashes": lambda s, v: f"{scrambled(s, v)}-{scrambled(s)}.png",
 }
@@ -182,7 +183,40 @@ def test_a_subject_that_cannot_be_joined_with_a_named_one_is_warned_of():
     owners = write_subjects(lambda s, v: f"p{s}_{v}.png")
     rows = (f"{path},{label(s)},{n % 7}" for n, (path, s) in enumerate(owners.items()))
     table(" / ".join(["file,label,session", *rows]))
-    assert "the start of their names as well" in split().provenance.warnings[0]
+    assert "as well would leave too few groups" in split().provenance.warnings[0]
+
+
+@pytest.mark.parametrize("small", [6, 30])
+def test_one_huge_subject_leaves_the_small_ones_whole(small):
+    owners = write_subjects(lambda s, v: f"{label(s)}/slide{s}_{v}.png", 2 * small)
+    huge = write_subjects(lambda s, v: f"a/slide99_{v}.png", 1, 200, first_seed=99)
+    trained, scored = owners_by_side(split(), {**owners, **dict.fromkeys(huge, 99)})
+    assert (set(trained) & set(scored), trained.count(99)) == (set(), 200)
+
+
+@pytest.mark.parametrize("odd", [0, 3])
+def test_two_subjects_a_class_are_held_out_whole_also_with_some_odd_labels(odd):
+    owners = write_subjects(lambda s, v: f"{label(s + (v < odd))}/slide{s}_{v}.png", 4, 40)
+    trained, scored = owners_by_side(split(), owners)
+    assert (len(set(trained)), len(set(scored))) == (2, 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bursts_that_a_script_has_split_at_random_are_refused(seed):
+    draw = random.Random(seed)
+    write_subjects(
+        lambda s, v: f"{'val' if draw.random() < 0.3 else 'train'}/{label(s)}/{10 * s + v:04}.png",
+        count=10,
+    )
+    with pytest.raises(UserError, match=r"both sides .* order of their names"):
+        split()
+
+
+def test_test_images_of_the_validation_images_subjects_are_warned_of():
+    write_subjects(
+        lambda s, v: f"{'train' if s > 7 else ['val', 'test'][v % 2]}/{label(s)}/p{s}_{v}.png"
+    )
+    assert "16 test image(s) are in the groups of validation" in split().provenance.warnings[0]
 
 
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
@@ -223,9 +257,12 @@ def test_inspect_says_what_was_taken_for_a_subject_and_why(cli):
     write_subjects(lambda s, v: f"{label(s)}/person{s}_{v}.png")
     (line,) = (x for x in cli.ok("inspect", "data").out.splitlines() if x.startswith("Grouped"))
     assert (
-        "the start of their names: 96 images in 24 group(s), such as data/a/person0_0.png" in line
+        'the start of their names (as in "person0"): 96 images in 24 group(s), such as data/a/person0_0.png'
+        in line
     )
     assert "where chance gives 6." in line
+    whole = cli.ok("inspect", "data", "--group-pattern", "(.)/").out
+    assert "Warning: There are no validation images in data, since each class needs" in whole
     assert "Grouped" not in cli.ok("inspect", "data", "--group-column", "none").out
 
 
