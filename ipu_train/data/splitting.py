@@ -14,6 +14,8 @@ from ipu_train.data.examples import Examples
 
 # However coarse its groups are, a class keeps this much of its images to train on.
 _LEAST_TRAINED = 0.25
+# With less than this of its quota, a class takes even a group that is too large.
+_LEAST_SCORED = 0.25
 
 #: The indices of one group's images.
 _Group = List[int]
@@ -107,7 +109,7 @@ class _Quotas:
         )
 
     def is_better_with(self, group: _Group) -> bool:
-        """Whether a group gives a class its first image, or brings classes nearer their share."""
+        """Whether a group gives a class a fair score, or brings classes nearer their share."""
         if len(group) == 1:
             return self._of_class[self._labels[group[0]]] > 0 and self.leaves_every_class(group)
         counts = _counts(self._labels, group)
@@ -115,7 +117,10 @@ class _Quotas:
             (abs(self._of_class[label]) - abs(self._of_class[label] - count)) / self._sizes[label]
             for label, count in counts.items()
         )
-        is_needed = not all(self._taken[label] for label in counts)
+        is_needed = any(
+            self._taken[label] < _LEAST_SCORED * (self._taken[label] + self._of_class[label])
+            for label in counts
+        )
         return (gain > 0 or is_needed) and self.leaves_every_class(group, _LEAST_TRAINED)
 
 

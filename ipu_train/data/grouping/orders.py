@@ -53,7 +53,7 @@ def with_runs(examples: Examples, previous: Examples | None) -> Examples:
         return examples
     runs = _runs(examples, order, previous)
     is_large = class_shares(examples, runs) > FIFTH
-    if is_large.mean() > 0.5 and not order.spans_classes and not examples.strata.any():
+    if is_large.mean() > 0.5 and not examples.strata.any():
         cameras = looks.matched_across_classes(examples, without(runs, ~is_large))
         if cameras is not None:
             return with_runs(with_cameras(examples, cameras), previous)

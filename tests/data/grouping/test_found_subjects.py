@@ -213,9 +213,8 @@ def test_bursts_that_a_script_has_split_at_random_are_refused(seed):
 
 
 def test_test_images_of_the_validation_images_subjects_are_warned_of():
-    write_subjects(
-        lambda s, v: f"{'train' if s > 7 else ['val', 'test'][v % 2]}/{label(s)}/p{s}_{v}.png"
-    )
+    splits = [["val", "test"] if subject < 8 else ["train"] * 2 for subject in range(24)]
+    write_subjects(lambda s, v: f"{splits[s][v % 2]}/{label(s)}/p{s}_{v}.png")
     assert "16 test image(s) are in the groups of validation" in split().provenance.warnings[0]
 
 

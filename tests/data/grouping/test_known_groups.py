@@ -117,6 +117,16 @@ def test_a_copy_under_any_name_is_in_its_originals_group(name):
     assert (len(train), len(validation)) == (16, 4)
 
 
+def test_copies_with_other_prices_are_in_one_group():
+    rows = ["file,price"]
+    for seed in range(60):
+        save(photo(seed), f"data/{seed}.png")
+        save(photo(seed).resize((40, 40)), f"data/{1000 + 7 * seed % 60}.png")
+        rows += [f"{seed}.png,{seed}.5", f"{1000 + 7 * seed % 60}.png,{seed + 20}.5"]
+    table(" / ".join(rows))
+    assert len(set(with_known_groups(load()).groups)) == 60
+
+
 def test_classes_that_mirror_each_other_are_no_copies():
     for seed, split in itertools.product(range(8), ["train"]):
         save(photo(seed), f"data/{split}/left/{seed}.png")
