@@ -21,7 +21,7 @@ from ipu_train.lazy import np, scipy
 # What is added to the diagonal of the standardized features' covariance.
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 # As many images' worth of error pull each part's factor towards an even share.
-_PULL = 5.0
+_PULL = 30.0
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ def cross_validate(
     chosen = []
     for part in parts:
         candidates = _held_out_outputs(features[:, part], standardized, folds)
-        best = int(np.argmin([_blend(x[None], standardized)[1] for x in candidates]))
+        best = int(np.argmin([np.sum((x - standardized) ** 2) for x in candidates]))
         penalties.append(_PENALTIES[best])
         chosen.append(candidates[best].copy())
-    factors, _ = _blend(np.stack(chosen), standardized)
+    factors = _blend(np.stack(chosen), standardized)
     logits = np.tensordot(factors, chosen, 1) * spread + centre
     solver = RidgeSolver(parts, penalties, factors, encode)
     return CrossValidation(solver, logits, np.ones(len(targets), bool))
@@ -107,12 +107,9 @@ def _held_out_outputs(features: np.ndarray, wanted: np.ndarray, folds: np.ndarra
     return outputs
 
 
-def _blend(outputs: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, float]:
-    """The factors, none below 0, at which several sets of outputs sum nearest to `wanted`.
-
-    It also returns the error that is left.
-    """
+def _blend(outputs: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The factors, none below 0, at which several sets of outputs sum nearest to `wanted`."""
     pull = np.sqrt(_PULL) * np.eye(len(outputs))
     columns = np.r_[outputs.reshape(len(outputs), -1).T, pull]
-    factors, error = scipy.optimize.nnls(columns, np.r_[wanted.ravel(), pull.mean(axis=1)])
-    return factors, float(error)
+    factors, _ = scipy.optimize.nnls(columns, np.r_[wanted.ravel(), pull.mean(axis=1)])
+    return factors
