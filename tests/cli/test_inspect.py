@@ -17,7 +17,7 @@ def test_the_log_and_inspect_say_what_was_understood(cli):
         "Grouped by exact copies: 2 images in 1 group(s), such as data/train/cat/1.png and "
         "data/train/cat/6.png.",
         "Left aside: 3 file(s) in data/test, where nothing gives them a class.",
-        "Left aside: 1 file(s) not an image (.dcm).",
+        "Left aside: 1 file(s) in DICOM, which is not read.",
     ]
     log = cli.train(dataset="folder", dataset_path="data", global_batch_size=4, num_epochs=1).err
     code = "import sys; from ipu_train import cli; assert not cli.main(['inspect', 'data'])"

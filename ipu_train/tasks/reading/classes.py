@@ -86,7 +86,7 @@ class ClassReader(TargetReader):
         yield ""
         most, least = (names[int(x)] for x in (sizes.argmax(), sizes.argmin()))
         ratio = f"{most} has {sizes.max() / sizes.min():.1f} times the training images of {least}"
-        yield f"Imbalance: {'none' if train.max() < 1.05 * train.min() else ratio}."
+        yield f"Imbalance: {'none' if sizes.max() < 1.05 * sizes.min() else ratio}."
 
 
 def _name(cell: str, cells: Cells) -> str:

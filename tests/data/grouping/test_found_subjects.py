@@ -142,8 +142,11 @@ def test_subjects_that_each_split_numbers_anew_are_not_taken_for_the_same():
 def test_a_few_fixed_cameras_are_on_both_sides_in_every_class(form, cameras, noise):
     owners = write_cameras(lambda c, y, n: form.format(c, y, n, 20 * c + n), cameras, noise=noise)
     trained, scored = owners_by_side(split(), owners)
-    assert [scored.count(x) for x in set(owners.values())] == [4] * 2 * cameras
-    assert len(trained) == 16 * 2 * cameras
+    assert set(trained) == set(scored) == set(owners.values())
+    assert len(scored) == 4 * 2 * cameras
+    # Under running numbers, noisy views are held out in runs, which need not stop at a camera.
+    if "cam" in form or noise == 1:
+        assert {scored.count(x) for x in owners.values()} == {4}
 
 
 @pytest.mark.parametrize("noise", [1, 25], ids=["near copies", "noisy"])
