@@ -3,6 +3,7 @@
 import ast
 import collections
 
+from ipu_train.tasks import TASKS
 from tests.places import ROOT
 
 PACKAGE = ROOT / "ipu_train"
@@ -128,3 +129,10 @@ def test_nothing_outside_the_family_knows_that_it_spikes():
     knowing = {path for path, text in texts.items() if "spik" in text.lower()}
     assert "model/families/spiking_resnet.py" in knowing
     assert knowing - SPIKING_FILES - TABLES == set()
+
+
+def test_nothing_outside_the_tasks_imports_one():
+    graph = import_graph()
+    own = {f"ipu_train.tasks.{name.replace('-', '_')}" for name in TASKS}
+    importers = {module for module, imported in graph.items() if imported & own}
+    assert importers == {"ipu_train.tasks"}
