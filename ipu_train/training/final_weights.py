@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras_api
+from ipu_train.data.pipeline import TrainingStream
 from ipu_train.model import weights as model_weights
 from ipu_train.model.weights import Weights
 from ipu_train.normalization.batch_norm import BatchNormIPU
@@ -24,8 +25,10 @@ _MOST_AUTOMATIC_BATCHES = 100
 _NOTICEABLE = 0.01
 
 
-def final_weights(job: Job, update: int, applied: int, midway: Weights | None) -> Weights:
-    """The weights of the saved model, after `update` updates, of which `applied` counted.
+def final_weights(
+    job: Job, stream: TrainingStream, update: int, applied: int, midway: Weights | None
+) -> Weights:
+    """The saved model's weights, after `update` updates on `stream`, of which `applied` counted.
 
     `midway` is what `midway_weights` gave for this update, and saves doing that work again.
     """
@@ -43,20 +46,20 @@ def final_weights(job: Job, update: int, applied: int, midway: Weights | None) -
         log.info("The statistics are recalibrated over %d micro-batch(es).", batches)
     elif notice:
         log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
-    return midway or _settled(job, applied, batches)
+    return midway or _settled(job, stream, applied, batches)
 
 
-def midway_weights(job: Job, update: int, applied: int) -> Weights | None:
+def midway_weights(job: Job, stream: TrainingStream, update: int, applied: int) -> Weights | None:
     """The weights that a run would save if it ended here, unless they are the latest ones."""
     plan, batches = job.plan, _recalibration_batches(job, update, applied)
     recalibrates = batches and (plan.manifest.recalibrates_checkpoints or plan.scoring.patience)
     if not (recalibrates or plan.optimizer.weight_ema):
         return None
     if not plan.runtime.on_ipu:
-        return _settled(job, applied, batches)
+        return _settled(job, stream, applied, batches)
     # Training is inside the IPU's scope, which takes over data sets. A new thread is outside.
     with ThreadPoolExecutor(1) as host:
-        return host.submit(_settled, job, applied, batches).result()
+        return host.submit(_settled, job, stream, applied, batches).result()
 
 
 def has_stale_statistics(job: Job, applied: int) -> bool:
@@ -64,7 +67,7 @@ def has_stale_statistics(job: Job, applied: int) -> bool:
     return _stale_notice(job, applied) is not None
 
 
-def _settled(job: Job, applied: int, batches: int) -> Weights:
+def _settled(job: Job, stream: TrainingStream, applied: int, batches: int) -> Weights:
     """Returns the weights, averaged if the run averages, with statistics from these `batches`."""
     weights, state = job.weights(), job.runtime.state()
     for name in weights if applied else ():
@@ -72,7 +75,7 @@ def _settled(job: Job, applied: int, batches: int) -> Weights:
             weights[name] = state[f"slots/{name}/{AVERAGE}"].numpy().astype(weights[name].dtype)
     if not batches:
         return weights
-    stream, size = job.plan.stream, job.plan.runtime.batch.normalized_together
+    size = job.plan.runtime.batch.normalized_together
     model = deferred_classifier(job.plan.architecture, seed=stream.seed)
     model_weights.load(model, weights)
     dataset = stream.undistorted().micro_batches(size, range(stream.global_batch_size // size))

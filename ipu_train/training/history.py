@@ -37,7 +37,10 @@ class Tally:
 
 @dataclass
 class History:
-    """A run's sums, validations and recent losses. The first and the peak loss are finite."""
+    """A run's sums, validations and recent losses. The first and the peak loss are finite.
+
+    A run that `is_trial` has a fitted head to beat, which is in a file of its own.
+    """
 
     whole_run: Tally = field(default_factory=Tally)
     since_log: Tally = field(default_factory=Tally)
@@ -46,6 +49,7 @@ class History:
     first_loss: float | None = None
     peak_loss: float = 0.0
     recent_losses: list[float] = field(default_factory=list)
+    is_trial: bool = False
 
     @classmethod
     def from_mapping(cls, stored: dict[str, Any]) -> History:

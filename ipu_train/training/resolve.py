@@ -69,7 +69,7 @@ def resolve(
             return
         # Making a variable is an exchange between workers, so all must agree to go on before that.
         plan = on_every_worker(cluster, lambda: _plan(asked, flags, state, finder, devices))
-        _check_same_images(cluster, plan.examples)
+        _check_same_images(cluster, plan)
         yield plan
 
 
@@ -327,8 +327,9 @@ def _scored_files(settings: Settings) -> list[Path]:
     )
 
 
-def _check_same_images(cluster: Cluster, examples: Examples) -> None:
-    own = digest([examples.train.digests.tobytes()])
+def _check_same_images(cluster: Cluster, plan: Plan) -> None:
+    shape = str(plan.architecture.input_shape).encode()
+    own = digest([plan.examples.train.digests.tobytes(), shape])
     if cluster.any(cluster.share(own) != own):
         raise UserError(
             "The workers have different training images. Give each a copy of the same data."

@@ -128,6 +128,9 @@ def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
     if summary is not None and not damaged and not goes_on:
         return replace(afresh, summary=summary)
     checkpoint = checkpoints.to_resume_from(directory.checkpoints, manifest.run_id)
+    if damaged and summary and not (checkpoint or summary["weight_updates"]):
+        log.warning("%s is damaged, so the head is fitted again.", damaged)
+        return replace(afresh, run_id=manifest.run_id)
     if checkpoint is None and damaged:
         raise UserError(f"{damaged} is damaged, and no checkpoint is left to rebuild it from.")
     if checkpoint is None and summary is not None:
@@ -141,6 +144,11 @@ def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
             directory.path,
         )
         return replace(afresh, run_id=manifest.run_id or afresh.run_id)
+    if checkpoint.history.get("is_trial") and not directory.tuning.is_file():
+        raise UserError(
+            f"{directory.tuning} is gone. It holds the head that this run's training has to beat. "
+            "Restore it, or use another --run-dir."
+        )
     if damaged:
         log.warning("%s is damaged, so the results are rebuilt from the last checkpoint.", damaged)
     return replace(

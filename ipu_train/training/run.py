@@ -69,6 +69,7 @@ def _train(job: Job) -> dict[str, object]:
     tuning = Tuning.begin(plan, job.weights(), cluster) if plan.model.tunes else None
     if tuning and not plan.resumed:
         model_weights.load(job.runtime.model, tuning.trial_head)
+        trainer.history.is_trial = True
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
             journal = Journal(directory, plan.logs.mirrors, plan.options, trainer.last_logged)

@@ -51,6 +51,7 @@ class Trainer:
         self._saved_update = self.update
         self._midway: dict[int, model_weights.Weights | None] = {}
         self._task = plan.architecture.task
+        self._stream = plan.stream
         self._unseen = np.zeros(0, int)
         self._calibrated: dict[int, Task] = {}
         self._warm = False
@@ -79,7 +80,7 @@ class Trainer:
         It trains `without` the images at these indices, and calibrates the task on them.
         """
         job, timetable = self._job, self._plan.timetable
-        stream = self._plan.stream.without(without)
+        self._stream = self._plan.stream.without(without)
         self._unseen = without
         updates = range(self.update, timetable.total_updates)
         if updates and self.update:
@@ -91,7 +92,7 @@ class Trainer:
             self._clock = time.perf_counter()
             if updates:
                 job.runtime.train(
-                    stream, updates, timetable.report_period(self.update), self._listen
+                    self._stream, updates, timetable.report_period(self.update), self._listen
                 )
         if self.update < timetable.total_updates and not self.is_out_of_patience:
             raise Interrupted(self.stop.signal, self.update)
@@ -108,7 +109,7 @@ class Trainer:
 
     def final_weights(self) -> model_weights.Weights:
         applied = self.counter("iterations")
-        return final_weights(self._job, self.update, applied, self._midway_weights())
+        return final_weights(self._job, self._stream, self.update, applied, self._midway_weights())
 
     def calibrate(self, weights: model_weights.Weights) -> Task:
         """Calibrates the task for this update's weights, and for its checkpoint."""
@@ -338,7 +339,8 @@ class Trainer:
     def _midway_weights(self) -> model_weights.Weights | None:
         """`midway_weights`, worked out once for each update."""
         if self.update not in self._midway:
-            weights = midway_weights(self._job, self.update, self.counter("iterations"))
+            applied = self.counter("iterations")
+            weights = midway_weights(self._job, self._stream, self.update, applied)
             self._midway = {self.update: weights}
         return self._midway[self.update]
 

@@ -41,7 +41,7 @@ def test_the_loss_chart_has_the_same_loss_for_training_and_validation(cli, monke
     monkeypatch.setattr("ipu_train.results.report.charts.curves", lambda x, _: charts.append(x))
     cli.train(**OWN, label_smoothing=0.3, image_size=16, weight_updates_per_epoch=1)
     points, key = charts[0]["validation"]
-    record = RunDirectory(Path("run")).read_record().validation
+    record = RunDirectory(Path("run")).read_record().examples.validation
     files = {digest([path.read_bytes()]): path for path in Path("data").rglob("*.png")}
     probabilities = ipu_train.load_run("run").predict([files[x] for x in record.digests.tolist()])
     targets = 0.7 * np.eye(2)[record.labels] + 0.15

@@ -10,8 +10,10 @@ import pytest
 from PIL import Image
 
 import ipu_train
-from ipu_train.compat import keras
+from ipu_train.compat import keras, keras_api
+from ipu_train.data.pipeline import TrainingStream
 from ipu_train.frozen.features import Extractor
+from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.portable.runtime import PortableRuntime
 from ipu_train.tasks.base import Score
 from ipu_train.training.head_fit import Tuning
@@ -95,7 +97,51 @@ def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, 
     result = finetune(**BLIND, learning_rate=0.2, tune_below=0.8).summary
     assert result["tuning"]["cross_validated_accuracy"] < 0.8
     assert (result["tuning"]["chosen"], result["validation_accuracy"]) == ("network", 1)
-    assert (len(seen["trained"] - seen["judges"]), len(seen["judges"])) == (96, 24)
+    assert (len(seen["trained"]), len(seen["judges"])) == (96, 24)
+    assert seen["trained"].isdisjoint(seen["judges"])
+
+
+def nearly_blind_with_batch_norm(input_shape, num_classes):
+    layers = nearly_blind(input_shape, num_classes).layers
+    norm = keras.layers.BatchNormalization()
+    return keras.Sequential([keras.Input(input_shape), layers[0], norm, *layers[1:]])
+
+
+def test_recalibration_never_sees_the_judges(cli, monkeypatch):
+    write_blue_tints()
+    sizes, undistorted = set(), TrainingStream.undistorted
+
+    def noting_size(self):
+        sizes.add(len(self.examples))
+        return undistorted(self)
+
+    monkeypatch.setattr(TrainingStream, "undistorted", noting_size)
+    options = {**BLIND, "model_name": nearly_blind_with_batch_norm, "num_epochs": 1}
+    finetune(**options, freeze_batch_norm=False, recalibrate_batches=2)
+    assert sizes == {96}
+
+
+def test_a_trial_does_not_go_on_without_the_head_that_it_has_to_beat(cli):
+    write_blue_tints()
+    options = {**BLIND, "lr_schedule": "const", "lr_warmup_params": None}
+    finetune(**{**options, "num_epochs": 1})
+    Path("run/tuning.npz").unlink()
+    with pytest.raises(ipu_train.UserError, match=r"tuning\.npz is gone"):
+        finetune(**options)
+    assert summary()["weight_updates"] == 7
+
+
+@pytest.mark.parametrize("name", [keras_api.MODEL_FILE, "final-weights.npz"])
+def test_a_head_only_run_outlives_a_damaged_file(cli, name):
+    write_blue_tints()
+    expected = finetune(**BLIND, tune_below=0).predict("data")
+    path = Path("run", name)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    opened = ipu_train.load_run("run", model_name=nearly_blind)
+    assert_all_close([opened.predict("data")], [expected], 0)
+    assert_all_close([finetune(**BLIND, tune_below=0).predict("data")], [expected], 0)
+    assert RunDirectory(Path("run")).results()[1] is None
 
 
 def test_a_rejected_trial_fills_the_metrics_but_is_never_the_best_checkpoint(cli, monkeypatch):

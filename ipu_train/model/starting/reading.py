@@ -78,11 +78,9 @@ def read_run(directory: RunDirectory) -> tuple[Architecture, Weights]:
     foreign = checkpoints.of_other_runs(directory.checkpoints, manifest.run_id)
     checkpoint = checkpoints.newest_whole(directory.checkpoints, foreign)
     summary, damaged = directory.results()
-    has_final = directory.final_weights.is_file()
-    saved = directory.final_weights if has_final else directory.saved_model()
     readable = (".npz", *keras_api.READABLE_MODEL_SUFFIXES)
-    if saved and (saved == damaged or saved.suffix not in readable):
-        saved = None
+    files = (x for x in (directory.final_weights, directory.saved_model()) if x and x.is_file())
+    saved = next((x for x in files if x != damaged and x.suffix in readable), None)
     if damaged and not (checkpoint or saved):
         raise UserError(f"{damaged} is damaged, and the run has no checkpoint. Restore the file.")
     if damaged:

@@ -258,10 +258,8 @@ def test_a_pattern_names_the_subjects_without_a_test(cli):
 def test_inspect_says_what_was_taken_for_a_subject_and_why(cli):
     write_subjects(lambda s, v: f"{label(s)}/person{s}_{v}.png")
     (line,) = (x for x in cli.ok("inspect", "data").out.splitlines() if x.startswith("Grouped"))
-    assert (
-        'the start of their names (as in "person0"): 96 images in 24 group(s), such as data/a/person0_0.png'
-        in line
-    )
+    assert 'the start of their names (as in "person0"): 96 images in 24 group(s)' in line
+    assert "such as data/a/person0_0.png" in line
     assert "where chance gives 6." in line
     whole = cli.ok("inspect", "data", "--group-pattern", "(.)/").out
     assert "Warning: There are no validation images in data, since each class needs" in whole
