@@ -66,15 +66,20 @@ def cross_validate(
     centre = wanted.mean(axis=0)
     spread = np.where(np.ptp(wanted, axis=0) > 0, wanted.std(axis=0), 1)
     standardized = (wanted - centre) / spread
+    # A head starts from the mean of the images that it is fitted to, whatever its factors are.
+    intercepts = np.zeros_like(standardized)
+    for fold in np.unique(folds):
+        intercepts[folds == fold] = standardized[folds != fold].mean(axis=0)
+    centred = standardized - intercepts
     penalties = []
     chosen = []
     for part in parts:
         candidates = _held_out_outputs(features[:, part], standardized, folds)
-        best = int(np.argmin([np.sum((x - standardized) ** 2) for x in candidates]))
+        best = int(np.argmin([np.sum((x - centred) ** 2) for x in candidates]))
         penalties.append(_PENALTIES[best])
         chosen.append(candidates[best].copy())
-    factors = _blend(np.stack(chosen), standardized)
-    logits = np.tensordot(factors, chosen, 1) * spread + centre
+    factors = _blend(np.stack(chosen), centred)
+    logits = (np.tensordot(factors, chosen, 1) + intercepts) * spread + centre
     solver = RidgeSolver(parts, penalties, factors, encode)
     return CrossValidation(solver, logits, np.ones(len(targets), bool))
 

@@ -33,3 +33,13 @@ def test_the_part_that_predicts_gets_the_weight_and_held_out_errors_are_those_on
     on_new = np.std(features[200:] @ kernel + bias - targets[200:])
     assert on_new < 1.1
     assert np.std(logits - targets[:200]) == pytest.approx(on_new, 0.1)
+
+
+def test_a_held_out_output_is_that_of_the_head_without_its_fold():
+    """The folds' means differ, which once widened the intervals of an accurate head."""
+    features = np.float32(np.random.default_rng(0).normal(size=(40, 6)))
+    targets = 9 + 3 * features[:, :2]
+    folds = np.arange(40) % 4
+    solver, logits, _ = ridge.cross_validate(features, [2, 4], targets, folds, np.float64)
+    kernel, bias = solver.fit(features[folds != 0], targets[folds != 0])
+    np.testing.assert_allclose(logits[folds == 0], features[folds == 0] @ kernel + bias, 1e-5)
