@@ -127,6 +127,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets say no more than the labels do."""
+        return np.array_equal(self.labels, self.targets)
+
     def subset(self, selection: np.ndarray) -> Examples:
         """Selects rows by a mask, or by indices, in their order."""
         return replace(self, **{name: getattr(self, name)[selection] for name in COLUMNS})

@@ -20,8 +20,9 @@ from ipu_train.tasks import DEFAULT_TASK, TASKS, Task
 
 def _image_size(raw: object) -> int | str:
     """Reads a square's side as a number, and any other size as `HEIGHTxWIDTH`."""
+    given = "x".join(map(str, raw)) if isinstance(raw, list) else raw
     try:
-        height, *others = map(integer(4, 4096), re.split("[xX\u00d7]", text(raw), maxsplit=1))
+        height, *others = map(integer(4, 4096), re.split("[xX\u00d7]", text(given), maxsplit=1))
     except ValueError as error:
         raise ValueError(f"{error}, or two of them, as in 32x512") from None
     return f"{height}x{others[0]}" if others and others[0] != height else height

@@ -77,7 +77,10 @@ def _train(job: Job) -> dict[str, object]:
         stack.enter_context(trainer.stop)
         if tuning is None or tuning.has_trial:
             _announce(plan, trainer.update)
-            trainer.train(without=tuning.judges if tuning else calibration_images(plan))
+            unseen = tuning.judges if tuning else calibration_images(plan)
+            if len(unseen) and not tuning:
+                log.info("%d of the training images only calibrate the model.", len(unseen))
+            trainer.train(without=unseen)
         return finish(job, trainer, tuning)
 
 

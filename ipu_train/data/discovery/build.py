@@ -22,9 +22,11 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.images.pictures import report_unreadable
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.request import DataRequest
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, listed
 
 log = logging.getLogger(__name__)
+
+_MOST_NAMED = 8
 
 
 class _Labelled(NamedTuple):
@@ -50,7 +52,13 @@ def read_folder(request: DataRequest) -> Examples:
         subjects=subjects,
         seeks_subjects=not is_settled,
     )
-    return replace(examples, provenance=provenance)
+    examples = replace(examples, provenance=provenance)
+    if unscored := _unscored(parts, classes):
+        warning = (
+            f"No training image has {listed(unscored, _MOST_NAMED)}, so the scores leave that out."
+        )
+        examples = examples.noting(warnings=[warning])
+    return examples
 
 
 def scan_images(
@@ -147,6 +155,11 @@ def _splits(
     for part in parts.values():
         _check_task(part, expected)
     return _Labelled(folders, list(classes), parts)
+
+
+def _unscored(parts: Mapping[str, Part], classes: Sequence[str]) -> list[str]:
+    by_split = (part.task.reader.unscored(part.origins, classes) for part in parts.values())
+    return sorted({name for names in by_split for name in names})
 
 
 def _check_task(part: Part, expected: Expected) -> None:

@@ -30,12 +30,14 @@ KeyOf = Callable[[str], "str | None"]
 class Candidate(NamedTuple):
     """A value that the images of one subject may share, or by which they may be in order.
 
-    It `is_likely` if its kind suggests a subject, as a subfolder or a column `plant_id` does.
+    It `is_likely` if its kind suggests a subject, as a subfolder or a column `plant_id` does, or
+    for some other `reason`.
     """
 
     name: str
     key_of: KeyOf
     is_likely: bool = False
+    reason: str = ""
 
 
 def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:

@@ -26,12 +26,14 @@ from ipu_train.data.grouping.sets import (
     FIFTH,
     THIRD,
     class_shares,
+    fixes_targets,
     paths_of,
     tells_labels,
     with_copies,
     with_strata,
     with_subjects,
 )
+from ipu_train.tasks.reading.spelling import words
 
 _MOST_ROUNDS = 10
 # This many sets are subjects, even if a class has only two, or some are huge.
@@ -101,9 +103,18 @@ def _distinct(sample: Examples) -> list[tuple[Candidate, Partition]]:
         divides_classes = crossed(sets, sample.labels).max() + 1 > classes
         # A likely one is followed even if so few images have it that the sample lacks them.
         is_shared = set_sizes(sets).max() > 1 or candidate.is_likely
+        if fixes_targets(sample, sets) and not _spells_targets(sample, paths, candidate):
+            candidate = candidate._replace(is_likely=True, reason=" Each has one label.")
         if divides_classes and is_shared:
             found.setdefault(sets.tobytes(), (candidate, sets))
     return list(found.values())
+
+
+def _spells_targets(sample: Examples, paths: Sequence[str], candidate: Candidate) -> bool:
+    """Whether a candidate merely repeats the label, as the 25 in `25_f.jpg` does an age."""
+    labels = (sample.task.describe(target, sample.classes) for target in sample.targets)
+    keys = (candidate.key_of(path) or "" for path in paths)
+    return np.mean([set(words(x)) <= set(words(key)) for x, key in zip(labels, keys)]) > _HALF
 
 
 def _finding(
@@ -184,7 +195,7 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
     name, sets = _with_example(examples, finding), finding.sets
-    reason = finding.evidence.explained("share it")
+    reason = finding.evidence.explained("share it") or finding.candidate.reason
     if finding.role in (_Role.KINDS, _Role.CAMERAS):
         return with_strata(examples, sets, name, reason)
     within_splits = _across_splits(examples, sets, sample)
@@ -195,8 +206,8 @@ def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Exa
 
 def _with_example(examples: Examples, finding: _Finding) -> str:
     """Names a candidate, and for a part of the path, what that is in the first of its images."""
-    name, key_of, _ = finding.candidate
-    key = key_of(examples.name(int(np.argmax(set_sizes(finding.sets) > 1))))
+    name = finding.candidate.name
+    key = finding.candidate.key_of(examples.name(int(np.argmax(set_sizes(finding.sets) > 1))))
     is_given = any(name == x.name for x in examples.provenance.subjects)
     return name if is_given else f'{name} (as in "{key}")'
 

@@ -20,6 +20,7 @@ FEWEST_IN_LARGE_SET = 9
 _LEEWAY = 1.2
 # A given split is refused if most classes would keep less of their training images than this.
 _LEAST_TRAINED = 0.25
+_FEWEST_REPEATS, _SELDOM = 10, 0.1
 
 
 def paths_of(examples: Examples) -> list[str]:
@@ -37,6 +38,24 @@ def tells_labels(examples: Examples, sets: Partition) -> bool:
     in_class = np.sum(set_sizes(crossed(sets, examples.labels)) - 1)
     chance = set_sizes(examples.labels).mean() / len(examples)
     return bool(in_class > mates * (1 + chance) / 2)
+
+
+def fixes_targets(examples: Examples, sets: Partition) -> bool:
+    """Whether small sets each have one of many values, as the photos of a house have its price.
+
+    That shows subjects whose images look unlike. Classes are too few to tell anything.
+    """
+    if examples.has_classes:
+        return False
+    values = np.unique(examples.targets, axis=0, return_inverse=True)[1].ravel()
+    is_small = set_sizes(sets) < FEWEST_IN_LARGE_SET
+    groups, in_sets, with_one_value = (
+        len(np.unique(crossed(sets, x)[is_small])) for x in (examples.groups, sets, values)
+    )
+    repeats = groups - in_sets
+    chance = set_sizes(values).mean() / len(examples)
+    are_enough = repeats >= _FEWEST_REPEATS and is_small.mean() > 0.5
+    return are_enough and chance <= _SELDOM and with_one_value - in_sets <= _SELDOM * repeats
 
 
 def with_copies(examples: Examples, sets: Partition, name: str) -> Examples:

@@ -91,6 +91,9 @@ class Labels(NamedTuple):
 class TargetReader(abc.ABC):
     """Reads one task's targets from tables, writes them back, and sums them up."""
 
+    #: What an image that is left aside lacks.
+    one_label = "a label"
+
     @abc.abstractmethod
     def fit(self, cells: Cells) -> Fit: ...
 
@@ -109,6 +112,10 @@ class TargetReader(abc.ABC):
     @abc.abstractmethod
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
         """The target of each distinct label. `origins` tells where each stands, for a refusal."""
+
+    def unscored(self, labels: Collection[str], names: Sequence[str]) -> list[str]:
+        """What these labels name that is no output, and that `targets` passes over."""
+        return []
 
     @abc.abstractmethod
     def columns(self, targets: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
@@ -141,6 +148,9 @@ class Outputs:
         for index, name in enumerate(names):
             self._alike.setdefault(loosely(name), []).append(index)
 
+    def __contains__(self, name: str) -> bool:
+        return loosely(name) in self._alike
+
     def index(self, name: str, origin: str) -> int:
         found = [self._exact[name]] if name in self._exact else self._alike.get(loosely(name), [])
         if len(found) != 1:
@@ -151,13 +161,14 @@ class Outputs:
             )
         return found[0]
 
-    def rows(self, origins: Mapping[str, str]) -> np.ndarray:
+    def rows(self, origins: Mapping[str, str], less: Collection[str] = ()) -> np.ndarray:
         """A float32 row for each of these `Values`, with 0 for an output that it does not name."""
         rows = np.zeros((len(origins), len(self._names)), np.float32)
         for row, (label, origin) in zip(rows, origins.items()):
             assert isinstance(label, Values)
-            indices = [self.index(name, origin) for name in label.numbers]
-            row[indices] = list(label.numbers.values())
+            numbers = {name: x for name, x in label.numbers.items() if name not in less}
+            indices = [self.index(name, origin) for name in numbers]
+            row[indices] = list(numbers.values())
             if label.has_columns and len(set(indices)) < len(row):
                 missing = self._names[min(set(range(len(row))) - set(indices))]
                 raise UserError(

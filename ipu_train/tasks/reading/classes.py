@@ -19,9 +19,13 @@ log = logging.getLogger(__name__)
 MAX_CLASSES = 100_000
 
 _BAR = re.compile(r"[^\s|]\s*\|\s*[^\s|]")
+_MANY_NUMBERS = 20
+_NUMBERS_AS_CLASSES = "each number as a class, unless you give --task regression"
 
 
 class ClassReader(TargetReader):
+    one_label = "a class"
+
     def fit(self, cells: Cells) -> Fit:
         if len(cells.columns) > 1:
             return Fit.YES if all(map(text.are_marks, cells.columns)) else Fit.NO
@@ -49,7 +53,8 @@ class ClassReader(TargetReader):
                     "is one class, join its words with _."
                 )
         text.check_spellings(lines, "class")
-        return Labels([None if x in blanks else x for x in rows], text.less(blanks))
+        remarks = [text.less(blanks), _NUMBERS_AS_CLASSES if _could_be_amounts(lines) else ""]
+        return Labels([None if x in blanks else x for x in rows], ", ".join(filter(None, remarks)))
 
     def names(self, labels: Collection[str], source: str) -> list[str]:
         classes = sorted(labels)
@@ -87,6 +92,13 @@ class ClassReader(TargetReader):
         most, least = (names[int(x)] for x in (sizes.argmax(), sizes.argmin()))
         ratio = f"{most} has {sizes.max() / sizes.min():.1f} times the training images of {least}"
         yield f"Imbalance: {'none' if sizes.max() < 1.05 * sizes.min() else ratio}."
+
+
+def _could_be_amounts(names: Collection[str]) -> bool:
+    """Whether classes are many numbers that do not count from 0 or 1, as ages are."""
+    return (
+        len(names) > _MANY_NUMBERS and all(map(is_number, names)) and {"0", "1"}.isdisjoint(names)
+    )
 
 
 def _name(cell: str, cells: Cells) -> str:

@@ -24,6 +24,7 @@ _QUANTITY_WORDS = frozenset(
     ratio rate density calories yield bmi usd eur kg cm mm""".split()
 )
 _FEW_VALUES = 10
+_FEWEST_IN_CLASS = 4
 _ENOUGH_FOR_A_SHAPE = 20
 # The name of a column that has no header.
 _UNTITLED = "value"
@@ -31,8 +32,10 @@ _UNTITLED = "value"
 
 class NumberReader(TargetReader):
     def fit(self, cells: Cells) -> Fit:
-        if cells.tag_separator or not all(map(numerals.are_mostly_numbers, cells.written)):
+        if cells.tag_separator:
             return Fit.NO
+        if not all(map(numerals.are_mostly_numbers, cells.written)):
+            return Fit.YES if _are_unreadable_amounts(cells) else Fit.NO
         if len(cells.columns) > 1:
             values = {x for column in cells.columns for x in column}
             if text.are_marks(values):
@@ -108,6 +111,18 @@ def _names(cells: Cells) -> list[str]:
     return list(cells.known) if len(cells.known) == 1 and is_unnamed else [name]
 
 
+def _are_unreadable_amounts(cells: Cells) -> bool:
+    """Whether cells such as `ca. 120` are amounts. Those are to be refused, and are no classes."""
+    column = cells.written[0]
+    amounts = {x for x in column if re.search(r"\d", x)}
+    are_many = len(amounts) > max(_ENOUGH_FOR_A_SHAPE, len(column) / 2)
+    return are_many and len(cells.titles) == 1 and _names_quantity(cells.titles[0])
+
+
+def _names_quantity(title: str) -> bool:
+    return not _QUANTITY_WORDS.isdisjoint(words(title))
+
+
 def _fit_of_column(title: str, column: Sequence[str]) -> Fit:
     cells = collections.Counter(column)
     found = {cell: x for cell in cells if (x := numerals.numeral(cell))}
@@ -115,7 +130,7 @@ def _fit_of_column(title: str, column: Sequence[str]) -> Fit:
     for cell, numeral in found.items():
         counts[numeral.likely_value] += cells[cell]
     units = {x.unit for x in found.values()} - {""}
-    is_quantity = not _QUANTITY_WORDS.isdisjoint(words(title))
+    is_quantity = _names_quantity(title)
     are_codes = not _CLASS_WORDS.isdisjoint(words(title))
     if any(x[0].isalpha() and x[-1].isalpha() for x in units) and not is_quantity:
         # `40x` and `2b` are names, and `12 kg` may be one.
@@ -138,6 +153,9 @@ def _fit_of_whole_numbers(counts: Counter[float], title: str, is_quantity: bool)
     if is_quantity:
         return Fit.YES
     is_label = "label" in title.lower() or "tag" in words(title)
+    are_common = np.quantile(list(counts.values()), 0.25) >= _FEWEST_IN_CLASS
+    if are_common and len(counts) <= _ENOUGH_FOR_A_SHAPE:
+        return Fit.NO
     if density >= 0.05 and not are_round:
         may_count_classes = is_label or (min(counts) in (0, 1) and density >= 0.5) or not title
         return Fit.NO if may_count_classes and not _thin_out(counts) else Fit.MAYBE

@@ -10,12 +10,16 @@ from ipu_train.tasks.reading.cells import NO_VALUE
 
 #: The cells that stand for a missing number, in lower case.
 _MISSING = {x.lower() for x in NO_VALUE} | {*"? - -- . \u2013 \u2014 none unknown".split()}
-_MONEY = "[A-Z]{0,2}[$£¥￥\u20a0-\u20bf]"
+_SIGN = "[$£¥￥\u20a0-\u20bf]"
+_MONEY = rf"[A-Z]{{0,2}}{_SIGN}|(?i:Rs|Rp|USD|EUR|GBP|INR|CHF)\.?"
+_WORD = r"[^\W\d_]+[23]?"
 _NUMERAL = re.compile(
     rf"(?P<sign>[-+]?)(?P<money>{_MONEY})?\s*(?P<inner_sign>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,'\u2019\s]*\d)?\.?)(?P<exponent>[eE][-+]?\d+)?"
-    rf"\s*(?P<unit>%|{_MONEY}|°[CF]?|[^\W\d_]+[23]?)?"
+    rf"\s*(?P<unit>%|{_MONEY}|°[CF]?|{_WORD}(?:(?:/|\.? ){_WORD})?\.?)?"
 )
+# Accountants write a loss in brackets.
+_LOSS = re.compile(rf"\((.*{_SIGN}.*)\)")
 # For each decimal sign. India groups the digits before the last three in twos.
 _DIGITS = {
     decimal: re.compile(
@@ -46,7 +50,9 @@ def is_missing(cell: str) -> bool:
 
 
 def numeral(cell: str) -> Numeral | None:
-    match = _NUMERAL.fullmatch(cell.lstrip("'").replace("\u2212", "-"))
+    plain = cell.lstrip("'").replace("\u2212", "-")
+    loss = _LOSS.fullmatch(plain)
+    match = _NUMERAL.fullmatch(f"-{loss[1]}" if loss else plain)
     if not match:
         return None
     sign = "-" if "-" in match["sign"] + match["inner_sign"] else ""
@@ -56,6 +62,7 @@ def numeral(cell: str) -> Numeral | None:
             whole = re.sub(r"\D", "", parts[1])
             values[decimal] = float(f"{sign}0{whole}.{parts[3] or 0}{match['exponent'] or ''}")
     unit = (match["money"] or "") + (match["unit"] or "")
+    unit = unit if match["money"] else re.sub(r"(?<=\w\w)s$", "", unit)  # 1 year, 2 years
     return Numeral(values, match["digits"], unit) if values else None
 
 

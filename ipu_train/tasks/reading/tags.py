@@ -19,7 +19,11 @@ MAX_TAGS = 10_000
 _BAR = r"\|"
 _SPACE = r"\s+"
 # A cell that has two of these is cut at the first.
-_SEPARATORS = (_BAR, ";", ",", r"(?<=\w)\s*\+\s*(?=\w)", _SPACE)
+_SEPARATORS = (_BAR, ";", ",", r"(?<=[^\W\d])\s*\+\s*(?=[^\W\d])", _SPACE)
+# It is in many names, so it joins only what is known to be tags.
+_SLASH = "/"
+# A table in which the model lacks more of the tags that are given is some other table.
+_MOST_UNKNOWN = 0.25
 _FEW_NAMES = 10
 
 
@@ -59,7 +63,14 @@ class TagReader(TargetReader):
         return tags
 
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
-        return Outputs(names, "tag", "tags").rows(origins)
+        return Outputs(names, "tag", "tags").rows(origins, set(self.unscored(origins, names)))
+
+    def unscored(self, labels: Collection[str], names: Sequence[str]) -> list[str]:
+        """A rare tag may be on no training image."""
+        outputs = Outputs(names, "tag", "tags")
+        given = [tag for x in labels if isinstance(x, Values) for tag in x.numbers]
+        unknown = [tag for tag in given if tag not in outputs]
+        return sorted(set(unknown)) if len(unknown) <= _MOST_UNKNOWN * len(given) else []
 
     def columns(self, targets: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
         return dict(zip(names, np.where(targets.T, "1", "0").tolist()))
@@ -113,7 +124,7 @@ def _has_noes(rows: Iterable[Sequence[str]]) -> bool:
 
 def _from_marks(cells: Cells) -> Labels:
     rows = list(zip(*cells.columns))
-    has_noes = _has_noes(set(rows))
+    has_noes = [_has_noes([set(column)]) for column in cells.columns]
     unknown = {x for x in cells.titles if x in text.NO_VALUE - {"NA"} or means_no_class(x)}
     if len(set(cells.titles)) < len(cells.titles):
         twice = collections.Counter(cells.titles).most_common(1)[0][0]
@@ -122,7 +133,8 @@ def _from_marks(cells: Cells) -> Labels:
     def label(row: Sequence[str]) -> Values | None:
         marks = dict(zip(cells.titles, map(text.is_marked, row)))
         tags = sorted(x for x in marks if marks[x] and x not in unknown)
-        is_missing = any(x in text.NO_VALUE for x in row if x) or (has_noes and not any(row))
+        # An empty cell says no only in a column that has no other way to say it.
+        is_missing = any(x in text.NO_VALUE for x, noes in zip(row, has_noes) if x or noes)
         if is_missing or (any(marks.values()) and not tags):
             return None
         return Values.of(text.as_list(tags), {x: marks[x] for x in marks if x not in unknown})
@@ -155,8 +167,14 @@ def _fit_of_cells(cells: Cells) -> Fit:
     if lists or cells.is_export:
         return Fit.NO
     separator = _evident_separator(names, _are_tags(cells))
+    if not separator:
+        return Fit.NO
+    # One such cell may be a slip, and the empty cells then have no label yet.
+    joined = sum(len(_split(x, separator)) > 1 for x in cells.columns[0])
+    if joined == 1 and "" in cells.columns[0] and not _are_tags(cells):
+        return Fit.MAYBE
     if separator != _SPACE:
-        return Fit.YES if separator else Fit.NO
+        return Fit.YES
     # `orange juice` beside `orange` and `juice` may be chance, among many names.
     is_lone = sum(" " in x for x in names) == 1 and len(names) > _FEW_NAMES
     return Fit.MAYBE if is_lone and not _are_tags(cells) else Fit.YES
@@ -198,7 +216,7 @@ def _separator(names: Sequence[str], cells: Cells) -> str | None:
     if cells.tag_separator:
         return _SPACE if cells.tag_separator == "space" else re.escape(cells.tag_separator)
     known = set(cells.known)
-    for separator in (None, *_SEPARATORS) if known else ():
+    for separator in (None, *_SEPARATORS, _SLASH) if known else ():
         if all(known.issuperset(_split(x, separator)) for x in names):
             return separator
     evident = _evident_separator(names, _are_tags(cells))
@@ -228,7 +246,7 @@ def _evident_separator(names: Sequence[str], are_tags: bool) -> str | None:
     The header may say that the cells `are_tags`.
     """
     are_numbers = numerals.are_all_numbers(names)
-    for separator in _SEPARATORS:
+    for separator in (*_SEPARATORS, _SLASH) if are_tags else _SEPARATORS:
         parts = {name: _split(name, separator) for name in names}
         long = [x for x in parts.values() if len(x) > 1]
         if not long:

@@ -67,6 +67,13 @@ GENRES_READ = (
         ("label", np.repeat(_generator.choice(1000, 100, False), 3), [CLASSES]),
         ("sign", np.arange(200) % 43, [CLASSES]),
         ("category_id", np.repeat(PRICES, 3), [CLASSES]),
+        ("banknote", [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000] * 9, [CLASSES]),
+        ("target", [3, 17, 45, 102, 230, 377, 512, 640, 801, 955, 1203] * 9, [CLASSES]),
+        ("gleason", ["3+3", "3+4", "4+3", "4+4"], [CLASSES]),
+        ("label", ["cat", "dog", "cat/dog"], [CLASSES]),
+        ("tags", ["cat", "dog", "cat/dog"], [TAGS]),
+        ("label", ["cat", "dog", "cat, dog", "", "cat"], [TAGS, CLASSES]),
+        ("area", [f"about {x}" for x in PRICES], [NUMBERS]),
         ("level", np.arange(50) % 5, [CLASSES]),
         ("score", np.arange(50) % 5, [CLASSES]),
         ("label", ["$1", "$5", "$20", "$100"] * 5, [CLASSES]),
@@ -334,3 +341,58 @@ def test_a_subset_and_a_record_keep_the_strata_and_an_edit_changes_the_fingerpri
     text = Path("data/labels.csv").read_text()
     Path("data/labels.csv").write_text(text.replace(f",{PRICES[0]}", f",{PRICES[0]}.5"))
     assert load().fingerprint() != found.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["Rs. 237", "Rs. 1,200.5"], [237, 1200.5]),
+        (["1050 sq ft", "900 sq ft"], [1050, 900]),
+        (["($51.5)", "$3"], [-51.5, 3]),
+        (["1 year", "5 years"], [1, 5]),
+    ],
+)
+def test_amounts_with_words_or_brackets(cells, values):
+    rows("amount", *cells)
+    assert np.ravel(read(task=NUMBERS)[2]).tolist() == values
+
+
+def test_amounts_that_cannot_be_read_do_not_become_classes():
+    rows("price", *(f"about {x}" for x in PRICES))
+    with pytest.raises(UserError, match=r"line 2: 'about \d+' is not a number"):
+        load(label_column="price")
+
+
+def test_lists_of_whole_numbers_that_do_not_recur_are_no_tags():
+    boxes = [[34, 145, 195], [7, 16, 90], [50, 61, 72]]
+    rows("box", *map(str, boxes))
+    assert read(label_column="box")[::2] == (NUMBERS, boxes)
+
+
+def test_an_empty_cell_is_unknown_in_a_column_that_has_zeros():
+    rows("cat,dog", (1, 1), (0, ""), ("", 1), (1, ""))
+    assert read()[2] == [[1, 1], [0, 0], [1, 0]]
+
+
+def test_a_rare_tag_that_no_training_image_has_is_left_out_of_the_scores():
+    trained = [("cat|dog", "train"), ("cat", "train"), ("dog", "train")]
+    rows("tags,split", *trained, ("cat|dog|zebra", "val"), ("cat", "val"), ("dog", "val"))
+    data = load()
+    assert targets(data.validation) == [[1, 1], [1, 0], [0, 1]]
+    assert "No training image has zebra" in data.provenance.warnings[0]
+
+
+def test_photos_that_share_a_price_and_a_column_stay_together_though_they_look_unlike():
+    rows("house,rooms,price", *((n // 2, n // 2 % 4, PRICES[n // 2]) for n in range(80)))
+    data = hold_out(load(label_column="price"), 0.2)
+    trained, scored = (
+        {int(Path(x.name(n)).stem[1:]) // 2 for n in range(len(x))}
+        for x in (data.train, data.validation)
+    )
+    assert (len(trained), len(scored)) == (32, 8)
+
+
+def test_a_column_that_repeats_the_value_is_no_subject():
+    rows("copy,price", *((PRICES[n // 2],) * 2 for n in range(80)))
+    data = hold_out(load(label_column="price"), 0.2)
+    assert len(set(data.groups.tolist())) == 80

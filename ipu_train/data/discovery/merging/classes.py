@@ -122,7 +122,7 @@ class Merger:
                 place = self._folders.places.get(own.split, f"the {own.split} split")
                 reason = f"in {place}, where nothing gives them a class"
             elif self.tables_give_classes and path in rows:
-                reason = "without a class in the table"
+                reason = f"without {self._labelled[0].task.reader.one_label} in the table"
             elif self.tables_give_classes:
                 reason = "not in the label table"
             else:

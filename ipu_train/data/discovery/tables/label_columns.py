@@ -271,9 +271,16 @@ def _with_vectors_unpacked(cells: Cells) -> Cells:
         return cells
     vectors = {cell: [re.sub(r"\.0*$", "", x) for x in items] for cell, items in vectors.items()}
     numbers = {x for items in vectors.values() for x in items}
-    if all(map(str.isdecimal, numbers)) and not are_marks(numbers):
-        return cells  # These may be the ids of tags.
+    if not are_marks(numbers) and _may_be_tag_ids(vectors.values(), len(cells.lines)):
+        return cells
     width = len(next(iter(vectors.values())))
     columns = list(zip(*(vectors.get(x, [""] * width) for x in cells.written[0])))
     titles = [f"{cells.titles[0]} {n}".strip() for n in range(width)]
     return replace(cells, titles=titles, columns=columns, written=columns)
+
+
+def _may_be_tag_ids(vectors: Collection[Sequence[str]], rows: int) -> bool:
+    """Whether lists hold whole numbers that recur between rows, and never within one."""
+    numbers = {x for items in vectors for x in items}
+    has_repeats = any(len(set(items)) < len(items) for items in vectors)
+    return all(map(str.isdecimal, numbers)) and len(numbers) <= rows and not has_repeats
