@@ -19,7 +19,8 @@ def test_the_log_and_inspect_say_what_was_understood(cli):
         "Left aside: 3 file(s) in data/test, where nothing gives them a class.",
         "Left aside: 1 file(s) in DICOM, which is not read.",
     ]
-    log = cli.train(dataset="folder", dataset_path="data", global_batch_size=4, num_epochs=1).err
+    options = {"global_batch_size": 4, "num_epochs": 1, "validation": True}
+    log = cli.train(dataset="folder", dataset_path="data", **options).err
     code = "import sys; from ipu_train import cli; assert not cli.main(['inspect', 'data'])"
     shown = run_python(f"{code}; assert 'tensorflow' not in sys.modules")
     assert shown.splitlines()[:6] == said

@@ -163,7 +163,7 @@ def test_the_views_are_averaged_whatever_the_batches_that_come_back(mirrors):
     assert len(batches) == len(results)
     for parts in (results, [tuple(map(np.concatenate, zip(*results)))]):
         found = list(map(np.concatenate, zip(*views.gathered(parts))))
-        assert_all_close(found, [model(images), tta_logits(model, images, mirrors), labels])
+        assert_all_close(found, [model(images), labels, tta_logits(model, images, mirrors)])
 
 
 @pytest.mark.slow_on_keras_3

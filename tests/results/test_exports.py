@@ -232,8 +232,14 @@ def test_a_plain_variable_is_exported(cli, output):
 
 
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
-@pytest.mark.parametrize("size", [(4, 4), (28, 28), (75, 75), (224, 224), (24, 40), (40, 24)])
-@pytest.mark.parametrize("kind", [Format2Preprocessing, Preprocessing])
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        # Format 2 had only squares.
+        *((Format2Preprocessing, (side, side)) for side in (4, 28, 75, 224)),
+        *((Preprocessing, size) for size in [(4, 4), (75, 75), (24, 40), (40, 24)]),
+    ],
+)
 def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share, kind):
     preprocessing = kind(*size, centre_share)
     images = tf.constant(pictures(2, (*size, 3)), tf.float32)

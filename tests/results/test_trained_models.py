@@ -179,7 +179,8 @@ def test_timms_names_and_layouts():
             "layer4.1.bn2.running_var": np.ones(2),
             "bn1.num_batches_tracked": np.ones(()),
             "fc.weight": np.ones((5, 7)),
-        }
+        },
+        (),
     )
     assert list(weights) == [
         "conv3_block1_0_conv/kernel",

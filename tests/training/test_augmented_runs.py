@@ -1,5 +1,7 @@
 """TrivialAugment, random erasing, mixup and CutMix, in the input pipeline and in whole runs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,14 +37,17 @@ def whole_batches():
 
 
 @pytest.mark.parametrize(
-    ("size", "slots", "first_update", "held"),
-    [(1, [0, 7, 14], 1, {}), (3, [1, 4], 4, {"split": OneByOne()})],
+    ("size", "slots", "first_update", "one_by_one"),
+    [(1, [0, 7, 14], 1, False), (3, [1, 4], 4, True)],
     ids=["array", "folder"],
 )
 def test_a_position_holds_the_same_however_it_is_cut_stored_or_resumed(
-    whole_batches, size, slots, first_update, held
+    whole_batches, size, slots, first_update, one_by_one
 ):
-    batches = stream(transforms=ALL, global_batch_size=15, **held).micro_batches(
+    examples = stream().examples
+    if one_by_one:
+        examples = replace(examples, images=OneByOne(examples.digests))
+    batches = stream(transforms=ALL, global_batch_size=15, examples=examples).micro_batches(
         size, slots, first_update
     )
     assert [x.shape for x in batches.element_spec] == [(size, 6, 6, 3), (size, 26)]
