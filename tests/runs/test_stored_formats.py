@@ -143,3 +143,15 @@ def test_format_3_keeps_a_split_that_cuts_subjects_and_says_so(cli):
     log = cli.ok(*RESUME).err
     assert "finished already" in log
     assert "may be too high. A new --run-dir" in log
+
+
+@pytest.mark.parametrize(
+    ("task", "scores"),
+    [("regression", ["mae", "coverage"]), ("multi-label", ["mean_average_precision", "f1"])],
+)
+def test_a_run_of_another_task_keeps_its_scores_and_its_calibration(cli, task, scores):
+    shutil.copytree(ROOT / "tests" / "stored" / "tasks" / task, "run")
+    found = json.loads(cli.ok("evaluate", "run", "--device=cpu").out)
+    for key in (f"validation_{name}" for name in scores):
+        assert found[key] == pytest.approx(summary()[key], rel=1e-4)
+    assert not read_run(RunDirectory(Path("run")))[0].task.lacks_calibration
