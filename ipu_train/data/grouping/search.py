@@ -114,7 +114,8 @@ def _spells_targets(sample: Examples, paths: Sequence[str], candidate: Candidate
     """Whether a candidate merely repeats the label, as the 25 in `25_f.jpg` does an age."""
     labels = (sample.task.describe(target, sample.classes) for target in sample.targets)
     keys = (candidate.key_of(path) or "" for path in paths)
-    return np.mean([set(words(x)) <= set(words(key)) for x, key in zip(labels, keys)]) > _HALF
+    spelled = sum(set(words(x)) <= set(words(key)) for x, key in zip(labels, keys))
+    return spelled > _HALF * len(paths)
 
 
 def _finding(

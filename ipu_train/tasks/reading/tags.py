@@ -124,7 +124,7 @@ def _has_noes(rows: Iterable[Sequence[str]]) -> bool:
 
 def _from_marks(cells: Cells) -> Labels:
     rows = list(zip(*cells.columns))
-    has_noes = [_has_noes([set(column)]) for column in cells.columns]
+    has_noes = [_has_noes([column]) for column in cells.columns]
     unknown = {x for x in cells.titles if x in text.NO_VALUE - {"NA"} or means_no_class(x)}
     if len(set(cells.titles)) < len(cells.titles):
         twice = collections.Counter(cells.titles).most_common(1)[0][0]
