@@ -232,7 +232,7 @@ def test_a_misfit_of_our_own_runs_gets_its_true_reason(cli):
     write_pictures(Path("data"))
     write_pictures(Path("other"), ("cat", "dog"))
     options = {"dataset": "folder", "dataset_path": "data", "norm_layer": FOUR_GROUPS}
-    cli.train(**options, run_dir="source", num_epochs=1)
+    cli.train(**options, run_dir="source", num_epochs=1, validation=True)
     for changes, reason in [
         ({"image_size": 16}, "images of another size than 16x16"),
         ({"dataset_path": "other"}, "trained on other classes"),

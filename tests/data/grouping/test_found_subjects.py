@@ -62,7 +62,7 @@ def test_bursts_that_only_their_exif_times_tell():
     for subject in range(24):
         for number, image in enumerate(views(subject, 4)):
             exif = Image.Exif()
-            exif.get_ifd(0x8769)[0x9003] = f"2024:05:01 10:{subject:02}:0{number}"
+            exif[0x8769] = {0x9003: f"2024:05:01 10:{subject:02}:0{number}"}
             exif[0x0132] = "2025:01:01 00:00:00"
             path = f"{label(subject)}/{scrambled(subject, number)}.jpg"
             save(image, f"data/{path}", exif=exif)
