@@ -84,8 +84,10 @@ def leaked_share(source: Path, folder: Path, subjects: dict[str, str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", default="4e7a0e8", help="The commit to compare with.")
-    for name, read in SETS.items():
-        parser.add_argument(f"--{name}", type=Path, metavar="FOLDER", help=read.__doc__)
+    parser.add_argument("--houses", type=Path, metavar="FOLDER", help=houses.__doc__)
+    parser.add_argument("--expressions", type=Path, metavar="FOLDER", help=expressions.__doc__)
+    parser.add_argument("--faces", type=Path, metavar="FOLDER", help=faces.__doc__)
+    parser.add_argument("--pages", type=Path, metavar="FOLDER", help=pages.__doc__)
     arguments = parser.parse_args()
     given = {name: getattr(arguments, name) for name in SETS if getattr(arguments, name)}
     print(f"| Set | Images | Names | Leaked | At {arguments.against} |\n" + "|---" * 5 + "|")

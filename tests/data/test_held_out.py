@@ -184,6 +184,13 @@ def test_random_folders_are_split_by_content_alone_with_copies_together(cli):
         assert sides[0] == sides[1]
 
 
+def test_flat_images_whose_neighbours_all_tie_show_no_subjects(cli):
+    for root in map(str, range(30)):
+        write(f"{root}/{{a,b,c}}/IMG_{{0,1,2,3,4,5,6,7,8,9}}.png")
+        write(*(f"{root}/{'abc'[n % 3]}/other{n}.png" for n in range(12)))
+        assert not holdout.hold_out(load(root), 0.3).provenance.notes
+
+
 def test_an_unchanged_folder_is_not_read_again(cli, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     first, *_ = write("data/{a,b}/{1,2,3}.png")

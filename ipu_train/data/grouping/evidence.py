@@ -29,6 +29,7 @@ _LEAST_ODDS_RATIO = 2.0
 # A faint likeness in a small set shows only among several neighbours of each image.
 _NEIGHBOURS_IN_SMALL_SET, _SMALL_SET = 4, 2_000
 _MOST_USES = 2
+_TIE = 1e-6
 
 
 class Evidence(NamedTuple):
@@ -162,6 +163,8 @@ class NearestNeighbours:
     ) -> Iterator[_Pairs]:
         nearness = points[queries] @ points.T
         nearness -= np.square(points).sum(1) / 2
+        # Flat images tie. If all then chose the same few neighbours, luck would pass for evidence.
+        nearness += _TIE * np.random.default_rng(0).random(nearness.shape, np.float32)
         own = _Counter(self._groups, self._cells)
         for is_allowed, in_other_classes in (x for x in scopes if x[0].any()):
             nearest = _nearest(np.where(is_allowed, nearness, -np.inf), max(self._counts))
