@@ -48,7 +48,7 @@ def main() -> None:
     dataset = stream.micro_batches(batch.micro_batch_size, range(count))
     dataset = dataset.map(lambda images, labels: (tf.cast(images, tf.float32), labels))
 
-    model = stock(architecture.build("float32"))
+    model = stock(architecture.build())
     optimizer = keras.optimizers.SGD(
         0.01, 0.9, True, weight_decay=5e-4, gradient_accumulation_steps=count if count > 1 else None
     )

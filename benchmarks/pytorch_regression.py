@@ -1,9 +1,10 @@
-"""The peer of `finetune`: a regression on the frozen features of DINOv2-small.
+"""A peer of `finetune`: a regression on the frozen features of DINOv2-small or SigLIP 2.
 
-The features are the class token and the mean patch of the whole image at 224 pixels, and the
-penalty is cross-validated. It takes a folder, and prints the score of its validation images:
+The features are the pooled output and the mean patch of the whole image at 224 pixels, and the
+penalty is cross-validated. It takes a folder and `dinov2` or `siglip2`, and prints the score of the
+folder's validation images:
 
-- With `train/` and `val/`, the accuracy of a logistic regression.
+- With `train/` and `val/`, the balanced accuracy of a logistic regression.
 - With a `labels.csv` of `path`, `split` and columns of 0 and 1, the mean average precision of a
   logistic regression for each column.
 - With other numbers in those columns, the mean absolute error of a ridge regression. For positive
@@ -19,7 +20,6 @@ from typing import Sequence
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import average_precision_score, make_scorer
@@ -27,28 +27,30 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
-from transformers import Dinov2Model
+from transformers import Dinov2Model, SiglipVisionModel
 
-_MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+from benchmarks.pytorch_images import HALVES, IMAGENET, folder_examples, normalized, pixels_of
+
+_BACKBONES = {
+    "dinov2": (Dinov2Model, "facebook/dinov2-small", IMAGENET),
+    "siglip2": (SiglipVisionModel, "google/siglip2-base-patch16-224", HALVES),
+}
 _BATCH = 8
+_FOLDS = 5
+_PATCHES = {"dinov2": slice(1, None), "siglip2": slice(None)}
 _INVERSE_PENALTIES = [0.001, 0.01, 0.1, 1]
 
 
-def features_of(model: Dinov2Model, paths: Sequence[Path]) -> np.ndarray:
+def features_of(backbone: str, paths: Sequence[Path]) -> np.ndarray:
+    kind, repository, moments = _BACKBONES[backbone]
+    model = kind.from_pretrained(repository, use_kernels=False).eval()
     features = []
     for start in range(0, len(paths), _BATCH):
-        photos = (ImageOps.exif_transpose(Image.open(x)) for x in paths[start : start + _BATCH])
-        pixels = np.stack([np.asarray(x.convert("RGB").resize((224, 224))) for x in photos])
-        batch = torch.from_numpy((pixels / 255 - _MEAN) / _STD).float().permute(0, 3, 1, 2)
         with torch.inference_mode():
-            tokens = model(batch).last_hidden_state
-        features.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1).numpy())
+            outputs = model(normalized(pixels_of(paths[start : start + _BATCH]), moments))
+        mean_patch = outputs.last_hidden_state[:, _PATCHES[backbone]].mean(1)
+        features.append(torch.cat([outputs.pooler_output, mean_patch], 1).numpy())
     return np.concatenate(features)
-
-
-def folder_examples(folder: Path) -> tuple[list[Path], np.ndarray]:
-    paths = sorted(folder.glob("*/*"))
-    return paths, np.array([path.parent.name for path in paths])
 
 
 def table_examples(folder: Path, split: str) -> tuple[list[Path], np.ndarray]:
@@ -61,7 +63,9 @@ def search_for(targets: np.ndarray) -> GridSearchCV:
     if targets.ndim == 1:
         regression = LogisticRegression(class_weight="balanced", max_iter=1000)
         grid = {"logisticregression__C": _INVERSE_PENALTIES}
-        return GridSearchCV(make_pipeline(StandardScaler(), regression), grid)
+        folds = min(_FOLDS, np.unique(targets, return_counts=True)[1].min())
+        pipeline = make_pipeline(StandardScaler(), regression)
+        return GridSearchCV(pipeline, grid, scoring="balanced_accuracy", cv=folds)
     if np.isin(targets, (0, 1)).all():
         regression = OneVsRestClassifier(LogisticRegression(max_iter=1000))
         grid = {"onevsrestclassifier__estimator__C": [0.0001, *_INVERSE_PENALTIES]}
@@ -76,14 +80,15 @@ def search_for(targets: np.ndarray) -> GridSearchCV:
 
 
 def main() -> None:
-    model = Dinov2Model.from_pretrained("facebook/dinov2-small", use_kernels=False).eval()
     folder = Path(sys.argv[1])
     if (folder / "labels.csv").is_file():
         parts = [table_examples(folder, split) for split in ("train", "validation")]
     else:
         parts = [folder_examples(folder / split) for split in ("train", "val")]
-    train, validation = ((features_of(model, paths), targets) for paths, targets in parts)
-    print(abs(search_for(train[1]).fit(*train).score(*validation)))
+    (train_paths, train_targets), (paths, targets) = parts
+    features = features_of(sys.argv[2], train_paths + paths)
+    search = search_for(train_targets).fit(features[: len(train_paths)], train_targets)
+    print(abs(search.score(features[len(train_paths) :], targets)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-# A head on a frozen DINOv2, for your own images. Needs only --dataset-path.
+# The best of several pretrained networks, for your own images. Needs only --dataset-path.
 dataset: folder
-model-name: dinov2_small_multipool
+model-name: auto
+effort: normal
 init-from: pretrained
 image-size: 224
 fit-shape: true
@@ -9,7 +10,7 @@ class-balance: logits
 tune-below: 0.8
 validation-micro-batch-size: 4
 
-# The rest applies where further layers are trained.
+# The rest applies where further layers are trained. `workflows/stages.py` changes some for its own.
 freeze-batch-norm: true
 layer-decay: 0.8
 num-epochs: auto

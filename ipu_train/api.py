@@ -69,7 +69,7 @@ def train(
         start_tensorflow(settings.runtime, shapes, settings.data.synthetic_data)
         if config is None and "dataset" not in given:
             refuse_passed_over_images(settings.data)
-        from ipu_train.training.run import run
+        from ipu_train.workflows.run import run
 
         summary, path = run(settings, name, flags=given.keys())
     model_name = settings.model.model_name if settings.model.spec.is_users_code else None

@@ -32,6 +32,7 @@ class Provenance:
     Attributes:
         sources: Where each split was found.
         left_aside: How many other files there are, by the reason.
+        unlabelled: The paths of those that are images with no label.
         subjects: What the tables, folders and options offer to group the images by.
         seeks_subjects: Whether to look for more of them, since the user has not settled them.
         notes: What was grouped, for the log.
@@ -41,6 +42,7 @@ class Provenance:
 
     sources: Mapping[str, str] = field(default_factory=dict)
     left_aside: Mapping[str, int] = field(default_factory=dict)
+    unlabelled: Sequence[str] = ()
     subjects: Sequence[Subjects] = ()
     seeks_subjects: bool = False
     notes: Sequence[str] = ()

@@ -19,14 +19,21 @@ class Solver(Protocol):
 
 
 class CrossValidation(NamedTuple):
-    """The best solver, and each image's `logits` from a head that was fitted without its fold.
+    """The best solver, and for each image that `is_scored`, logits from a head without its fold.
 
-    An image `is_scored` unless the other folds have nothing from which to learn its target.
+    No image is scored whose target the other folds cannot teach. Of very many classes, only a
+    sample is.
     """
 
     solver: Solver
     logits: np.ndarray
     is_scored: np.ndarray
+
+
+def is_scorable(labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Whether each image's label is also in a fold other than its own."""
+    pairs = np.unique(np.c_[labels, folds], axis=0)
+    return np.bincount(pairs[:, 0])[labels] > 1
 
 
 def column_slices(widths: Sequence[int]) -> list[slice]:

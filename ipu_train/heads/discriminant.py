@@ -8,22 +8,29 @@ The head is the sum of these discriminants, at the factors that calibrate it.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ipu_train.heads.base import (
     CrossValidation,
     Head,
     centre_and_spread,
     column_slices,
+    is_scorable,
     scaled_axes,
 )
 from ipu_train.heads.calibration import calibrate, calibrate_despite_mislabelling
-from ipu_train.lazy import np
+from ipu_train.lazy import np, scipy
 
 # What is added to the covariance's diagonal, in units of that diagonal's mean.
 _SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 # The logit of a class that has no training image.
 _ABSENT = -30.0
+# The scored images' logits may be this many, or this share of the features if that is more.
+_MOST_LOGITS = 2**21
+_LOGITS_PER_FEATURE = 1 / 8
+# Where nothing can calibrate the head, a logit is this times a correlation of features. With one
+# image a class, real sets are then about as often right as their probabilities say.
+_UNCALIBRATED_SCALE = 10.0
 
 
 @dataclass(frozen=True)
@@ -65,28 +72,32 @@ def cross_validate(
     `widths` are those of the features' parts, and `folds` has a number for each image.
     """
     parts = column_slices(widths)
-    # How many images of each class there are outside each image's fold.
-    counts = np.zeros((len(labels), classes), np.float32)
-    for fold in np.unique(folds):
-        counts[folds == fold] = np.bincount(labels[folds != fold], minlength=classes)
-    is_scored = counts[np.arange(len(labels)), labels] > 0
-    if not is_scored.any():
-        even = np.full(len(parts), 1 / np.sqrt(features.shape[1]))
-        solver = DiscriminantSolver(parts, [1.0] * len(parts), even, 0.0, classes, is_balanced)
-        return CrossValidation(solver, np.zeros_like(counts), is_scored)
+    is_scored = _sampled(is_scorable(labels, folds), classes, features.size)
+    own_labels = labels[is_scored]
+    own_folds = folds[is_scored]
+    if len(np.unique(own_labels)) < 2:
+        solver = _uncalibrated(features, parts, labels, classes, is_balanced)
+        logits = np.zeros((len(own_labels), classes), np.float32)
+        for fold in np.unique(own_folds):
+            kernel, bias = solver.fit(features[folds != fold], labels[folds != fold])
+            logits[own_folds == fold] = features[is_scored & (folds == fold)] @ kernel + bias
+        return CrossValidation(solver, logits, is_scored)
+    # How many images of each class there are outside each scored image's fold.
+    counts = np.zeros((len(own_labels), classes), np.float32)
+    for fold in np.unique(own_folds):
+        counts[own_folds == fold] = np.bincount(labels[folds != fold], minlength=classes)
     priors = _log_prior(counts, is_balanced)
-    scored = labels[is_scored], class_weights(labels[is_scored], is_balanced), priors[is_scored]
+    scored = own_labels, class_weights(own_labels, is_balanced), priors
     rarities = 1 / np.maximum(counts, 1)
-    shrinkages, chosen = [], []
+    shrinkages = []
+    chosen = []
     for part in parts:
-        candidates = _held_out_logits(features[:, part], labels, folds, classes)
-        losses = [
-            calibrate(np.stack([x, rarities])[:, is_scored], *scored).loss for x in candidates
-        ]
+        candidates = _held_out_logits(features[:, part], labels, folds, is_scored, classes)
+        losses = [calibrate(np.stack([x, rarities]), *scored).loss for x in candidates]
         shrinkages.append(_SHRINKAGES[np.argmin(losses)])
         chosen.append(candidates[np.argmin(losses)].copy())
     sets = np.stack([*chosen, rarities])
-    factors = calibrate_despite_mislabelling(sets[:, is_scored], *scored).factors
+    factors = calibrate_despite_mislabelling(sets, *scored).factors
     solver = DiscriminantSolver(parts, shrinkages, factors[:-1], factors[-1], classes, is_balanced)
     return CrossValidation(solver, np.tensordot(factors, sets, 1) + priors, is_scored)
 
@@ -98,35 +109,68 @@ def class_weights(labels: np.ndarray, is_balanced: bool) -> np.ndarray:
 
 def discriminants(
     features: np.ndarray, labels: np.ndarray, classes: int, shrinkages: Sequence[float]
-) -> list[Head]:
+) -> Iterator[Head]:
     """For each shrinkage, the logits of equally likely Gaussian classes with one covariance."""
     centre, spread = centre_and_spread(features)
     residuals = (features - centre) / spread
-    means = np.zeros((classes, features.shape[1]))
-    for label in np.unique(labels):
-        means[label] = residuals[labels == label].mean(axis=0)
+    means = _class_means(residuals, labels, classes)
     residuals -= means[labels]
     # Where each class has one image, there is no covariance to measure.
     residuals /= np.sqrt(max(np.vdot(residuals, residuals) / features.shape[1], 1e-9))
     variances, axes = scaled_axes(residuals)
-    along, heads = axes.T @ means.T, []
+    along = axes.T @ means.T
     for shrinkage in shrinkages:
         # Woodbury's identity gives the inverse of the shrunk covariance, times the shrinkage.
         solved = means.T - axes @ (along / (variances + shrinkage)[:, None])
         kernel = solved / spread[:, None]
-        heads.append(Head(kernel, -centre @ kernel - np.sum(means.T * solved, axis=0) / 2))
-    return heads
+        yield Head(kernel, -centre @ kernel - np.sum(means.T * solved, axis=0) / 2)
+
+
+def _class_means(rows: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    shares = 1 / np.bincount(labels)[labels]
+    places = labels, np.arange(len(labels))
+    return scipy.sparse.csr_matrix((shares, places), (classes, len(labels))) @ rows
+
+
+def _sampled(is_eligible: np.ndarray, classes: int, feature_count: int) -> np.ndarray:
+    """Marks as many of the eligible images as have logits that take less room than the features."""
+    eligible = np.flatnonzero(is_eligible)
+    most = max(_MOST_LOGITS, int(feature_count * _LOGITS_PER_FEATURE)) // classes
+    is_sampled = np.zeros_like(is_eligible)
+    is_sampled[np.random.default_rng(0).permutation(eligible)[:most]] = True
+    return is_sampled
+
+
+def _uncalibrated(
+    features: np.ndarray,
+    parts: Sequence[slice],
+    labels: np.ndarray,
+    classes: int,
+    is_balanced: bool,
+) -> DiscriminantSolver:
+    """The nearest class mean, for data in which no two classes can be cross-validated."""
+    centre, spread = centre_and_spread(features)
+    rows = (features - centre) / spread
+    residuals = rows - _class_means(rows, labels, classes)[labels]
+    freedom = max(len(labels) - len(np.unique(labels)), 1)
+    variance = np.vdot(residuals, residuals) / freedom / features.shape[1]
+    factors = np.full(len(parts), _UNCALIBRATED_SCALE / features.shape[1])
+    rarity = _UNCALIBRATED_SCALE * variance / 2
+    shrinkages = [_SHRINKAGES[-1]] * len(parts)
+    return DiscriminantSolver(parts, shrinkages, factors, rarity, classes, is_balanced)
 
 
 def _held_out_logits(
-    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int
+    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, is_scored: np.ndarray, classes: int
 ) -> np.ndarray:
-    """Returns each image's logits from the other folds, as `[shrinkages, images, classes]`."""
-    logits = np.zeros((len(_SHRINKAGES), len(labels), classes), np.float32)
-    for is_held in (folds == fold for fold in np.unique(folds)):
+    """The scored images' logits from the other folds, as `[shrinkages, images, classes]`."""
+    logits = np.zeros((len(_SHRINKAGES), is_scored.sum(), classes), np.float32)
+    for fold in np.unique(folds[is_scored]):
+        is_held = folds == fold
+        held = np.float64(features[is_held & is_scored])
         heads = discriminants(features[~is_held], labels[~is_held], classes, _SHRINKAGES)
-        held = np.float64(features[is_held])
-        logits[:, is_held] = [held @ kernel + bias for kernel, bias in heads]
+        for own, (kernel, bias) in zip(logits, heads):
+            own[is_held[is_scored]] = held @ kernel + bias
     return logits
 
 

@@ -62,7 +62,7 @@ def cross_validate(
     wanted = encode(targets)
     if len(np.unique(folds)) < 2:
         solver = RidgeSolver(parts, [1.0] * len(parts), np.ones(len(parts)) / len(parts), encode)
-        return CrossValidation(solver, np.zeros_like(wanted), np.zeros(len(targets), bool))
+        return CrossValidation(solver, wanted[:0], np.zeros(len(targets), bool))
     centre = wanted.mean(axis=0)
     spread = np.where(np.ptp(wanted, axis=0) > 0, wanted.std(axis=0), 1)
     standardized = (wanted - centre) / spread

@@ -13,7 +13,7 @@ from ipu_train.compat import keras
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError, suggestion
-from ipu_train.model.families import BUILT_IN, published, spec_of
+from ipu_train.model.families import BUILT_IN, blend, published, spec_of
 from ipu_train.model.layers.factory import LayerFactory
 from ipu_train.model.spec import ModelSpec, NormLayer, Tensor
 from ipu_train.runs.legacy.preprocessing import PREPROCESSINGS
@@ -21,7 +21,10 @@ from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
 
 # Only a run that uses one of these stores it.
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
-_OPTIONAL = (*_RARE_CONVENTIONS, "undoes_sigmoid", "pixel_range", "pixels_of_format", "task")
+_OPTIONAL = (
+    *_RARE_CONVENTIONS,
+    *("undoes_sigmoid", "pixel_range", "pixels_of_format", "task", "working_size", "members"),
+)
 
 
 def build_model(
@@ -80,6 +83,10 @@ class Architecture:
 
     With `undoes_sigmoid`, a final sigmoid is taken off the user's model, as a softmax always is.
     `classes` names the outputs, which the `task` may take for tags or for columns of numbers.
+
+    With a `working_size`, the model's first layer resizes the images to that height and width.
+    A blend has `members`, whose features its head takes. One that `gives_features` is built
+    without its head, and is never stored.
     """
 
     name: str
@@ -96,6 +103,9 @@ class Architecture:
     pixel_range: PixelRange | None = None
     pixels_of_format: int | None = None
     task: Task = DEFAULT_TASK
+    working_size: Sequence[int] | None = None
+    members: Sequence[Architecture] = ()
+    gives_features: bool = False
 
     @classmethod
     def from_mapping(cls, stored: Mapping[str, Any], source: object) -> Architecture:
@@ -103,8 +113,10 @@ class Architecture:
         try:
             fields = {x.name: stored[x.name] for x in dataclasses.fields(cls) if x.name in stored}
             fields.update({key: tuple(stored[key]) for key in ("input_shape", "classes")})
-            if fields.get("pixel_range"):
-                fields["pixel_range"] = tuple(fields["pixel_range"])
+            for key in filter(fields.get, ("pixel_range", "working_size")):
+                fields[key] = tuple(fields[key])
+            members = (cls.from_mapping({**stored, **x}, source) for x in fields.get("members", ()))
+            fields["members"] = tuple(member._as_member() for member in members)
             if "task" in fields:
                 fields["task"] = task_from_mapping(fields["task"])
             parameters = stored.get(_parameters_key(spec_of(stored["name"])), {})
@@ -115,10 +127,30 @@ class Architecture:
     def to_mapping(self) -> dict[str, Any]:
         stored = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
         parameters = stored.pop("parameters")
+        del stored["gives_features"]
+        stored["members"] = [member._member_mapping() for member in self.members]
         stored["task"] = None if self.task == DEFAULT_TASK else self.task.to_mapping()
         if self.spec.parameters:
             stored[_parameters_key(self.spec)] = parameters
         return {key: x for key, x in stored.items() if x or key not in _OPTIONAL}
+
+    def blending(self, members: Sequence[Architecture]) -> Architecture:
+        """Gives a blend of `members`, for the same images and task as this."""
+        own = tuple(member._as_member() for member in members)
+        return dataclasses.replace(self.with_network(blend.NAME), members=own)
+
+    def with_network(self, name: str) -> Architecture:
+        """Gives a built-in network with no conventions, for the same images and task as this."""
+        kept = ("input_shape", "classes", "norm_layer", "centre_share", "pixel_range", "task")
+        return Architecture(name, pixel_norm="none", **{x: getattr(self, x) for x in kept})
+
+    def with_network_of(self, other: Architecture) -> Architecture:
+        """Gives the layers of `other`, for the same images and task as this."""
+        network = dataclasses.replace(
+            self.with_network(other.name), parameters=other.parameters, **other.conventions
+        )
+        members = [network.with_network_of(member) for member in other.members]
+        return network.blending(members) if members else network
 
     def with_task(self, task: Task) -> Architecture:
         return dataclasses.replace(self, task=task)
@@ -138,32 +170,47 @@ class Architecture:
         return kind(height, width, self.centre_share, channels, self.pixel_range)
 
     @property
-    def conventions(self) -> dict[str, object]:
+    def conventions(self) -> dict[str, Any]:
         """The fields that trained weights take with them into another run."""
-        return {"pixel_norm": self.pixel_norm, **self._layer_conventions()}
+        own = {"pixel_norm": self.pixel_norm, "working_size": self.working_size}
+        return {**own, **self._layer_conventions()}
 
-    def build(
-        self, policy: str = "float32", input_dtype: str = "float32", **kwargs: Any
-    ) -> keras.Model:
+    def build(self, input_dtype: str = "float32", **kwargs: Any) -> keras.Model:
         """Builds the family's model, from pixels in 0-255. `kwargs` go to the factory."""
-        spec = self.spec
-        factory = LayerFactory(self.norm_layer, policy, **self._layer_conventions(), **kwargs)
         images = keras.Input(tuple(self.input_shape), dtype=input_dtype, name="images")
-        outputs = spec.build(
-            factory, self._normalized(images), len(self.classes), **self.parameters
+        logits = self.logits(self.factory(**kwargs), images)
+        return keras.Model(
+            images, logits, name=self.name if self.name in BUILT_IN else "classifier"
         )
-        name = self.name if self.name in BUILT_IN else "classifier"
-        return keras.Model(images, outputs, name=name)
+
+    def factory(self, **kwargs: Any) -> LayerFactory:
+        return LayerFactory(self.norm_layer, **self._layer_conventions(), **kwargs)
+
+    def logits(self, factory: LayerFactory, images: Tensor) -> Tensor:
+        """Applies new layers of the family's network to pixels in 0-255."""
+        normalized = self._normalized(images)
+        return self.spec.build(factory, normalized, len(self.classes), **self.parameters)
 
     def normalizer(self) -> keras.Model:
         """Builds the model from pixels in 0-255 to what the family's network takes."""
         images = keras.Input(tuple(self.input_shape))
         return keras.Model(images, self._normalized(images))
 
+    def _as_member(self) -> Architecture:
+        return dataclasses.replace(self, task=DEFAULT_TASK, norm_layer={})
+
+    def _member_mapping(self) -> dict[str, Any]:
+        """What sets a member apart from its blend."""
+        return {"name": self.name, **self.conventions, "members": []}
+
     def _layer_conventions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("symmetric_padding", *_RARE_CONVENTIONS)}
 
     def _normalized(self, images: Tensor) -> Tensor:
+        if self.working_size:
+            cast = keras.layers.Rescaling(1.0, name="pixels_to_resize", dtype="float32")
+            resize = keras.layers.Resizing(*self.working_size, name="resize", dtype="float32")
+            images = resize(cast(images))
         if self.spec.preprocess:
             return self.spec.preprocess(images)
         rescaling = partial(keras.layers.Rescaling, name="rescale_pixels", dtype="float32")

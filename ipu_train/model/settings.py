@@ -18,8 +18,8 @@ from ipu_train.config.values import (
     text,
 )
 from ipu_train.errors import UserError
-from ipu_train.model.families import BUILT_IN, dinov2, hugging_face, model_name, spec_of
-from ipu_train.model.spec import DEFERRED_MOMENTUM, ModelSpec, NoiseOptions, NormLayer
+from ipu_train.model.families import AUTO, BUILT_IN, dinov2, hugging_face, model_name, spec_of
+from ipu_train.model.spec import DEFERRED_MOMENTUM, PUBLISHED, ModelSpec, NoiseOptions, NormLayer
 
 _NORM_KEYS = {
     "custom_batch_norm": ("name", "momentum"),
@@ -35,6 +35,11 @@ _NOISE: dict[str, Parser] = {
 }
 # Whoever gives one of these expects the network to be trained.
 _OF_TRAINING = frozenset(("num-epochs", "learning-rate", "layer-decay", "patience"))
+#: The options that say how to train one network, which `effort` decides for each of its own.
+OF_ONE_NETWORK = _OF_TRAINING | {"tune-below", "freeze-backbone", "pipeline-splits"}
+# What each effort means for one network: the value of `tune-below`.
+_TUNING_BY_EFFORT = {"quick": 0.0, "best": 1.0}
+_PUBLISHED_MODELS = [name for name, spec in BUILT_IN.items() if spec.pretrained]
 # Each family that has parameters, by the dataclass that declares its one option.
 _SPECS = (*BUILT_IN.values(), hugging_face.spec("hf:NAME"))
 _FAMILIES = {spec.parameters: spec for spec in _SPECS if spec.parameters}
@@ -68,7 +73,8 @@ class ModelSettings:
         model_name,
         "The network: a built-in one, hf:OWNER/NAME from Hugging Face, hf:FOLDER for such a model "
         "on disk, keras:NAME from keras.applications, or your own as "
-        f"FILE.py:FUNCTION or MODULE:FUNCTION. The built-in ones are {', '.join(BUILT_IN)}.",
+        "FILE.py:FUNCTION or MODULE:FUNCTION. auto leaves the choice to effort, or to the run that "
+        f"init-from names. The built-in ones are {', '.join(BUILT_IN)}.",
     )
     family_parameters: tuple[Any, ...] = parts(*_FAMILIES)
     norm_layer: NormLayer = option(
@@ -119,6 +125,18 @@ class ModelSettings:
         "below this. That training is kept only if it beats the head on training images that it "
         "has not seen. 0 never tries it, 1 always does, and null trains with no such test.",
     )
+    effort: str | None = option(
+        None,
+        Choice("quick", "normal", "best"),
+        "How many candidates finetune tries. quick fits a head to DINOv2-small alone. normal adds "
+        "a head on SigLIP 2 and a ResNet-18 that is trained whole, and best adds more. With a "
+        "model-name, quick is tune-below 0 and best is tune-below 1.",
+    )
+    distill: str | None = option(
+        None,
+        Choice(*_PUBLISHED_MODELS),
+        "Deliver this network, trained on the outputs of the model that finetune selects.",
+    )
     freeze_backbone: bool = option(
         False, boolean, "Train only the head, which is the layer that makes the logits."
     )
@@ -142,6 +160,12 @@ class ModelSettings:
         return spec_of(self.model_name)
 
     @property
+    def searches(self) -> bool:
+        """Whether the run tries several backbones."""
+        is_open = self.model_name == AUTO and self.init_from in PUBLISHED
+        return is_open and self.effort in ("normal", "best")
+
+    @property
     def tunes(self) -> bool:
         """Whether training has to beat the fitted head."""
         return self.fit_head and self.tune_below is not None
@@ -156,10 +180,9 @@ class ModelSettings:
     def displace(values: dict[str, Any], given: dict[str, Any]) -> None:
         if "init-from" in given and not given["init-from"]:
             values.update({"freeze-batch-norm": None, "layer-decay": 1.0})
-            if values["model-name"] == dinov2.MULTIPOOL:  # It is of no use without its weights.
+            if values["model-name"] in (AUTO, dinov2.MULTIPOOL):  # They need their weights.
                 values.update({"model-name": "resnet18", "image-size": 128})
-        if values["tune-below"] is not None and not _OF_TRAINING.isdisjoint(given):
-            values["tune-below"] = 1.0
+        _displace_effort(values, given)
         for declaration in _FAMILIES:
             (name,) = options_of(declaration)
             if "model-name" in given and spec_of(given["model-name"]).parameters is not declaration:
@@ -183,6 +206,7 @@ class ModelSettings:
                 "norm-layer: group_norm needs one of num_groups and channels_per_group."
             )
         spec.check_norm(norm)
+        self._check_fine_tuning()
         for (declaration, family), given in zip(_FAMILIES.items(), self.family_parameters):
             if astuple(given)[0] and declaration is not spec.parameters:
                 (name,) = options_of(declaration)
@@ -193,3 +217,24 @@ class ModelSettings:
                 raise UserError("freeze-backbone would keep random weights: give init-from too.")
             if self.freeze_batch_norm:
                 raise UserError("freeze-batch-norm needs trained statistics: give init-from too.")
+
+    def _check_fine_tuning(self) -> None:
+        if self.model_name == AUTO and not self.init_from:
+            raise UserError("model-name auto needs init-from, as --config finetune has it.")
+        for name, value in (("effort", self.effort), ("distill", self.distill)):
+            if value and not self.tunes:
+                raise UserError(
+                    f"{name} needs fit-head and a number for tune-below, as --config finetune has."
+                )
+
+
+def _displace_effort(values: dict[str, Any], given: dict[str, Any]) -> None:
+    """Lets `effort` and the options for one network's training take each other's place."""
+    if not OF_ONE_NETWORK.isdisjoint(given) or given.get("fit-head") is False:
+        values["effort"] = None
+    if values["tune-below"] is None:
+        return
+    if not _OF_TRAINING.isdisjoint(given):
+        values["tune-below"] = 1.0
+    elif given.get("effort") in _TUNING_BY_EFFORT:
+        values["tune-below"] = _TUNING_BY_EFFORT[given["effort"]]

@@ -56,6 +56,13 @@ def evaluate(
     return evaluation
 
 
+def evaluate_logits(task: Task, logits: np.ndarray, targets: np.ndarray) -> Evaluation:
+    """Scores logits that are at hand."""
+    pieces = (slice(x, x + _SCORED_AT_ONCE) for x in range(0, len(logits), _SCORED_AT_ONCE))
+    rows = [task.result_rows(logits[x], targets[x], logits[x]) for x in pieces]
+    return task.evaluation(np.concatenate(rows).astype(np.float32))
+
+
 def calibrate(
     runtime: Runtime, architecture: Architecture, weights: Weights, examples: Examples
 ) -> Task:

@@ -13,7 +13,8 @@ def last_lines(summary: Mapping[str, Any], path: Path) -> list[str]:
     if "compiled_to" in summary:
         return [f"Compiled. The programs are in {summary['compiled_to']}."]
     if not summary["validation_examples"]:
-        return [f"Trained for {summary['weight_updates']} updates. Results: {path}"]
+        updates = summary["weight_updates"]
+        return [f"Trained{f' for {updates} updates' if updates else ''}. Results: {path}"]
     task = TASKS[summary.get("task", DEFAULT_TASK.name)]
     main, *others = task.headline_metrics
     metric = task.metrics[main]

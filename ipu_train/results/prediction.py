@@ -6,6 +6,7 @@ import collections
 import csv
 import itertools
 import logging
+import math
 import os
 from typing import Any, Iterator, Sequence, TextIO
 
@@ -13,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from ipu_train.compat import keras
 from ipu_train.cpu import usable_cores
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.data.images.formats import UnreadableError
@@ -23,7 +25,7 @@ from ipu_train.errors import UserError, reading_files
 from ipu_train.files import as_cell
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.trained_model import TrainedModel
-from ipu_train.rewrites.backbone import Backbone
+from ipu_train.rewrites.backbone import features_in
 from ipu_train.runtime.portable.inference import Inference
 from ipu_train.tasks import Task
 
@@ -45,10 +47,11 @@ class Predictor:
         model = trained.keras_model()
         self._width = len(trained.architecture.classes)
         if embeds:
-            backbone = Backbone.of(model, trained.architecture.spec.head)
-            if backbone is None:
+            features = features_in(model, trained.architecture.spec.head)
+            if features is None:
                 raise UserError("embed needs a functional model whose head is called once.")
-            model, self._width = backbone.model, sum(backbone.widths)
+            model = keras.Model(model.input, features)
+            self._width = math.prod(features.shape[1:])
         on_gpu = bool(tf.config.get_visible_devices("GPU"))
         kernels = None if on_gpu else open_kernels(cpu_kernels, 1)
         self._inference = Inference(model, kernels)

@@ -25,4 +25,4 @@ def write_suspects(
             names = examples.name(image), *(task.describe(x, classes) for x in (label, suggested))
             writer.writerow([*map(as_cell, names), task.format_number(probability)])
     if len(suspects.images):
-        log.info("The head disagrees with %d training labels: see %s.", len(suspects.images), path)
+        log.info("The model disagrees with %d training labels: see %s.", len(suspects.images), path)

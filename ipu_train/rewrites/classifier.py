@@ -8,6 +8,8 @@ from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
+from ipu_train.rewrites.backbone import features_in
+from ipu_train.rewrites.blending import blended_model
 from ipu_train.rewrites.deferred import deferred
 from ipu_train.rewrites.flattened import flattened, giving_logits, with_noise
 from ipu_train.rewrites.stock import stock
@@ -18,6 +20,15 @@ def flat_classifier(
     architecture: Architecture, noise: NoisePlacer | None = None, **kwargs: Any
 ) -> keras.Model:
     """One graph from pixels in 0-255 to logits. `kwargs` go to `Architecture.build`."""
+    model = _with_head(architecture, noise, **kwargs)
+    if not architecture.gives_features:
+        return model
+    return keras.Model(model.input, features_in(model, architecture.spec.head), name=model.name)
+
+
+def _with_head(architecture: Architecture, noise: NoisePlacer | None, **kwargs: Any) -> keras.Model:
+    if architecture.members:
+        return blended_model(architecture, noise=noise, **kwargs)
     if not architecture.spec.brings_own_layers:
         return architecture.build(noise=noise, **kwargs)
     model = architecture.build(**kwargs)

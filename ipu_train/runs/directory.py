@@ -87,8 +87,9 @@ class RunDirectory:
         self.report = path / "report.html"
         self.profile = path / "profile.txt"
         self.suspect_labels = path / "suspect-labels.csv"
-        # Under `tune-below`: the features so far, and the frozen model that a trial has to beat.
-        self.features = path / "features.bin"
+        # The gradient stages of `finetune`, each a run of its own.
+        self.stages = path / "stages"
+        # Under `tune-below`, the frozen model that a trial has to beat.
         self.tuning = path / "tuning.npz"
         self.checkpoints = path / "checkpoints"
         # For a model that brings its own layers, whose saved file Keras may not load alone, and
@@ -270,7 +271,7 @@ class RunDirectory:
 
     def _own_files(self) -> list[Path]:
         named = [self.config, self.manifest, self.data_record, self.metrics, self.profile]
-        named += [self.labels, self.features, self.tuning]
+        named += [self.labels, self.stages, self.tuning]
         return [*named, *map(self.path.joinpath, _RESULTS)]
 
     def _has_manifest(self) -> bool:

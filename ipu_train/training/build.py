@@ -20,7 +20,6 @@ from ipu_train.runs.formats import as_archive
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.tasks.base import Evaluation, Task
-from ipu_train.training.head_fit import starting_head
 from ipu_train.training.plan import Plan
 from ipu_train.training.timetable import learning_rate_schedule
 
@@ -49,9 +48,10 @@ class Job:
         examples = plan.examples.validation if examples is None else examples
         return evaluate(runtime, architecture, weights, examples, plan.views, runtime.objective)
 
-    def calibrate(self, weights: Weights, unseen: np.ndarray) -> Task:
-        """Calibrates the task for weights that were trained without these training images."""
+    def calibrate(self, weights: Weights) -> Task:
+        """Calibrates the task for weights that were trained without the spared images."""
         architecture = self.plan.architecture
+        unseen = self.plan.spared
         if not (architecture.task.calibration_fields and len(unseen)):
             return architecture.task
         return calibrate(
@@ -63,19 +63,19 @@ def build(plan: Plan, devices: Devices) -> Job:
     """Opens the plan's runtime and builds its model. `Trainer` restores a resumed run's weights."""
     sizes = []
     if plan.runtime.loss.is_balanced:
-        sizes = plan.stream.examples.counts.tolist()
+        sizes = plan.examples.train.counts.tolist()
     schedule = learning_rate_schedule(plan.schedule, plan.timetable, plan.stream.global_batch_size)
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
-    has_new_head = on_every_worker(devices.cluster, lambda: _build_model(job))
-    if plan.is_pretrained and has_new_head and plan.model.fit_head and not plan.model.tunes:
-        _load_the_chiefs(job, lambda _: starting_head(plan, job.weights()))
+    on_every_worker(devices.cluster, lambda: _build_model(job))
+    if plan.first_weights:
+        _load_the_chiefs(job, lambda _: plan.first_weights)
     if plan.architecture.spec.first_weights and not (plan.start or plan.resumed):
         _load_the_chiefs(job, _first_weights)
     return job
 
 
-def _build_model(job: Job) -> bool:
-    """Builds the model and the optimizer. Returns False if the starting weights have a head."""
+def _build_model(job: Job) -> None:
+    """Builds the model and the optimizer, and loads any starting weights."""
     plan, runtime = job.plan, job.runtime
     architecture, model = plan.architecture, plan.model
     if architecture.spec.brings_own_layers:
@@ -91,13 +91,12 @@ def _build_model(job: Job) -> bool:
     arguments["learning_rate"] = job.schedule
     runtime.build(architecture, plan.stream.seed, rule, arguments, model)
     if plan.start is None:
-        return True
+        return
     weights = plan.start.fitted_to(runtime.model, architecture, may_replace_head=True)
     model_weights.load(runtime.model, weights)
     is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
     head = "its own head" if is_whole else "a new head"
     log.info("Starting from %s, with %s.", plan.start.source, head)
-    return not is_whole
 
 
 def _first_weights(job: Job) -> Weights:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_train.data import splitting
-from ipu_train.training.plan import Plan
+from ipu_train.data.examples import Examples
 
 # A tenth of the images, but enough for a 90% interval if a fifth gives that, and no more than pay.
 _SHARE = 0.1
@@ -14,10 +14,9 @@ _FEWEST = 40
 _MOST = 2_000
 
 
-def calibration_images(plan: Plan) -> np.ndarray:
-    """The indices of whole groups of the plan's training images, or none if the task needs none."""
-    task, examples = plan.architecture.task, plan.stream.examples
-    if not task.calibration_fields:
+def calibration_images(examples: Examples) -> np.ndarray:
+    """The indices of whole groups of the training images, or none if their task needs none."""
+    if not (examples.task.calibration_fields and len(examples)):
         return np.zeros(0, int)
     wanted = min(max(_SHARE * len(examples), _FEWEST), _LARGEST_SHARE * len(examples), _MOST)
     folds = splitting.folds(examples, round(len(examples) / wanted))

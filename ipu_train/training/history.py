@@ -39,7 +39,7 @@ class Tally:
 class History:
     """A run's sums, validations and recent losses. The first and the peak loss are finite.
 
-    A run that `is_trial` has a fitted head to beat, which is in a file of its own.
+    `is_trial` is as in `Plan`.
     """
 
     whole_run: Tally = field(default_factory=Tally)

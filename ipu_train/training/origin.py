@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping
 
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.digests import digest
@@ -29,7 +29,7 @@ class Origin:
     is_ours: bool = False
     is_unmarked: bool = False
     pixel_range: PixelRange | None = None
-    input_shape: Sequence[int] = ()
+    architecture: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, source: str | Path | None) -> Origin:
@@ -55,8 +55,7 @@ class Origin:
         return origin._with_inputs(header["architecture"])
 
     def _with_inputs(self, architecture: dict[str, Any]) -> Origin:
-        shape = architecture.get("input_shape", ())
-        return replace(self, pixel_range=_range(architecture), input_shape=shape)
+        return replace(self, pixel_range=_range(architecture), architecture=architecture)
 
     @property
     def is_unknown(self) -> bool:

@@ -7,7 +7,7 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Collection, Iterator, Sequence
+from typing import Callable, Collection, Iterator, Optional, Sequence
 
 from ipu_train.config.option import filled, values_of
 from ipu_train.data import holdout
@@ -21,6 +21,8 @@ from ipu_train.digests import digest
 from ipu_train.errors import UserError
 from ipu_train.model import probing
 from ipu_train.model.architecture import Architecture
+from ipu_train.model.families import AUTO
+from ipu_train.model.settings import OF_ONE_NETWORK
 from ipu_train.model.spec import DEFERRED_MOMENTUM, PUBLISHED, NormLayer
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights
@@ -30,13 +32,13 @@ from ipu_train.runs.directory import Manifest, RunDirectory
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import Cluster, on_every_worker
 from ipu_train.tasks import DEFAULT_TASK, Task
+from ipu_train.training.calibration import calibration_images
 from ipu_train.training.model_checks import check_forward_pass
 from ipu_train.training.origin import Origin
 from ipu_train.training.plan import Finished, Plan
 from ipu_train.training.resume import ResumeState, find_run
 from ipu_train.training.run_data import DataFinder, RunData, overlap_and_warnings
 from ipu_train.training.settings import Settings
-from ipu_train.training.shaping import chosen_shape
 from ipu_train.training.sizing import sized
 from ipu_train.training.task_options import suited_to_task
 from ipu_train.training.timetable import Timetable
@@ -46,10 +48,17 @@ log = logging.getLogger(__name__)
 _STOCK_MOMENTUM = 0.99
 _WEIGHT_SUFFIXES = (".npz", ".h5", ".keras")
 
+#: Gives the height and width that suit the training images better than the architecture's, if any.
+ShapeChooser = Callable[[Settings, Architecture, Examples], Optional[Sequence[int]]]
+
 
 @contextlib.contextmanager
 def resolve(
-    asked: Settings, recipe_name: str, flags: Collection[str], devices: Devices
+    asked: Settings,
+    recipe_name: str,
+    flags: Collection[str],
+    devices: Devices,
+    choose_shape: ShapeChooser,
 ) -> Iterator[Plan | Finished]:
     """Decides a run, and writes nothing. Its directory stays locked while this is open.
 
@@ -58,6 +67,7 @@ def resolve(
     cluster, finder = devices.cluster, DataFinder(asked)
     if devices.settings.on_ipu and asked.run.training and asked.scoring.patience:
         raise UserError("patience needs validation during training, which IPUs have only after it.")
+    _check_stage_options(asked, flags)
     with contextlib.ExitStack() as locks:
 
         def find() -> ResumeState:
@@ -68,7 +78,9 @@ def resolve(
             yield Finished(state.directory, state.summary)
             return
         # Making a variable is an exchange between workers, so all must agree to go on before that.
-        plan = on_every_worker(cluster, lambda: _plan(asked, flags, state, finder, devices))
+        plan = on_every_worker(
+            cluster, lambda: _plan(asked, flags, state, finder, devices, choose_shape)
+        )
         _check_same_images(cluster, plan)
         yield plan
 
@@ -84,7 +96,7 @@ def architecture_for(
     if pixel_norm == "imagenet" and source.shape[-1] == 1:
         pixel_norm = "unit"
     return Architecture(
-        model.model_name,
+        model.spec.name if model.model_name == AUTO else model.model_name,
         settings.data.input_shape,
         tuple(classes),
         _deferred_norm(model.norm_layer, settings.runtime.batch.gradient_accumulation_count),
@@ -103,6 +115,7 @@ def _plan(
     state: ResumeState,
     finder: DataFinder,
     devices: Devices,
+    choose_shape: ShapeChooser,
 ) -> Plan:
     settings = filled(asked, state.inherited).with_defaults()
     _log_unapplied(asked, settings, devices)
@@ -113,12 +126,13 @@ def _plan(
         data = finder.for_resumed_run(seed, state.directory, state.manifest, state.record)
         before = Architecture.from_mapping(state.checkpoint.architecture, "The checkpoint")
         now = architecture_for(settings, data.examples.classes)
-        architecture = replace(before.uncalibrated(), name=now.name, norm_layer=now.norm_layer)
+        name = now.name if now.spec.is_users_code else before.name  # The code may have moved.
+        architecture = replace(before.uncalibrated(), name=name, norm_layer=now.norm_layer)
         settings = _sized(settings, data.examples)
     else:
         origin = Origin.of(files[-1] if files else settings.model.init_from)
         data = finder.for_new_run(seed, origin, state.record)
-        shape = _fitted_shape(settings, origin, data.examples)
+        shape = _fitted_shape(settings, origin, data.examples, choose_shape)
         if shape:
             shaped = replace(settings.data, image_size="{}x{}".format(*shape))
             settings = replace(settings, data=shaped)
@@ -130,6 +144,7 @@ def _plan(
             settings, loaded = _suited_to_own_model(settings, data.examples.classes, task)
         pixel_range = _pixel_range(settings, data.examples, origin)
         architecture = architecture_for(settings, data.examples.classes, pixel_range, task)
+        architecture = _with_network_of(origin, architecture, settings)
         if settings.model.init_from and not files:
             start = read_starting_weights(settings.model.init_from, architecture)
             architecture = start.adapt(architecture, asked.model.pixel_norm)
@@ -171,6 +186,7 @@ def _plan(
         warnings=warnings,
         data_name=settings.data.description,
         stream=stream,
+        spared=calibration_images(examples.train),
         selection=_selection(settings, examples, chosen_by),
         views=Views.of_settings(settings.data) if settings.scoring.tta else None,
         architecture=architecture,
@@ -184,20 +200,49 @@ def _plan(
     )
 
 
-def _fitted_shape(settings: Settings, origin: Origin, examples: Examples) -> Sequence[int] | None:
+def _check_stage_options(asked: Settings, flags: Collection[str]) -> None:
+    given = sorted(OF_ONE_NETWORK.intersection(flags))
+    if given and (asked.model.searches or asked.model.distill):
+        option = "distill" if asked.model.distill else f"effort {asked.model.effort}"
+        raise UserError(
+            f"{option} decides how each of its networks is trained, so leave out "
+            f"{', '.join(given)}. To train one network your way, leave out --{option.split()[0]}."
+        )
+
+
+def _with_network_of(
+    origin: Origin, architecture: Architecture, settings: Settings
+) -> Architecture:
+    """Under `model-name: auto`, takes the network of the run whose weights are given."""
+    if settings.model.model_name != AUTO or origin.architecture is None:
+        return architecture
+    stored = Architecture.from_mapping(origin.architecture, origin.source)
+    if stored.spec.is_users_code:
+        raise UserError(
+            f"{origin.source} holds a model of your own. If you trust its code, name it again: "
+            f"--model-name {stored.name}"
+        )
+    return architecture.with_network_of(stored)
+
+
+def _fitted_shape(
+    settings: Settings, origin: Origin, examples: Examples, choose_shape: ShapeChooser
+) -> Sequence[int] | None:
     """The height and width that `fit-shape` takes in place of `image-size`, if any."""
     model = settings.model
+    usual_size = settings.data.input_shape[:2]
     if not settings.data.fit_shape:
         return None
-    if origin.input_shape:  # A run's weights keep the shape that they were trained in.
-        height, width, _ = origin.input_shape
-        return None if height == width else (height, width)
+    if origin.architecture:  # A run's weights keep the shape that they were trained in.
+        height, width, _ = origin.architecture["input_shape"]
+        is_kept = height != width or model.model_name == AUTO
+        return (height, width) if is_kept and (height, width) != usual_size else None
     if not (settings.run.training and model.init_from in PUBLISHED):
         return None
     task = examples.task.for_targets(examples.train.targets)
     pixel_range = _pixel_range(settings, examples, origin)
     usual = architecture_for(settings, examples.classes, pixel_range, task)
-    return chosen_shape(settings, usual, examples.train)
+    return choose_shape(settings, usual, examples.train)
 
 
 def _sized(settings: Settings, examples: Examples) -> Settings:

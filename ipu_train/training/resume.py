@@ -22,6 +22,7 @@ from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import DEFAULT_PARENT, Manifest, RunDirectory
+from ipu_train.runs.legacy import options as legacy_options
 from ipu_train.runs.previous import previous_run
 from ipu_train.runs.stored_data import read_record
 from ipu_train.runtime.cluster import Cluster
@@ -129,7 +130,7 @@ def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
         return replace(afresh, summary=summary)
     checkpoint = checkpoints.to_resume_from(directory.checkpoints, manifest.run_id)
     if damaged and summary and not (checkpoint or summary["weight_updates"]):
-        log.warning("%s is damaged, so the head is fitted again.", damaged)
+        log.warning("%s is damaged, so the model is made again.", damaged)
         return replace(afresh, run_id=manifest.run_id)
     if checkpoint is None and damaged:
         raise UserError(f"{damaged} is damaged, and no checkpoint is left to rebuild it from.")
@@ -139,16 +140,14 @@ def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
             f"--init-from {directory.path}."
         )
     if checkpoint is None:
-        log.info(
-            "%s was stopped before its first checkpoint. No weight update is resumed.",
-            directory.path,
-        )
+        if asked.model.searches or asked.model.distill:
+            log.info("%s was stopped. Each stage goes on where it was.", directory.path)
+        else:
+            log.info(
+                "%s was stopped before its first checkpoint. No weight update is resumed.",
+                directory.path,
+            )
         return replace(afresh, run_id=manifest.run_id or afresh.run_id)
-    if checkpoint.history.get("is_trial") and not directory.tuning.is_file():
-        raise UserError(
-            f"{directory.tuning} is gone. It holds the head that this run's training has to beat. "
-            "Restore it, or use another --run-dir."
-        )
     if damaged:
         log.warning("%s is damaged, so the results are rebuilt from the last checkpoint.", damaged)
     return replace(
@@ -232,7 +231,7 @@ class _Comparison:
         if not wanted.data.chosen_task:
             after["task"] = before["task"]  # The data is read for the run's task, and compared.
         if directory.read_manifest().began_in_format:
-            after["fit-shape"] = before["fit-shape"]  # It began before there was a choice.
+            after = legacy_options.without_later_choices(after, before)
         changes = [
             f"{name} is {json.dumps(before[name])} there, not {json.dumps(after[name])}"
             for name, option in OPTIONS.items()

@@ -10,13 +10,19 @@ from ipu_train.training.settings import Settings
 # The images that a run sees grow with the root of the data's size, through this point.
 _IMAGES, _EPOCHS = 2_000, 6
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30
-_SHARE_AFTER_A_FINAL_HEAD = 1 / 3
+_SHARE_IN_A_TRIAL = 1 / 3
 
 
 def sized_options(settings: Settings) -> set[str]:
     """The options whose values depend on the data."""
     epochs = {"num-epochs"} if settings.run.num_epochs == "auto" else set()
     return epochs | ({"micro-batch-size", "global-batch-size"} if settings.run.fit_batch else set())
+
+
+def automatic_epochs(training_images: int, share: float = 1) -> int:
+    """What `num-epochs: auto` stands for, or a `share` of that."""
+    epochs = min(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)), _MOST_EPOCHS)
+    return max(round(share * epochs), _FEWEST_EPOCHS)
 
 
 def sized(settings: Settings, training_images: int) -> Settings:
@@ -26,10 +32,9 @@ def sized(settings: Settings, training_images: int) -> Settings:
     """
     run, batch = settings.run, settings.runtime.batch
     if run.num_epochs == "auto":
-        epochs = min(_EPOCHS * math.sqrt(_IMAGES / max(training_images, 1)), _MOST_EPOCHS)
-        if settings.model.tunes and settings.model.init_from:
-            epochs *= _SHARE_AFTER_A_FINAL_HEAD
-        run = replace(run, num_epochs=max(round(epochs), _FEWEST_EPOCHS))
+        is_trial = settings.model.tunes and settings.model.init_from
+        share = _SHARE_IN_A_TRIAL if is_trial else 1
+        run = replace(run, num_epochs=automatic_epochs(training_images, share))
     size = training_images * batch.micro_batch_size // batch.global_batch_size
     if run.fit_batch and 0 < size < batch.micro_batch_size:
         batch = replace(batch, micro_batch_size=size, global_batch_size=None)  # type: ignore[arg-type]

@@ -42,6 +42,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         plan, resumed = job.plan, job.plan.resumed
         self.history = History.from_mapping(resumed.history) if resumed else History()
+        self.history.is_trial = plan.is_trial
         self.update = resumed.update if resumed else 0
         self.journal: Journal | None = None
         self.stop = StopRequest()
@@ -51,8 +52,7 @@ class Trainer:
         self._saved_update = self.update
         self._midway: dict[int, model_weights.Weights | None] = {}
         self._task = plan.architecture.task
-        self._stream = plan.stream
-        self._unseen = np.zeros(0, int)
+        self._stream = plan.stream.without(plan.spared)
         self._calibrated: dict[int, Task] = {}
         self._warm = False
         self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
@@ -74,14 +74,9 @@ class Trainer:
         patience = self._plan.scoring.patience
         return patience is not None and self.history.validations_without_gain >= patience
 
-    def train(self, without: np.ndarray) -> None:
-        """Takes the remaining updates. The last one's event waits for `finish`.
-
-        It trains `without` the images at these indices, and calibrates the task on them.
-        """
+    def train(self) -> None:
+        """Takes the remaining updates. The last one's event waits for `finish`."""
         job, timetable = self._job, self._plan.timetable
-        self._stream = self._plan.stream.without(without)
-        self._unseen = without
         updates = range(self.update, timetable.total_updates)
         if updates and self.update:
             with self.saving_if_stopped():
@@ -113,7 +108,7 @@ class Trainer:
 
     def calibrate(self, weights: model_weights.Weights) -> Task:
         """Calibrates the task for this update's weights, and for its checkpoint."""
-        task = self._job.calibrate(weights, self._unseen)
+        task = self._job.calibrate(weights)
         self._calibrated = {self.update: task}
         return task
 
@@ -125,7 +120,6 @@ class Trainer:
 
     def finish(self, weights: model_weights.Weights, task: Task) -> None:
         """Logs the last update, and saves the final `weights` with their calibrated `task`."""
-        self._calibrated = {self.update: task}
         if self.journal and self._plan.scoring.of_checkpoints:
             earlier = [x for x in self.history.validations if x["update"] < self.update]
             self.journal.amend([self._validation_event(x) for x in earlier])
@@ -135,10 +129,15 @@ class Trainer:
             self._show_scores(self.history.validations[-1])
             if self.journal and self._plan.scoring.of_checkpoints:
                 self.journal.amend([self._validation_event(self.history.validations[-1])])
+        self.save_final(weights, task)
+
+    def save_final(self, weights: model_weights.Weights, task: Task) -> None:
+        """Makes these the weights that the last checkpoint predicts with, if there is one."""
+        self._calibrated = {self.update: task}
         if 0 < self._saved_update == self.update:
             plan = self._plan
             is_last = self.update == plan.timetable.total_updates
-            keeps_both = plan.optimizer.weight_ema > 0 or plan.model.tunes or not is_last
+            keeps_both = plan.optimizer.weight_ema > 0 or plan.is_trial or not is_last
             self._write(weights, "averaged" if keeps_both else "weights")
 
     @contextlib.contextmanager
@@ -259,9 +258,7 @@ class Trainer:
                 continue
             seconds = stored.history["training_seconds"]
             moment = {"update": update, "epoch": stored.epoch, "seconds": seconds}
-            self._validate(
-                moment, stored.weights, self._job.calibrate(stored.weights, self._unseen)
-            )
+            self._validate(moment, stored.weights, self._job.calibrate(stored.weights))
             self._show_scores(history.validation_at(update))
 
     def _validate(
@@ -333,8 +330,7 @@ class Trainer:
     def _show_scores(self, scores: Validation | None) -> None:
         if scores is None:
             return
-        when = f"Epoch {scores['epoch']:.4g}" if scores["epoch"] else "With no update"
-        log.info("%s: validation %s", when, self._task.logged(scores))
+        log.info("Epoch %.4g: validation %s", scores["epoch"], self._task.logged(scores))
 
     def _midway_weights(self) -> model_weights.Weights | None:
         """`midway_weights`, worked out once for each update."""

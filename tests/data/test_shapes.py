@@ -10,7 +10,7 @@ from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.transforms import trivial_augment
 from ipu_train.data.transforms.random_erasing import RandomErasing
 from ipu_train.model.families import dinov2, hub_configs
-from ipu_train.training.shaping import own_shape
+from ipu_train.workflows.shaping import own_shape
 from tests.commands import settings_of
 from tests.folders import save
 

@@ -12,8 +12,9 @@ LEVELS = """
     __init__ __main__ _library
     cli
     api
+    workflows
     training
-    frozen
+    features
     results
     runtime
     rewrites
@@ -109,7 +110,7 @@ def test_no_imports_go_in_a_circle():
     graph = import_graph()
     assert in_circles(graph) == []
     graph["ipu_train.training.trainer"].add("ipu_train.api")
-    assert "ipu_train.training.run" in in_circles(graph)
+    assert "ipu_train.workflows.run" in in_circles(graph)
 
 
 def test_a_class_name_means_one_thing():

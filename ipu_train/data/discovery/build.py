@@ -49,6 +49,7 @@ def read_folder(request: DataRequest) -> Examples:
     provenance = replace(
         examples.provenance,
         left_aside={**counts, **examples.provenance.left_aside},
+        unlabelled=folders[0].merger.unlabelled(labels),
         subjects=subjects,
         seeks_subjects=not is_settled,
     )

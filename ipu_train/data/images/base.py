@@ -15,6 +15,8 @@ class Images:
     decodes_batches = False
     #: Whether they are random numbers in the shape of the model's input.
     is_synthetic = False
+    #: Whether the decoder gives large ones at the input size, which rounds a little differently.
+    resizes = False
     #: How many threads decode them. None means one per core.
     threads: int | None = None
 

@@ -46,7 +46,7 @@ class FolderImages(Images):
     ) -> None:
         self.root = root
         self.paths = paths
-        self._resizes = resizes
+        self.resizes = resizes
         self._cache = _PixelCache()
         preprocessing = replace(preprocessing, pixel_range=None)
         keep = functools.partial(self._keep, preprocessing) if keeps_pixels else None
@@ -76,7 +76,7 @@ class FolderImages(Images):
         if pixels is not None:
             return pixels
         with contextlib.suppress(UnreadableError):
-            picture = read_picture(self.paths[row], preprocessing, self._resizes)
+            picture = read_picture(self.paths[row], preprocessing, self.resizes)
             if picture.digest == int(self.digests[row]):
                 return self._keep(preprocessing, row, picture.pixels)
         raise UnreadableError(f"{self.paths[row]} {CHANGED_SINCE_CHECK}")

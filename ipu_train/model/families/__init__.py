@@ -6,8 +6,11 @@ from importlib import import_module
 
 from ipu_train.config.values import Choice, text
 from ipu_train.errors import UserError, suggestion
-from ipu_train.model.families import hugging_face, keras_applications, users_code
+from ipu_train.model.families import blend, dinov2, hugging_face, keras_applications, users_code
 from ipu_train.model.spec import ModelSpec
+
+#: The `model-name` that leaves the choice to `finetune`, or to the run that `init-from` names.
+AUTO = "auto"
 
 _FILES = """
     toy cifar_resnet resnet speedrun spiking_resnet wide_resnet convnext mobilenet vit dinov2 siglip
@@ -21,6 +24,10 @@ def spec_of(name: str) -> ModelSpec:
     """Finds the spec for a value of `model-name`, and runs none of the user's code."""
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if name == AUTO:
+        return BUILT_IN[dinov2.MULTIPOOL]
+    if name == blend.NAME:
+        return blend.SPEC
     if name.startswith(keras_applications.PREFIX):
         return keras_applications.spec(name)
     if name.startswith(hugging_face.PREFIX):
@@ -40,7 +47,7 @@ def model_name(raw: object) -> str:
     if name.rstrip(":").endswith(".py"):
         raise ValueError(f"name the function too, as in {name.rstrip(':')}:build")
     try:
-        return Choice(*BUILT_IN)(name)
+        return Choice(AUTO, *BUILT_IN)(name)
     except ValueError:
         raise ValueError(
             f"expected one of {', '.join(BUILT_IN)}, or hf:NAME, keras:NAME or FILE.py:FUNCTION."

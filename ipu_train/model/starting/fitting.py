@@ -13,7 +13,7 @@ from ipu_train.config.option import options_of
 from ipu_train.data.preprocessing import LUMA
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
-from ipu_train.model.families import BUILT_IN
+from ipu_train.model.families import AUTO, BUILT_IN, blend
 from ipu_train.model.spec import NormLayer, WeightsVersion
 from ipu_train.model.weights import Weights, head_names, named_variables
 from ipu_train.tasks import Task
@@ -41,7 +41,8 @@ class StartingWeights:
     def adapt(self, architecture: Architecture, given_pixel_norm: str | None) -> Architecture:
         """Gives `architecture` the weights' conventions, which overrule the user's."""
         if architecture.spec.preprocess:
-            return architecture
+            size = self.conventions.get("working_size", architecture.working_size)
+            return replace(architecture, working_size=size)
         if self.conventions.get("pixel_norm") == "imagenet" and architecture.input_shape[-1] != 3:
             raise UserError(f"{self.source} was trained on colour images, but these are grey.")
         return replace(architecture, **self.conventions)
@@ -92,8 +93,10 @@ class StartingWeights:
             return None
         spec = architecture.spec
         if self.model_name not in (None, architecture.name) and not spec.is_users_code:
+            remedy = AUTO if self.model_name == blend.NAME else "that"
             return (
-                f"it holds a {self.model_name}, not a {architecture.name}. Give that as model-name"
+                f"it holds a {self.model_name}, not a {architecture.name}. Give {remedy} as "
+                "model-name"
             )
         if _convolutions(own) == _convolutions(shapes) != set():
             trained, wanted = _norm_kind(own), _norm_kind(shapes)

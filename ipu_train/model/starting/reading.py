@@ -44,7 +44,8 @@ def read_starting_weights(source: str, architecture: Architecture) -> StartingWe
             raise UserError(
                 f"init-from {source} needs model-name {', '.join(names)}, hf:NAME or keras:NAME."
             )
-        found = architecture.spec.pretrained(architecture.input_shape[:2], architecture.parameters)
+        size = architecture.working_size or architecture.input_shape[:2]
+        found = architecture.spec.pretrained(size, architecture.parameters)
         found = published.ordered_for(found, architecture.classes)
         if len(architecture.classes) == _IMAGENET_CLASSES:  # Its data sets name them by other ids.
             found = found._replace(classes=None)
@@ -138,6 +139,8 @@ def _of_keras_model(
     }
     if any(config.get("strided_channel_grouping") for config in layers.values()):
         conventions["strided_groups"] = True
+    if "pixels_to_resize" in layers:
+        conventions["working_size"] = layers["resize"]["height"], layers["resize"]["width"]
     if name in BASIC_BLOCK_RESNETS and "conv2_block1_0_conv" in layers:
         conventions["first_block_projects"] = True
     return StartingWeights(str(path), weights, conventions, model_name=model_name)

@@ -36,6 +36,18 @@ def left_unset(recipe: Overrides) -> list[str]:
     return [name for name in names if name not in recipe or recipe[name].raw is None]
 
 
+def without_later_choices(
+    asked: Mapping[str, object], stored: Mapping[str, object]
+) -> dict[str, object]:
+    """Gives the `asked` options as a run of format 3 or less had them, before `finetune` chose."""
+    options = {**asked, "fit-shape": stored["fit-shape"]}
+    if asked["model-name"] == "auto" and stored["model-name"] == "dinov2_small_multipool":
+        options["model-name"] = stored["model-name"]
+    if asked["effort"] == "normal":
+        options["effort"] = None
+    return options
+
+
 def _is_stored(recipe: Overrides) -> bool:
     return "run-dir" not in recipe and set(recipe) >= _ALWAYS_STORED
 

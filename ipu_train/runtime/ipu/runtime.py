@@ -30,15 +30,15 @@ log = logging.getLogger(__name__)
 class IpuRuntime(Runtime):
     validates_while_training = False
     weight_rounding = "device"
+    # A process has one configuration of its IPUs, whichever runtime made it.
+    _is_configured_for_training = True
 
     @classmethod
     def attach(cls, settings: RuntimeSettings) -> Devices:
         distributed = ipu_config.under_poprun()
         cluster = _join_popdist(settings) if distributed else Cluster()
         _validation_layout(settings, distributed)  # A mistake is refused before any waiting.
-        config = ipu_config.make_config(settings, training=True)
-        replicas, ipus = settings.batch.num_replicas, settings.pipeline.ipus_per_replica
-        ipu_config.attach(config, settings, replicas, ipus, announces=True)
+        cls._configure_for_training(settings)
         if distributed:
             from tensorflow.python.ipu.distributed.popdist_strategy import PopDistStrategy
 
@@ -46,6 +46,13 @@ class IpuRuntime(Runtime):
         else:
             strategy = ipu.ipu_strategy.IPUStrategy()
         return Devices(cls, settings, strategy, cluster)
+
+    @staticmethod
+    def _configure_for_training(settings: RuntimeSettings) -> None:
+        config = ipu_config.make_config(settings, training=True)
+        replicas, ipus = settings.batch.num_replicas, settings.pipeline.ipus_per_replica
+        ipu_config.attach(config, settings, replicas, ipus, announces=True)
+        IpuRuntime._is_configured_for_training = True
 
     def __init__(
         self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
@@ -62,6 +69,8 @@ class IpuRuntime(Runtime):
         self._classifiers: dict[int, tuple[Architecture, keras.Model]] = {}
 
     def build(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_configured_for_training:
+            self._configure_for_training(self.settings)
         super().build(*args, **kwargs)
         models.check_trainable_pipeline(self.stages, self.settings.pipeline.stage_devices)
 
@@ -124,7 +133,7 @@ class IpuRuntime(Runtime):
             logits = model.predict(dataset.map(lambda images, _: images), steps=len(dataset))
         targets = np.concatenate([targets.numpy() for _, targets in dataset])
         if not self.returns_results:  # The SDK makes up zeros, and for one replica only.
-            logits = np.full((len(targets), logits.shape[1]), np.nan)
+            logits = np.full((len(targets), *logits.shape[1:]), np.nan)
         yield logits, targets
 
     def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:
@@ -165,10 +174,12 @@ class IpuRuntime(Runtime):
 
     def _validation_model(self, architecture: Architecture, steps_per_replica: int) -> keras.Model:
         settings = self.settings
-        if not self._classifiers:
+        if self._is_configured_for_training:
             ipus = settings.pipeline.ipus_per_replica if self._pipelined_validation else 1
             config = ipu_config.make_config(settings, training=False)
             ipu_config.attach(config, settings, self._validation_replicas, ipus)
+            IpuRuntime._is_configured_for_training = False
+            self._classifiers.clear()
         architecture = architecture.uncalibrated()
         known = self._classifiers.get(steps_per_replica)
         if known is None or known[0] != architecture:

@@ -130,6 +130,18 @@ class Merger:
             reasons[path] = reason
         return reasons
 
+    def unlabelled(self, used: Collection[str]) -> list[str]:
+        """The images that nothing gives a label, and that no reader has ruled out."""
+        rows = {path: x for table in self._labelled for x in table.claims for path in x.images}
+        return [
+            path
+            for path, own in self._by_folder.items()
+            if path not in used
+            and path not in self._folders.left_aside
+            and not (path in rows and rows[path].label)
+            and not (own.label and not self.tables_give_classes)
+        ]
+
     def _from_folders(self, split: str) -> Part:
         part, places = Part(), set()
         for path, claim in self._by_folder.items():

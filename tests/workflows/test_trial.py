@@ -12,11 +12,10 @@ from PIL import Image
 import ipu_train
 from ipu_train.compat import keras, keras_api
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.frozen.features import Extractor
+from ipu_train.features.extraction import Extractor
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.portable.runtime import PortableRuntime
 from ipu_train.tasks.base import Score
-from ipu_train.training.head_fit import Tuning
 from tests.commands import flags, summary, write_pictures
 from tests.hub_models import Network
 from tests.support import assert_all_close
@@ -46,6 +45,14 @@ def write_blue_tints():
         Image.fromarray(pixels).save(Path("data", "ab"[number % 2], f"{number}.png"))
 
 
+def only_validation_images(stream):
+    def checked(self, architecture, weights, examples, indices):
+        assert set(examples.splits) == {"validation"}
+        return stream(self, architecture, weights, examples, indices)
+
+    return checked
+
+
 def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monkeypatch):
     write_pictures(Path("data/train"), "abc", count=15)
     write_pictures(Path("data/val"), "abc", count=5, seed=1)
@@ -56,14 +63,13 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("ipu_train.heads.discriminant.cross_validate", lambda *_: 1 / 0)
         finetune(model_name=name)
-    monkeypatch.setattr(Extractor, "_batches", None)
+    monkeypatch.setattr(Extractor, "_stream", only_validation_images(Extractor._stream))
     log = cli.ok(*command).err
     assert "at least the 80% that tune-below asks for, so no other layer is trained" in log
     assert "stopped before its first checkpoint" in log
     result = summary()
     assert (result["validation_accuracy"], result["weight_updates"]) == (1, 0)
     assert result["tuning"]["cross_validated_accuracy"] == pytest.approx(1 - 1 / 48)
-    assert not Path("run/features.bin").exists()
 
     header, row = csv.reader(Path("run/suspect-labels.csv").read_text().splitlines())
     assert header == ["path", "label", "suggested", "probability"]
@@ -80,25 +86,27 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
 BLIND = {"model_name": nearly_blind, "init_from": None, "image_size": 8, "num_epochs": 4}
 
 
-def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_judges(cli, monkeypatch):
+def test_training_that_beats_a_weak_head_is_kept_and_never_sees_its_selection_split(
+    cli, monkeypatch
+):
     write_blue_tints()
-    seen, train, judged = {}, PortableRuntime.train, Tuning.judged
+    seen, train, logits = {}, PortableRuntime.train, Extractor.logits
 
     def noting_stream(self, stream, *arguments):
         seen["trained"] = set(map(stream.examples.name, range(len(stream.examples))))
         train(self, stream, *arguments)
 
-    def noting_judges(self, plan, *arguments):
-        seen["judges"] = set(map(plan.stream.examples.name, self.judges))
-        return judged(self, plan, *arguments)
+    def noting_scored(self, classifier, examples):
+        seen.setdefault("selection", set(map(examples.name, range(len(examples)))))
+        return logits(self, classifier, examples)
 
     monkeypatch.setattr(PortableRuntime, "train", noting_stream)
-    monkeypatch.setattr(Tuning, "judged", noting_judges)
+    monkeypatch.setattr(Extractor, "logits", noting_scored)
     result = finetune(**BLIND, learning_rate=0.2, tune_below=0.8).summary
     assert result["tuning"]["cross_validated_accuracy"] < 0.8
     assert (result["tuning"]["chosen"], result["validation_accuracy"]) == ("network", 1)
-    assert (len(seen["trained"]), len(seen["judges"])) == (96, 24)
-    assert seen["trained"].isdisjoint(seen["judges"])
+    assert (len(seen["trained"]), len(seen["selection"])) == (96, 24)
+    assert seen["trained"].isdisjoint(seen["selection"])
 
 
 def nearly_blind_with_batch_norm(input_shape, num_classes):
@@ -107,7 +115,7 @@ def nearly_blind_with_batch_norm(input_shape, num_classes):
     return keras.Sequential([keras.Input(input_shape), layers[0], norm, *layers[1:]])
 
 
-def test_recalibration_never_sees_the_judges(cli, monkeypatch):
+def test_recalibration_never_sees_the_selection_split(cli, monkeypatch):
     write_blue_tints()
     sizes, undistorted = set(), TrainingStream.undistorted
 
@@ -210,14 +218,3 @@ def test_a_stopped_trial_resumes_to_the_same_model(cli):
     unbroken = finetune("unbroken", **options)
     finetune(**{**options, "num_epochs": 2})
     assert_all_close([finetune(**options).predict("data")], [unbroken.predict("data")], 0)
-
-
-def test_which_flags_ask_for_training(cli):
-    def options(*arguments):
-        chosen = cli.options("--config=finetune", *arguments)
-        return chosen["model-name"], chosen["tune-below"], chosen["layer-decay"]
-
-    assert options() == ("dinov2_small_multipool", 0.8, 0.8)
-    assert options("--num-epochs=3")[1] == options("--learning-rate=1e-5")[1] == 1
-    assert options("--num-epochs=3", "--tune-below=null")[1] is None
-    assert options("--init-from=null")[::2] == ("resnet18", 1)

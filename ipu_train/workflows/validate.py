@@ -11,8 +11,8 @@ from ipu_train.model.starting.reading import read_weights_file
 from ipu_train.results.evaluation import evaluate
 from ipu_train.rewrites.classifier import flat_classifier
 from ipu_train.runtime.base import Runtime
-from ipu_train.training.finish import time_to_target
 from ipu_train.training.plan import Plan
+from ipu_train.workflows.publish import time_to_target
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     if scoring.reports_target:
         validations = [{**x, "accuracy": x["validation_accuracy"]} for x in scored]
         summary.update(time_to_target(validations, scoring.target_accuracy))
+    plan.store(runtime.cluster)
     if runtime.cluster.is_chief:
-        plan.store()
         plan.directory.write_summary(summary)
     return summary

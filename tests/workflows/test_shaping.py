@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from ipu_train.training import shaping
+from ipu_train.runtime.cluster import Cluster
 from ipu_train.training.resolve import architecture_for
+from ipu_train.workflows import shaping
 from tests.commands import flags, rewind, settings_of, summary
 from tests.folders import load, save
 from tests.hub_models import Network
@@ -32,8 +34,10 @@ def test_the_square_stays_only_if_it_is_clearly_better(cli, monkeypatch, own, sh
     write_lines(2)
     settings = settings_of(dataset="folder", image_size=32, model_name="cifar_resnet8")
     merits = {(8, 128, 3): own, (32, 32, 3): 0.8}
-    monkeypatch.setattr(shaping, "_merit", lambda _, x, __: merits[x.input_shape])
-    assert shaping.chosen_shape(settings, architecture_for(settings, "ab"), load()) == shape
+    monkeypatch.setattr(shaping, "_merit", lambda *x: merits[x[2].input_shape])
+    devices = SimpleNamespace(cluster=Cluster())
+    usual = architecture_for(settings, "ab")
+    assert shaping.chosen_shape(devices, settings, usual, load()) == shape
 
 
 @pytest.mark.slow

@@ -11,11 +11,12 @@ import numpy as np
 
 from ipu_train.data.examples import Examples
 from ipu_train.data.images.store import FolderImages
-from ipu_train.frozen.fit import HeadFitter
+from ipu_train.features.classifier import Classifier
+from ipu_train.features.extraction import Extractor
+from ipu_train.features.fit import fit_head
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.starting.reading import read_starting_weights
-from ipu_train.model.weights import named_variables, read
-from ipu_train.rewrites.classifier import flat_classifier
+from ipu_train.runtime.base import Devices
 from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def own_shape(sizes: np.ndarray, usual: Sequence[int], step: int) -> tuple[int, 
 
 
 def chosen_shape(
-    settings: Settings, usual: Architecture, train: Examples
+    devices: Devices, settings: Settings, usual: Architecture, train: Examples
 ) -> tuple[int, int] | None:
     """The training images' own shape, unless a cross-validated head does better at the usual."""
     if not isinstance(train.images, FolderImages):
@@ -57,7 +58,8 @@ def chosen_shape(
         return None
     log.info("The images are long, so %dx%d is tried beside %dx%d.", *shape, height, width)
     shaped = replace(usual, input_shape=(*shape, channels))
-    own, other = (_merit(settings, x, train) for x in (shaped, usual))
+    merits = [_merit(devices, settings, x, train) for x in (shaped, usual)]
+    own, other = devices.cluster.share(merits)
     is_better = own >= other - _LUCK
     title = usual.task.metrics[usual.task.merit_metric].title
     log.info(
@@ -67,12 +69,12 @@ def chosen_shape(
     return shape if is_better else None
 
 
-def _merit(settings: Settings, architecture: Architecture, train: Examples) -> float:
+def _merit(
+    devices: Devices, settings: Settings, architecture: Architecture, train: Examples
+) -> float:
     start = read_starting_weights(settings.model.init_from or "", architecture)
-    architecture = start.adapt(architecture, None)
-    model = flat_classifier(architecture, seed=0)
-    weights = {**read(named_variables(model)), **start.fitted_to(model, architecture, True)}
-    runtime = settings.runtime
-    fitter = HeadFitter(architecture, weights, runtime.loss.is_balanced, runtime.cpu_kernels)
-    fit = fitter.fit(train, _IMAGES_COMPARED)
-    return (fit and fit.merit) or 0.0
+    frozen = Classifier.starting_from(start.adapt(architecture, None), start, seed=0)
+    extractor = Extractor(devices.runtime(settings.runtime.batch))
+    is_balanced = settings.runtime.loss.is_balanced
+    fit = fit_head(frozen, train, extractor, is_balanced, _IMAGES_COMPARED)
+    return fit.outputs.score(architecture.task, is_balanced).merit if fit else 0.0

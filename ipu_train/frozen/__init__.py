@@ -1,1 +1,0 @@
-"""Fitting a head to the features of a frozen network."""

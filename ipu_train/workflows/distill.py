@@ -1,0 +1,57 @@
+"""`--distill`: training a small network on the outputs of the selected model."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from ipu_train.data.discovery.names import TRAIN
+from ipu_train.data.examples import Examples
+from ipu_train.data.images.store import FolderImages
+from ipu_train.features.classifier import Classifier
+from ipu_train.features.fit import Outputs
+from ipu_train.training.plan import Plan
+from ipu_train.workflows.inner_runs import train_within
+from ipu_train.workflows.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+_MOST_UNLABELLED = 20_000
+
+
+def distilled(bench: Workbench, teacher: Classifier, name: str) -> Classifier:
+    """Trains the built-in network `name` to answer as `teacher` does (Hinton et al., 2015)."""
+    plan = bench.plan
+    labelled = plan.stream.without(plan.spared).examples
+    examples = _with_unlabelled(plan, labelled)
+    unlabelled = len(examples) - len(labelled)
+    log.info("Distilling into %s, on %d images and %d unlabelled.", name, len(labelled), unlabelled)
+    logits, _ = bench.extractor.logits(teacher, examples)
+    taught = replace(examples, targets=teacher.task.answers(logits).astype(np.float32))
+    frozen, start = bench.published(name)
+    student = train_within(bench, f"{name}-distilled", frozen, start, taught)
+    if not len(plan.spared):
+        return student
+    spared = plan.stream.examples.subset(plan.spared)
+    outputs = Outputs(plan.spared, *bench.extractor.logits(student, spared))
+    return student.with_task(outputs.calibrated(student.task))
+
+
+def _with_unlabelled(plan: Plan, labelled: Examples) -> Examples:
+    """Adds the folder's images that have no label, but for copies of any that the run knows."""
+    paths = sorted(plan.examples.provenance.unlabelled)
+    if not (paths and isinstance(labelled.images, FolderImages)):
+        return labelled
+    paths = paths[:: -(-len(paths) // _MOST_UNLABELLED)]
+    count = len(labelled)
+    paths = [*map(labelled.name, range(count)), *paths]
+    preprocessing = plan.architecture.preprocessing
+    images = FolderImages(labelled.images.root, paths, preprocessing, labelled.images.resizes)
+    placeholders = labelled.targets[np.arange(len(paths)) % count]
+    splits = [TRAIN] * len(paths)
+    examples = Examples.of(labelled.classes, images, placeholders, splits, task=labelled.task)
+    is_new = ~examples.are_among(plan.examples.all_digests)
+    is_readable = np.array([path not in images.problems for path in paths])
+    return examples.subset((np.arange(len(paths)) < count) | (is_new & is_readable))

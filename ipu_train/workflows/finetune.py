@@ -1,0 +1,108 @@
+"""`finetune`: gather candidates, select or blend them, distill if asked to, and publish."""
+
+from __future__ import annotations
+
+import logging
+from typing import Sequence
+
+from ipu_train.errors import UserError
+from ipu_train.features.extraction import Extractor
+from ipu_train.runtime.base import Devices
+from ipu_train.training.plan import Plan
+from ipu_train.workflows import inner_runs
+from ipu_train.workflows.distill import distilled
+from ipu_train.workflows.publish import Decision, Result, evaluation_of, publish
+from ipu_train.workflows.select import Selection
+from ipu_train.workflows.stages import EFFORTS, FrozenHead, Step
+from ipu_train.workflows.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+
+def finetune(plan: Plan, devices: Devices) -> dict[str, object]:
+    """Carries out the plan's effort, and returns the summary.
+
+    The same command takes a stopped run through every stage again. Features then come from the
+    cache, and gradient stages from their checkpoints.
+    """
+    plan.store(devices.cluster)
+    bench = Workbench(plan, devices, Extractor(devices.runtime(plan.runtime.batch)))
+    stages = EFFORTS[str(plan.model.effort)] if plan.model.searches else [FrozenHead()]
+    tried, selection = _search(bench, stages)
+    members = [
+        stage.final_model(bench, candidate)
+        for stage, candidate, share in zip(tried, selection.candidates, selection.shares)
+        if share
+    ]
+    model = selection.classifier(members)
+    decision = _decision(selection)
+    log.info("%s", decision.reason)
+    if plan.model.distill:
+        model = distilled(bench, model, plan.model.distill)
+        decision = decision.distilled_into(plan.model.distill)
+    evaluation = evaluation_of(plan, model, bench.extractor)
+    result = Result(model.architecture, model.weights, evaluation, decision=decision)
+    summary = publish(plan, devices.cluster, result)
+    if devices.cluster.is_chief:
+        inner_runs.delete_checkpoints(plan.directory)
+    return summary
+
+
+def _search(bench: Workbench, stages: Sequence[Step]) -> tuple[list[Step], Selection]:
+    """Tries the stages in turn, while another could do better. Gives those that had a candidate."""
+    task = bench.plan.architecture.task
+    cluster = bench.devices.cluster
+    selection = Selection(task, bench.is_balanced)
+    metric = task.metrics[task.merit_metric]
+    tried: list[Step] = []
+    for stage in stages:
+        if not cluster.share(selection.can_improve):
+            break
+        candidate = stage.candidate(bench)
+        if candidate is None:
+            continue
+        merit = candidate.outputs.merit(task, bench.is_balanced)
+        log.info(
+            "Candidate %d, %s: %s %s on %d training images that it has not seen.",
+            len(tried) + 1,
+            candidate.title,
+            metric.title,
+            metric.format(merit),
+            len(candidate.outputs.images),
+        )
+        tried.append(stage)
+        selection = selection.trying(candidate)
+        selection = selection.with_shares(cluster.share(selection.shares))
+    if not tried:
+        raise UserError(
+            "No head can be fitted to this network. Give --tune-below null to train it."
+        )
+    return tried, selection
+
+
+def _decision(selection: Selection) -> Decision:
+    task = selection.task
+    chosen = selection.chosen
+    if len(chosen) == 1:
+        kind = "network" if chosen[0][0].is_trained else "head"
+        reason = f"The model is {chosen[0][0].title}."
+    else:
+        kind = "blend"
+        parts = "; ".join(f"{share:.0%} {candidate.title}" for candidate, share in chosen)
+        reason = f"The model is a blend: {parts}."
+    if selection.merit is None:
+        reason += " There are too few images to compare it with another."
+    elif not selection.can_improve:
+        reason += " It makes no mistake on images that it has not seen, so the search ends there."
+    outputs = selection.widest_outputs
+    warnings = list(selection.candidates[0].warnings)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return Decision(
+        chosen=kind,
+        reason=reason,
+        merit=selection.merit,
+        suspects=outputs.suspects(outputs.calibrated(task)),
+        candidates=list(selection.summaries()),
+        warnings=warnings,
+    )

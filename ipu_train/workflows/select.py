@@ -1,0 +1,165 @@
+"""Selecting or blending candidates, by their outputs on images that they have not seen."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ipu_train.features.classifier import Classifier
+from ipu_train.features.fit import Outputs
+from ipu_train.rewrites.backbone import LinearHead
+from ipu_train.rewrites.blending import blend_of
+from ipu_train.tasks.base import Task
+
+# A few coarse shares leave little to fit to luck.
+_SHARES = (0.2, 0.35, 0.5, 0.65, 0.8)
+# By this share a model's loss has to be lower, for each time that its size doubles.
+_PRICE_OF_DOUBLING = 0.02
+# Below this share of a guess's loss, no model is much better than another.
+_NEGLIGIBLE_LOSS = 0.03
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that `finetune` may deliver, with its calibrated outputs on unseen images.
+
+    It `is_trained` if more than its head was fitted. `source` names the weights that it began with.
+    Its `outputs` are the classifier's logits times `factor`, or those of models made like it.
+    """
+
+    classifier: Classifier
+    outputs: Outputs
+    is_trained: bool = False
+    source: Mapping[str, Any] | None = None
+    warnings: Sequence[str] = ()
+    factor: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return self.classifier.architecture.name
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, trained whole" if self.is_trained else f"a head on {self.name}"
+
+    def summary(self, weight: float, is_balanced: bool) -> dict[str, object]:
+        """Its entry of `candidates` in the summary."""
+        return {
+            "name": self.name,
+            "trained": "network" if self.is_trained else "head",
+            "score": self.outputs.merit(self.classifier.task, is_balanced),
+            "examples": len(self.outputs.images),
+            "megabytes": round(self.classifier.megabytes, 1),
+            "weight": weight,
+            "published_weights": self.source,
+        }
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The candidates that have been tried, and the share of each in a weighted sum of logits.
+
+    `factor` calibrates that sum.
+    """
+
+    task: Task
+    is_balanced: bool
+    candidates: Sequence[Candidate] = ()
+    shares: Sequence[float] = ()
+    factor: float = 1.0
+
+    @property
+    def chosen(self) -> list[tuple[Candidate, float]]:
+        return [(x, share) for x, share in zip(self.candidates, self.shares) if share]
+
+    @property
+    def outputs(self) -> Outputs:
+        """The calibrated outputs for the images that no chosen candidate has seen."""
+        images = _common([candidate for candidate, _ in self.chosen])
+        return self._sum(self.shares, images).times(self.factor)
+
+    @property
+    def widest_outputs(self) -> Outputs:
+        """Outputs for as many unseen images as there are, as near to the model's as can be.
+
+        An image that a chosen candidate has seen gets those of the best blend of the others.
+        """
+        own = self.outputs
+        before = Selection(self.task, self.is_balanced)
+        for candidate in self.candidates:
+            if len(candidate.outputs.images) > len(own.images):
+                before = before.trying(candidate)
+        if not before.candidates:
+            return own
+        wide = before.outputs
+        is_known = np.isin(wide.images, own.images)
+        wide.logits[is_known] = own.at(wide.images).logits
+        return wide
+
+    @property
+    def merit(self) -> float | None:
+        return self.outputs.merit(self.task, self.is_balanced)
+
+    @property
+    def can_improve(self) -> bool:
+        """Whether a further candidate could prove better: there are mistakes to learn that from."""
+        return not self.candidates or (self.merit is not None and self.merit < 1 - 1e-9)
+
+    def trying(self, candidate: Candidate) -> Selection:
+        """Keeps this selection, takes the candidate alone, or blends the two, as serves best."""
+        if not self.candidates:
+            return Selection(self.task, self.is_balanced, [candidate], [1.0])
+        tried = Selection(self.task, self.is_balanced, [*self.candidates, candidate])
+        images = _common([candidate, *(x for x, _ in self.chosen)])
+        share = min((0, 1, *_SHARES), key=lambda x: tried._cost(self._mixed(x), images, 0 < x < 1))
+        return tried.with_shares(self._mixed(share))
+
+    def classifier(self, members: Sequence[Classifier]) -> Classifier:
+        """Joins the final models of the chosen candidates, and calibrates the task for that."""
+        task = self.outputs.calibrated(self.task)
+        factors = [self.factor * share for _, share in self.chosen]
+        if len(members) == 1:
+            return members[0].times(factors[0]).with_task(task)
+        architecture, weights = blend_of([(x.architecture, x.weights) for x in members], factors)
+        names = [f"{architecture.spec.head}/{kind}" for kind in ("kernel", "bias")]
+        widths = [width for member in members for width in member.head.widths]
+        head = LinearHead({name: weights[name] for name in names}, widths)
+        return Classifier(architecture.with_task(task), weights, head)
+
+    def summaries(self) -> Iterator[dict[str, object]]:
+        for candidate, share in zip(self.candidates, self.shares):
+            yield candidate.summary(round(share, 4), self.is_balanced)
+
+    def _mixed(self, share: float) -> list[float]:
+        return [*(own * (1 - share) for own in self.shares), float(share)]
+
+    def with_shares(self, shares: Sequence[float]) -> Selection:
+        selection = Selection(self.task, self.is_balanced, self.candidates, shares)
+        if len(selection.chosen) == 1:  # A candidate is calibrated already.
+            return selection
+        factor = selection.outputs.score(self.task, self.is_balanced).factor
+        return Selection(self.task, self.is_balanced, self.candidates, shares, factor)
+
+    def _sum(self, shares: Sequence[float], images: np.ndarray) -> Outputs:
+        parts = [x.outputs.at(images).times(y) for x, y in zip(self.candidates, shares) if y]
+        return parts[0]._replace(logits=np.sum([part.logits for part in parts], axis=0))
+
+    def _cost(self, shares: Sequence[float], images: np.ndarray, is_fitted: bool) -> float:
+        """The logarithm of a blend's loss, with a price for its size and for a fitted share."""
+        outputs = self._sum(shares, images)
+        loss = outputs.score(self.task, self.is_balanced).loss
+        guess = self.task.guessing_loss(outputs.logits.shape[1])
+        luck = is_fitted * min(guess, 1) / max(len(images), 1)  # As in Akaike's criterion.
+        size = sum(x.classifier.megabytes for x, share in zip(self.candidates, shares) if share)
+        price = _PRICE_OF_DOUBLING * math.log2(size)
+        return math.log(loss + luck + _NEGLIGIBLE_LOSS * guess) + price
+
+
+def _common(candidates: Sequence[Candidate]) -> np.ndarray:
+    images = candidates[0].outputs.images
+    for candidate in candidates[1:]:
+        images = np.intersect1d(images, candidate.outputs.images)
+    return images
