@@ -28,10 +28,15 @@ def record_of_unmarked(settings: DataSettings, seed: int) -> DataRecord:
     return format_1.record_of_recipe(settings, seed)
 
 
-def load_to_resume(directory: RunDirectory, request: DataRequest, recorded: Examples) -> Examples:
-    """Loads the data that is to be compared with a run's `recorded` images."""
-    if is_read_otherwise(directory.read_manifest(), request):
-        return folders.as_it_was_read(directory, request, recorded)
+def load_to_resume(
+    directory: RunDirectory, manifest: Manifest, request: DataRequest, recorded: Examples
+) -> Examples:
+    """Loads the data that is to be compared with a run's `recorded` images.
+
+    Only the chief need have the `directory`, so the `manifest` is given.
+    """
+    if is_read_otherwise(manifest, request):
+        return folders.as_it_was_read(directory, manifest, request, recorded)
     return load_examples(request)
 
 

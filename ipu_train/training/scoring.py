@@ -76,7 +76,8 @@ def own_examples(directory: RunDirectory, trained: TrainedModel, settings: Setti
         examples = load_data(settings.data, settings.run.seed or 0)
     else:
         request = request_for(settings.data, trained.architecture.preprocessing)
-        found = stored_data.load_to_resume(directory, request, record.examples)
+        manifest = directory.read_manifest()
+        found = stored_data.load_to_resume(directory, manifest, request, record.examples)
         examples = holdout.known_to(found, record.examples)
     holdout.check_scorable(examples, settings.data.dataset_path)
     if not len(examples.train):

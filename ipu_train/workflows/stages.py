@@ -9,6 +9,7 @@ from typing import Mapping, Sequence, Union
 import numpy as np
 
 from ipu_train.data import splitting
+from ipu_train.data.examples import Examples
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.fit import Outputs, fit_head
 from ipu_train.workflows.inner_runs import train_within
@@ -65,7 +66,7 @@ class TrainedNetwork:
 
     def candidate(self, bench: Workbench) -> Candidate | None:
         examples = bench.plan.stream.examples
-        folds = splitting.folds(examples, max(_FOLDS, len(examples) // _ABOUT_MOST_TESTED))
+        folds = _folds_by_fitness(examples)
         tested = [self._testable(bench, folds == fold) for fold in range(self.tested_folds)]
         if sum(map(len, tested)) < _FEWEST_TESTED:
             log.info("%s is not tried: too few images could be spared to test it.", self.name)
@@ -93,6 +94,14 @@ class TrainedNetwork:
         """The indices of a fold's images whose classes or strata the other folds have too."""
         labels = bench.plan.stream.examples.labels
         return np.flatnonzero(is_in_fold & np.isin(labels, labels[~is_in_fold]))
+
+
+def _folds_by_fitness(examples: Examples) -> np.ndarray:
+    """Gives each image a fold. A large group makes its fold large, so the evenest come first."""
+    count = max(_FOLDS, len(examples) // _ABOUT_MOST_TESTED)
+    folds = splitting.folds(examples, count)
+    misfits = np.abs(np.bincount(folds, minlength=count) - len(examples) / count)
+    return np.argsort(np.argsort(misfits, kind="stable"))[folds]
 
 
 Step = Union[FrozenHead, TrainedNetwork]

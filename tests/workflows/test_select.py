@@ -44,7 +44,7 @@ def test_a_guesser_gets_no_share_however_small_it_is():
 
 
 def test_a_candidate_is_compared_on_the_images_that_it_has_not_seen():
-    selection = selected(candidate(0.1, 0), candidate(4, 1, images=slice(500)))
+    selection = selected(candidate(0.1, 0, 400), candidate(2, 1, 45, images=slice(500)))
     assert selection.shares == [0, 1]
     assert len(selection.outputs.images) == 500
     widest = selection.widest_outputs

@@ -24,14 +24,13 @@ from ipu_train.errors import UserError, reading_files
 from ipu_train.runs.legacy import format_1
 
 if TYPE_CHECKING:
-    from ipu_train.runs.directory import RunDirectory
+    from ipu_train.runs.directory import Manifest, RunDirectory
 
 log = logging.getLogger(__name__)
 
 
-def as_it_was_read(directory: RunDirectory, request: DataRequest, recorded: Examples) -> Examples:
+def as_it_was_read(directory: RunDirectory, manifest: Manifest, request: DataRequest, recorded: Examples) -> Examples:
     """Loads a run's data as that run read it, or as it is now if the user has edited it."""
-    manifest = directory.read_manifest()
     if manifest.began_in_format == 1:
         return format_1.load(request, format_1.stored_seed(directory))
     try:
