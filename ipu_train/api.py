@@ -143,7 +143,9 @@ class Run:
         """The lines of `metrics.jsonl`: a dictionary for each log event."""
         return read_events(self._directory.metrics)
 
-    def predict(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
+    def predict(
+        self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"
+    ) -> np.ndarray:
         """Classifies images of any size.
 
         Args:
@@ -151,6 +153,7 @@ class Run:
                 in the order of their names. An array holds pixels from 0 to 255, with channels
                 last, for one image or for a batch.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+            precision: `auto` for this CPU's fastest arithmetic, in place of float32.
 
         Returns:
             Probabilities, of shape [images, classes]. For regression, values in the table's
@@ -159,21 +162,22 @@ class Run:
         Example:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
-        return classify(self, images, False, checkpoint)[1]
+        return classify(self, images, False, checkpoint, precision)[1]
 
     def predict_rows(
-        self, images: Images, checkpoint: PathLike | None = None
+        self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"
     ) -> list[dict[str, Any]]:
         """The rows that `ipu-train predict` prints: the chosen labels, or values with intervals.
 
         Args:
             images: As for `predict`. The `path` of an array is its place among them, from 0.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+            precision: As for `predict`.
 
         Example:
             table = pandas.DataFrame(run.predict_rows("photos"))
         """
-        items, answers, task = classify(self, images, False, checkpoint)
+        items, answers, task = classify(self, images, False, checkpoint, precision)
         classes = self.classes
         header = task.csv_header(classes)
         return [
@@ -182,12 +186,15 @@ class Run:
             for row in task.csv_rows(own, classes, top_k=1)
         ]
 
-    def embed(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
+    def embed(
+        self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"
+    ) -> np.ndarray:
         """The features that the head classifies images by, as for a search or a clustering.
 
         Args:
             images: As for `predict`.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+            precision: As for `predict`.
 
         Returns:
             Features, of shape [images, width].
@@ -195,7 +202,7 @@ class Run:
         Example:
             features = run.embed("photos/cat")
         """
-        return classify(self, images, False, checkpoint, embeds=True)[1]
+        return classify(self, images, False, checkpoint, precision, embeds=True)[1]
 
     def evaluate(
         self, split: str = "validation", checkpoint: PathLike | None = None, **options: object
@@ -219,7 +226,14 @@ class Run:
             from ipu_train.training.scoring import score_run
 
             trained = self._open(given, checkpoint)
-            return score_run(self._directory, trained, settings, split, checkpoint)
+            return score_run(
+                self._directory,
+                trained,
+                settings,
+                split,
+                checkpoint,
+                stored_options.wants_fastest(given),
+            )
 
     def export(
         self,
@@ -294,13 +308,15 @@ def classify(
     pictures: Images,
     skip_unreadable: bool,
     checkpoint: PathLike | None,
+    precision: str | Given = "32.32",
     embeds: bool = False,
 ) -> tuple[list[Any], np.ndarray, Task]:
     """Does `Run.predict` or `Run.embed`. Gives the images used, a row for each, and the task."""
     directory = run._directory
     # The run may have gone on since the model was built.
     times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
-    version = checkpoint, times, embeds
+    fastest = stored_options.wants_fastest(from_python({"precision": precision}, "Run.predict"))
+    version = checkpoint, times, embeds, fastest
     with logging_to_stderr():
         if run._predictor is None or run._predictor[0] != version:
             trained = run._open({}, checkpoint)
@@ -308,7 +324,7 @@ def classify(
 
             run._predictor = (
                 version,
-                Predictor(trained, stored_options.prediction_kernels(directory), embeds),
+                Predictor(trained, stored_options.prediction_kernels(directory), embeds, fastest),
             )
         predictor = run._predictor[1]
         return (*predictor.predict(pictures, skip_unreadable), predictor.task)

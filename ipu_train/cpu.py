@@ -32,3 +32,16 @@ def cpu_flags() -> set[str]:
 def has_bfloat16() -> bool:
     """Whether TensorFlow can use bfloat16 instructions here, which it does through oneDNN."""
     return os.environ.get(ONEDNN_SWITCH) != "0" and bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
+
+
+def has_fast_bfloat16_vectors() -> bool:
+    """Whether AVX-512 multiplies bfloat16 twice as fast as float32, as it does on AMD's CPUs.
+
+    On Intel's it is no faster, and AMX is what counts. Only AMD's have SSE4a.
+    """
+    return {"avx512_bf16", "sse4a"} <= cpu_flags()
+
+
+def has_int8() -> bool:
+    """Whether it multiplies four times as many int8 values at once as float32 ones."""
+    return "avx512_vnni" in cpu_flags()

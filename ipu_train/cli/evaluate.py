@@ -14,7 +14,8 @@ def main(argv: Sequence[str]) -> None:
         "evaluate",
         "",
         "Scores a run's model, and prints the result as JSON. The data defaults to the run's own.\n"
-        "A CPU or GPU scores in float32. The precision and the pipeline are for IPUs.",
+        "It computes in float32, or with --precision auto in a CPU's fastest arithmetic.\n"
+        "The other precisions and the pipeline are for IPUs.",
         "ipu-train evaluate runs/finetune --dataset-path other-photos",
     )
     parser.add_argument(

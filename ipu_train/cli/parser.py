@@ -16,7 +16,10 @@ from ipu_train.training.settings import OPTIONS
 from ipu_train.training.stored_options import HEEDED, check_heeded
 
 _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, max_help_position=31, width=100)
-_MODEL_NAME_AGAIN = "FILE.py:FUNCTION again, for a model of your own that Keras cannot load alone."
+_OWN_HELP = {
+    "model-name": "FILE.py:FUNCTION again, for a model of your own that Keras cannot load alone.",
+    "predict precision": "auto for this CPU's fastest arithmetic, in place of float32.",
+}
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -73,8 +76,8 @@ class FlagParser(argparse.ArgumentParser):
     def add_heeded_options(self) -> None:
         """Adds the options that this command heeds, without defaults, which are the run's own."""
         for name in HEEDED[self._command]:
-            is_code = name == "model-name"
-            self.add_option(name, _MODEL_NAME_AGAIN if is_code else describe(OPTIONS[name], False))
+            own = _OWN_HELP.get(name) or _OWN_HELP.get(f"{self._command} {name}")
+            self.add_option(name, own or describe(OPTIONS[name], False))
 
     def parse(self, argv: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
         """Parses a command line into the parser's own arguments and the options given."""

@@ -35,7 +35,9 @@ def main(argv: Sequence[str]) -> None:
     skips = resolve(Settings, [given]).data.skip_unreadable
     if arguments.top_k and "top-k" in TASKS[run.task].unused_options:
         raise UserError(f"--top-k has no meaning for {run.task}. Leave it out.")
-    paths, answers, task = api.classify(run, arguments.pictures, skips, arguments.checkpoint)
+    paths, answers, task = api.classify(
+        run, arguments.pictures, skips, arguments.checkpoint, given.get("precision", "32.32")
+    )
     from ipu_train.results.prediction import write_csv
 
     if hasattr(sys.stdout, "reconfigure"):

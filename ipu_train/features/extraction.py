@@ -13,6 +13,7 @@ import PIL
 import tensorflow as tf
 from tqdm import tqdm
 
+from ipu_train.cpu import cpu_flags
 from ipu_train.data.examples import UNREAD_LABEL, Examples
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.digests import digest
@@ -38,10 +39,14 @@ class Features(NamedTuple):
 
 
 class Extractor:
-    """Runs backbones through a runtime. Every worker must call it, and each gets all the rows."""
+    """Runs backbones through a runtime. Every worker must call it, and each gets all the rows.
 
-    def __init__(self, runtime: Runtime) -> None:
+    A run in bfloat16 takes its features in the CPU's fastest arithmetic, unless they are `exact`.
+    """
+
+    def __init__(self, runtime: Runtime, exact: bool = False) -> None:
         self.runtime = runtime
+        self._fastest = not exact and runtime.settings.precision == "bf16.32"
         self.cluster = runtime.cluster
 
     def features(self, classifier: Classifier, examples: Examples) -> Features:
@@ -117,7 +122,7 @@ class Extractor:
             return plain_batches(examples, architecture.preprocessing, indices, size, multiple)
 
         headless = replace(architecture, gives_features=True)
-        for features, targets in self.runtime.infer(headless, weights, batches):
+        for features, targets in self.runtime.infer(headless, weights, batches, self._fastest):
             labels = targets if targets.ndim == 1 else np.zeros(len(targets))
             flat = features.reshape(-1, math.prod(features.shape[1:]))
             yield from np.c_[labels, flat].astype(np.float32)
@@ -133,6 +138,7 @@ class Extractor:
             (architecture.name, architecture.parameters, architecture.conventions),
             (architecture.norm_layer["name"], architecture.preprocessing, examples.images.resizes),
             (settings.device, settings.on_ipu and settings.precision, settings.cpu_kernels),
+            self._fastest and sorted(cpu_flags()),
             (__version__, tf.__version__, PIL.__version__),
         )
         head = f"{architecture.spec.head}/"

@@ -1,4 +1,4 @@
-// The activations that a batch norm can apply. Each lets a NaN pass, so that the update is skipped.
+// The activations that other kernels apply. Each lets a NaN pass, so that the update is skipped.
 #pragma once
 
 #include <stdexcept>
@@ -83,8 +83,20 @@ struct Gelu {
   static INLINE Vector back(Vector z, Vector g) { return g * (distribution(z) + z * density(z)); }
 };
 
+// The approximation by tanh, which is `z` times the sigmoid of an odd cubic.
+struct TanhGelu {
+  static constexpr bool kCostly = true, kFromOutput = false;
+  static constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
+  static INLINE Vector gate(Vector z) { return Silu::sigmoid(z * (kLinear + kCubic * z * z)); }
+  static INLINE Vector of(Vector z) { return z * gate(z); }
+  static INLINE Vector back(Vector z, Vector g) {
+    const Vector s = gate(z);
+    return g * s * (1 + z * (1 - s) * (kLinear + 3 * kCubic * z * z));
+  }
+};
+
 // In the order of `ACTIVATIONS` in `norm_ops.py`.
-enum Kind { kIdentity, kRelu, kRelu6, kHardSwish, kSilu, kGelu };
+enum Kind { kIdentity, kRelu, kRelu6, kHardSwish, kSilu, kGelu, kTanhGelu };
 
 template <class Use>
 void with(Index kind, Use use) {
@@ -95,6 +107,7 @@ void with(Index kind, Use use) {
     case kHardSwish: return use(HardSwish{});
     case kSilu: return use(Silu{});
     case kGelu: return use(Gelu{});
+    case kTanhGelu: return use(TanhGelu{});
   }
   throw std::invalid_argument("There is no such activation.");
 }

@@ -25,117 +25,148 @@ struct Arrays {
 // Queries are taken at most this many at a time, so that their weights stay in the cache.
 constexpr Index kQueries = 288;
 
-// One head's tokens of one array, as floats.
+// Where one head's tokens lie in an array.
 struct Tokens {
-  Matrix floats;
   Index count, width, heads;
 
   // `head` counts through the whole batch.
-  Index offset(Index head, Index token) const {
-    return ((head / heads * count + token) * heads + head % heads) * width;
+  template <class T>
+  Strided<T> in(T* array, Index head) const {
+    return {array + (head / heads * count * heads + head % heads) * width, heads * width};
   }
-  void read(const Element* array, Index head) const {
-    const Element* const first = array + offset(head, 0);
-    for (Index t = 0; t < count; ++t) copy(floats.at(t), first + t * heads * width, width);
+  // Room for them, in rows that fill whole words.
+  template <class T>
+  Strided<T> room(const Resources& resources) const {
+    const Index stride = round_up(width, kPerWord);
+    return {as<T>(resources.scratch(count * stride)), stride};
   }
-  void write(Element* array, Index head) const {
-    Element* const first = array + offset(head, 0);
-    for (Index t = 0; t < count; ++t) copy(first + t * heads * width, floats.at(t), width);
+  template <class Target, class Source>
+  void move(Strided<Target> target, Strided<Source> source) const {
+    for (Index t = 0; t < count; ++t) copy(target.at(t), source.at(t), width);
   }
 };
 
-// What one thread works in.
-struct Head {
-  const Shape shape;
-  const Index step;
-  const Gemm multiply;
-  // The second of each holds gradients.
-  Tokens query[2], key[2], value[2], y;
-  Matrix weights[2];
-
+// One thread's buffers, and its work on one head at a time.
+class Head {
+ public:
   Head(Shape s, const Resources& resources)
-      : shape(s),
-        step(even_block(s.queries, kQueries, Gemm::kStrip)),
-        multiply(resources.scratch(Gemm::kFloats)) {
-    const auto tokens = [&](Index count, Index width) {
-      return Tokens{{resources.scratch(count * width), width}, count, width, s.heads};
-    };
-    for (int i = 0; i < 2; ++i) {
-      query[i] = tokens(s.queries, s.key_width);
-      key[i] = tokens(s.keys, s.key_width);
-      value[i] = tokens(s.keys, s.value_width);
-      weights[i] = {resources.scratch(step * spread(s.keys)), spread(s.keys)};
-    }
-    y = tokens(s.queries, s.value_width);
-  }
+      : shape_(s),
+        step_(even_block(s.queries, kQueries, kStrip)),
+        multiply_(resources.scratch(Gemm::kFloats)),
+        queries_{s.queries, s.key_width, s.heads},
+        keys_{s.keys, s.key_width, s.heads},
+        values_{s.keys, s.value_width, s.heads},
+        results_{s.queries, s.value_width, s.heads},
+        query_(queries_.room<Factor>(resources)),
+        key_(keys_.room<Factor>(resources)),
+        value_(values_.room<Factor>(resources)),
+        dy_(results_.room<Factor>(resources)),
+        y_(results_.room<float>(resources)),
+        dquery_(queries_.room<float>(resources)),
+        dkey_(keys_.room<float>(resources)),
+        dvalue_(values_.room<float>(resources)),
+        scores_(by_key<float>(resources)),
+        dweights_(by_key<float>(resources)),
+        weights_(kPerWord > 1 ? by_key<Factor>(resources) : same(scores_)),
+        dscores_(kPerWord > 1 ? by_key<Factor>(resources) : same(dweights_)) {}
 
   void read(Arrays<const Element> arrays, Index head) const {
-    query[0].read(arrays.query, head), key[0].read(arrays.key, head);
-    value[0].read(arrays.value, head);
+    queries_.move(query_, queries_.in(arrays.query, head));
+    keys_.move(key_, keys_.in(arrays.key, head));
+    values_.move(value_, values_.in(arrays.value, head));
+  }
+
+  void forward(Element* y, Index head) const {
+    for (Index first = 0; first < shape_.queries; first += step_) {
+      const Index rows = std::min(step_, shape_.queries - first);
+      weigh(first, rows);
+      multiply(y_.from(first, 0), {}, weights_, value_, {rows, shape_.value_width, shape_.keys});
+    }
+    results_.move(results_.in(y, head), y_);
+  }
+
+  void backward(const Element* dy, Arrays<Element> gradients, Index head) const {
+    const Index keys = shape_.keys, key_width = shape_.key_width, value_width = shape_.value_width;
+    results_.move(dy_, results_.in(dy, head));
+    for (Index first = 0; first < shape_.queries; first += step_) {
+      const Index rows = std::min(step_, shape_.queries - first);
+      const View<Factor> upstream = dy_.from(first, 0), query = query_.from(first, 0);
+      weigh(first, rows);
+      multiply(dweights_, {}, upstream, value_.transposed(), {rows, keys, value_width});
+      for (Index i = 0; i < rows; ++i) through_softmax(i);
+      multiply(dvalue_, first ? dvalue_ : Matrix{}, weights_.transposed(), upstream,
+               {keys, value_width, rows});
+      multiply(dkey_, first ? dkey_ : Matrix{}, dscores_.transposed(), query,
+               {keys, key_width, rows});
+      multiply(dquery_.from(first, 0), {}, dscores_, key_, {rows, key_width, keys});
+    }
+    queries_.move(queries_.in(gradients.query, head), dquery_);
+    keys_.move(keys_.in(gradients.key, head), dkey_);
+    values_.move(values_.in(gradients.value, head), dvalue_);
+  }
+
+ private:
+  // A row for each query of a step, and a column for each key.
+  template <class T>
+  Strided<T> by_key(const Resources& resources) const {
+    constexpr Index kPerFloat = sizeof(float) / sizeof(T);
+    const Index floats = spread(ceil_div(shape_.keys, kPerFloat));
+    return {as<T>(resources.scratch(step_ * floats)), floats * kPerFloat};
+  }
+
+  static Strided<Factor> same(Matrix floats) { return {as<Factor>(floats.data), floats.row_stride}; }
+
+  void multiply(Matrix c, View<float> start, View<Factor> a, View<Factor> b, Extent size) const {
+    multiply_(c, start, a, b, size);
   }
 
   // The softmax of these queries' scores, in rows that zeros fill up to whole vectors.
   void weigh(Index first, Index rows) const {
-    const Index keys = shape.keys, whole = round_up(keys, kLanes);
-    const float scale = shape.scale;
-    multiply({weights[0], {}, query[0].floats.from(first, 0), key[0].floats.transposed(), rows,
-              keys, shape.key_width});
-    for (Index i = 0; i < rows; ++i)
-      std::fill(weights[0].at(i, keys), weights[0].at(i, whole), -INFINITY);
+    const Index keys = shape_.keys, whole = round_up(keys, kLanes);
+    const float scale = shape_.scale;
+    multiply(scores_, {}, query_.from(first, 0), key_.transposed(), {rows, keys, shape_.key_width});
+    for (Index i = 0; i < rows; ++i) std::fill(scores_.at(i, keys), scores_.at(i, whole), -INFINITY);
     for (Index i = 0; i < rows; ++i) {
-      float* const row = weights[0].at(i);
+      float* const row = scores_.at(i);
+      Factor* const weights = weights_.at(i);
       Vector most = load(row), sums{};
       for (Index c = kLanes; c < whole; c += kLanes) most = larger(most, load(row + c));
       const float peak = across(most, larger);
       for (Index c = 0; c < whole; c += kLanes) {
         const Vector power = activation::exponential((load(row + c) - peak) * scale);
-        store(row + c, power), sums += power;
+        store(row + c, power);
+        sums += power;
       }
       const float share = 1 / total(sums);
-      for (Index c = 0; c < whole; c += kLanes) store(row + c, load(row + c) * share);
-    }
-  }
-
-  void forward() const {
-    for (Index first = 0; first < shape.queries; first += step) {
-      const Index rows = std::min(step, shape.queries - first);
-      weigh(first, rows);
-      multiply({y.floats.from(first, 0), {}, weights[0], value[0].floats, rows, shape.value_width,
-                shape.keys});
-    }
-  }
-
-  // `y` holds its gradient.
-  void backward() const {
-    const Index keys = shape.keys;
-    for (Index first = 0; first < shape.queries; first += step) {
-      const Index rows = std::min(step, shape.queries - first);
-      const Matrix dy = y.floats.from(first, 0), dscores = weights[1];
-      weigh(first, rows);
-      multiply({dscores, {}, dy, value[0].floats.transposed(), rows, keys, shape.value_width});
-      for (Index i = 0; i < rows; ++i) through_softmax(weights[0].at(i), dscores.at(i));
-      const auto add_to = [&](const Tokens& sums, Matrix left, Matrix right) {
-        multiply({sums.floats, first ? sums.floats : Matrix{}, left.transposed(), right, keys,
-                  sums.width, rows});
-      };
-      add_to(value[1], weights[0], dy);
-      add_to(key[1], dscores, query[0].floats.from(first, 0));
-      multiply({query[1].floats.from(first, 0), {}, dscores, key[0].floats, rows, shape.key_width,
-                keys});
+      for (Index c = 0; c < whole; c += kLanes) store(weights + c, load(row + c) * share);
     }
   }
 
   // Turns the gradient of a row of weights into that of its scores.
-  void through_softmax(const float* row, float* gradient) const {
-    Vector sums{};
-    for_each_vector(shape.keys, [&](Index c, auto span) INLINED {
-      sums += load(row + c) * load(gradient + c, span);
+  void through_softmax(Index row) const {
+    const Factor* const weights = weights_.at(row);
+    const float* const dweights = dweights_.at(row);
+    Factor* const dscores = dscores_.at(row);
+    Vector sums{}, shares{};
+    for_each_vector(shape_.keys, [&](Index c, auto span) INLINED {
+      sums += load(weights + c) * load(dweights + c, span);
+      shares += load(weights + c);
     });
-    const float mean = total(sums), scale = shape.scale;
-    for_each_vector(shape.keys, [=](Index c, auto span) INLINED {
-      store(gradient + c, load(row + c) * (load(gradient + c, span) - mean) * scale);
+    // Rounded weights do not add up to 1, and what all of `dweights` share must still cancel.
+    const float mean = total(sums) / total(shares), scale = shape_.scale;
+    for_each_vector(shape_.keys, [=](Index c, auto span) INLINED {
+      store(dscores + c, load(weights + c) * (load(dweights + c, span) - mean) * scale);
     });
   }
+
+  const Shape shape_;
+  const Index step_;
+  const Gemm multiply_;
+  const Tokens queries_, keys_, values_, results_;
+  const Strided<Factor> query_, key_, value_, dy_;
+  const Matrix y_, dquery_, dkey_, dvalue_, scores_, dweights_;
+  // In float32, these two take the place of the two before them.
+  const Strided<Factor> weights_, dscores_;
 };
 
 // Calls `visit(head, its number)` once the head has read its queries, keys and values.
@@ -157,8 +188,7 @@ void for_each_head(Shape shape, Arrays<const Element> inputs, const Resources& r
 inline void forward(Shape shape, Arrays<const Element> inputs, Element* y,
                     const Resources& resources) {
   for_each_head(shape, inputs, resources, [=](const Head& head, Index number) {
-    head.forward();
-    head.y.write(y, number);
+    head.forward(y, number);
   });
 }
 
@@ -166,10 +196,7 @@ inline void forward(Shape shape, Arrays<const Element> inputs, Element* y,
 inline void backward(Shape shape, Arrays<const Element> inputs, const Element* dy,
                      Arrays<Element> gradients, const Resources& resources) {
   for_each_head(shape, inputs, resources, [=](const Head& head, Index number) {
-    head.y.read(dy, number);
-    head.backward();
-    head.query[1].write(gradients.query, number), head.key[1].write(gradients.key, number);
-    head.value[1].write(gradients.value, number);
+    head.backward(dy, gradients, number);
   });
 }
 

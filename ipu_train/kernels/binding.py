@@ -17,7 +17,7 @@ from ipu_train.kernels import build
 
 log = logging.getLogger(__name__)
 
-# Prepared filters, by the keys of `window_ops.filter_key`.
+# Prepared filters, by the keys of `filter_key`.
 Filters = Dict[Tuple[int, bool, bool], tf.Tensor]
 # What a `tf.custom_gradient` returns: a result, and the function that passes its gradient back.
 WithGradient = Tuple[tf.Tensor, Callable[[tf.Tensor], object]]
@@ -45,7 +45,7 @@ def open_kernels(choice: str, threads: int, bfloat16: bool = False) -> NativeKer
 
 
 class NativeKernels:
-    """Has a library for each type of activation. Weights and all arithmetic are float32."""
+    """Has a library for each type of activation. Weights and sums are float32."""
 
     def __init__(self, libraries: Mapping[str, Path], threads: int) -> None:
         self._libraries = libraries
@@ -61,9 +61,12 @@ class NativeKernels:
     def takes(self, dtype: str) -> bool:
         return dtype in self._modules
 
-    def run(self, op: str, dtype: tf.DType, **arguments: object) -> tf.Tensor | Sequence[tf.Tensor]:
+    def run(
+        self, op: str, dtype: tf.DType | str, **arguments: object
+    ) -> tf.Tensor | Sequence[tf.Tensor]:
         """Runs the op of this name in `ops.cc`. The outputs' shapes are unknown."""
-        function = getattr(self._modules[dtype.name], _PREFIXES[dtype.name] + op)
+        name = tf.as_dtype(dtype).name
+        function = getattr(self._modules[name], _PREFIXES[name] + op)
         return function(**arguments, threads=self._threads)
 
     def gradients(
@@ -82,13 +85,19 @@ class NativeKernels:
 
     @contextlib.contextmanager
     def sharing(self, filters: Filters, is_training: bool = False) -> Iterator[None]:
-        """Meanwhile, convolutions use these filters and do not prepare their own."""
+        """Meanwhile, layers use these filters and do not prepare their own."""
         before = self.filters, self.is_training
         self.filters, self.is_training = filters, is_training
         try:
             yield
         finally:
             self.filters, self.is_training = before
+
+
+def filter_key(
+    kernel: tf.Variable, backward: bool, strides: Sequence[int] = (1, 1)
+) -> tuple[int, bool, bool]:
+    return id(kernel), max(strides) > 1, backward
 
 
 def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:

@@ -18,7 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from ipu_train.cpu import cpu_flags
+from ipu_train.cpu import cpu_flags, has_fast_bfloat16_vectors
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
 
@@ -69,6 +69,8 @@ def library(dtype: str = "float32", extra_flags: Sequence[str] = ()) -> Path:
     compiler, headers = _compiler(), _tensorflow_headers()
     wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_flags() else []
     flags = [*_FLAGS, *_FLAGS_OF_A_LIBRARY, *wide, *_FLAGS_BY_DTYPE[dtype], *extra_flags]
+    if dtype == "bfloat16" and has_fast_bfloat16_vectors():
+        flags.append("-DBFLOAT16_PRODUCTS")
     flags.append(f"-I{headers}")
     # Machines of several kinds may share one home.
     version = _run([*compiler, "--version"])

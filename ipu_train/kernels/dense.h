@@ -1,88 +1,194 @@
-// A dense layer with the activation that follows it, in float32.
+// A dense layer with the activation that follows it.
 //
-// x, dx: [rows, inputs]   filter, dfilter: [inputs, outputs]   bias, dbias: [outputs]
+// x, dx: [rows, inputs]   kernel, dkernel: [inputs, outputs]   bias, dbias: [outputs]
 // y, dy, and the activation's slopes: [rows, outputs]
+// The kernel comes prepared, as the filter of a 1x1 convolution or in int8.
 #pragma once
 
 #include "activation.h"
+#include "filter.h"
 #include "gemm.h"
+#include "quantized.h"
 
 namespace dense {
 
 struct Shape {
   Index rows, inputs, outputs;
+
+  Filter::Shape filter_shape() const { return {1, 1, inputs, outputs, false}; }
 };
 
-// Calls `visit(offset, column, span)` for each vector in a block of a matrix `width` wide.
+// Calls `visit(row, column, span)` for each vector in a block, counted from its corner.
 template <class Visit>
-INLINE void for_each_value(Block block, Index width, Visit visit) {
-  for (Index row = block.top; row < block.top + block.rows; ++row)
-    for_each_vector(block.columns, [&](Index c, auto span) INLINED {
-      visit(row * width + block.left + c, block.left + c, span);
-    });
+INLINE void for_each_value(Block block, Visit visit) {
+  for (Index row = 0; row < block.rows; ++row)
+    for_each_vector(block.columns, [&](Index c, auto span) INLINED { visit(row, c, span); });
 }
 
-// `bias` may be null, and so may `slopes`, which only a backward pass needs.
-inline void forward(Shape shape, const float* x, const float* filter, const float* bias,
-                    Index activation, float* y, float* slopes, const Resources& resources) {
-  const Index inputs = shape.inputs, outputs = shape.outputs;
-  const Scratch scratch(Gemm::kFloats, resources.parts(shape.rows), resources);
-  Gemm::Hook activate;
-  if (activation != activation::kIdentity)
-    activation::with(activation, [&](auto kind) {
-      activate = [=](Block block) {
-        for_each_value(block, outputs, [=](Index at, Index, auto span) INLINED {
-          const Vector z = load(y + at, span);
-          if (slopes) store(slopes + at, kind.back(z, splat(1)), span);
-          store(y + at, kind.of(z), span);
+// The result of a product, and what is done to it on the way there.
+class Output {
+ public:
+  const Strided<Element> y;
+  const View<float> bias;
+
+  // `bias` may be null, and so may `slopes`, which only a backward pass needs.
+  Output(Element* data, Index width, const float* biases = nullptr,
+         Index kind = activation::kIdentity, Element* slopes = nullptr)
+      : y{data, width}, bias{biases, 0} {
+    if (kind == activation::kIdentity) return;
+    activation::with(kind, [&](auto function) {
+      activate_ = [=](Block block, const float* sums) {
+        const Index corner = block.top * width + block.left;
+        for_each_value(block, [=](Index row, Index c, auto span) INLINED {
+          const Index at = corner + row * width + c;
+          const Vector z = load(sums + row * kPanel + c, span);
+          if (!slopes) return store(data + at, function.of(z), span);
+          const Vector value = function.of(z), slope = function.back(z, splat(1));
+          store(data + at, value, span);
+          store(slopes + at, slope, span);
         });
       };
     });
+  }
+
+  // Has `multiply(target)` give a block of up to a strip by a panel.
+  template <class Multiply>
+  INLINE void finish(Block block, Multiply multiply) const {
+    if (!activate_) return multiply(Target(y.from(block.top, block.left)));
+    alignas(kLineBytes) float sums[kStrip * kPanel];
+    multiply(Target(Matrix{sums, kPanel}));
+    activate_(block, sums);
+  }
+
+ private:
+  std::function<void(Block, const float*)> activate_;
+};
+
+// Goes through the rows from `begin` to `end` once for each block of `b`, and calls
+// `visit(strip, block, upcoming)`. The next block is fetched during the last rows.
+template <class W, class Visit>
+INLINE void for_each_strip(Index begin, Index end, const Packed<W>& b, Index depth, Visit visit) {
+  constexpr Index kWords = kBlockDepth * kBlockWidth;
+  const Index width = even_block(b.columns, std::max(kWords / depth, kPanel), kPanel);
+  for (Index j = 0; j < b.columns; j += width)
+    for (Index k = 0; k < b.rows; k += depth) {
+      const Block block{k, j, std::min(depth, b.rows - k), std::min(width, b.columns - j)};
+      const bool moves_on = k + depth >= b.rows;
+      const Index next_row = moves_on ? 0 : k + depth, next_column = moves_on ? j + width : j;
+      Upcoming later;
+      if (next_column < b.columns) {
+        const Index panel_words = std::min(width, b.columns - next_column) * b.rows;
+        const W* const next = b.panel(next_row, next_column).data;
+        if (depth == b.rows) later.add(next, panel_words);
+        else later.add(View<W>{next, kPanel * b.rows}, 1, depth * kPanel);
+      }
+      // A strip has time to fetch a line for each word of its depth, in each of its tiles.
+      constexpr Index kLead = 2 * kBlockRows * kPanel / kLine + kStrip;
+      for (Index i = begin; i < end; i += kStrip) {
+        const Index rows = std::min(kStrip, end - i);
+        Upcoming upcoming(end - i <= kLead ? &later : nullptr);
+        visit(Block{i, j, rows, block.columns}, block, upcoming);
+      }
+    }
+}
+
+// out = x [rows, filter.depth] times the filter.
+inline void multiply(const Element* x, Index rows, const Filter& filter, const Output& out,
+                     const Resources& resources) {
+  const Packed<Word>& b = filter.taps;
+  const View<Element> a{x, filter.depth};
+  // Only floats can hold a sum that is not finished.
+  const Index depth = kIsFloat ? even_block(b.rows, kBlockDepth, kLine) : b.rows;
+  const Index stride = are_words<Element>(filter.depth) ? 0 : spread(depth);
+  const Scratch strips(kStrip * stride, resources.parts(rows), resources);
+  const Matrix partial = Target(out.y).floats;
+  resources.share_out(rows, [&](Index part, Index begin, Index end) {
+    for_each_strip(begin, end, b, depth, [&](Block strip, Block block, Upcoming& upcoming) {
+      const Index values = std::min(block.rows * kPerWord, filter.depth - block.top);
+      const View<Word> left = along_rows(a.from(strip.top, block.top), strip.rows, values,
+                                         {as<Word>(strips.of(part)), stride});
+      const Index next_rows = std::min(kStrip, end - strip.top - strip.rows);
+      if (depth == b.rows) upcoming.add(a.at(strip.top + strip.rows), next_rows * filter.depth);
+      for (Index j = strip.left; j < strip.left + strip.columns; j += kPanel) {
+        const Block own{strip.top, j, strip.rows, std::min(kPanel, b.columns - j)};
+        const auto product = [&](Target c) {
+          const View<float> start = block.top ? partial.from(own.top, j) : out.bias.from(0, j);
+          multiply_panel({c, start, left, b.panel(block.top, j), own.rows, own.columns, block.rows},
+                         upcoming);
+        };
+        if (block.top + block.rows == b.rows) out.finish(own, product);
+        else product(partial.from(own.top, j));
+      }
+    });
+  });
+}
+
+// The same in int8.
+inline void multiply(const Element* x, Shape shape, const quantized::Kernel& kernel,
+                     const Output& out, const Resources& resources) {
+  const quantized::Rows a(shape.rows, shape.inputs, resources);
+  const Scratch turned(quantized::padded(shape.inputs), resources.parts(shape.rows), resources);
+  const Packed<Quad>& b = kernel.levels;
   resources.share_out(shape.rows, [&](Index part, Index begin, Index end) {
-    const Product product{{y + begin * outputs, outputs}, {bias, 0}, {x + begin * inputs, inputs},
-                          {filter, outputs}, end - begin, outputs, inputs};
-    Gemm{scratch.of(part)}(product, {}, [&](Block block) {
-      block.top += begin;
-      if (activate) activate(block);
+    for_each_strip(begin, end, b, b.rows, [&](Block strip, Block, Upcoming& upcoming) {
+      const Index next = strip.top + strip.rows, next_rows = std::min(kStrip, end - next);
+      if (strip.left == 0) {
+        a.fill(x, strip.top, next, turned.of(part));
+        upcoming.add(x + next * shape.inputs, next_rows * shape.inputs);
+      } else {
+        upcoming.add(a.levels(next).data, next_rows * a.levels(next).row_stride);
+      }
+      for (Index j = strip.left; j < strip.left + strip.columns; j += kPanel) {
+        const Block own{strip.top, j, strip.rows, std::min(kPanel, b.columns - j)};
+        out.finish(own, [&](Target c) {
+          quantized::multiply_panel(
+              {c, out.bias.from(0, j), a, kernel, own.top, j, own.rows, own.columns}, upcoming);
+        });
+      }
     });
   });
 }
 
 // `slopes` is null without an activation. With one, `dz` gets the gradient of its input, and may be
-// `slopes` itself. `dx` may be null, and so may `dfilter`.
+// `slopes` itself. `dx` may be null, and so may `dkernel`.
 struct Gradients {
-  const float *dy, *slopes;
-  float *dz, *dx, *dfilter, *dbias;
+  const Element *dy, *slopes;
+  Element *dz, *dx;
+  float *dkernel, *dbias;
 };
 
-inline void backward(Shape shape, const float* x, const float* filter, Gradients arrays,
+// Passes a block of `dy` back through the activation, and adds it to the gradient of the bias.
+inline void pass_back(Gradients arrays, Block block, Index outputs) {
+  float sums[kBlockWidth] = {};
+  const Index corner = block.top * outputs + block.left;
+  for_each_value(block, [&, arrays](Index row, Index c, auto span) INLINED {
+    const Index at = corner + row * outputs + c;
+    Vector gradient = load(arrays.dy + at, span);
+    if (arrays.slopes) {
+      gradient *= load(arrays.slopes + at, span);
+      store(arrays.dz + at, gradient, span);
+    }
+    store(sums + c, load(sums + c) + gradient);
+  });
+  add(arrays.dbias + block.left, sums, block.columns);
+}
+
+// `filter` is the kernel, prepared for the backward direction.
+inline void backward(Shape shape, const Element* x, const Filter& filter, Gradients arrays,
                      const Resources& resources) {
-  const Index rows = shape.rows, inputs = shape.inputs, outputs = shape.outputs;
+  const Index inputs = shape.inputs, outputs = shape.outputs;
   const Scratch scratch(Gemm::kFloats, resources.threads, resources);
-  const Operand dz{arrays.slopes ? arrays.dz : arrays.dy, outputs};
-  const auto pass_back = [=](Block block) {
-    float sums[Gemm::kWidth] = {};
-    for_each_value(block, outputs, [&, arrays](Index at, Index c, auto span) INLINED {
-      Vector gradient = load(arrays.dy + at, span);
-      if (arrays.slopes) store(arrays.dz + at, gradient *= load(arrays.slopes + at, span), span);
-      store(sums + (c - block.left), load(sums + (c - block.left)) + gradient);
-    });
-    add(arrays.dbias + block.left, sums, block.columns);
-  };
+  const View<Element> dz{arrays.slopes ? arrays.dz : arrays.dy, outputs}, xs{x, inputs};
   clear(arrays.dbias, outputs);
   resources.share_out(outputs, [&](Index part, Index begin, Index end) {
-    const Product product{Matrix{arrays.dfilter, outputs}.from(0, begin), {}, {x, 1, inputs},
-                          dz.from(0, begin), arrays.dfilter ? inputs : 0, end - begin, rows};
-    Gemm{scratch.of(part)}(product, [&](Block block) {
+    const Matrix dkernel = Matrix{arrays.dkernel, outputs}.from(0, begin);
+    const Extent size{arrays.dkernel ? inputs : 0, end - begin, shape.rows};
+    Gemm{scratch.of(part)}(dkernel, {}, xs.transposed(), dz.from(0, begin), size, [&](Block block) {
       block.left += begin;
-      pass_back(block);
+      pass_back(arrays, block, outputs);
     });
   });
-  if (!arrays.dx) return;
-  resources.share_out(rows, [&](Index part, Index begin, Index end) {
-    Gemm{scratch.of(part)}({{arrays.dx + begin * inputs, inputs}, {}, dz.from(begin, 0),
-                            {filter, 1, outputs}, end - begin, inputs, outputs});
-  });
+  if (arrays.dx) multiply(dz.data, shape.rows, filter, {arrays.dx, inputs}, resources);
 }
 
 }  // namespace dense

@@ -1,7 +1,7 @@
-// Products of whole matrices that nobody has laid out beforehand.
+// Products of whole matrices.
 //
-// A block of the right operand is packed, and stays in the second-level cache while the left one
-// goes by, a strip of rows at a time.
+// A packed block of the right operand stays in the second-level cache while the left one goes by, a
+// strip of rows at a time.
 #pragma once
 
 #include "matrix.h"
@@ -12,31 +12,48 @@ struct Block {
   Index top, left, rows, columns;
 };
 
-// One thread's means to multiply.
+// The sizes of c [rows, columns] = a [rows, depth] b [depth, columns], in values.
+struct Extent {
+  Index rows, columns, depth;
+};
+
+// Rows of the left operand that are taken at a time.
+constexpr Index kStrip = 2 * kBlockRows;
+// The depth in words and the width of a block of the right operand.
+constexpr Index kBlockDepth = 384, kBlockWidth = 192;
+
+// A product of matrices that nobody has laid out beforehand, with one thread's buffers.
 class Gemm {
  public:
-  static constexpr Index kDepth = 384, kWidth = 192, kStrip = 2 * kBlockRows;
-  static constexpr Index kFloats = kDepth * (kWidth + kLine);
+  static constexpr Index kFloats = kBlockDepth * (kBlockWidth + kLine);
   using Hook = std::function<void(Block)>;
 
   // `scratch` has `kFloats`.
-  explicit Gemm(float* scratch) : packed_(scratch), strip_(scratch + kDepth * kWidth) {}
+  explicit Gemm(float* scratch)
+      : packed_(as<Word>(scratch)), strip_(packed_ + kBlockDepth * kBlockWidth) {}
 
-  // As `Product` says, but either operand may be transposed. While their data is in the cache,
-  // `before` gets each block of `b` that is about to be read, and `after` each finished one of `c`.
-  OUTLINE void operator()(const Product& p, const Hook& before = {}, const Hook& after = {}) const {
-    const Index depth = even_block(p.depth, kDepth, kLine);
-    const Index width = even_block(p.columns, kWidth, kPanel);
+  // c = start + a b. Either operand may be transposed. `before` gets each block of `b` that is
+  // about to be read, which then is in the cache.
+  template <class A, class B>
+  OUTLINE void operator()(Matrix c, View<float> start, View<A> a, View<B> b, Extent size,
+                          const Hook& before = {}) const {
+    const Index depth = even_block(size.depth, kBlockDepth * kPerWord, kLine);
+    const Index width = even_block(size.columns, kBlockWidth, kPanel);
     const auto block_at = [&](Index k, Index j) {
-      return Block{k, j, std::min(depth, p.depth - k), std::min(width, p.columns - j)};
+      return Block{k, j, std::min(depth, size.depth - k), std::min(width, size.columns - j)};
     };
-    for (Index j = 0; j < p.columns; j += width)
-      for (Index k = 0; k < p.depth; k += depth) {
+    for (Index j = 0; j < size.columns; j += width)
+      for (Index k = 0; k < size.depth; k += depth) {
         const Block block = block_at(k, j);
-        const bool is_last = k + depth >= p.depth;
+        const Block next = k + depth < size.depth ? block_at(k + depth, j) : block_at(0, j + width);
         if (before) before(block);
-        pass(p, block, is_last ? block_at(0, j + width) : block_at(k + depth, j),
-             is_last && after ? &after : nullptr);
+        if (!size.rows) continue;
+        const Packed<Word> packed{packed_, words(block.rows), block.columns};
+        pack(packed, 0, b.from(k, j), block.rows);
+        Upcoming later;
+        if (next.columns > 0) later.add(b.from(next.top, next.left), next.rows, next.columns);
+        pass(c.from(0, j), k ? c.from(0, j) : start.from(0, j), a.from(0, k), packed,
+             {size.rows, block.columns, block.rows}, later);
       }
   }
 
@@ -45,36 +62,30 @@ class Gemm {
   static constexpr Index kLead = 8 * kStrip;
 
   // Adds the share of one block of `b` to all rows of `c`.
-  void pass(const Product& p, Block block, Block next, const Hook* after) const {
-    const auto [k, j, depth, columns] = block;
-    const Packed<float> b{packed_, depth, columns};
-    pack(b, 0, p.b.from(k, j), depth);
-    Upcoming later;
-    if (next.columns > 0) later.add(p.b.from(next.top, next.left), next.rows, next.columns);
-    for (Index i = 0; i < p.rows; i += kStrip) {
-      const Index rows = std::min(kStrip, p.rows - i), remaining = p.rows - i - rows;
+  template <class A>
+  void pass(Matrix c, View<float> start, View<A> a, const Packed<Word>& b, Extent size,
+            Upcoming& later) const {
+    for (Index i = 0; i < size.rows; i += kStrip) {
+      const Index rows = std::min(kStrip, size.rows - i), remaining = size.rows - i - rows;
       Upcoming upcoming(remaining < kLead ? &later : nullptr);
-      Operand a = p.a.from(i, k);
-      if (a.column_stride != 1) {
-        if (remaining > kStrip) upcoming.add(a.from(2 * kStrip - 1, 0), 1, depth);
-        a = gathered(a, rows, depth);
-      } else if (remaining && depth == p.depth) {
-        upcoming.add(a.at(rows), std::min(a.row_stride, kDepth) * kStrip);
-      }
-      const Matrix c = p.c.from(i, j);
-      const Operand start = k ? c : p.start.from(i, j);
-      for (Index n = 0; n < columns; n += kPanel)
-        multiply_panel({c.from(0, n), start.from(0, n), a, b.panel(0, n), rows,
-                        std::min(kPanel, columns - n), depth}, upcoming);
-      if (after) (*after)({i, j, rows, columns});
+      constexpr Index kAhead = kStrip - 1 + kLineBytes / sizeof(A);
+      if (a.column_stride != 1 && remaining >= kAhead)
+        upcoming.add(a.from(i + kAhead, 0), 1, size.depth);
+      const View<Word> left = strip(a.from(i, 0), rows, size.depth);
+      for (Index j = 0; j < b.columns; j += kPanel)
+        multiply_panel({c.from(i, j), start.from(i, j), left, b.panel(0, j), rows,
+                        std::min(kPanel, b.columns - j), b.rows}, upcoming);
     }
   }
 
-  // The columns of a transposed strip are so far apart that they would evict each other.
-  Operand gathered(Operand a, Index rows, Index depth) const {
-    for (Index k = 0; k < depth; ++k) copy(strip_ + k * kLine, a.at(0, k), rows);
-    return {strip_, 1, kLine};
+  template <class A>
+  View<Word> strip(View<A> a, Index rows, Index depth) const {
+    if (a.column_stride == 1) return along_rows(a, rows, depth, {strip_, kBlockDepth + kLine});
+    // The columns of a transposed strip are so far apart that they would evict each other.
+    const Strided<Word> gathered{strip_, kLine};
+    down_columns(gathered, a.transposed(), depth, rows);
+    return gathered.transposed();
   }
 
-  float *packed_, *strip_;
+  Word *packed_, *strip_;
 };

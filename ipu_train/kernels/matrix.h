@@ -1,78 +1,10 @@
 // Products of matrices, a block of registers at a time.
 #pragma once
 
-#include "simd.h"
+#include "packing.h"
 
-template <class T>
-struct Strided {
-  T* data = nullptr;
-  Index row_stride = 0;
-  Index column_stride = 1;
-
-  T* at(Index row, Index column = 0) const {
-    return data + (row * row_stride + column * column_stride);
-  }
-  // A matrix that is absent stays so.
-  Strided from(Index row, Index column) const {
-    return data ? Strided{at(row, column), row_stride, column_stride} : *this;
-  }
-  Strided transposed() const { return {data, column_stride, row_stride}; }
-  operator Strided<const T>() const { return {data, row_stride, column_stride}; }
-};
-
-using Matrix = Strided<float>;
-using Operand = Strided<const float>;
-
-// Vectors across a block. AVX2 has half the registers of AVX-512 and NEON.
-constexpr int kWidest = kLanes == 8 ? 2 : 4;
-// Columns in a panel of the right operand.
-constexpr Index kPanel = kWidest * kLanes;
-// Rows in a block of that width.
+// Rows in a block that is a panel wide.
 constexpr Index kBlockRows = 6;
-
-// A right operand [rows, columns], stored as one panel after another. Zeros fill the last panel up
-// to whole vectors.
-template <class T>
-struct Packed {
-  T* data;
-  Index rows, columns;
-
-  Index floats() const { return rows * round_up(columns, kLanes); }
-  // From this row on, in the panel that starts at `column`.
-  Strided<T> panel(Index row, Index column) const {
-    const Index width = std::min(kPanel, round_up(columns - column, kLanes));
-    return {data + column * rows + row * width, width};
-  }
-};
-
-// Writes `source` [rows, all columns], which may be transposed, to `target` from row `top` on.
-OUTLINE inline void pack(const Packed<float>& target, Index top, Operand source, Index rows) {
-  const Index columns = target.columns;
-  if (source.column_stride == 1) {
-    constexpr Index kRows = 16;  // A few at a time, so that reads and writes both come in runs.
-    for (Index first = 0; first < rows; first += kRows)
-      for (Index j = 0; j < columns; j += kPanel) {
-        const Matrix panel = target.panel(top, j);
-        for (Index row = first; row < std::min(first + kRows, rows); ++row)
-          for_each_vector(std::min(kPanel, columns - j), [=](Index c, auto span) INLINED {
-            store(panel.at(row, c), load(source.data + row * source.row_stride + j + c, span));
-          });
-      }
-    return;
-  }
-  for (Index j = 0; j < columns; j += kLanes) {
-    const Matrix panel = target.panel(top, j / kPanel * kPanel).from(0, j % kPanel);
-    const Index present = std::min(kLanes, columns - j);
-    for_each_vector(rows, [=](Index k, auto span) INLINED {
-      Vector square[kLanes];
-      UNROLL for (Index i = 0; i < kLanes; ++i)
-        square[i] = i < present ? load(source.at(0, j + i) + k, span) : Vector{};
-      transpose(square);
-      UNROLL for (Index i = 0; i < kLanes; ++i)
-        if (i < as_part(span).lanes) store(panel.at(k + i), square[i]);
-    });
-  }
-}
 
 // Memory that is needed next. Products fetch it into the cache, up to a line for each step.
 class Upcoming {
@@ -92,10 +24,12 @@ class Upcoming {
   }
 
   // A block of a matrix. Each product fetches one line of each of its runs in memory.
-  void add(Operand block, Index rows, Index columns) {
+  template <class T>
+  void add(View<T> block, Index rows, Index columns) {
+    constexpr Index kBytes = sizeof(T);
     if (block.column_stride != 1) block = block.transposed(), columns = rows;
-    regions_[count_++] = {reinterpret_cast<const char*>(block.data), 4 * columns,
-                          4 * block.row_stride};
+    regions_[count_++] = {reinterpret_cast<const char*>(block.data), kBytes * columns,
+                          kBytes * block.row_stride};
   }
 
   // `idle` is fetched once nothing is left.
@@ -124,39 +58,59 @@ class Upcoming {
   int count_ = 0, next_ = 0;
 };
 
+// Where a product goes: to floats, or else to bfloat16, for which it is rounded.
+struct Target {
+  Matrix floats;
+  Strided<Bfloat16> halves;
+
+  Target(Matrix matrix) : floats(matrix) {}
+  Target(Strided<Bfloat16> matrix) : halves(matrix) {}
+
+  bool rounds() const { return !kIsFloat && halves.data; }
+  Target from(Index row, Index column) const {
+    return rounds() ? Target(halves.from(row, column)) : Target(floats.from(row, column));
+  }
+};
+
 // c [rows, columns] = start + a [rows, depth] b [depth, columns], for up to `kPanel` columns.
-// The rows of `b` are whole vectors, and only `a` may be transposed. `start` may be absent, or `c`
-// itself, or a bias with a row stride of 0.
+// The depth is in words. The rows of `b` are whole vectors, and only `a` may be transposed. `start`
+// may be absent, or `c` itself, or a bias with a row stride of 0.
 struct Product {
-  Matrix c;
-  Operand start, a, b;
+  Target c;
+  View<float> start;
+  View<Word> a, b;
   Index rows, columns, depth;
 };
 
 namespace product {
 
-template <int kRows, int kVectors>
-INLINE void block(const Product& p, Index top, Upcoming& upcoming) {
-  const Operand a = p.a.from(top, 0), b = p.b, start = p.start.from(top, 0);
-  const Matrix c = p.c.from(top, 0);
-  const Index depth = p.depth;
-  const Upcoming::Lines lines = upcoming.take(depth, b.data);
-  if (kVectors > 1)
-    UNROLL for (int i = 0; i < kRows; ++i)
-      UNROLL for (int j = 0; j < kVectors * kLanes; j += kLine)
-        __builtin_prefetch(c.data + (i * c.row_stride + j), 1);
-  Vector sums[kRows][kVectors];
-  UNROLL for (int i = 0; i < kRows; ++i)
-    UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
+// The inner loop of every product: adds `a` [kRows, depth] times `b` to a tile of registers.
+template <class W, int kRows, int kVectors>
+INLINE void accumulate(typename Arithmetic<W>::Sums (&sums)[kRows][kVectors], View<W> a, View<W> b,
+                       Index depth, Upcoming::Lines lines) {
   _Pragma("GCC unroll 2")
   for (Index k = 0; k < depth; ++k) {
     __builtin_prefetch(lines.first + k * lines.stride, 0, 2);
-    const float *left = a.data + k * a.column_stride, *right = b.data + k * b.row_stride;
-    Vector row[kVectors];
-    UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load(right + j * kLanes);
-    UNROLL for (int i = 0; i < kRows; ++i)
-      UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += left[i * a.row_stride] * row[j];
+    const W *left = a.data + k * a.column_stride, *right = b.data + k * b.row_stride;
+    Bits row[kVectors];
+    UNROLL for (int j = 0; j < kVectors; ++j) row[j] = load_bits<Bits>(right + j * kLanes, Whole{});
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      const Bits word = broadcast(left + i * a.row_stride);
+      UNROLL for (int j = 0; j < kVectors; ++j)
+        sums[i][j] = Arithmetic<W>::add(sums[i][j], word, row[j]);
+    }
   }
+}
+
+template <int kRows, int kVectors, class T>
+INLINE void fetch_to_write(Strided<T> c) {
+  UNROLL for (int i = 0; i < kRows; ++i)
+    UNROLL for (int j = 0; j < kVectors * kLanes; j += kLineBytes / sizeof(T))
+      __builtin_prefetch(c.data + (i * c.row_stride + j), 1);
+}
+
+template <int kRows, int kVectors, class T>
+INLINE void write(Strided<T> c, Vector (&sums)[kRows][kVectors], View<float> start, Index columns) {
   const auto finish = [&](int j, auto span) INLINED {
     if (start.data)
       UNROLL for (int i = 0; i < kRows; ++i)
@@ -164,10 +118,23 @@ INLINE void block(const Product& p, Index top, Upcoming& upcoming) {
     UNROLL for (int i = 0; i < kRows; ++i)
       store(c.data + (i * c.row_stride + j * kLanes), sums[i][j], span);
   };
-  const Index last = p.columns - (kVectors - 1) * kLanes;
+  const Index last = columns - (kVectors - 1) * kLanes;
   UNROLL for (int j = 0; j < kVectors - 1; ++j) finish(j, Whole{});
   if (last == kLanes) finish(kVectors - 1, Whole{});
   else finish(kVectors - 1, Part{last});
+}
+
+template <int kRows, int kVectors>
+INLINE void block(const Product& p, Index top, Upcoming& upcoming) {
+  const Upcoming::Lines lines = upcoming.take(p.depth, p.b.data);
+  if (kVectors > 1 && p.c.rounds()) fetch_to_write<kRows, kVectors>(p.c.halves.from(top, 0));
+  else if (kVectors > 1) fetch_to_write<kRows, kVectors>(p.c.floats.from(top, 0));
+  Vector sums[kRows][kVectors];
+  UNROLL for (int i = 0; i < kRows; ++i)
+    UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
+  accumulate(sums, p.a.from(top, 0), p.b, p.depth, lines);
+  if (p.c.rounds()) write(p.c.halves.from(top, 0), sums, p.start.from(top, 0), p.columns);
+  else write(p.c.floats.from(top, 0), sums, p.start.from(top, 0), p.columns);
 }
 
 template <int kVectors>

@@ -11,13 +11,13 @@ from typing import Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras
-from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped
+from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped, stored
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.normalization.kernels import values_per_channel
 from ipu_train.normalization.pooling import Moments
 
 # In the order of `Kind` in `activation.h`.
-ACTIVATIONS = ("linear", "relu", "relu6", "hard_swish", "silu", "gelu")
+ACTIVATIONS = ("linear", "relu", "relu6", "hard_swish", "silu", "gelu", "tanh_gelu")
 # The derivatives of these follow from their outputs.
 _FROM_OUTPUT = ACTIVATIONS[:3]
 
@@ -62,6 +62,28 @@ def activate(kernels: NativeKernels, images: tf.Tensor, activation: str) -> tf.T
     """The activation alone, behind a norm that changes nothing."""
     zeros, ones = tf.zeros(images.shape[-1]), tf.ones(images.shape[-1])
     return _normalize(kernels, images, (zeros, ones, ones, zeros), 0.0, (), activation, True)
+
+
+def scale_and_add(
+    kernels: NativeKernels, images: tf.Tensor, shortcut: tf.Tensor, kernel: tf.Variable
+) -> tf.Tensor:
+    """Computes `images * kernel + shortcut`, for the kernel of a depthwise layer of size 1."""
+    zeros = tf.zeros(images.shape[-1])
+    unchanged = {"mean": zeros, "variance": zeros, "beta": zeros, "epsilon": 1.0, "activation": 0}
+
+    @tf.custom_gradient
+    def run(x: tf.Tensor, added: tf.Tensor, w: tf.Tensor) -> WithGradient:
+        def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            dy = tf.convert_to_tensor(dy)  # A gather's gradient is sparse.
+            window = {"strides": [1, 1], "paddings": [0] * 4, "groups": x.shape[-1]}
+            dx, dw = kernels.run("GroupedBackward", x.dtype, x=x, filter=w, dy=dy, **window)
+            return [shaped(dx, x.shape), dy, shaped(dw, w.shape)]
+
+        gamma = tf.reshape(w, [-1])
+        y = kernels.run("Normalize", x.dtype, x=x, gamma=gamma, shortcuts=[added], **unchanged)
+        return shaped(y, x.shape), backward
+
+    return run(images, shortcut, *stored(kernel))
 
 
 def _normalize(

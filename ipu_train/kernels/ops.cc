@@ -221,26 +221,44 @@ struct DenseCall {
   }
 };
 
+void quantize_kernel(OpCall& call) {
+  const Dimensions kernel = call.dimensions(0);
+  require(kernel.size() == 2 && kernel[0] && kernel[1], "The kernel needs two axes.");
+  require(kernel[0] <= quantized::kDeepest, "The kernel has too many rows for int8.");
+  const Index floats = quantized::Kernel(kernel[0], kernel[1], nullptr).floats();
+  float* data = call.output<float>(0, {1, floats});
+  quantized::Kernel(kernel[0], kernel[1], data).fill(call.input<float>(0, kernel));
+}
+
+// The prepared kernel has a second axis if it is in int8, so one graph can run with either.
 void project(OpCall& call) {
   const Attributes& node = call.attributes;
   const DenseCall d(call);
-  dense::forward(d.shape, call.input<float>(0, d.x), call.input<float>(1, d.filter),
-                 call.optional_input<float>(2, {d.shape.outputs}), node.activation,
-                 call.output<float>(0, d.y),
-                 call.output_if<float>(node.backward && node.activation, 1, d.y), call.resources);
+  const auto [rows, inputs, outputs] = d.shape;
+  const Element* x = call.input<Element>(0, d.x);
+  const dense::Output out(call.output<Element>(0, d.y), outputs,
+                          call.optional_input<float>(3, {outputs}), node.activation,
+                          call.output_if<Element>(node.backward && node.activation, 1, d.y));
+  if (call.dimensions(2).size() == 1) {
+    const Filter filter = prepared_at(call, 2, d.shape.filter_shape(), Filter::kForward);
+    return dense::multiply(x, rows, filter, out, call.resources);
+  }
+  const Index floats = quantized::Kernel(inputs, outputs, nullptr).floats();
+  const quantized::Kernel kernel(inputs, outputs, call.input<float>(2, {1, floats}));
+  dense::multiply(x, d.shape, kernel, out, call.resources);
 }
 
 void project_backward(OpCall& call) {
   const Attributes& node = call.attributes;
   const DenseCall d(call);
   dense::Gradients arrays{};
-  if (call.input_count() > 3)
-    std::tie(arrays.slopes, arrays.dz) = call.output_over<float>(3, 3, d.y);
-  arrays.dy = call.input<float>(2, d.y);
-  arrays.dx = call.output_if<float>(node.input_gradient, 0, d.x);
-  arrays.dfilter = call.output_if<float>(node.filter_gradient, 1, d.filter);
+  if (call.input_count() > 4) std::tie(arrays.slopes, arrays.dz) = call.output_over(4, 3, d.y);
+  arrays.dy = call.input<Element>(3, d.y);
+  arrays.dx = call.output_if<Element>(node.input_gradient, 0, d.x);
+  arrays.dkernel = call.output_if<float>(node.filter_gradient, 1, d.filter);
   arrays.dbias = call.output<float>(2, {d.shape.outputs});
-  dense::backward(d.shape, call.input<float>(0, d.x), call.input<float>(1, d.filter), arrays,
+  dense::backward(d.shape, call.input<Element>(0, d.x),
+                  prepared_at(call, 2, d.shape.filter_shape(), Filter::kBackward), arrays,
                   call.resources);
 }
 
@@ -355,14 +373,13 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
        "kept: N * T"},
       {"dx: T", "dgamma: float", "dbeta: float", "dshortcuts: N * T"},
       {"epsilon: float", "activation: int", "frozen: bool", count});
-  if constexpr (kIsFloat) {
-    register_op<project>("Dense", {"x: T", "filter: float", "biases: N * float"},
-                         {"y: T", "slopes: T"}, {"activation: int", "backward: bool", count});
-    register_op<project_backward>("DenseBackward",
-                                  {"x: T", "filter: float", "dy: T", "slopes: N * T"},
-                                  {"dx: T", "dfilter: float", "dbias: float", "dz: N * T"},
-                                  {"input_gradient: bool", "filter_gradient: bool", count});
-  }
+  register_op<quantize_kernel>("QuantizeKernel", {"filter: float"}, {"prepared: float"}, {});
+  register_op<project>("Dense", {"x: T", "filter: float", "prepared: float", "biases: N * float"},
+                       {"y: T", "slopes: T"}, {"activation: int", "backward: bool", count});
+  register_op<project_backward>(
+      "DenseBackward", {"x: T", "filter: float", "prepared: float", "dy: T", "slopes: N * T"},
+      {"dx: T", "dfilter: float", "dbias: float", "dz: N * T"},
+      {"input_gradient: bool", "filter_gradient: bool", count});
   register_op<normalize_rows>("LayerNorm", {"x: T", "gamma: float", "beta: float"}, {"y: T"},
                               {"epsilon: float"});
   register_op<normalize_rows_backward>("LayerNormBackward", {"x: T", "gamma: float", "dy: T"},

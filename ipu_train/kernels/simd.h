@@ -26,11 +26,15 @@
 #if LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define HAS_MASKS
 #include <immintrin.h>
+#ifdef __AVX512BF16__
+#define HAS_BFLOAT16
+#endif
 #endif
 
 using Index = std::int64_t;
 using Vector = float __attribute__((vector_size(4 * LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * LANES)));
+using Integers = std::int32_t __attribute__((vector_size(4 * LANES)));
 using HalfBits = std::uint16_t __attribute__((vector_size(2 * LANES)));
 
 constexpr Index kLanes = LANES;
@@ -43,7 +47,7 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // An odd number of cache lines, so that rows this far apart do not compete for one cache set.
 constexpr Index spread(Index floats) { return (ceil_div(floats, kLine) | 1) * kLine; }
 
-// A type for storage alone: all arithmetic is in float32.
+// Only products take it as it is. All other arithmetic is in float32.
 struct Bfloat16 {
   std::uint16_t bits;
 };
@@ -116,12 +120,31 @@ INLINE Vector load(const float* source, Span span = {}) {
   return load_bits<Vector>(source, span);
 }
 
-template <class Span = Whole>
-INLINE Vector load(const Bfloat16* source, Span span = {}) {
-  const HalfBits half = load_bits<HalfBits>(source, span);
+INLINE Bits widened(HalfBits half) {
+#ifdef HAS_MASKS
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)half);
+#else
   Bits bits;  // GCC makes one instruction of this loop, and four of `__builtin_convertvector`.
   UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = half[i];
-  return (Vector)(bits << 16);
+  return bits;
+#endif
+}
+
+// To the nearest bfloat16, ties to even.
+INLINE HalfBits rounded(Vector value) {
+#ifdef HAS_BFLOAT16
+  return (HalfBits)_mm512_cvtneps_pbh(value);
+#else
+  // A NaN skips the rounding, which could carry out of it.
+  const Bits bits = (Bits)value;
+  const Bits nearest = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  return __builtin_convertvector(nearest >> 16, HalfBits);
+#endif
+}
+
+template <class Span = Whole>
+INLINE Vector load(const Bfloat16* source, Span span = {}) {
+  return (Vector)(widened(load_bits<HalfBits>(source, span)) << 16);
 }
 
 template <class Span = Whole>
@@ -129,12 +152,9 @@ INLINE void store(float* target, Vector value, Span span = {}) {
   store_bits(target, value, span);
 }
 
-// Rounds to nearest, ties to even. A NaN skips the rounding, which could carry out of it.
 template <class Span = Whole>
 INLINE void store(Bfloat16* target, Vector value, Span span = {}) {
-  const Bits bits = (Bits)value;
-  const Bits rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-  store_bits(target, __builtin_convertvector(rounded >> 16, HalfBits), span);
+  store_bits(target, rounded(value), span);
 }
 
 INLINE Vector splat(float value) { return value - Vector{}; }
@@ -185,6 +205,21 @@ INLINE void copy(Target* target, const Source* source, Index count) {
   const Index last = count - kLanes;
   for (Index at = 0; at < last; at += kLanes) store(target + at, load(source + at));
   store(target + last, load(source + last));
+}
+
+// The same with nothing to convert, and so twice as many values at a time.
+INLINE void copy(Bfloat16* target, const Bfloat16* source, Index count) {
+  const auto move = [=](Index at, auto bits, auto span) INLINED {
+    store_bits(target + at, load_bits<decltype(bits)>(source + at, span), span);
+  };
+  if (count < kLanes) return move(0, HalfBits{}, Part{count});
+  if (count < 2 * kLanes) {
+    move(0, HalfBits{}, Whole{});
+    return move(count - kLanes, HalfBits{}, Whole{});
+  }
+  const Index last = count - 2 * kLanes;
+  for (Index at = 0; at < last; at += 2 * kLanes) move(at, Bits{}, Whole{});
+  move(last, Bits{}, Whole{});
 }
 
 template <class Source>

@@ -9,8 +9,25 @@ from typing import Sequence
 
 import tensorflow as tf
 
-from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped, stored
+from ipu_train.kernels.binding import NativeKernels, WithGradient, filter_key, shaped, stored
 from ipu_train.kernels.norm_ops import ACTIVATIONS
+from ipu_train.kernels.window_ops import prepare_filter
+
+#: As `kDeepest` in `quantized.h`.
+DEEPEST_IN_INT8 = 65536
+
+
+def prepare_kernel(
+    kernels: NativeKernels, dtype: tf.DType | str, matrix: tf.Tensor, backward: bool
+) -> tf.Tensor:
+    """Lays a dense layer's kernel out for one direction, and inputs of this type."""
+    pointwise = tf.reshape(matrix, (1, 1, *matrix.shape))
+    return prepare_filter(kernels, dtype, pointwise, (1, 1), backward)
+
+
+def quantize_kernel(kernels: NativeKernels, dtype: tf.DType | str, matrix: tf.Tensor) -> tf.Tensor:
+    """Gives what `dense` takes in place of the forward layout, to multiply in int8."""
+    return kernels.run("QuantizeKernel", dtype, filter=matrix)
 
 
 def dense(
@@ -21,30 +38,47 @@ def dense(
     activation: str = "linear",
     needs_both: bool = True,
 ) -> tf.Tensor:
-    """`activation(inputs @ kernel + bias)`, in float32.
+    """Computes `activation(inputs @ kernel + bias)`. The kernel is reshaped to fit the inputs.
 
     `needs_both` is a hint that the gradients of the inputs and of the kernel will both be used.
     """
-    kind, keeps_slopes = ACTIVATIONS.index(activation), kernels.is_training
+    kind = ACTIVATIONS.index(activation)
+    keeps_slopes = kernels.is_training
+    shared = kernels.filters
+
+    def prepared(w: tf.Tensor, backward: bool) -> tf.Tensor:
+        found = shared.get(filter_key(kernel, backward))
+        return prepare_kernel(kernels, inputs.dtype, w, backward) if found is None else found
 
     @tf.custom_gradient
     def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> WithGradient:
         def forward(backward: bool) -> Sequence[tf.Tensor]:
             arguments = {"biases": biases, "activation": kind, "backward": backward}
-            return kernels.run("Dense", x.dtype, x=x, filter=w, **arguments)
+            return kernels.run(
+                "Dense", x.dtype, x=x, filter=w, prepared=prepared(w, False), **arguments
+            )
 
         y, slopes = forward(keeps_slopes)
 
         def backward(dy: tf.Tensor) -> list[tf.Tensor]:
             kept = [slopes if keeps_slopes else forward(True)[1]] if kind else []
             dx, dw, dbias, *_ = kernels.gradients(
-                "DenseBackward", needs_both, x=x, filter=w, dy=dy, slopes=kept
+                "DenseBackward",
+                needs_both,
+                x=x,
+                filter=w,
+                prepared=prepared(w, True),
+                dy=dy,
+                slopes=kept,
             )
             return [shaped(d, of.shape) for d, of in zip((dx, dw, dbias), (x, w, *biases))]
 
         return shaped(y, [*x.shape[:-1], w.shape[1]]), backward
 
-    return run(inputs, *stored(kernel, bias))
+    matrix, *biases = stored(kernel, bias)
+    if matrix.shape[:-1] != inputs.shape[-1:]:
+        matrix = tf.reshape(matrix, (inputs.shape[-1], -1))
+    return run(inputs, matrix, *(tf.reshape(x, [-1]) if x.shape.rank > 1 else x for x in biases))
 
 
 def layer_norm(

@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 
 import tensorflow as tf
 
-from ipu_train.kernels.binding import NativeKernels, WithGradient, shaped, stored
+from ipu_train.kernels.binding import NativeKernels, WithGradient, filter_key, shaped, stored
 
 # The number of the tap that wins a max pool is kept in a byte.
 MOST_POOLED_TAPS = 255
@@ -43,19 +43,17 @@ class Window(NamedTuple):
         return {"strides": list(self.strides), "paddings": list(self.paddings)}
 
 
-def filter_key(
-    kernel: tf.Variable, strides: Sequence[int], backward: bool
-) -> tuple[int, bool, bool]:
-    return id(kernel), max(strides) > 1, backward
-
-
 def prepare_filter(
-    kernels: NativeKernels, kernel: tf.Variable, strides: Sequence[int], backward: bool
+    kernels: NativeKernels,
+    dtype: tf.DType | str,
+    kernel: tf.Variable,
+    strides: Sequence[int],
+    backward: bool,
 ) -> tf.Tensor:
-    """The kernel in the layout that `filter.h` describes, for one direction."""
+    """Lays the kernel out as `filter.h` describes, for one direction and images of this type."""
     values = tf.stop_gradient(*stored(kernel))
     arguments = {"filter": values, "strides": list(strides), "backward": backward}
-    return shaped(kernels.run("PrepareFilter", tf.float32, **arguments), [None])
+    return shaped(kernels.run("PrepareFilter", dtype, **arguments), [None])
 
 
 def convolve(
@@ -73,8 +71,10 @@ def convolve(
     shared = kernels.filters
 
     def prepared(w: tf.Tensor, backward: bool) -> tf.Tensor:
-        found = shared.get(filter_key(kernel, window.strides, backward))
-        return prepare_filter(kernels, w, window.strides, backward) if found is None else found
+        found = shared.get(filter_key(kernel, backward, window.strides))
+        if found is not None:
+            return found
+        return prepare_filter(kernels, images.dtype, w, window.strides, backward)
 
     @tf.custom_gradient
     def run(x: tf.Tensor, w: tf.Tensor, *biases: tf.Tensor) -> WithGradient:

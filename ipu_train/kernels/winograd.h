@@ -11,21 +11,27 @@ namespace winograd {
 // The results come this many channels at a time, so that they are still in the cache when they are
 // transformed back.
 constexpr Index kGroup = kLanes == 16 ? 64 : 32;
-// A wide filter is transformed this many rows of a panel at a time.
+// A wide filter is transformed this many rows of words of a panel at a time.
 constexpr Index kRowsAtOnce = 32;
 
 // One matrix [rows, columns] for each position.
+template <class T>
 struct Stack {
+  static constexpr Index kPerFloat = sizeof(float) / sizeof(T);
   Index row_stride, position_stride;
-  float* data = nullptr;
+  T* data = nullptr;
 
   Stack(Index rows, Index columns)
-      : row_stride(columns > kGroup ? spread(columns) : round_up(columns, kLanes)),
-        position_stride(spread(rows * row_stride)) {}
+      : row_stride(columns > kGroup ? spread_values(columns) : round_up(columns, kLanes)),
+        position_stride(spread_values(rows * row_stride)) {}
 
-  Index floats() const { return kPositions * position_stride; }
-  Matrix matrix(Index position) const { return {data + position * position_stride, row_stride}; }
-  Grid<float> grid(Index row) const {
+  static Index spread_values(Index count) { return kPerFloat * spread(ceil_div(count, kPerFloat)); }
+
+  Index floats() const { return kPositions * position_stride / kPerFloat; }
+  Strided<T> matrix(Index position) const {
+    return {data + position * position_stride, row_stride};
+  }
+  Grid<T> grid(Index row) const {
     return {data + row * row_stride, 6 * position_stride, position_stride};
   }
 };
@@ -130,12 +136,16 @@ class Worker {
       : filter_(filter),
         inputs_(tiles, filter.depth),
         results_(tiles, std::min(kGroup, filter.columns)),
+        upstream_(tiles, std::min(kGroup, filter.columns)),
         sums_(std::min(kGroup, filter.columns), std::min(kGroup, filter.depth)) {
     const Index row = round_up(std::max(filter.depth, filter.columns), kLine);
     const Index panels = filter.positions.rows ? 0 : kPositions * spread(kRowsAtOnce * kPanel);
     const Index spare = std::max(needs_sums ? sums_.floats() : 0, panels);
-    inputs_.data = resources.scratch(inputs_.floats() + results_.floats() + spare + 2 * row);
-    results_.data = inputs_.data + inputs_.floats();
+    const Index paired = kPerWord > 1 ? 2 * words(tiles) * kGroup : 0;
+    inputs_.data = as<Factor>(resources.scratch(inputs_.floats()));
+    paired_ = as<Word>(resources.scratch(paired));
+    results_.data = resources.scratch(results_.floats() + spare + 2 * row);
+    upstream_.data = as<Factor>(results_.data);
     sums_.data = results_.data + results_.floats();
     zeros_ = sums_.data + spare;
     discarded_ = zeros_ + row;
@@ -153,7 +163,7 @@ class Worker {
       if (filter_.positions.rows) multiply_transformed(block.count, channel + j, j);
       else transform_and_multiply(block.count, channel + j, j);
     }
-    const Stack results = results_;
+    const Stack<float> results = results_;
     const float* const own_bias = bias ? bias + channel : zeros_;
     images.for_each_tile<4>(block, channel, reinterpret_cast<Element*>(discarded_),
                             [=](Index number, auto& tile) INLINED {
@@ -168,17 +178,18 @@ class Worker {
     const Index rows = std::min(kGroup, x.channels - channel), outputs = filter_.depth;
     // If one group is the whole filter, its sums can wait for the last block.
     const bool waits = std::max(x.channels, outputs) <= kGroup;
-    gather<OutputGradient>(results_, x, block, channel, rows);
+    gather<OutputGradient>(upstream_, x, block, channel, rows);
     for (Index j = 0; j < outputs; j += kGroup) {
       const Index columns = std::min(kGroup, outputs - j);
       for (Index p = 0; p < kPositions; ++p) {
         const Matrix sums = sums_.matrix(p);
         Upcoming upcoming;
         if (p + 1 < kPositions)
-          upcoming.add(results_.matrix(p + 1).data, block.count * results_.row_stride);
-        multiply({sums, waits && !block.is_first ? sums : Matrix{}, results_.matrix(p).transposed(),
-                  inputs_.matrix(p).from(0, j), rows, round_up(columns, kLanes), block.count},
-                 upcoming);
+          upcoming.add(upstream_.matrix(p + 1).data, block.count * upstream_.row_stride);
+        const View<Word> left = by_tiles(upstream_.matrix(p), block.count, rows, 0);
+        const View<Word> right = by_tiles(inputs_.matrix(p).from(0, j), block.count, columns, 1);
+        multiply({sums, waits && !block.is_first ? sums : Matrix{}, left.transposed(), right, rows,
+                  round_up(columns, kLanes), words(block.count)}, upcoming);
       }
       for (Index row = 0; (block.is_last || !waits) && row < rows; ++row) {
         const TurnedGradient target{dfilter + (channel + row) * outputs + j, x.channels * outputs,
@@ -189,9 +200,17 @@ class Worker {
   }
 
  private:
+  // [tiles, columns] with words that run along the tiles, in the first or second spare matrix.
+  INLINE View<Word> by_tiles(View<Factor> source, Index tiles, Index columns, Index spare) const {
+    if (kPerWord == 1) return words_of(source);
+    const Strided<Word> target{paired_ + spare * words(tiles) * kGroup, round_up(columns, kLanes)};
+    down_columns(target, source, tiles, round_up(columns, kLanes));
+    return target;
+  }
+
   template <class Transform>
-  OUTLINE void gather(Stack stack, const Images<const Element>& images, Block block, Index channel,
-                      Index count) const {
+  OUTLINE void gather(Stack<Factor> stack, const Images<const Element>& images, Block block,
+                      Index channel, Index count) const {
     images.for_each_tile<Transform::kFrom>(block, channel, reinterpret_cast<Element*>(zeros_),
                                            [=](Index number, const auto& tile) INLINED {
                                              transform<Transform>(stack.grid(number), tile, count);
@@ -200,23 +219,23 @@ class Worker {
 
   // The panel of the filter at `column` gives the results from `place` on.
   void multiply_transformed(Index tiles, Index column, Index place) {
-    const Index depth = filter_.depth;
+    const Index depth = words(filter_.depth);
     for (Index p = 0; p < kPositions; ++p) {
-      const Matrix panel = filter_.positions.panel(p * depth, column);
+      const View<Word> panel = filter_.positions.panel(p * depth, column);
       Upcoming upcoming;
       if (p + 1 < kPositions) {
         upcoming.add(panel.at(depth), depth * panel.row_stride);
         upcoming.add(inputs_.matrix(p + 1).data, tiles * inputs_.row_stride);
       }
-      multiply_panel({results_.matrix(p).from(0, place), {}, inputs_.matrix(p), panel, tiles,
-                      panel.row_stride, depth}, upcoming);
+      multiply_panel({results_.matrix(p).from(0, place), {}, words_of(inputs_.matrix(p)), panel,
+                      tiles, panel.row_stride, depth}, upcoming);
     }
   }
 
   void transform_and_multiply(Index tiles, Index column, Index place) {
-    const Index depth = filter_.depth, width = filter_.taps.panel(0, column).row_stride;
+    const Index depth = words(filter_.depth), width = filter_.taps.panel(0, column).row_stride;
     const Index stride = spread(kRowsAtOnce * kPanel);
-    float* const panels = sums_.data;
+    Word* const panels = as<Word>(sums_.data);
     for (Index k = 0; k < depth; k += kRowsAtOnce) {
       const Index rows = std::min(kRowsAtOnce, depth - k);
       filter_.transform_rows(panels, stride, column, k, rows);
@@ -226,21 +245,26 @@ class Worker {
       const Index next_column = moves_on ? column + kPanel : column;
       for (Index p = 0; p < kPositions; ++p) {
         // Each of the nine taps is fetched in four slices.
-        const Matrix next = filter_.taps.panel(p / 4 * depth + next_row, next_column);
+        const View<Word> next = filter_.taps.panel(p / 4 * depth + next_row, next_column);
         const Index slice = std::min(kRowsAtOnce, depth - next_row) * next.row_stride / 4;
         Upcoming upcoming;
         upcoming.add(next.data + p % 4 * slice, slice);
         const Matrix results = results_.matrix(p).from(0, place);
-        multiply_panel({results, k ? results : Matrix{}, inputs_.matrix(p).from(0, k),
+        multiply_panel({results, k ? results : Matrix{}, words_of(inputs_.matrix(p)).from(0, k),
                         {panels + p * stride, width}, tiles, width, rows}, upcoming);
       }
     }
   }
 
   const Filter& filter_;
-  // What was read, [tiles, depth]; a group of results, [tiles, group]; and a square of the filter's
-  // gradient, [group, group], whose memory also serves a wide filter as it is transformed.
-  Stack inputs_, results_, sums_;
+  // What was read, [tiles, depth].
+  Stack<Factor> inputs_;
+  // A group of results, [tiles, group], or in the same memory what the filter's gradient takes.
+  Stack<float> results_;
+  Stack<Factor> upstream_;
+  // A square of that gradient, [group, group]. A wide filter is also transformed into its memory.
+  Stack<float> sums_;
+  Word* paired_;
   float *zeros_, *discarded_;
 };
 

@@ -34,6 +34,7 @@ def evaluate(
     examples: Examples,
     views: Views | None = None,
     objective: Objective | None = None,
+    fastest: bool = False,
 ) -> Evaluation | None:
     """Scores each image, or gives None if the runtime's results do not reach the host."""
     task = architecture.task
@@ -44,7 +45,7 @@ def evaluate(
             losses = np.asarray(objective.losses(task.encoded(tf.constant(targets)), logits))
         return np.c_[losses, task.result_rows(logits, targets, tta_logits)]
 
-    table = _table(runtime, architecture, weights, examples, views, to_rows)
+    table = _table(runtime, architecture, weights, examples, views, to_rows, fastest)
     if table is None:
         return None
     evaluation = task.evaluation(table[:, 1:], has_tta=views is not None)
@@ -81,6 +82,7 @@ def _table(
     examples: Examples,
     views: Views | None,
     to_rows: _ToRows,
+    fastest: bool = False,
 ) -> np.ndarray | None:
     """Gathers a float32 row for each image from all workers, if results reach the host."""
     cluster = runtime.cluster
@@ -94,7 +96,7 @@ def _table(
         plain = plain_batches(examples, architecture.preprocessing, indices, size, multiple)
         return views.of(plain) if views else plain
 
-    results = _regrouped(runtime.infer(architecture, weights, batches))
+    results = _regrouped(runtime.infer(architecture, weights, batches, fastest))
     gathered = views.gathered(results) if views else ((x, y, x) for x, y in results)
     rows = [to_rows(*batch) for batch in gathered]
     table = np.zeros((share * cluster.size, rows[0].shape[1]), np.float32)

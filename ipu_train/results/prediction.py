@@ -8,14 +8,13 @@ import itertools
 import logging
 import math
 import os
+from dataclasses import replace
 from typing import Any, Iterator, Sequence, TextIO
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from ipu_train.compat import keras
-from ipu_train.cpu import usable_cores
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.data.images.formats import UnreadableError
 from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
@@ -23,9 +22,7 @@ from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_los
 from ipu_train.data.overview import left_aside_lines
 from ipu_train.errors import UserError, reading_files
 from ipu_train.files import as_cell
-from ipu_train.kernels.binding import open_kernels
 from ipu_train.results.trained_model import TrainedModel
-from ipu_train.rewrites.backbone import features_in
 from ipu_train.runtime.portable.inference import Inference
 from ipu_train.tasks import Task
 
@@ -40,21 +37,17 @@ class Predictor:
     """Gives the task's answers, or if it `embeds`, the features that the head takes."""
 
     def __init__(
-        self, trained: TrainedModel, cpu_kernels: str = "auto", embeds: bool = False
+        self,
+        trained: TrainedModel,
+        cpu_kernels: str = "auto",
+        embeds: bool = False,
+        fastest: bool = False,
     ) -> None:
-        self._architecture, self._embeds = trained.architecture, embeds
+        self._architecture = replace(trained.architecture, gives_features=embeds)
+        self._embeds = embeds
         self.task = trained.architecture.task
-        model = trained.keras_model()
-        self._width = len(trained.architecture.classes)
-        if embeds:
-            features = features_in(model, trained.architecture.spec.head)
-            if features is None:
-                raise UserError("embed needs a functional model whose head is called once.")
-            model = keras.Model(model.input, features)
-            self._width = math.prod(features.shape[1:])
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
-        kernels = None if on_gpu else open_kernels(cpu_kernels, 1)
-        self._inference = Inference(model, kernels)
+        self._inference = Inference(self._architecture, trained.weights, cpu_kernels, fastest)
+        self._width = math.prod(self._inference.model.output.shape[1:])
 
     def predict(
         self, pictures: object, skip_unreadable: bool = False
@@ -82,7 +75,7 @@ class Predictor:
                     yield tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
 
         rows = [np.zeros((0, self._width), np.float32)]
-        for (outputs,) in self._inference.over(_batched(prepared()), usable_cores()):
+        for (outputs,) in self._inference.over(_batched(prepared())):
             outputs = outputs.reshape(len(outputs), -1)
             rows.append(outputs if self._embeds else self.task.answers(outputs))
         report_unreadable(problems, skip_unreadable)

@@ -8,8 +8,8 @@ from typing import Callable, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras, keras_api
-from ipu_train.kernels import norm_ops, window_ops
-from ipu_train.kernels.binding import Filters, NativeKernels
+from ipu_train.kernels import norm_ops
+from ipu_train.kernels.binding import NativeKernels
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites import chains
 from ipu_train.rewrites.fusion import fused
@@ -85,6 +85,7 @@ def accelerated(
             partial(chains.padding_with_window, call_of),
             partial(chains.dense_with_activation, shortcut_of),
             partial(chains.attention_by_head, kernels),
+            partial(chains.scale_with_sum, kernels),
         )
         result = fused(model, patterns)
     for layer in all_layers(model):
@@ -101,18 +102,6 @@ def uses_kernels(model: keras.Model, kernels: NativeKernels) -> bool:
         for x in all_layers(model)
         if not is_plain_dense(x)
     )
-
-
-def prepared_filters(model: keras.Model, kernels: NativeKernels | None, backward: bool) -> Filters:
-    """Lays out the model's filters as they are now, for the forward pass and perhaps `backward`."""
-    return {
-        window_ops.filter_key(layer.kernel, layer.strides, direction): window_ops.prepare_filter(
-            kernels, layer.kernel, layer.strides, direction
-        )
-        for layer in all_layers(model)
-        if kernels and is_plain_convolution(layer) and native_call(layer, kernels)
-        for direction in (False, True)[: 1 + backward]
-    }
 
 
 def _first_trained(model: keras.Model) -> set[int]:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from ipu_train.compat import Node, keras
-from ipu_train.kernels import token_ops
+from ipu_train.compat import Node, keras, keras_api
+from ipu_train.kernels import norm_ops, token_ops
 from ipu_train.kernels.binding import NativeKernels
+from ipu_train.model.layers.factory import TANH_GELU_FACTOR
 from ipu_train.rewrites.fusion import Chain, FusedCall, Neighbours
-from ipu_train.rewrites.native_layers import NativeCall, absorbs_padding, activation_of
+from ipu_train.rewrites.native_layers import (
+    NativeCall,
+    absorbs_padding,
+    activation_of,
+    is_layer_scale,
+)
 from ipu_train.rewrites.native_tokens import Shortcut, is_plain_attention, is_plain_dense
 from ipu_train.rewrites.swapping import anything, equals, is_off, understands
 
@@ -20,6 +26,14 @@ layers = keras.layers
 _PADDING = {"padding": anything, "data_format": equals("channels_last")}
 _HEADS_FIRST = {"dims": equals((2, 1, 3))}
 _SCALING = {"scale": lambda x: isinstance(x, float) and x > 0, "offset": is_off}
+# As `LayerFactory` spells it. Each product is of the activation's input and the layer before.
+_TANH_GELU: Sequence[tuple[type, Mapping[str, Callable[[object], bool]]]] = (
+    (layers.Multiply, {}),
+    (layers.Rescaling, {name: equals(x) for name, x in TANH_GELU_FACTOR.items()}),
+    (layers.Multiply, {}),
+    (layers.Activation, {"activation": equals("sigmoid")}),
+    (layers.Multiply, {}),
+)
 
 
 class FusedNorm(keras.layers.Layer):
@@ -109,18 +123,37 @@ def padding_with_window(
 def dense_with_activation(
     token_call: Callable[[keras.layers.Layer], Shortcut | None], graph: Neighbours, node: Node
 ) -> Chain | None:
-    """A `Dense` on pixels or tokens, and the activation layer after it."""
+    """A `Dense` on pixels or tokens, and the layers of the activation after it."""
     dense = node.operation
     if not (is_plain_dense(dense) and dense.activation is keras.activations.linear):
         return None
-    last, native = graph.after(node), token_call(dense)
-    activation = activation_of(last.operation) if last else None
-    if not (last and activation and native and graph.is_only_call(node)):
+    native = token_call(dense)
+    activation, following = _activation_after(graph, node)
+    if not (activation and native and graph.is_only_call(node)):
         return None
     if not _has_fixed_size(node) or len(node.inputs[0].shape) < 3:
         return None
-    layer = FusedCall(dense, last, partial(native, then=activation))
-    return Chain([node, last], layer, node.inputs[0])
+    layer = FusedCall(dense, following[-1], partial(native, then=activation))
+    return Chain([node, *following], layer, node.inputs[0])
+
+
+def scale_with_sum(kernels: NativeKernels, graph: Neighbours, node: Node) -> Chain | None:
+    """A weight for each channel, as a depthwise layer of size 1 has, and a shortcut's sum."""
+    layer = node.operation
+    if not (is_layer_scale(layer, kernels) and graph.is_only_call(node) and _has_fixed_size(node)):
+        return None
+    last = graph.after(node)
+    if not (last and _adds_a_shortcut(last)):
+        return None
+    shortcut = next(x for x in last.inputs if x is not node.outputs[0])
+
+    def run(inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        if tuple(inputs[0].shape) != tuple(inputs[1].shape):  # All images may share the shortcut.
+            return last.operation([layer(inputs[0]), inputs[1]])
+        kernel = getattr(layer, keras_api.DEPTHWISE_KERNEL)
+        return norm_ops.scale_and_add(kernels, inputs[0], inputs[1], kernel)
+
+    return Chain([node, last], FusedCall(layer, last, run), [node.inputs[0], shortcut])
 
 
 def attention_by_head(kernels: NativeKernels, graph: Neighbours, node: Node) -> Chain | None:
@@ -146,6 +179,27 @@ def attention_by_head(kernels: NativeKernels, graph: Neighbours, node: Node) -> 
     call = FusedCall(layer, last, lambda x: token_ops.attend(kernels, x, scale))
     inputs = [x.inputs[0] for x in (query, key, value)]
     return Chain([query, value, key, *scalings, node, last], call, inputs)
+
+
+def _activation_after(graph: Neighbours, node: Node) -> tuple[str | None, list[Node]]:
+    """Gives the name of the activation that alone reads a node's output, and its nodes."""
+    last = graph.after(node)
+    if last:
+        return activation_of(last.operation), [last]
+    readers = graph.readers(node)
+    nodes = readers[:1]
+    while nodes and len(nodes) < len(_TANH_GELU) and (following := graph.after(nodes[-1])):
+        nodes.append(following)
+    if len(nodes) < len(_TANH_GELU) or not {*map(id, readers)} <= {*map(id, nodes)}:
+        return None, []
+    x = node.outputs[0]
+    previous = [x, *(step.outputs[0] for step in nodes)]
+    for step, before, (kind, entries) in zip(nodes, previous, _TANH_GELU):
+        inputs = [x, before] if kind is layers.Multiply else [before]
+        has_inputs = [*map(id, tf.nest.flatten(step.args))] == [*map(id, inputs)]
+        if not (has_inputs and understands(step.operation, kind, entries)):
+            return None, []
+    return "tanh_gelu", nodes
 
 
 def _adds_a_shortcut(node: Node) -> bool:

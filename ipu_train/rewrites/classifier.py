@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ipu_train.compat import all_layers, keras, keras_api
+from ipu_train.errors import UserError
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
@@ -23,7 +24,10 @@ def flat_classifier(
     model = _with_head(architecture, noise, **kwargs)
     if not architecture.gives_features:
         return model
-    return keras.Model(model.input, features_in(model, architecture.spec.head), name=model.name)
+    features = features_in(model, architecture.spec.head)
+    if features is None:
+        raise UserError("embed needs a functional model whose head is called once.")
+    return keras.Model(model.input, features, name=model.name)
 
 
 def _with_head(architecture: Architecture, noise: NoisePlacer | None, **kwargs: Any) -> keras.Model:
@@ -45,9 +49,11 @@ def deferred_classifier(architecture: Architecture, **kwargs: Any) -> keras.Mode
     return _with_confined_modes(deferred(flat_classifier(architecture, **kwargs)))
 
 
-def stock_classifier(architecture: Architecture, weights: model_weights.Weights) -> keras.Model:
-    """The classifier for inference and saving: float32, with Keras's own batch norms."""
-    model = stock(flat_classifier(architecture))
+def stock_classifier(
+    architecture: Architecture, weights: model_weights.Weights, policy: str = "float32"
+) -> keras.Model:
+    """The classifier for inference and saving, with Keras's own batch norms."""
+    model = stock(flat_classifier(architecture, policy=policy))
     model_weights.load(model, weights)
     return _with_confined_modes(model)
 

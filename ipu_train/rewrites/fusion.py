@@ -36,6 +36,11 @@ class Neighbours:
         """The node that alone reads this one's output."""
         return self._joining(self._readers.sole_reader(node), node)
 
+    def readers(self, node: Node) -> list[Node]:
+        """The nodes that read this one's output, in order, or none unless all of them can join."""
+        found = self._readers.all_readers(node)
+        return found if all(self._joining(x, node) for x in found) else []
+
     def before(self, node: Node, symbol: tf.Tensor) -> Node | None:
         """The node that gives this input to this node alone."""
         writer = self._joining(self._writers.get(id(symbol)), node)

@@ -68,6 +68,12 @@ class Readers:
         for symbol in model.outputs:
             self._readers[id(symbol)].append(None)
 
+    def all_readers(self, node: Node) -> list[Node]:
+        """The nodes that read this one's only output, or none if it is an output of the model."""
+        readers = self._readers[id(node.outputs[0])]
+        nodes = [x for x in readers if x is not None]
+        return nodes if len(node.outputs) == 1 and len(nodes) == len(readers) else []
+
     def sole_reader(self, node: Node) -> Node | None:
         """The node that alone reads this one's only output, and reads it once."""
         readers = self._readers[id(node.outputs[0])]

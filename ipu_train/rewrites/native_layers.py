@@ -8,7 +8,7 @@ from typing import Callable, Optional, Sequence
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
-from ipu_train.cpu import has_bfloat16
+from ipu_train.cpu import has_bfloat16, has_fast_bfloat16_vectors
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import NativeKernels
 from ipu_train.kernels.window_ops import Window
@@ -43,6 +43,13 @@ _DEPTHWISE = {
     **weight_entries("depthwise", "pointwise"),
     "depth_multiplier": anything,
 }
+_SCALE = {
+    **_DEPTHWISE,
+    **dict.fromkeys(("kernel_size", "strides"), equals((1, 1))),
+    "depth_multiplier": equals(1),
+    "use_bias": is_off,
+    "activation": equals("linear"),
+}
 _CONVOLUTIONS = {
     layers.Conv2D: _GROUPED,
     layers.DepthwiseConv2D: _DEPTHWISE,
@@ -58,7 +65,7 @@ _FUNCTIONS = {
 }
 # TensorFlow runs these in one pass too.
 _AS_FAST_ALONE = ("relu", "relu6")
-# We multiply in float32. In wider layers, bfloat16 instructions have more to offer.
+# Where we multiply in float32, oneDNN's bfloat16 has more to offer in wider layers.
 _WIDEST_AGAINST_BFLOAT16 = 64
 
 
@@ -73,6 +80,11 @@ def activation_of(layer: keras.layers.Layer) -> str | None:
 
 def is_plain_convolution(layer: keras.layers.Layer) -> bool:
     return understands(layer, layers.Conv2D, _CONVOLUTION) and layer.built
+
+
+def is_layer_scale(layer: keras.layers.Layer, kernels: NativeKernels) -> bool:
+    """Whether it is a depthwise layer that only multiplies each channel by a weight."""
+    return understands(layer, layers.DepthwiseConv2D, _SCALE) and bool(native_call(layer, kernels))
 
 
 def native_call(
@@ -121,8 +133,13 @@ def activation_name(function: object) -> str | None:
     return None
 
 
+def onednn_multiplies_faster(layer: keras.layers.Layer) -> bool:
+    """Whether oneDNN has bfloat16 instructions for the layer that our kernels lack, as with AMX."""
+    return layer.compute_dtype == "bfloat16" and has_bfloat16() and not has_fast_bfloat16_vectors()
+
+
 def _is_better_in_bfloat16(layer: keras.layers.Layer) -> bool:
-    if layer.compute_dtype != "bfloat16" or not has_bfloat16():
+    if not onednn_multiplies_faster(layer):
         return False
     # Winograd's method saves more than oneDNN gains from bfloat16, even with AMX.
     if (tuple(layer.kernel_size), tuple(layer.strides)) == ((3, 3), (1, 1)):

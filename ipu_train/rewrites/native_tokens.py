@@ -15,7 +15,11 @@ import tensorflow as tf
 from ipu_train.compat import keras, keras_api
 from ipu_train.kernels import norm_ops, token_ops, window_ops
 from ipu_train.kernels.binding import NativeKernels, stored
-from ipu_train.rewrites.native_layers import activation_name, has_fixed_shape
+from ipu_train.rewrites.native_layers import (
+    activation_name,
+    has_fixed_shape,
+    onednn_multiplies_faster,
+)
 from ipu_train.rewrites.swapping import any_of, equals, is_off, understands, weight_entries
 
 layers = keras.layers
@@ -47,11 +51,11 @@ def token_call(
     layer: keras.layers.Layer, kernels: NativeKernels, needs_both: bool = True
 ) -> Shortcut | None:
     """What runs in place of the layer's `call`, if anything. `needs_both` is as in `dense`."""
-    if not (kernels.takes(layer.compute_dtype) and layer.dtype == "float32" and layer.built):
+    if not _is_taken(layer, kernels):
         return None
     if is_plain_dense(layer):
         return partial(_dense, kernels, layer, needs_both)
-    if understands(layer, keras_api.EINSUM_DENSE, _EINSUM) and layer.compute_dtype == "float32":
+    if _summed_axes(layer):
         return partial(_einsum, kernels, layer, needs_both)
     if understands(layer, layers.LayerNormalization, _LAYER_NORM):
         return partial(_layer_norm, kernels, layer)
@@ -65,12 +69,45 @@ def token_call(
 
 
 def is_plain_dense(layer: keras.layers.Layer) -> bool:
-    """Whether it is a stock `Dense` in float32. Products in bfloat16 are oneDNN's."""
-    return understands(layer, layers.Dense, _DENSE) and layer.compute_dtype == "float32"
+    """Whether it is a stock `Dense` whose product is ours to compute."""
+    return understands(layer, layers.Dense, _DENSE) and not onednn_multiplies_faster(layer)
+
+
+def kernel_matrix(layer: keras.layers.Layer, kernels: NativeKernels) -> tf.Tensor | None:
+    """Gives the matrix by which our kernels will multiply the layer's inputs, if any."""
+    if not _is_taken(layer, kernels):
+        return None
+    if is_plain_dense(layer):
+        # A layer outside a functional model has no `input`.
+        is_head = len(getattr(getattr(layer, "input", None), "shape", ())) == 2
+        return None if is_head else stored(layer.kernel)[0]
+    summed = _summed_axes(layer)
+    if not summed:
+        return None
+    return tf.reshape(*stored(layer.kernel), (math.prod(layer.kernel.shape[:summed]), -1))
 
 
 def is_plain_attention(layer: keras.layers.Layer) -> bool:
     return understands(layer, layers.Attention, _ATTENTION)
+
+
+def _is_taken(layer: keras.layers.Layer, kernels: NativeKernels) -> bool:
+    return kernels.takes(layer.compute_dtype) and layer.dtype == "float32" and layer.built
+
+
+def _summed_axes(layer: keras.layers.Layer) -> int:
+    """Counts them if the layer is a product of matrices, such as `abc,cde->abde`. Else gives 0."""
+    if not understands(layer, keras_api.EINSUM_DENSE, _EINSUM) or onednn_multiplies_faster(layer):
+        return 0
+    ours, kernels_axes, result = layer.equation.replace("->", ",").split(",")
+    summed = "".join(axis for axis in ours if axis in kernels_axes)
+    kept = ours[: len(ours) - len(summed)]
+    new = kernels_axes[len(summed) :]
+    if not kept or (ours, kernels_axes, result) != (kept + summed, summed + new, kept + new):
+        return 0
+    if layer.bias is not None and tuple(layer.bias.shape) != layer.kernel.shape[len(summed) :]:
+        return 0
+    return len(summed)
 
 
 def _dense(
@@ -97,21 +134,12 @@ def _einsum(
     inputs: tf.Tensor,
     training: bool | None = None,
 ) -> tf.Tensor | None:
-    """Runs an equation that is a product of matrices, such as `abc,cde->abde`."""
-    ours, kernels_axes, result = layer.equation.replace("->", ",").split(",")
-    summed = "".join(axis for axis in ours if axis in kernels_axes)
-    kept, new = ours[: len(ours) - len(summed)], kernels_axes[len(summed) :]
-    is_product = (ours, kernels_axes, result) == (kept + summed, summed + new, kept + new)
-    if not (is_product and summed and kept and has_fixed_shape(inputs, layer)):
+    if not has_fixed_shape(inputs, layer):
         return None
-    if layer.bias is not None and tuple(layer.bias.shape) != layer.kernel.shape[len(summed) :]:
-        return None
-    kernel, *biases = stored(layer.kernel, layer.bias)
-    width = math.prod(kernel.shape[: len(summed)])
-    matrices = (tf.reshape(inputs, (-1, width)), tf.reshape(kernel, (width, -1)))
-    bias = tf.reshape(biases[0], [-1]) if biases else None
-    outputs = token_ops.dense(kernels, *matrices, bias, needs_both=needs_both)
-    shape = (-1, *inputs.shape[1 : -len(summed)], *kernel.shape[len(summed) :])
+    summed = _summed_axes(layer)
+    rows = tf.reshape(inputs, (-1, math.prod(layer.kernel.shape[:summed])))
+    outputs = token_ops.dense(kernels, rows, layer.kernel, layer.bias, needs_both=needs_both)
+    shape = (-1, *inputs.shape[1:-summed], *layer.kernel.shape[summed:])
     return layer.activation(tf.reshape(outputs, shape))
 
 

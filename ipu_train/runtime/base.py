@@ -169,9 +169,16 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def infer(
-        self, architecture: Architecture, weights: Weights, batches: BatchSource
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        batches: BatchSource,
+        fastest: bool = False,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of (logits, targets) on this worker, in order."""
+        """Yields batches of (logits, targets) on this worker, in order.
+
+        With `fastest`, a CPU may compute in less than float32. An IPU has its own precision.
+        """
 
     @abc.abstractmethod
     def _build_model(self, architecture: Architecture, noise: NoisePlacer | None) -> keras.Model:

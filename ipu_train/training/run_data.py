@@ -136,7 +136,9 @@ class DataFinder:
             key = request.preprocessing, directory.path if is_own else None, task
             if key not in self._loaded:
                 wanted = replace(request, task=task)
-                self._loaded[key] = stored_data.load_to_resume(directory, manifest, wanted, record.examples)
+                self._loaded[key] = stored_data.load_to_resume(
+                    directory, manifest, wanted, record.examples
+                )
             return self._loaded[key]
 
         task = record.examples.task

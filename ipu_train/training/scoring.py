@@ -32,6 +32,7 @@ def score_run(
     settings: Settings,
     split: str,
     checkpoint: object,
+    fastest: bool = False,
 ) -> dict[str, object]:
     """Scores a run's model on a split of the data, and returns what `evaluate` prints."""
     architecture, path = trained.architecture, directory.path
@@ -55,7 +56,9 @@ def score_run(
     overlap, warnings = overlap_and_warnings(examples, lineage, settings.data)
     with explained_failures(runtime.cluster), releasing_gradients():
         views = Views.of_settings(settings.data) if settings.scoring.tta else None
-        evaluation = evaluate(runtime, architecture, trained.weights, examples.validation, views)
+        evaluation = evaluate(
+            runtime, architecture, trained.weights, examples.validation, views, fastest=fastest
+        )
     if evaluation is None:
         return architecture.task.unscored()
     warnings += evaluation.warnings(architecture.classes)

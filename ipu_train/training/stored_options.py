@@ -33,7 +33,7 @@ HEEDED = {
         *_ON_IPUS,
     ],
     "inspect": [*_FOLDERS, "task", "validation-share", "skip-unreadable", "pixel-range"],
-    "predict": ["model-name", "skip-unreadable"],
+    "predict": ["model-name", "skip-unreadable", "precision"],
     "export": ["model-name", "device", *_ON_IPUS],
 }
 # Inference runs wherever the run is now, whatever it was trained on.
@@ -91,6 +91,12 @@ def prediction_kernels(directory: RunDirectory) -> str:
         if stored_settings(directory).runtime.cpu_kernels == "tensorflow":
             return "tensorflow"
     return "auto"
+
+
+def wants_fastest(given: Overrides) -> bool:
+    """Whether `precision` lets a CPU classify in less than float32."""
+    named = {name: x for name, x in given.items() if name == "precision"}
+    return bool(named) and resolve(Settings, [named]).runtime.precision in ("auto", "bf16.32")
 
 
 def export_settings(directory: RunDirectory, given: Overrides) -> Settings:

@@ -81,7 +81,9 @@ def evaluation_of(plan: Plan, model: Classifier, extractor: Extractor) -> Evalua
         return None
     if plan.views:
         return evaluate(extractor.runtime, model.architecture, model.weights, examples, plan.views)
-    return evaluate_logits(model.task, *extractor.logits(model, examples))
+    # The score is that of the model that the user gets, which computes in float32.
+    exact = Extractor(extractor.runtime, exact=True)
+    return evaluate_logits(model.task, *exact.logits(model, examples))
 
 
 def publish(plan: Plan, cluster: Cluster, result: Result) -> dict[str, object]:

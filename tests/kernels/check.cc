@@ -30,6 +30,13 @@ Resources some_threads() {
   return {one_of({1, 1, 2, 3}), [](Index n) { return scratch.emplace_back(n, NAN).data(); }};
 }
 
+// Of the largest value: a few dozen roundings in float32, and one to bfloat16.
+constexpr double kFloat = 1e-5, kRounded = 1. / 256;
+// Where an operand is itself a result, it has been rounded before it is multiplied.
+constexpr double kIntermediate = kIsFloat ? 0 : kRounded;
+// Winograd's transforms enlarge the rounding of both operands about five times.
+constexpr double kTransformed = kPerWord > 1 ? 5 * kRounded : 0;
+
 template <class T>
 struct Array {
   std::vector<T> values;
@@ -41,14 +48,23 @@ struct Array {
   double operator[](Index i) const { return load(&values[i], Part{1})[0]; }
   operator T*() { return values.data(); }
 
-  void expect(const Exact& exact, const char* what) const {
+  // Leaves a product nothing to round.
+  void round_to_factors() {
+    for (T& value : values) {
+      Factor factor;
+      store(&factor, splat(value), Part{1});
+      value = load(&factor, Part{1})[0];
+    }
+  }
+
+  void expect(const Exact& exact, const char* what, double more_rounding = 0) const {
     double largest = 1, error = 0;
     for (std::size_t i = 0; i < values.size(); ++i) {
       largest = std::max(largest, std::abs(exact[i]));
       if (!(std::abs((*this)[i] - exact[i]) <= error)) error = std::abs((*this)[i] - exact[i]);
       if (std::isnan(error)) break;
     }
-    if (error <= largest * (sizeof(T) == 4 ? 1e-5 : 1. / 256)) return;
+    if (error <= largest * ((sizeof(T) == 4 ? kFloat : kRounded) + more_rounding)) return;
     std::printf("Case %d: %s is off by %g of %g.\n", number, what, error, largest);
     std::exit(1);
   }
@@ -73,12 +89,20 @@ void for_each_tap(const Window& w, Visit visit) {
     }
 }
 
+Filter prepared(Filter::Shape shape, Filter::Direction direction, const float* weights) {
+  const Index floats = Filter(shape, direction, nullptr).floats();
+  const Filter filter(shape, direction, scratch.emplace_back(floats, NAN).data());
+  filter.fill(weights);
+  return filter;
+}
+
 void check_convolution(const Convolution& conv, Index groups = 1) {
   const Index inputs = conv.channels, outputs = conv.outputs, rows = inputs / groups;
   const Index xs = conv.images * conv.pixels() * inputs, ws = conv.taps() * rows * outputs;
   const Index ys = conv.images * conv.out_pixels() * outputs;
   Array<Element> x(xs), dx(xs), y(ys), dy(ys);
   Array<float> w(ws), dw(ws), bias(outputs);
+  w.round_to_factors();
   const bool has_bias = pick(0, 1);
   Exact exact_y(ys), exact_dx(xs), exact_dw(ws), plain_x(xs), plain_dy(ys);
   for (Index i = 0; i < xs; ++i) plain_x[i] = x[i];
@@ -93,12 +117,6 @@ void check_convolution(const Convolution& conv, Index groups = 1) {
         exact_dw[weight] += plain_x[in] * plain_dy[out];
       }
   });
-  const auto prepared = [&](Filter::Direction direction) {
-    const Index floats = Filter(conv.filter_shape(), direction, nullptr).floats();
-    const Filter filter(conv.filter_shape(), direction, scratch.emplace_back(floats, NAN).data());
-    filter.fill(w);
-    return filter;
-  };
   const Resources resources = some_threads();
   const float* added = has_bias ? bias.values.data() : nullptr;
   if (groups > 1) {
@@ -107,15 +125,18 @@ void check_convolution(const Convolution& conv, Index groups = 1) {
     if (in_place) dx = x;
     grouped::backward(conv, groups, in_place ? dx : x, w, dy, dx, dw, resources);
   } else {
-    convolution::forward(conv, x, prepared(Filter::kForward), added, y, resources);
-    const Filter filter = prepared(Filter::kBackward);
+    convolution::forward(conv, x, prepared(conv.filter_shape(), Filter::kForward, w), added, y,
+                         resources);
+    const Filter filter = prepared(conv.filter_shape(), Filter::kBackward, w);
     const bool at_once = pick(0, 2);
     convolution::backward(conv, x, filter, dy, dx, at_once ? dw.values.data() : nullptr, resources);
     if (!at_once) convolution::backward(conv, x, filter, dy, nullptr, dw, resources);
   }
-  y.expect(exact_y, "a convolution");
-  dx.expect(exact_dx, "the gradient of its images");
-  dw.expect(exact_dw, "the gradient of its filter");
+  const bool is_transformed = winograd::is_faster(conv) && !grouped::is_depthwise(conv, groups);
+  const double more_rounding = is_transformed ? kTransformed : 0;
+  y.expect(exact_y, "a convolution", more_rounding);
+  dx.expect(exact_dx, "the gradient of its images", more_rounding);
+  dw.expect(exact_dw, "the gradient of its filter", more_rounding);
 }
 
 void check_pooling(const Window& window) {
@@ -148,7 +169,8 @@ void check_pooling(const Window& window) {
 double activated(Index kind, double z) {
   const double all[] = {z, std::max(z, 0.), std::clamp(z, 0., 6.),
                         z * std::clamp(z + 3, 0., 6.) / 6, z / (1 + std::exp(-z)),
-                        z * std::erfc(-z / std::sqrt(2)) / 2};
+                        z * std::erfc(-z / std::sqrt(2)) / 2,
+                        z * (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z))) / 2};
   return all[kind];
 }
 
@@ -206,31 +228,44 @@ void check_batch_norm(batch_norm::Shape shape, Index kind, bool has_shortcut, bo
 
 void check_dense(dense::Shape shape, Index kind) {
   const auto [rows, inputs, outputs] = shape;
-  Array<float> x(rows * inputs), dx(rows * inputs), w(inputs * outputs), dw(inputs * outputs);
-  Array<float> y(rows * outputs), dy(rows * outputs), slopes(rows * outputs);
-  Array<float> bias(outputs), dbias(outputs);
+  Array<Element> x(rows * inputs), dx(rows * inputs);
+  Array<Element> y(rows * outputs), dy(rows * outputs), slopes(rows * outputs);
+  Array<float> w(inputs * outputs), dw(inputs * outputs), bias(outputs), dbias(outputs);
   for (float& weight : w.values) weight /= std::sqrt(inputs);
+  w.round_to_factors();
   Exact exact_y(rows * outputs), exact_dx(rows * inputs), exact_dw(inputs * outputs);
   Exact exact_dbias(outputs);
   for (Index at = 0; at < rows * outputs; ++at) {
     const Index first = at / outputs * inputs, j = at % outputs;
     double z = bias[j];
-    for (Index i = 0; i < inputs; ++i) z += 1. * x.values[first + i] * w.values[i * outputs + j];
-    if (is_near_a_kink(z)) dy.values[at] = 0;
+    for (Index i = 0; i < inputs; ++i) z += x[first + i] * w.values[i * outputs + j];
+    if (is_near_a_kink(z)) dy.values[at] = Element{};
     const double passed = dy[at] * slope(kind, z);
     exact_y[at] = activated(kind, z), exact_dbias[j] += passed;
     for (Index i = 0; i < inputs; ++i) {
       exact_dx[first + i] += passed * w.values[i * outputs + j];
-      exact_dw[i * outputs + j] += passed * x.values[first + i];
+      exact_dw[i * outputs + j] += passed * x[first + i];
     }
   }
   const Resources resources = some_threads();
-  float* const kept = kind ? slopes.values.data() : nullptr;
-  dense::forward(shape, x, w, bias, kind, y, kept, resources);
-  dense::backward(shape, x, w, {dy, kept, kept, dx, dw, dbias}, resources);
+  Element* const kept = kind ? slopes.values.data() : nullptr;
+  dense::multiply(x, rows, prepared(shape.filter_shape(), Filter::kForward, w),
+                  {y, outputs, bias, kind, kept}, resources);
+  dense::backward(shape, x, prepared(shape.filter_shape(), Filter::kBackward, w),
+                  {dy, kept, kept, dx, dw, dbias}, resources);
+  // The slopes are rounded, and so is their product with `dy`, in terms that may cancel.
+  const double more_rounding = kind ? 3 * kIntermediate : 0;
   y.expect(exact_y, "a dense layer");
-  dx.expect(exact_dx, "the gradient of its inputs");
-  dw.expect(exact_dw, "the gradient of its kernel"), dbias.expect(exact_dbias, "that of its bias");
+  dx.expect(exact_dx, "the gradient of its inputs", more_rounding);
+  dw.expect(exact_dw, "the gradient of its kernel", more_rounding);
+  dbias.expect(exact_dbias, "that of its bias", more_rounding);
+
+  const Index floats = quantized::Kernel(inputs, outputs, nullptr).floats();
+  const quantized::Kernel kernel(inputs, outputs, scratch.emplace_back(floats, NAN).data());
+  kernel.fill(w);
+  dense::multiply(x, shape, kernel, {y, outputs, bias, kind}, resources);
+  // Each operand is off by up to half a level, and the activation may leave only small values.
+  y.expect(exact_y, "a dense layer in int8", 8. / 127);
 }
 
 void check_layer_norm(Index rows, Index channels) {
@@ -290,9 +325,11 @@ void check_attention(attention::Shape s) {
   const Resources resources = some_threads();
   attention::forward(s, {q, k, v}, y, resources);
   attention::backward(s, {q, k, v}, dy, {dq, dk, dv}, resources);
-  y.expect(exact_y, "attention");
-  dq.expect(exact_dq, "the queries' gradient"), dk.expect(exact_dk, "the keys' gradient");
-  dv.expect(exact_dv, "the values' gradient");
+  const double more_rounding = kPerWord > 1 ? kIntermediate : 0;
+  y.expect(exact_y, "attention", more_rounding);
+  dq.expect(exact_dq, "the queries' gradient", more_rounding);
+  dk.expect(exact_dk, "the keys' gradient", more_rounding);
+  dv.expect(exact_dv, "the values' gradient", more_rounding);
 }
 
 int main(int, char** arguments) {
@@ -313,11 +350,11 @@ int main(int, char** arguments) {
     check_convolution({{images, own, large(pick(1, 7)), large(one_of({5, 7}))}, own}, own);
     const Index groups = pick(2, 7), inputs = groups * pick(1, 5);
     check_convolution({{images, inputs, any_axis(), any_axis()}, groups * pick(1, 9)}, groups);
-    check_dense({pick(1, 50), own, channels()}, number % 6);
+    check_dense({pick(1, 50), own, channels()}, number % 7);
     check_layer_norm(pick(1, 300), own);
     check_attention({pick(1, 2), pick(1, 3), pick(1, 20), pick(1, 20), own, channels(), 0.2});
     check_pooling({images, own, pooled(one_of({1, 2, 3, 7})), pooled(one_of({1, 2, 3, 7}))});
-    check_batch_norm({pick(1, 600), own}, number % 6, pick(0, 1), pick(0, 1));
+    check_batch_norm({pick(1, 600), own}, number % 7, pick(0, 1), pick(0, 1));
   }
   // A filter too wide to be kept transformed, a product too deep for one step, gathered patches.
   check_convolution({{4, 263, {7, 7, 3, 1, 1}, {8, 8, 3, 1, 1}}, 277});
@@ -325,6 +362,7 @@ int main(int, char** arguments) {
   check_convolution({{2, 512, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 70});
   // Several blocks along each axis.
   check_dense({391, 397, 7}, activation::kGelu), check_dense({13, 203, 389}, activation::kSilu);
+  check_dense({790, 1201, 131}, activation::kIdentity);
   check_attention({1, 1, 301, 205, 5, 3, 0.5});
   std::printf("%d cases agree in vectors of %d.\n", number, LANES);
 }

@@ -23,7 +23,7 @@ LayerCall = Callable[[Union[Tensor, Sequence[Tensor]]], Tensor]
 
 EPSILON = 1.001e-5
 # The `b` and `a` of `_tanh_gelu`, as the arguments of a `Rescaling`.
-_TANH_GELU_FACTOR = {"scale": 0.044715 * math.sqrt(8 / math.pi), "offset": math.sqrt(8 / math.pi)}
+TANH_GELU_FACTOR = {"scale": 0.044715 * math.sqrt(8 / math.pi), "offset": math.sqrt(8 / math.pi)}
 
 
 class LayerFactory:
@@ -128,7 +128,7 @@ class LayerFactory:
         """
         layers = keras.layers
         y = self.layer(layers.Multiply, f"{name}_square")([x, x])
-        y = self.layer(layers.Rescaling, f"{name}_factor", **_TANH_GELU_FACTOR)(y)
+        y = self.layer(layers.Rescaling, f"{name}_factor", **TANH_GELU_FACTOR)(y)
         y = self.layer(layers.Multiply, f"{name}_cubic")([x, y])
         y = self.layer(layers.Activation, f"{name}_sigmoid", "sigmoid")(y)
         return self.layer(layers.Multiply, name)([x, y])

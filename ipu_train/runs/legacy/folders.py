@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def as_it_was_read(directory: RunDirectory, manifest: Manifest, request: DataRequest, recorded: Examples) -> Examples:
+def as_it_was_read(
+    directory: RunDirectory, manifest: Manifest, request: DataRequest, recorded: Examples
+) -> Examples:
     """Loads a run's data as that run read it, or as it is now if the user has edited it."""
     if manifest.began_in_format == 1:
         return format_1.load(request, format_1.stored_seed(directory))

@@ -121,7 +121,11 @@ class IpuRuntime(Runtime):
             )
 
     def infer(
-        self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
+        self,
+        architecture: Architecture,
+        weights: model_weights.Weights,
+        batches: BatchSource,
+        fastest: bool = False,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         settings, replicas = self.settings, self._local(self._validation_replicas)
         size = settings.batch.validation_size

@@ -10,8 +10,9 @@ import tensorflow as tf
 from ipu_train.compat import keras
 from ipu_train.kernels.binding import NativeKernels
 from ipu_train.model.randomness import KeyedDraws
-from ipu_train.rewrites.accelerated import accelerated, prepared_filters
+from ipu_train.rewrites.accelerated import accelerated
 from ipu_train.rewrites.float16 import Float16Rounding, in_float16
+from ipu_train.rewrites.prepared import prepared_filters
 from ipu_train.rewrites.stages import Stage, without_shared_layers
 from ipu_train.runtime import objective
 

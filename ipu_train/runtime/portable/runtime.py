@@ -19,9 +19,10 @@ from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.normalization.batch_norm import BatchNormIPU
-from ipu_train.rewrites.accelerated import accelerated, prepared_filters, uses_kernels
-from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
+from ipu_train.rewrites.accelerated import accelerated, uses_kernels
+from ipu_train.rewrites.classifier import deferred_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
+from ipu_train.rewrites.prepared import prepared_filters
 from ipu_train.runtime.base import BatchSource, Devices, Listener, Runtime
 from ipu_train.runtime.cluster import Cluster, cluster_of, configured_workers
 from ipu_train.runtime.failures import gist
@@ -74,7 +75,7 @@ class PortableRuntime(Runtime):
         self.weight_rounding = "stochastic" if is_stochastic else "nearest"
         lanes = self.layout.lanes * self.batch.num_replicas // self.cluster.size
         self._threads_per_lane = max(self._cores // lanes, 1)
-        self._classifier: tuple[Architecture, Inference] | None = None
+        self._classifier: tuple[tuple[Architecture, bool], Inference] | None = None
 
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
@@ -90,17 +91,22 @@ class PortableRuntime(Runtime):
                     return
 
     def infer(
-        self, architecture: Architecture, weights: model_weights.Weights, batches: BatchSource
+        self,
+        architecture: Architecture,
+        weights: model_weights.Weights,
+        batches: BatchSource,
+        fastest: bool = False,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Runs the layers of the model that a run saves: stock ones, in float32."""
-        if self._classifier is None or self._classifier[0] != architecture.uncalibrated():
-            model = stock_classifier(architecture, weights)
-            kernels = self._kernels and self._kernels.with_threads(1)
-            self._classifier = architecture.uncalibrated(), Inference(model, kernels)
-        inference = self._classifier[1]
-        inference.load(weights)
+        """Runs the layers of the model that a run saves: stock ones, by default in float32."""
+        wanted = architecture.uncalibrated(), fastest
+        if self._classifier and self._classifier[0] == wanted:
+            self._classifier[1].load(weights)
+        else:
+            self._classifier = None  # Two networks need not be in memory at once.
+            choice = self.settings.cpu_kernels if self._kernels else "tensorflow"
+            self._classifier = wanted, Inference(architecture, weights, choice, fastest)
         dataset = batches(self.settings.batch.validation_size, 1)
-        yield from ((logits, targets) for logits, targets in inference.over(dataset, self._cores))
+        yield from ((logits, targets) for logits, targets in self._classifier[1].over(dataset))
 
     @contextlib.contextmanager
     def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
