@@ -7,12 +7,12 @@
 
 namespace activation {
 
+constexpr float kLog2E = 1.44269504f;
+
 INLINE Vector magnitude(Vector z) { return (Vector)((Bits)z & 0x7fffffff); }
 
 // e to the power of `z`, which must not be positive: 2^n times the series of what remains.
 INLINE Vector exponential(Vector z) {
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the lowest bits.
-  constexpr float kRounder = 12582912, kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   // Below this, products of the result would be subnormal, which is slow.
   constexpr float kLeast = -60;
@@ -21,6 +21,16 @@ INLINE Vector exponential(Vector z) {
   Vector series = splat(1.f / 720);
   UNROLL for (const float factorial : {120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
   return z < kLeast ? Vector{} : series * (Vector)(((Bits)shifted + 127) << 23);
+}
+
+// 2 to the power of `z`, within 1.1e-4, which is a twentieth of bfloat16's rounding. `z` must be
+// below 128.
+INLINE Vector rough_power_of_two(Vector z) {
+  constexpr float kLeast = -86;  // As in `exponential`.
+  const Vector bounded = z < kLeast ? splat(kLeast) : z;
+  const Vector shifted = bounded + (kRounder + 127), r = bounded - (shifted - (kRounder + 127));
+  const Vector series = ((0.05500911f * r + 0.24221166f) * r + 0.69328299f) * r + 1;
+  return series * (Vector)((Bits)shifted << 23);
 }
 
 // `of(z)` is the activation, and `back(z, g)` is `g` times its derivative. A backward pass stores
@@ -94,6 +104,42 @@ struct TanhGelu {
     return g * s * (1 + z * (1 - s) * (kLinear + 3 * kCubic * z * z));
   }
 };
+
+// Either GELU in half the steps, for a result that is about to be rounded to bfloat16. It is `z`
+// times the sigmoid of an odd polynomial, which for the exact kind is fitted to within 3.2e-5.
+template <class Kind>
+struct RoughGelu {
+  static constexpr bool kIsExact = std::is_same_v<Kind, Gelu>;
+  static constexpr float kLinear = kIsExact ? 1.59524494f : TanhGelu::kLinear;
+  static constexpr float kCubic = kIsExact ? 7.38648655e-2f : TanhGelu::kCubic;
+  static constexpr float kQuintic = kIsExact ? -6.8495344e-4f : 0;
+  // Beyond this the gate is 0 or 1, and the polynomial would turn back.
+  static constexpr float kEdge = 6;
+
+  static INLINE Vector bounded(Vector z) {
+    const Vector below = z > kEdge ? splat(kEdge) : z;
+    return below < -kEdge ? splat(-kEdge) : below;
+  }
+  static INLINE Vector gate(Vector z) {
+    const Vector square = z * z;
+    const Vector factor = (-kLog2E * kQuintic * square - kLog2E * kCubic) * square - kLog2E * kLinear;
+    return 1 / (1 + rough_power_of_two(z * factor));
+  }
+  static INLINE Vector of(Vector z) { return z * gate(bounded(z)); }
+  static INLINE Vector back(Vector unbounded, Vector g) {
+    const Vector z = bounded(unbounded), s = gate(z), square = z * z;
+    const Vector steepness = (5 * kQuintic * square + 3 * kCubic) * square + kLinear;
+    return g * (s + z * (s - s * s) * steepness);
+  }
+};
+
+// The quickest form of an activation whose results are stored as `Element`.
+template <class Kind>
+auto for_elements(Kind kind) {
+  constexpr bool kIsGelu = std::is_same_v<Kind, Gelu> || std::is_same_v<Kind, TanhGelu>;
+  if constexpr (kIsGelu && !kIsFloat) return RoughGelu<Kind>{};
+  else return kind;
+}
 
 // In the order of `ACTIVATIONS` in `norm_ops.py`.
 enum Kind { kIdentity, kRelu, kRelu6, kHardSwish, kSilu, kGelu, kTanhGelu };

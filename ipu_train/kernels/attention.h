@@ -61,6 +61,7 @@ class Head {
         key_(keys_.room<Factor>(resources)),
         value_(values_.room<Factor>(resources)),
         dy_(results_.room<Factor>(resources)),
+        shares_(resources.scratch(step_)),
         y_(results_.room<float>(resources)),
         dquery_(queries_.room<float>(resources)),
         dkey_(keys_.room<float>(resources)),
@@ -80,9 +81,10 @@ class Head {
     for (Index first = 0; first < shape_.queries; first += step_) {
       const Index rows = std::min(step_, shape_.queries - first);
       weigh(first, rows);
-      multiply(y_.from(first, 0), {}, weights_, value_, {rows, shape_.value_width, shape_.keys});
+      multiply(y_, {}, weights_, value_, {rows, shape_.value_width, shape_.keys});
+      const Strided<Element> results = results_.in(y, head).from(first, 0);
+      for (Index i = 0; i < rows; ++i) scale_row(results.at(i), y_.at(i), shares_[i]);
     }
-    results_.move(results_.in(y, head), y_);
   }
 
   void backward(const Element* dy, Arrays<Element> gradients, Index head) const {
@@ -120,42 +122,60 @@ class Head {
     multiply_(c, start, a, b, size);
   }
 
-  // The softmax of these queries' scores, in rows that zeros fill up to whole vectors.
+  // Gives these queries' weights, short of their shares, in rows that are whole vectors.
   void weigh(Index first, Index rows) const {
     const Index keys = shape_.keys, whole = round_up(keys, kLanes);
-    const float scale = shape_.scale;
     multiply(scores_, {}, query_.from(first, 0), key_.transposed(), {rows, keys, shape_.key_width});
     for (Index i = 0; i < rows; ++i) std::fill(scores_.at(i, keys), scores_.at(i, whole), -INFINITY);
+    // Each row's peak is found a turn early, so that nothing waits for it.
+    float next_peak = peak(scores_.at(0), whole);
     for (Index i = 0; i < rows; ++i) {
-      float* const row = scores_.at(i);
+      const float* const row = scores_.at(i);
       Factor* const weights = weights_.at(i);
-      Vector most = load(row), sums{};
-      for (Index c = kLanes; c < whole; c += kLanes) most = larger(most, load(row + c));
-      const float peak = across(most, larger);
+      const float own_peak = next_peak, scale = shape_.scale;
+      if (i + 1 < rows) next_peak = peak(scores_.at(i + 1), whole);
+      Vector sums{};
       for (Index c = 0; c < whole; c += kLanes) {
-        const Vector power = activation::exponential((load(row + c) - peak) * scale);
-        store(row + c, power);
-        sums += power;
+        const Vector weight = power(load(row + c) - own_peak, scale);
+        store(weights + c, weight);
+        sums += weight;
       }
-      const float share = 1 / total(sums);
-      for (Index c = 0; c < whole; c += kLanes) store(weights + c, load(row + c) * share);
+      shares_[i] = 1 / total(sums);
     }
   }
 
-  // Turns the gradient of a row of weights into that of its scores.
-  void through_softmax(Index row) const {
-    const Factor* const weights = weights_.at(row);
-    const float* const dweights = dweights_.at(row);
-    Factor* const dscores = dscores_.at(row);
-    Vector sums{}, shares{};
-    for_each_vector(shape_.keys, [&](Index c, auto span) INLINED {
-      sums += load(weights + c) * load(dweights + c, span);
-      shares += load(weights + c);
+  static INLINE float peak(const float* row, Index whole) {
+    Vector most = load(row);
+    for (Index c = kLanes; c < whole; c += kLanes) most = larger(most, load(row + c));
+    return across(most, larger);
+  }
+
+  static INLINE Vector power(Vector score, float scale) {
+    if (kPerWord == 1) return activation::exponential(score * scale);
+    return activation::rough_power_of_two(score * (scale * activation::kLog2E));
+  }
+
+  INLINE void scale_row(Element* target, const float* row, float factor) const {
+    for_each_vector(shape_.value_width, [=](Index c, auto span) INLINED {
+      store(target + c, load(row + c, span) * factor, span);
     });
-    // Rounded weights do not add up to 1, and what all of `dweights` share must still cancel.
-    const float mean = total(sums) / total(shares), scale = shape_.scale;
+  }
+
+  // Gives a row of weights their share, and turns their gradient into that of the scores.
+  void through_softmax(Index row) const {
+    Factor *const weights = weights_.at(row), *const dscores = dscores_.at(row);
+    const float* const dweights = dweights_.at(row);
+    Vector products{}, sums{};
+    for_each_vector(shape_.keys, [&](Index c, auto span) INLINED {
+      products += load(weights + c) * load(dweights + c, span);
+      sums += load(weights + c);
+    });
+    // The weights are summed again as they were rounded, so that what `dweights` share cancels.
+    const float share = 1 / total(sums), mean = total(products) * share, scale = shape_.scale;
     for_each_vector(shape_.keys, [=](Index c, auto span) INLINED {
-      store(dscores + c, load(weights + c) * (load(dweights + c, span) - mean) * scale);
+      const Vector weight = load(weights + c) * share;
+      store(dscores + c, weight * (load(dweights + c, span) - mean) * scale);
+      store(weights + c, weight);
     });
   }
 
@@ -164,6 +184,8 @@ class Head {
   const Gemm multiply_;
   const Tokens queries_, keys_, values_, results_;
   const Strided<Factor> query_, key_, value_, dy_;
+  // For each query, the factor that makes its weights add up to 1.
+  float* const shares_;
   const Matrix y_, dquery_, dkey_, dvalue_, scores_, dweights_;
   // In float32, these two take the place of the two before them.
   const Strided<Factor> weights_, dscores_;

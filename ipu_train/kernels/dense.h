@@ -34,9 +34,10 @@ class Output {
   // `bias` may be null, and so may `slopes`, which only a backward pass needs.
   Output(Element* data, Index width, const float* biases = nullptr,
          Index kind = activation::kIdentity, Element* slopes = nullptr)
-      : y{data, width}, bias{biases, 0} {
+      : y{data, width}, bias{biases, 0}, slopes_(slopes) {
     if (kind == activation::kIdentity) return;
-    activation::with(kind, [&](auto function) {
+    activation::with(kind, [&](auto exact) {
+      const auto function = activation::for_elements(exact);
       activate_ = [=](Block block, const float* sums) {
         const Index corner = block.top * width + block.left;
         for_each_value(block, [=](Index row, Index c, auto span) INLINED {
@@ -55,12 +56,18 @@ class Output {
   template <class Multiply>
   INLINE void finish(Block block, Multiply multiply) const {
     if (!activate_) return multiply(Target(y.from(block.top, block.left)));
+    for (Index i = block.top; i < block.top + block.rows; ++i)
+      for (Index j = block.left; j < block.left + block.columns; j += kLineBytes / sizeof(Element)) {
+        __builtin_prefetch(y.at(i, j), 1);
+        if (slopes_) __builtin_prefetch(slopes_ + (i * y.row_stride + j), 1);
+      }
     alignas(kLineBytes) float sums[kStrip * kPanel];
     multiply(Target(Matrix{sums, kPanel}));
     activate_(block, sums);
   }
 
  private:
+  Element* slopes_;
   std::function<void(Block, const float*)> activate_;
 };
 

@@ -45,12 +45,19 @@ INLINE void turn(Vector (&values)[kTurned / kLanes]) {
       }
 }
 
-// Turns a row and writes its levels, plus `kZero`. Gives the value of one level, which is NaN
-// unless the row is finite. `turned` and `levels` have room for the padded depth.
+INLINE void store_low_bytes(std::uint8_t* target, Bits bits) {
+#ifdef HAS_MASKS
+  store_bits(target, _mm512_cvtepi32_epi8((__m512i)bits), Whole{});
+#else
+  UNROLL for (int i = 0; i < kLanes; ++i) target[i] = bits[i];
+#endif
+}
+
+// Turns a row and writes its levels, plus `kZero`. Gives the value of one level, which is finite
+// only if the row is. `turned` and `levels` have room for the padded depth.
 template <class T>
 INLINE float quantize(const T* row, Index depth, float* turned, std::uint8_t* levels) {
-  using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
-  Vector most{}, not_finite{};
+  Bits most{};  // Magnitudes have the order of their bits, in which NaN comes last.
   for (Index first = 0; first < depth; first += kTurned) {
     Vector values[kTurned / kLanes];
     UNROLL for (Index i = 0; i < kTurned / kLanes; ++i) {
@@ -59,20 +66,19 @@ INLINE float quantize(const T* row, Index depth, float* turned, std::uint8_t* le
       else values[i] = at < depth ? load(row + at, Part{std::min(kLanes, depth - at)}) : Vector{};
     }
     turn(values);
-    not_finite += values[0] * 0;
     UNROLL for (Index i = 0; i < kTurned / kLanes; ++i) {
-      most = larger(most, activation::magnitude(values[i]));
+      const Bits magnitude = (Bits)activation::magnitude(values[i]);
+      most = most > magnitude ? most : magnitude;
       store(turned + first + i * kLanes, values[i]);
     }
   }
-  const float step = std::max(across(most, larger), 1e-30f) / (kZero - 1), inverse = 1 / step;
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the lowest bits.
-  constexpr float kRounder = 12582912;
-  for (Index at = 0; at < padded(depth); at += kLanes) {
-    const Bits bits = (Bits)(load(turned + at) * inverse + (kRounder + kZero));
-    store_bits(levels + at, __builtin_convertvector(bits, Bytes), Whole{});
-  }
-  return step + total(not_finite);
+  const float largest = across((Vector)most, [](Vector a, Vector b) INLINED {
+    return (Bits)a > (Bits)b ? a : b;
+  });
+  const float step = std::max(largest, 1e-30f) / (kZero - 1), inverse = 1 / step;
+  for (Index at = 0; at < padded(depth); at += kLanes)
+    store_low_bytes(levels + at, (Bits)(load(turned + at) * inverse + (kRounder + kZero)));
+  return step;
 }
 
 // A kernel [inputs, outputs], as the right operand.
@@ -159,18 +165,21 @@ template <int kRows, int kVectors>
 INLINE void block(const Product& p, Index row, Upcoming& upcoming) {
   const View<Quad> panel = p.b.levels.panel(0, p.left);
   const Index depth = p.b.levels.rows;
-  Integers sums[kRows][kVectors];
+  Bits sums[kRows][kVectors];
   UNROLL for (int i = 0; i < kRows; ++i)
     UNROLL for (int j = 0; j < kVectors; ++j)
-      sums[i][j] = load_bits<Integers>(p.b.offsets + p.left + j * kLanes, Whole{});
+      sums[i][j] = Bits{};
   if (p.c.rounds()) product::fetch_to_write<kRows, kVectors>(p.c.halves.from(row, 0));
   product::accumulate(sums, p.a.levels(p.top + row), panel, depth, upcoming.take(depth, panel.data));
   Vector values[kRows][kVectors];
   const float* const steps = p.a.steps(p.top + row);
   UNROLL for (int j = 0; j < kVectors; ++j) {
     const Vector own_steps = load(p.b.steps + p.left + j * kLanes);
-    UNROLL for (int i = 0; i < kRows; ++i)
-      values[i][j] = __builtin_convertvector(sums[i][j], Vector) * own_steps * steps[i];
+    const Bits offsets = load_bits<Bits>(p.b.offsets + p.left + j * kLanes, Whole{});
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      const Integers sum = (Integers)(sums[i][j] + offsets);
+      values[i][j] = __builtin_convertvector(sum, Vector) * own_steps * steps[i];
+    }
   }
   if (p.c.rounds()) product::write(p.c.halves.from(row, 0), values, p.bias, p.columns);
   else product::write(p.c.floats.from(row, 0), values, p.bias, p.columns);

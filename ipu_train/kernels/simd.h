@@ -41,6 +41,9 @@ constexpr Index kLanes = LANES;
 // Floats in a cache line. Every width of vector divides it.
 constexpr Index kLine = 16, kLineBytes = 4 * kLine;
 
+// Adding this, 1.5 * 2^23, rounds to a whole number, and leaves that in the lowest bits.
+constexpr float kRounder = 12582912;
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

@@ -56,14 +56,14 @@ struct Arithmetic<Pair> {
 
 template <>
 struct Arithmetic<Quad> {
-  using Sums = Integers;
+  using Sums = Bits;
   static INLINE Sums add(Sums sums, Bits left, Bits right) {
 #if defined(HAS_MASKS) && defined(__AVX512VNNI__)
     // With the intrinsic, GCC 12 copies each sum to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
 #else
     UNROLL for (int shift = 0; shift < 32; shift += 8)
-      sums += (Integers)(left << shift >> 24) * ((Integers)(right << shift) >> 24);
+      sums += (left << shift >> 24) * (Bits)((Integers)(right << shift) >> 24);
 #endif
     return sums;
   }
@@ -72,7 +72,12 @@ struct Arithmetic<Quad> {
 // One word in every lane.
 template <class W>
 INLINE Bits broadcast(const W* word) {
+#ifdef HAS_MASKS
+  // As a float, it goes from memory to all lanes at once.
+  return (Bits)_mm512_set1_ps(load_bits<float>(word, Whole{}));
+#else
   return load_bits<std::uint32_t>(word, Whole{}) + Bits{};
+#endif
 }
 
 // Factors, each in the low bits of its lane.
