@@ -35,7 +35,9 @@ if TYPE_CHECKING:
         to_stock_batch_norm,
         wrap_optimizer,
     )
-    from ipu_train.api import Run, load_run, train
+    from ipu_train.api.export import Export, load_export
+    from ipu_train.api.run import Run, load_run
+    from ipu_train.api.training import train
 
 __all__ = [
     "LIF",
@@ -43,6 +45,7 @@ __all__ = [
     "BatchConfig",
     "BatchNormIPU",
     "Confidence",
+    "Export",
     "L1L2Avg",
     "LARSIpuOptimizer",
     "LookupSchedule",
@@ -59,6 +62,7 @@ __all__ = [
     "add_loss_scaling_to_optimizer",
     "build_model",
     "defer_batch_norm",
+    "load_export",
     "load_model",
     "load_run",
     "prepare",
@@ -68,13 +72,21 @@ __all__ = [
     "wrap_optimizer",
 ]
 
+_API = {
+    "Export": "export",
+    "load_export": "export",
+    "Run": "run",
+    "load_run": "run",
+    "train": "training",
+}
+
 _register_on_demand()
 
 
 def __getattr__(name: str) -> object:
     # Keras takes seconds to load, which `--help` and `--dry-run` should not pay.
-    if name in ("Run", "load_run", "train"):
-        return getattr(importlib.import_module("ipu_train.api"), name)
+    if name in _API:
+        return getattr(importlib.import_module(f"ipu_train.api.{_API[name]}"), name)
     if name in __all__:
         return getattr(importlib.import_module("ipu_train._library"), name)
     raise AttributeError(f"module 'ipu_train' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import NoReturn, Sequence
 
-from ipu_train.cli import doctor, evaluate, export, inspect, predict, train
+from ipu_train.cli import compare, doctor, evaluate, export, inspect, predict, train
 from ipu_train.errors import RunError, UserError, suggestion
 from ipu_train.logs import log, logging_to_stderr
 from ipu_train.runtime.host import spare_keras_extras
@@ -18,6 +18,7 @@ COMMANDS = {
     "inspect": inspect,
     "evaluate": evaluate,
     "predict": predict,
+    "compare": compare,
     "export": export,
     "doctor": doctor,
 }

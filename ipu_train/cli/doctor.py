@@ -37,7 +37,11 @@ def main(argv: Sequence[str]) -> None:
 
         machine = doctor.find_machine(settings.device)
         print(f"Device: {machine.description}\n")
-        print(_ROW.format("Check", "Result", "Error", "Limit"), _ROW.format(*["---"] * 4), sep="\n")
+        print(
+            _ROW.format("Check", "CheckResult", "Error", "Limit"),
+            _ROW.format(*["---"] * 4),
+            sep="\n",
+        )
         results = []
         for check in doctor.CHECKS:
             results.append(doctor.run_check(check, machine))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ipu_train import api
+from ipu_train.api.run import load_run
 from ipu_train.cli.parser import FlagParser, path
 
 
@@ -30,8 +30,16 @@ def main(argv: Sequence[str]) -> None:
         help="For .onnx or .tflite: a quarter of the size. It is calibrated on the run's training "
         "images, and kept only if the held-out score holds.",
     )
+    parser.add_alarm_flags()
     parser.add_heeded_options()
     arguments, given = parser.parse(argv)
-    run = api.load_run(arguments.run)
-    output = run.export(arguments.output, arguments.checkpoint, arguments.quantize, **given)
+    run = load_run(arguments.run)
+    output = run.export(
+        arguments.output,
+        arguments.checkpoint,
+        arguments.quantize,
+        positive=arguments.positive,
+        false_alarm_rate=arguments.false_alarm_rate,
+        **given,
+    )
     print(f"Exported to {output}.")

@@ -6,7 +6,7 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Sequence
+from typing import Any, Collection, NoReturn, Sequence
 
 from ipu_train.config.option import ABBREVIATIONS, Option, canonical_name
 from ipu_train.config.recipes import Given, Overrides
@@ -79,6 +79,18 @@ class FlagParser(argparse.ArgumentParser):
             own = _OWN_HELP.get(name) or _OWN_HELP.get(f"{self._command} {name}")
             self.add_option(name, own or describe(OPTIONS[name], False))
 
+    def add_alarm_flags(self) -> None:
+        self.add_argument(
+            "--positive",
+            metavar="CLASS",
+            help="A class or tag to name from a threshold on, which --false-alarm-rate sets.",
+        )
+        self.add_argument(
+            "--false-alarm-rate",
+            metavar="RATE",
+            help="The share of the other images that may be taken for it, such as 0.02 or 2%%.",
+        )
+
     def parse(self, argv: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
         """Parses a command line into the parser's own arguments and the options given."""
         words = [_respelled(word) for word in argv]
@@ -101,7 +113,7 @@ class FlagParser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}.{self._where_to_look()}")
 
     def _where_to_look(self) -> str:
-        flag = f"{self._command} --help" if self._command in HEEDED else "--help-all"
+        flag = f"{self._command} --help" if self._command in (*HEEDED, "compare") else "--help-all"
         return f" ipu-train {flag} lists the options."
 
 
@@ -121,6 +133,22 @@ def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("expected a path")
     return Path(text).expanduser()
+
+
+def names_export(model: Path) -> bool:
+    """Whether RUN_DIR is an exported file, and no directory."""
+    return model.is_file() or (model.suffix.lower() == ".onnx" and not model.is_dir())
+
+
+def refuse_for_export(arguments: argparse.Namespace, options: Collection[str] = ()) -> None:
+    """Refuses these options, and the flags that need the run itself."""
+    if arguments.positive or arguments.false_alarm_rate:
+        raise UserError(
+            "An exported file holds its threshold. Give --positive to ipu-train export."
+        )
+    flags = [name for name in ("checkpoint", "heatmaps") if getattr(arguments, name, None)]
+    for name in (*flags, *options):
+        raise UserError(f"--{name} applies to a run, and not to an exported file. Name RUN_DIR.")
 
 
 def _arity(option: Option) -> dict[str, Any]:

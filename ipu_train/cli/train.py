@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Sequence
 
-from ipu_train import api
+from ipu_train.api import training
 from ipu_train.cli.parser import FlagParser, path
 from ipu_train.config.option import values_of
 from ipu_train.config.recipes import describe_recipes
@@ -19,6 +19,7 @@ ipu-train [train] [--config NAME_OR_FILE] [--OPTION VALUE ...]
        ipu-train inspect PATH [--OPTION VALUE ...]
        ipu-train evaluate RUN_DIR [--OPTION VALUE ...]
        ipu-train predict RUN_DIR IMAGE_OR_FOLDER ...
+       ipu-train compare RUN_DIR RUN_DIR
        ipu-train export RUN_DIR --output PATH
        ipu-train doctor [--device NAME]"""
 _DESCRIPTION = """\
@@ -60,10 +61,10 @@ def main(argv: Sequence[str]) -> None:
         for name, heading in describe_recipes(arguments.config_path).items():
             print(f"{name:30} {heading}".rstrip())
     elif arguments.dry_run:
-        settings, _ = api.resolve_run(arguments.config, arguments.config_path, given)
+        settings, _ = training.resolve_run(arguments.config, arguments.config_path, given)
         print(json.dumps(values_of(settings), indent=2))
     else:
-        run = api.train(arguments.config, config_path=arguments.config_path, **given)
+        run = training.train(arguments.config, config_path=arguments.config_path, **given)
         assert run.summary is not None
         print("\n".join(last_lines(run.summary, run.path)))
 

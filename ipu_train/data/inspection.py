@@ -9,22 +9,18 @@ from typing import Iterator
 
 import numpy as np
 
-from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
-from ipu_train.data.discovery.tables.label_columns import stating_title
 from ipu_train.data.examples import Examples
 from ipu_train.data.holdout import check_scorable, hold_out
 from ipu_train.data.images.pixel_range import warn_of_lost_levels
 from ipu_train.data.images.store import FolderImages
+from ipu_train.data.label_table import LabelTable
 from ipu_train.data.loading import load_data, measured_range
 from ipu_train.data.overview import exact_copies, overview, score_warnings
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
-from ipu_train.files import as_cell, replacing
-from ipu_train.tasks.reading.base import Cells
-from ipu_train.tasks.reading.choice import possible_tasks
+from ipu_train.files import replacing
 
 _MOST_COPIES_SHOWN = 10
-_SPLIT_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 
 
 def inspect_folder(
@@ -56,29 +52,12 @@ def inspect_folder(
 
 
 def _write_table(examples: Examples, root: str, output: Path) -> None:
-    groups: dict[int, str] = {}
-    paths = [examples.name(index) for index in range(len(examples))]
-    columns = _label_columns(examples)
-    is_ascii = "".join([*paths, *examples.classes]).isascii()
+    table = LabelTable.of(examples, root)
+    rows = [table.header, *table.rows]
+    is_ascii = all(cell.isascii() for row in rows for cell in row)
     encoding = "utf-8" if is_ascii else "utf-8-sig"  # The mark tells a spreadsheet the encoding.
     with replacing(output) as partial, partial.open("w", encoding=encoding, newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["path", *map(as_cell, columns), "split", "group"])
-        for split, name in _SPLIT_NAMES.items():
-            for index in np.flatnonzero(examples.splits == split).tolist():
-                path = os.path.relpath(paths[index], root).replace(os.sep, "/")
-                cells = [as_cell(column[index]) for column in columns.values()]
-                group = groups.setdefault(examples.groups[index], f"g{len(groups) + 1}")
-                writer.writerow([as_cell(path), *cells, name, group])
-
-
-def _label_columns(examples: Examples) -> dict[str, list[str]]:
-    """The labels by their headers, which name the task unless a plain `label` is read rightly."""
-    task = examples.task
-    columns = task.reader.columns(examples.targets, examples.classes)
-    if list(columns) == ["label"] and possible_tasks(Cells.of(columns)) == [task]:
-        return columns
-    return {stating_title(task, name): cells for name, cells in columns.items()}
+        csv.writer(file).writerows(rows)
 
 
 def _sizes(examples: Examples) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Sequence
 
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.lazy import np, tf
@@ -50,6 +50,38 @@ class Preprocessing:
         for step in ((tf.shape(images)[-3], self.width), size):
             values = tf.floor(tf.image.resize(values, step, antialias=True) + 0.5)
         return tf.cast(tf.clip_by_value(values, 0, 255), images.dtype)
+
+    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+        """Does the same as a call, for one image and without TensorFlow."""
+        from PIL import Image
+
+        if pixels.shape[:2] == (self.height, self.width):
+            return pixels
+        height, width, channels = pixels.shape
+        box = np.rint(np.multiply(self.seen_box((height, width)), (width, height) * 2)).astype(int)
+        left, top, right, bottom = box.tolist()
+        seen = pixels[top:bottom, left:right]
+        levels = seen if seen.dtype == np.uint8 else np.rint(seen).astype(np.uint8)
+        image = Image.fromarray(levels[..., 0] if channels == 1 else levels)
+        for size in ((self.width, image.height), (self.width, self.height)):
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        return np.atleast_3d(np.asarray(image))
+
+    def seen_box(self, extent: Sequence[int]) -> tuple[float, ...]:
+        """Gives what is kept of an image of this height and width, as shares of its sides.
+
+        They are the left, the top, the right and the bottom edge.
+        """
+        is_prepared = tuple(extent) == (self.height, self.width) and not self.prepared_share
+        if self.centre_share is None or is_prepared:
+            return 0, 0, 1, 1
+        sides = np.array(extent, np.float32)
+        ratios = np.array([self.height / self.width, self.width / self.height], np.float32)
+        kept = np.minimum(sides, sides[::-1] * ratios) * np.float32(self.centre_share)
+        box = np.maximum(np.rint(kept), 1).astype(float)
+        corner = (sides - box) // 2
+        top, left, bottom, right = np.r_[corner / sides, (corner + box) / sides].tolist()
+        return left, top, right, bottom
 
     def resized(self, images: tf.Tensor) -> tf.Tensor:
         """Brings a crop to the input size in one step."""

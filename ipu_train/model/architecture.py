@@ -64,7 +64,8 @@ def logits_of(classifier: Callable[..., tf.Tensor], images: tf.Tensor) -> tf.Ten
     """Runs inference. A lone image runs twice, since oneDNN is slow for a batch of one."""
     count = tf.shape(images)[0]
     batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])
-    return tf.cast(classifier(batch, training=False)[:count], tf.float32)
+    outputs = classifier(batch, training=False)
+    return tf.nest.map_structure(lambda x: tf.cast(x[:count], tf.float32), outputs)
 
 
 @dataclass(frozen=True)

@@ -1,166 +1,94 @@
-"""Classifying picture files and arrays with a trained model."""
+"""Answering for images, as a run and an export both do. This loads no TensorFlow."""
 
 from __future__ import annotations
 
+import abc
 import collections
 import csv
-import itertools
-import logging
-import math
-import os
-from dataclasses import replace
-from typing import Any, Iterator, Sequence, TextIO
+from typing import Iterable, Iterator, NamedTuple, Sequence, TextIO, Union
 
 import numpy as np
-import tensorflow as tf
-from PIL import Image
 
-from ipu_train.data.discovery.walking import Tree
-from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
-from ipu_train.data.images.pixel_range import PixelRange, to_8_bits, warn_of_lost_levels
-from ipu_train.data.overview import left_aside_lines
-from ipu_train.errors import UserError, reading_files
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.files import as_cell
-from ipu_train.results.trained_model import TrainedModel
-from ipu_train.runtime.portable.inference import Inference
+from ipu_train.results.familiarity import UNFAMILIAR
+from ipu_train.results.inputs import Inputs, Name
 from ipu_train.tasks import Task
 
-log = logging.getLogger(__name__)
-
-_BATCH = 8
-# As Pillow turns colour into grey.
-_LUMA = (0.299, 0.587, 0.114)
+Cell = Union[str, float, bool]
 
 
-class Predictor:
-    """Gives the task's answers, or if it `embeds`, the features that the head takes."""
+class Answers(NamedTuple):
+    """A row for each image. A margin of familiarity is NaN where the model has no such measure."""
 
-    def __init__(
-        self,
-        trained: TrainedModel,
-        cpu_kernels: str = "auto",
-        embeds: bool = False,
-        fastest: bool = False,
-    ) -> None:
-        self._architecture = replace(trained.architecture, gives_features=embeds)
-        self._embeds = embeds
-        self.task = trained.architecture.task
-        self._inference = Inference(self._architecture, trained.weights, cpu_kernels, fastest)
-        self._width = math.prod(self._inference.model.output.shape[1:])
-
-    def predict(
-        self, pictures: object, skip_unreadable: bool = False
-    ) -> tuple[list[Any], np.ndarray]:
-        """Classifies pictures. Gives the paths and arrays that it used, and a row for each."""
-        channels, bounds = self._architecture.input_shape[-1], self._architecture.pixel_range
-        items, classified, problems, levels = list(_items(pictures, bounds)), [], {}, []
-
-        decoded_as = self._architecture.preprocessing.for_prediction()
-
-        def prepared() -> Iterator[tf.Tensor]:
-            for item in items:
-                if isinstance(item, str):
-                    try:
-                        picture = read_picture(item, decoded_as)
-                    except UnreadableError as error:
-                        problems[item] = str(error)
-                        continue
-                    pixels = picture.pixels
-                    levels.append(picture.levels)
-                else:
-                    pixels = _pixels(item, channels)
-                classified.append(item)
-                if skip_unreadable or not problems:
-                    yield tf.cast(self._architecture.preprocessing(tf.constant(pixels)), tf.float32)
-
-        rows = [np.zeros((0, self._width), np.float32)]
-        for (outputs,) in self._inference.over(_batched(prepared())):
-            outputs = outputs.reshape(len(outputs), -1)
-            rows.append(outputs if self._embeds else self.task.answers(outputs))
-        report_unreadable(problems, skip_unreadable)
-        warn_of_lost_levels(np.array(levels), bounds)
-        return classified, np.concatenate(rows)
+    names: list[Name]
+    values: np.ndarray
+    margins: np.ndarray
 
 
-def write_csv(
-    output: TextIO,
-    paths: Sequence[str],
-    answers: np.ndarray,
-    task: Task,
-    classes: Sequence[str],
-    top_k: int,
-) -> None:
-    """Writes the task's rows for each image."""
-    writer = csv.writer(output)
-    writer.writerow(["path", *task.csv_header(classes)])
-    for path, own in zip(paths, answers):
-        for row in task.csv_rows(own, classes, top_k):
-            cells = (as_cell(x) if isinstance(x, str) else task.format_number(x) for x in row)
-            writer.writerow([as_cell(path), *cells])
+class Predictor(abc.ABC):
+    """A model with its preprocessing.
+
+    Attributes:
+        width: The number of values that it gives for an image.
+        flags_unfamiliar: Whether it can tell images that are unlike its training images.
+    """
+
+    task: Task
+    classes: Sequence[str]
+    preprocessing: Preprocessing
+    width: int
+    flags_unfamiliar: bool
+
+    @abc.abstractmethod
+    def over(self, batches: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the values and the margins of each batch of prepared images, in order."""
+
+    def stream(self, images: object, skip_unreadable: bool = False) -> Iterator[Answers]:
+        """Finds the images, then yields answers as they come. Unreadable files are named last."""
+        inputs = Inputs(images, self.preprocessing)
+        waiting: collections.deque[list[Name]] = collections.deque()
+
+        def batches() -> Iterator[np.ndarray]:
+            for names, pixels in inputs.batches():
+                waiting.append(names)
+                yield pixels
+
+        def answers() -> Iterator[Answers]:
+            for values, margins in self.over(batches()):
+                yield Answers(waiting.popleft(), values, margins)
+            inputs.report(skip_unreadable)
+
+        return answers()
+
+    def predict(self, images: object, skip_unreadable: bool = False) -> Answers:
+        nothing = Answers([], np.zeros((0, self.width), np.float32), np.zeros(0))
+        names, values, margins = zip(nothing, *self.stream(images, skip_unreadable))
+        every = [name for batch in names for name in batch]
+        return Answers(every, np.concatenate(values), np.concatenate(margins))
+
+    def rows(self, answers: Answers, task: Task, top_k: int = 1) -> list[dict[str, Cell]]:
+        """Gives the rows of `ipu-train predict`, with numbers that are not yet text."""
+        header = task.csv_header(self.classes)
+        rows = []
+        for name, values, margin in zip(*answers):
+            flag = {UNFAMILIAR: not margin > 0} if self.flags_unfamiliar else {}
+            for cells in task.csv_rows(values, self.classes, top_k):
+                rows.append({"path": name, **dict(zip(header, cells)), **flag})
+        return rows
+
+    def write_csv(self, output: TextIO, batches: Iterable[Answers], task: Task, top_k: int) -> None:
+        """Writes each batch's rows as soon as it has them."""
+        writer = csv.writer(output)
+        last = [UNFAMILIAR] if self.flags_unfamiliar else []
+        writer.writerow(["path", *task.csv_header(self.classes), *last])
+        for answers in batches:
+            rows = self.rows(answers, task, top_k)
+            writer.writerows([_as_text(cell, task) for cell in row.values()] for row in rows)
+            output.flush()
 
 
-def _batched(images: Iterator[tf.Tensor]) -> Iterator[tuple[tf.Tensor]]:
-    while batch := list(itertools.islice(images, _BATCH)):
-        yield (tf.stack(batch),)
-
-
-def _items(pictures: object, bounds: PixelRange | None) -> Iterator[str | np.ndarray]:
-    """Yields each picture as a path or an array, from folders, batches and nested lists."""
-    if isinstance(pictures, (str, os.PathLike)):
-        yield from _pictures_at(os.path.expanduser(pictures))
-    elif isinstance(pictures, Image.Image):  # It may have a palette.
-        is_deep = pictures.mode.startswith(("I", "F"))
-        yield to_8_bits(np.asarray(pictures), bounds) if is_deep else np.asarray(as_shown(pictures))
-    elif hasattr(pictures, "shape") and np.asarray(pictures).dtype.kind in "buif":
-        array = np.asarray(pictures)
-        if bounds and array.dtype != np.uint8:
-            array = to_8_bits(array, bounds)
-        _check_range(array)
-        is_batch = array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
-        yield from array if is_batch else [array]
-    elif hasattr(pictures, "__iter__") and not isinstance(pictures, bytes):
-        for inner in pictures:
-            yield from _items(inner, bounds)
-    else:
-        raise UserError(
-            f"Expected paths or NumPy arrays of pictures, not {type(pictures).__name__}."
-        )
-
-
-def _check_range(array: np.ndarray) -> None:
-    least, most = array.min(initial=0), array.max(initial=0)
-    is_scaled = array.dtype.kind in "bf" and 0 < most <= 1
-    if is_scaled or not 0 <= least <= most <= 255:
-        raise UserError(
-            f"Pixels must run from 0 to 255, but these run from {array.min():g} to {most:g}. The "
-            "model normalizes them itself."
-        )
-
-
-def _pixels(array: np.ndarray, channels: int) -> np.ndarray:
-    pixels = array[..., None] if array.ndim == 2 else array
-    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3) or not pixels.size:
-        raise UserError(
-            f"A picture must have the shape (height, width) or (height, width, 1 or 3), not "
-            f"{array.shape}."
-        )
-    if pixels.shape[-1] > channels:
-        pixels = np.rint(pixels @ np.array(_LUMA))[..., None]
-    return np.broadcast_to(pixels, (*pixels.shape[:2], channels)).astype(np.float32)
-
-
-def _pictures_at(source: str) -> Iterator[str]:
-    if not os.path.exists(source):
-        raise UserError(f"There is no picture or folder {source}.")
-    if not os.path.isdir(source):
-        yield source
-        return
-    with reading_files():
-        tree = Tree(source)
-    for line in left_aside_lines(collections.Counter(tree.left_aside.values())):
-        log.warning("%s: %s", source, line)
-    found = tree.images()
-    if not found:
-        raise UserError(f"{source} holds no pictures.")
-    yield from found
+def _as_text(cell: Cell, task: Task) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    return as_cell(cell) if isinstance(cell, str) else task.format_number(cell)

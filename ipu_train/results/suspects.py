@@ -1,4 +1,4 @@
-"""The training images whose labels a model that has not seen them disagrees with."""
+"""The training images whose labels are unlikely to a model that has not seen them."""
 
 from __future__ import annotations
 
@@ -25,4 +25,4 @@ def write_suspects(
             names = examples.name(image), *(task.describe(x, classes) for x in (label, suggested))
             writer.writerow([*map(as_cell, names), task.format_number(probability)])
     if len(suspects.images):
-        log.info("The model disagrees with %d training labels: see %s.", len(suspects.images), path)
+        log.info("%d training labels may be wrong: see %s.", len(suspects.images), path)

@@ -17,27 +17,34 @@ from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families import spec_of
 from ipu_train.model.families.users_code import NamedFunction
-from ipu_train.model.spec import NormLayer
+from ipu_train.model.spec import NormLayer, Tensor
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_run
 from ipu_train.model.weights import Weights
 from ipu_train.optimizers.rules.base import AVERAGE
+from ipu_train.results.familiarity import Familiarity
+from ipu_train.rewrites.backbone import features_in
 from ipu_train.rewrites.classifier import flat_classifier, stock_classifier, without_final_layers
 from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import chosen_checkpoint
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.tasks import Task
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """The final weights, or those of the newest checkpoint while the run is unfinished."""
+    """The final weights, or those of the newest checkpoint while the run is unfinished.
+
+    Only the final ones have a `familiarity`.
+    """
 
     architecture: Architecture
     weights: Weights
+    familiarity: Familiarity | None = None
 
     @classmethod
     def open(
@@ -50,8 +57,11 @@ class TrainedModel:
 
         `model_name` names the code of a user's model. Without it, Keras loads the file.
         """
+        familiarity = None
         if checkpoint is None:
             architecture, weights = _read_newest(directory)
+            if directory.summary.exists() and directory.familiarity.exists():
+                familiarity = Familiarity.read(directory.familiarity)
         else:
             architecture, weights = _read_chosen(directory, checkpoint)
         _warn_if_not_calibrated(architecture)
@@ -62,11 +72,11 @@ class TrainedModel:
                     f"{directory.path} holds a {architecture.name}, not a {model_name}. Leave "
                     "model-name out."
                 )
-            return cls(architecture, weights)
+            return cls(architecture, weights, familiarity)
         if model_name is None:
             name = architecture.name
             loader = NamedFunction.of(partial(_load, directory, name), name)
-            return cls(replace(architecture, name=loader, pixel_norm="none"), weights)
+            return cls(replace(architecture, name=loader, pixel_norm="none"), weights, familiarity)
         architecture = replace(architecture, name=model_name)
         trained = directory.read_manifest().model_fingerprint
         if not is_same_model(trained, fingerprint(architecture)):
@@ -76,11 +86,25 @@ class TrainedModel:
             )
         start = StartingWeights(str(directory.path), weights)
         start.fitted_to(flat_classifier(architecture), architecture, may_replace_head=False)
-        return cls(architecture, weights)
+        return cls(architecture, weights, familiarity)
 
     def keras_model(self) -> keras.Model:
         """A new model from pixels in 0-255 to logits."""
         return stock_classifier(self.architecture, self.weights)
+
+    def with_task(self, task: Task) -> TrainedModel:
+        return replace(self, architecture=self.architecture.with_task(task))
+
+    def margin_of(self, classifier: keras.Model) -> Tensor:
+        """Applies the layers of `familiarity` to the features of a Keras model of this one."""
+        assert self.familiarity is not None
+        return self.familiarity.margin_layers(features_in(classifier, self.architecture.spec.head))
+
+    def with_margin_column(self, classifier: keras.Model) -> keras.Model:
+        """Gives a model whose outputs are the classifier's logits, and then the margin."""
+        join = keras.layers.Concatenate(name="logits_and_margin", dtype="float32")
+        outputs = join([classifier.output, self.margin_of(classifier)])
+        return keras.Model(classifier.input, outputs, name=classifier.name)
 
 
 def _read_newest(directory: RunDirectory) -> tuple[Architecture, Weights]:

@@ -40,7 +40,7 @@ class LinearHead:
         weights = read({name: variables[name] for name in head_names(classifier, head_name)})
         if not _is_linear(model_of(after, [features], classifier.outputs, "head"), weights):
             return None
-        return cls(weights, _widths(features, {id(x.outputs[0]): x for x in nodes}))
+        return cls(weights, part_widths(classifier, features))
 
     def logits(self, features: np.ndarray) -> np.ndarray:
         kernel, *bias = self.weights.values()
@@ -59,6 +59,11 @@ def features_in(classifier: keras.Model, head_name: str | None) -> Tensor | None
     head = head_of(classifier, head_name)
     calls = [node for node in keras_api.graph_nodes(classifier) if node.operation is head]
     return calls[0].inputs[0] if len(calls) == 1 else None
+
+
+def part_widths(classifier: keras.Model, features: Tensor) -> list[int]:
+    """Gives the widths of the features' parts, which are several where a layer joins them."""
+    return _widths(features, {id(x.outputs[0]): x for x in keras_api.graph_nodes(classifier)})
 
 
 def _widths(features: Tensor, makers: Mapping[int, Node]) -> list[int]:

@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PARENT = Path("runs")
 MODEL_FILES = ("model.keras", "model.h5")
-_RESULTS = ("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "suspect-labels.csv")
+_RESULTS = (
+    *("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "familiarity.npz"),
+    *("predictions.csv", "predictions.npz", "suspect-labels.csv"),
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,9 @@ class RunDirectory:
         self.summary = path / "summary.json"
         self.report = path / "report.html"
         self.profile = path / "profile.txt"
+        self.predictions = path / "predictions.csv"
+        self.prediction_arrays = path / "predictions.npz"
+        self.familiarity = path / "familiarity.npz"
         self.suspect_labels = path / "suspect-labels.csv"
         # The gradient stages of `finetune`, each a run of its own.
         self.stages = path / "stages"

@@ -45,7 +45,7 @@ class Check(NamedTuple):
     learning_rate: float = 0.1
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     name: str
     verdict: str
     error: float | None = None
@@ -106,17 +106,17 @@ def find_machine(asked: str) -> Machine:
     return Machine(device, description, lacks)
 
 
-def run_check(check: Check, machine: Machine) -> Result:
+def run_check(check: Check, machine: Machine) -> CheckResult:
     if check.name in machine.lacks:
-        return Result(check.name, "skipped", note=machine.lacks[check.name])
+        return CheckResult(check.name, "skipped", note=machine.lacks[check.name])
     try:
         errors = _errors(check, _settings(machine.device, check.options))
     except Exception as error:  # Whatever it is, it belongs in the report.
-        return Result(check.name, "FAILED", note=f"{type(error).__name__}: {error}")
+        return CheckResult(check.name, "FAILED", note=f"{type(error).__name__}: {error}")
     worst = max(errors, key=lambda name: np.inf if np.isnan(errors[name]) else errors[name])
     if errors[worst] <= check.limit:
-        return Result(check.name, "passed", errors[worst])
-    return Result(check.name, "FAILED", errors[worst], f"the largest error is in {worst}.")
+        return CheckResult(check.name, "passed", errors[worst])
+    return CheckResult(check.name, "FAILED", errors[worst], f"the largest error is in {worst}.")
 
 
 def _settings(device: str, options: Mapping[str, object]) -> RuntimeSettings:

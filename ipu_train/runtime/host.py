@@ -58,6 +58,14 @@ def spare_keras_extras() -> None:
     _hidden_from_keras.extend(["matplotlib", "scipy.signal", "sklearn"])
 
 
+def compile_kernels(choice: str, in_bfloat16: bool) -> None:
+    """Starts to compile our CPU kernels, if they are wanted, so that TensorFlow loads meanwhile."""
+    if build.wanted(choice):
+        build.in_background("float32")
+        if in_bfloat16:
+            build.in_background("bfloat16")
+
+
 def start_tensorflow(
     settings: RuntimeSettings | None = None,
     trained: TrainedShapes | None = None,
@@ -72,10 +80,9 @@ def start_tensorflow(
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if settings is not None:
         _add_poplar_flags(settings, synthetic_data)
-        if settings.device in ("auto", "cpu") and build.wanted(settings.cpu_kernels):
-            build.in_background("float32")
-            if settings.precision == "bf16.32" or (settings.precision == "auto" and has_bfloat16()):
-                build.in_background("bfloat16")
+        if settings.device in ("auto", "cpu"):
+            is_automatic = settings.precision == "auto" and has_bfloat16()
+            compile_kernels(settings.cpu_kernels, is_automatic or settings.precision == "bf16.32")
         if settings.deterministic:
             os.environ["TF_DETERMINISTIC_OPS"] = "1"
     if (

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 from ipu_train.tasks import multi_label, regression, single_label
 from ipu_train.tasks.base import Task
 
-__all__ = ["DEFAULT_TASK", "TASKS", "Task", "task_from_mapping"]
+__all__ = ["DEFAULT_TASK", "TASKS", "Task", "task_from_mapping", "task_of"]
 
 #: The task of a folder for each class, and of a stored run that names none.
 DEFAULT_TASK: Task = single_label.SingleLabel()
@@ -28,3 +28,9 @@ def task_from_mapping(stored: Mapping[str, Any]) -> Task:
     """Reads what `Task.to_mapping` stored."""
     fields = {key: tuple(values) for key, values in stored.items() if key != "name"}
     return replace(TASKS[stored["name"]], **fields)
+
+
+def task_of(architecture: Mapping[str, Any]) -> Task:
+    """Reads the task of a stored architecture."""
+    stored = architecture.get("task")
+    return task_from_mapping(stored) if stored else DEFAULT_TASK

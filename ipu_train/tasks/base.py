@@ -84,6 +84,22 @@ class Mistakes(NamedTuple):
         return Mistakes(*(column[chosen] for column in self))
 
 
+class PerImage(NamedTuple):
+    """What a model answered for each image, beside the image's target.
+
+    `predicted` is in the form of the targets, and `probabilities` is how sure the model is of that,
+    or NaN. `log_odds` has a column for each class or tag, or none at all.
+    """
+
+    targets: np.ndarray
+    predicted: np.ndarray
+    probabilities: np.ndarray
+    log_odds: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> PerImage:
+        return PerImage(*(column[chosen] for column in self))
+
+
 class Scatter(NamedTuple):
     """One output's true and predicted values, and whether each lies within its interval."""
 
@@ -126,6 +142,9 @@ class Evaluation(abc.ABC):
     @abc.abstractmethod
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
         """The scores of each output, by its name."""
+
+    @abc.abstractmethod
+    def per_image(self) -> PerImage: ...
 
     @abc.abstractmethod
     def mistakes(self) -> Mistakes: ...
@@ -190,6 +209,10 @@ class Task(abc.ABC):
     reader: ClassVar[TargetReader]
     #: The name of an export's output.
     answer_name: ClassVar[str] = "probabilities"
+    #: The one of `keras.activations` that makes answers of what `final_layers` give.
+    answer_activation: ClassVar[str]
+    #: The type of HTML input with which a person gives a label.
+    label_input: ClassVar[str]
     #: The columns that `predict` prints after the path.
     csv_columns: ClassVar[Sequence[str]] = ("label", "probability")
     #: How to show each of its scores, by key.
@@ -197,6 +220,8 @@ class Task(abc.ABC):
     #: The key of its main score, and those of the scores that are shown beside it, main one first.
     main_metric: ClassVar[str]
     headline_metrics: ClassVar[Sequence[str]]
+    #: Whether a higher main score is a better one.
+    more_is_better: ClassVar[bool] = True
     #: The key of the score that `Evaluation.merit` is.
     merit_metric: ClassVar[str]
     #: The keys of the columns in the report's table of outputs.
@@ -321,6 +346,21 @@ class Task(abc.ABC):
     def merit_of_answers(self, answers: np.ndarray, targets: np.ndarray) -> float:
         """`Evaluation.merit`, for an export, which gives no logits."""
 
+    @abc.abstractmethod
+    def main_score(self, results: PerImage) -> float:
+        """Computes the main score again, from what a run has stored."""
+
+    def aligned(self, results: PerImage, classes: Sequence[str], shared: Sequence[str]) -> PerImage:
+        """Puts results in the terms of the `shared` classes, so that two runs' can be compared."""
+        columns = [classes.index(name) for name in shared]
+        log_odds = results.log_odds[:, columns] if results.log_odds.size else results.log_odds
+        targets, predicted = (x[:, columns] for x in (results.targets, results.predicted))
+        return PerImage(targets, predicted, results.probabilities, log_odds)
+
+    def has_output(self, targets: np.ndarray, output: int) -> np.ndarray:
+        """Tells for each image whether it is of this class, or has this tag."""
+        return targets[:, output] > 0
+
     # Answers
 
     @abc.abstractmethod
@@ -328,8 +368,24 @@ class Task(abc.ABC):
         """What `Run.predict` returns."""
 
     @abc.abstractmethod
-    def activation(self, logits: tf.Tensor) -> tf.Tensor:
-        """`answers` in TensorFlow's operations, from float32 logits."""
+    def logits_of(self, answers: np.ndarray) -> np.ndarray:
+        """Gives logits that have these `answers`."""
+
+    def predicted(self, answers: np.ndarray) -> np.ndarray:
+        """Gives the targets that the answers stand for."""
+        return answers
+
+    def doubts(self, answers: np.ndarray) -> np.ndarray:
+        """Tells how unsure the model is of each image, as a chance of a mistake."""
+        return np.zeros(len(answers))
+
+    @abc.abstractmethod
+    def evidence_weights(self, logits: np.ndarray) -> np.ndarray:
+        """Gives the weights of a sum of the logits that grows as an answer gets more decided."""
+
+    def with_threshold(self, output: int, threshold: float, outputs: int) -> Task:
+        """Gives the task that names one of its `outputs` from this probability on."""
+        return self
 
     def final_layers(self, logits: Tensor) -> Tensor:
         """Applies the fitted numbers in stock Keras layers, for the model that a run saves.

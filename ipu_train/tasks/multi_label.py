@@ -17,7 +17,7 @@ from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate_sigmoids
 from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, Task
+from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, PerImage, Task
 from ipu_train.tasks.estimates import Estimate, ratio
 from ipu_train.tasks.reading.tags import TagReader
 from ipu_train.tasks.settings import LossSettings
@@ -50,6 +50,8 @@ class MultiLabel(Task):
     label_title = "any number of tags"
     cells_title = "tags"
     reader = TagReader()
+    answer_activation = "sigmoid"
+    label_input = "checkbox"
     metrics: ClassVar[Mapping[str, Metric]] = {
         "mean_average_precision": Metric("mean average precision"),
         "tta_mean_average_precision": Metric("mean average precision with test-time augmentation"),
@@ -150,14 +152,36 @@ class MultiLabel(Task):
     def merit_of_answers(self, answers: np.ndarray, targets: np.ndarray) -> float:
         return _mean_average_precision(answers, targets > 0).value or 0.0
 
+    def main_score(self, results: PerImage) -> float:
+        return _mean_average_precision(results.log_odds, results.targets > 0).value or 0.0
+
     def calibrated_logits(self, logits: np.ndarray) -> np.ndarray:
         return logits.astype(np.float64) * (self.scales or 1.0) + (self.offsets or 0.0)
 
     def answers(self, logits: np.ndarray) -> np.ndarray:
         return scipy.special.expit(self.calibrated_logits(logits))
 
-    def activation(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.sigmoid(self.final_layers(logits))
+    def logits_of(self, answers: np.ndarray) -> np.ndarray:
+        calibrated = scipy.special.logit(np.clip(answers, 1e-45, 1 - 1e-16))
+        return (calibrated - (self.offsets or 0.0)) / np.maximum(self.scales or 1.0, 1e-30)
+
+    def predicted(self, answers: np.ndarray) -> np.ndarray:
+        return answers >= (self.thresholds or 0.5)
+
+    def doubts(self, answers: np.ndarray) -> np.ndarray:
+        return 1 - np.maximum(answers, 1 - answers).prod(axis=1)
+
+    def evidence_weights(self, logits: np.ndarray) -> np.ndarray:
+        """Takes the tags that are named, or else the likeliest."""
+        answers = self.answers(logits)
+        is_named = self.predicted(answers)
+        is_likeliest = answers == answers.max(axis=1, keepdims=True)
+        return np.where(is_named.any(axis=1, keepdims=True), is_named, is_likeliest) * 1.0
+
+    def with_threshold(self, output: int, threshold: float, outputs: int) -> MultiLabel:
+        thresholds = list(self.thresholds or [0.5] * outputs)
+        thresholds[output] = threshold
+        return replace(self, thresholds=tuple(thresholds))
 
     def final_layers(self, logits: Tensor) -> Tensor:
         if not self.scales:
@@ -165,14 +189,11 @@ class MultiLabel(Task):
         scales, offsets = list(self.scales), list(self.offsets)
         return keras.layers.Rescaling(scales, offsets, name=FIRST_FINAL_LAYER)(logits)
 
-    def is_named(self, probabilities: np.ndarray) -> np.ndarray:
-        return probabilities >= (self.thresholds or 0.5)
-
     def csv_rows(
         self, answers: np.ndarray, classes: Sequence[str], top_k: int
     ) -> Iterator[Sequence[str | float]]:
         order = np.argsort(-answers, kind="stable")
-        named = order[self.is_named(answers)[order]]
+        named = order[self.predicted(answers)[order]]
         for tag in named:
             yield classes[tag], answers[tag]
         if not len(named):
@@ -208,7 +229,7 @@ class MultiLabelEvaluation(Evaluation):
         self._logits = np.where(is_finite[:, None], task.calibrated_logits(logits), -np.inf)
         self._tta_logits = tta_logits
         self._probabilities = scipy.special.expit(self._logits)
-        self._is_named = task.is_named(self._probabilities)
+        self._is_named = task.predicted(self._probabilities)
         losses = np.logaddexp(0, np.where(self._is_given, -self._logits, self._logits))
         self.loss = np.where(is_finite, losses.mean(axis=1), np.nan)
         self._examples = self._is_given.sum(axis=0)
@@ -264,6 +285,12 @@ class MultiLabelEvaluation(Evaluation):
                 "f1": ratio(2 * hits, examples + named),
             }
         return scores
+
+    def per_image(self) -> PerImage:
+        """The probability is that of the least certain decision about a tag."""
+        sureness = np.where(self._is_named, self._probabilities, 1 - self._probabilities)
+        log_odds = self._logits.astype(np.float32)
+        return PerImage(self._is_given, self._is_named, sureness.min(axis=1), log_odds)
 
     def mistakes(self) -> Mistakes:
         doubts = np.abs(self._is_given - self._probabilities)

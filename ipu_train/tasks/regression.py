@@ -14,7 +14,15 @@ from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
 from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, Scatter, Task
+from ipu_train.tasks.base import (
+    FIRST_FINAL_LAYER,
+    Evaluation,
+    Metric,
+    Mistakes,
+    PerImage,
+    Scatter,
+    Task,
+)
 from ipu_train.tasks.estimates import Estimate
 from ipu_train.tasks.reading.numbers import NumberReader
 from ipu_train.tasks.settings import LossSettings
@@ -55,6 +63,9 @@ class Regression(Task):
     cells_title = "numbers"
     reader = NumberReader()
     answer_name = "values"
+    answer_activation = "linear"
+    label_input = "number"
+    more_is_better = False
     csv_columns = ("value", "low", "high")
     metrics: ClassVar[Mapping[str, Metric]] = {
         "mae": Metric("mean absolute error", is_share=False),
@@ -131,7 +142,7 @@ class Regression(Task):
         return tf.reduce_mean(near * (errors - near / 2), -1)
 
     def training_metrics(self, encoded: tf.Tensor, logits: tf.Tensor) -> list[tf.Tensor]:
-        errors = self.activation(logits) - self.activation(tf.cast(encoded, tf.float32))
+        errors = self.final_layers(logits) - self.final_layers(tf.cast(encoded, tf.float32))
         return [tf.reduce_mean(tf.abs(errors), -1)]
 
     def guessing_loss(self, outputs: int) -> float:
@@ -190,6 +201,9 @@ class Regression(Task):
         errors = np.abs(answers - targets).sum(axis=0)
         return _mean_gain(errors, _baseline_errors(targets).sum(axis=0))
 
+    def main_score(self, results: PerImage) -> float:
+        return float(np.abs(results.predicted - results.targets).mean())
+
     def answers(self, logits: np.ndarray) -> np.ndarray:
         low, high = self._warped(np.array([self.lowest, self.highest]))
         warped = np.clip(logits.astype(np.float64) * self.spreads + self.centres, low, high)
@@ -198,8 +212,12 @@ class Regression(Task):
         # Rounding must not put an end of the range, which may be a common value, outside it.
         return np.select([warped == low, warped == high], [self.lowest, self.highest], values)
 
-    def activation(self, logits: tf.Tensor) -> tf.Tensor:
-        return self.final_layers(logits)
+    def logits_of(self, answers: np.ndarray) -> np.ndarray:
+        return self.standardized(answers)
+
+    def evidence_weights(self, logits: np.ndarray) -> np.ndarray:
+        """Takes what raises a value that is above the usual one, and lowers one that is below."""
+        return np.sign(logits)
 
     def final_layers(self, logits: Tensor) -> Tensor:
         def affine(name: str, scale: np.ndarray, offset: np.ndarray) -> keras.layers.Layer:
@@ -334,6 +352,10 @@ class RegressionEvaluation(Evaluation):
             }
             for column, name in enumerate(classes)
         }
+
+    def per_image(self) -> PerImage:
+        count = len(self._targets)
+        return PerImage(self._targets, self._answers, np.full(count, np.nan), np.zeros((count, 0)))
 
     def mistakes(self) -> Mistakes:
         """The images with a value outside its interval."""

@@ -15,7 +15,7 @@ from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate
 from ipu_train.lazy import np, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import Evaluation, Metric, Mistakes, Score, Task
+from ipu_train.tasks.base import Evaluation, Metric, Mistakes, PerImage, Score, Task
 from ipu_train.tasks.estimates import Estimate, ratio
 from ipu_train.tasks.reading.classes import ClassReader
 from ipu_train.tasks.settings import LossSettings
@@ -24,16 +24,25 @@ from ipu_train.tasks.settings import LossSettings
 _MOST_CLASSES_FOR_AUC = 200
 _MOST_STRATA_NAMED = 5
 _MOST_CLASSES_NAMED = 10
+# A label is suspect if another class is this many times as likely. Less is mostly noise.
+_SUSPECT_ODDS = 10
 
 
 @dataclass(frozen=True)
 class SingleLabel(Task):
+    """The likeliest class is named, but any `positive` one from its threshold on."""
+
+    positive: tuple[int, ...] = ()
+    thresholds: tuple[float, ...] = ()
+
     name = "single-label"
     noun = "class"
     plural = "classes"
     label_title = "one class an image"
     cells_title = "classes"
     reader = ClassReader()
+    answer_activation = "softmax"
+    label_input = "radio"
     metrics: ClassVar[Mapping[str, Metric]] = {
         "accuracy": Metric("accuracy"),
         "tta_accuracy": Metric("accuracy with test-time augmentation"),
@@ -120,7 +129,8 @@ class SingleLabel(Task):
         probabilities = softmax(logits).max(axis=1)
         every = Mistakes(np.arange(len(targets)), targets, logits.argmax(axis=1), probabilities)
         ordered = every.take(np.argsort(-probabilities, kind="stable"))
-        return ordered.take(ordered.suggested != ordered.labels)
+        leads = logits.max(axis=1) - logits[np.arange(len(targets)), targets]
+        return ordered.take(leads[ordered.images] >= math.log(_SUSPECT_ODDS))
 
     def result_rows(
         self, logits: np.ndarray, targets: np.ndarray, tta_logits: np.ndarray
@@ -165,20 +175,53 @@ class SingleLabel(Task):
     def merit_of_answers(self, answers: np.ndarray, targets: np.ndarray) -> float:
         return float(np.mean(answers.argmax(axis=1) == targets))
 
+    def main_score(self, results: PerImage) -> float:
+        return float(np.mean(results.predicted == results.targets))
+
+    def aligned(self, results: PerImage, classes: Sequence[str], shared: Sequence[str]) -> PerImage:
+        """Gives each class by its name, since an image may be of one that the other run lacks."""
+        names = np.array(classes)
+        targets, predicted = names[results.targets], names[results.predicted]
+        return PerImage(targets, predicted, results.probabilities, results.log_odds[:, :0])
+
+    def has_output(self, targets: np.ndarray, output: int) -> np.ndarray:
+        return targets == output
+
     def answers(self, logits: np.ndarray) -> np.ndarray:
         return softmax(logits)
 
-    def activation(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(logits)
+    def logits_of(self, answers: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(answers, 1e-45))
+
+    def predicted(self, answers: np.ndarray) -> np.ndarray:
+        return self._preferences(answers).argmax(axis=-1)
+
+    def doubts(self, answers: np.ndarray) -> np.ndarray:
+        return 1 - answers.max(axis=1)
+
+    def evidence_weights(self, logits: np.ndarray) -> np.ndarray:
+        """Sets the named class against the others, each by how likely it is among them."""
+        is_named = np.arange(logits.shape[1]) == self.predicted(softmax(logits))[:, None]
+        return is_named - np.nan_to_num(softmax(np.where(is_named, -np.inf, logits)))
+
+    def with_threshold(self, output: int, threshold: float, outputs: int) -> SingleLabel:
+        return SingleLabel((output,), (threshold,))
 
     def csv_rows(
         self, answers: np.ndarray, classes: Sequence[str], top_k: int
     ) -> Iterator[Sequence[str | float]]:
-        for label in np.argsort(-answers, kind="stable")[:top_k]:
+        for label in np.argsort(-self._preferences(answers), kind="stable")[:top_k]:
             yield classes[label], answers[label]
 
     def shift(self, before: np.ndarray, after: np.ndarray) -> float:
         return float(np.abs(before - after).sum(axis=1).mean() / 2)
+
+    def _preferences(self, answers: np.ndarray) -> np.ndarray:
+        """Gives numbers in whose order the classes are named."""
+        preferences = answers.copy()
+        for output, threshold in zip(self.positive, self.thresholds):
+            preferences[..., output] = np.where(answers[..., output] >= threshold, 2, -1)
+        return preferences
 
 
 @dataclass
@@ -257,6 +300,9 @@ class SingleLabelEvaluation(Evaluation):
             }
             for name, examples, predicted, right in zip(classes, *counts)
         }
+
+    def per_image(self) -> PerImage:
+        return PerImage(self.labels, self.predicted, self.confidence, self.log_odds.T)
 
     def mistakes(self) -> Mistakes:
         wrong = np.flatnonzero(self.rank > 0)

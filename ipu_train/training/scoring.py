@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import dataclass
+from typing import Callable
+
+import numpy as np
 
 from ipu_train.compat import releasing_gradients
 from ipu_train.data import holdout
@@ -12,6 +16,7 @@ from ipu_train.data.lineage import Lineage
 from ipu_train.data.loading import absolute_paths, data_folder, load_data, request_for
 from ipu_train.data.overview import overview
 from ipu_train.errors import UserError
+from ipu_train.results.alarms import Alarm
 from ipu_train.results.evaluation import evaluate
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.results.views import Views
@@ -25,14 +30,24 @@ from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_SAMPLED_DIGESTS = 128
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How to score. `alarm_without` gives any threshold, set without the images of some digests."""
+
+    split: str
+    checkpoint: object
+    fastest: bool
+    alarm_without: Callable[[np.ndarray], Alarm | None]
+
 
 def score_run(
     directory: RunDirectory,
     trained: TrainedModel,
     settings: Settings,
-    split: str,
-    checkpoint: object,
-    fastest: bool = False,
+    scoring: Scoring,
 ) -> dict[str, object]:
     """Scores a run's model on a split of the data, and returns what `evaluate` prints."""
     architecture, path = trained.architecture, directory.path
@@ -42,8 +57,8 @@ def score_run(
             "Give a dataset of that kind."
         )
     runtime = open_runtime(settings.runtime)
-    examples, record = _scored_examples(directory, trained, settings, split)
-    if split == "test" and _has_chosen(directory, checkpoint, examples, record):
+    examples, record = _scored_examples(directory, trained, settings, scoring.split)
+    if scoring.split == "test" and _has_chosen(directory, scoring.checkpoint, examples, record):
         raise UserError(
             f"These test images validated {path}, and so chose this model: they cannot give it a "
             "test score. Leave --split test out for its validation score, or score the final model "
@@ -52,20 +67,30 @@ def score_run(
     if settings.data.source.reads_folders:
         for line in overview(examples, architecture.pixel_range)[1:]:
             log.info("%s", line)
+    alarm = scoring.alarm_without(examples.validation.digests)
     lineage = record.lineage if record else Lineage()
     overlap, warnings = overlap_and_warnings(examples, lineage, settings.data)
     with explained_failures(runtime.cluster), releasing_gradients():
         views = Views.of_settings(settings.data) if settings.scoring.tta else None
         evaluation = evaluate(
-            runtime, architecture, trained.weights, examples.validation, views, fastest=fastest
+            runtime,
+            architecture,
+            trained.weights,
+            examples.validation,
+            views,
+            fastest=scoring.fastest,
         )
     if evaluation is None:
         return architecture.task.unscored()
     warnings += evaluation.warnings(architecture.classes)
     for warning in warnings:
         log.warning("%s", warning)
+    scores = evaluation.scores()
+    if alarm:
+        task = architecture.task
+        scores["alarm"] = alarm.scores(evaluation.per_image(), task, architecture.classes)
     return {
-        **evaluation.scores(),
+        **scores,
         "validation_overlap": overlap if record else None,
         "per_class": evaluation.per_class(architecture.classes),
         "warnings": warnings,
@@ -88,6 +113,15 @@ def own_examples(directory: RunDirectory, trained: TrainedModel, settings: Setti
             "--quantize needs the run's training images. Put them back where they were."
         )
     return examples
+
+
+def training_sample(directory: RunDirectory) -> list[int]:
+    """Gives the digests of some files that the run trained on, if its record can be read."""
+    try:
+        record = stored_data.read_record(directory, directory.stored_data_settings())
+    except UserError:
+        return []
+    return np.unique(record.examples.train.digests)[:_SAMPLED_DIGESTS].tolist() if record else []
 
 
 def _scored_examples(

@@ -85,6 +85,16 @@ def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
     return _resolve(directory, own, given)
 
 
+def export_data_settings(given: Overrides, task: str) -> DataSettings:
+    """Gives the folder on which an exported file is scored. It has no data of its own."""
+    for name in set(given) - {"dataset-path", "skip-unreadable", *_FOLDERS}:
+        raise UserError(f"--{name} applies to a run, and not to an exported file. Leave it out.")
+    if "dataset-path" not in given:
+        raise UserError("To score an exported file, name a folder of images with --dataset-path.")
+    own = from_python({"dataset": "folder", "task": task}, "the export")
+    return resolve(DataSettings, [own, given])
+
+
 def prediction_kernels(directory: RunDirectory) -> str:
     """The `cpu-kernels` to predict with: ours where they can be had, unless the run did without."""
     with contextlib.suppress(UserError):  # A prediction needs nothing else from that file.

@@ -8,10 +8,11 @@ from typing import Sequence
 from ipu_train.errors import UserError
 from ipu_train.features.extraction import Extractor
 from ipu_train.runtime.base import Devices
+from ipu_train.tasks import Task
 from ipu_train.training.plan import Plan
 from ipu_train.workflows import inner_runs
 from ipu_train.workflows.distill import distilled
-from ipu_train.workflows.publish import Decision, Result, evaluation_of, publish
+from ipu_train.workflows.publish import Decision, Result, publish
 from ipu_train.workflows.select import Selection
 from ipu_train.workflows.stages import EFFORTS, FrozenHead, Step
 from ipu_train.workflows.workbench import Workbench
@@ -35,14 +36,12 @@ def finetune(plan: Plan, devices: Devices) -> dict[str, object]:
         if share
     ]
     model = selection.classifier(members)
-    decision = _decision(selection)
+    decision = _decision(selection, model.task)
     log.info("%s", decision.reason)
     if plan.model.distill:
         model = distilled(bench, model, plan.model.distill)
         decision = decision.distilled_into(plan.model.distill)
-    evaluation = evaluation_of(plan, model, bench.extractor)
-    result = Result(model.architecture, model.weights, evaluation, decision=decision)
-    summary = publish(plan, devices.cluster, result)
+    summary = publish(plan, devices.cluster, Result.of(plan, model, bench.extractor, decision))
     if devices.cluster.is_chief:
         inner_runs.delete_checkpoints(plan.directory)
     return summary
@@ -80,8 +79,7 @@ def _search(bench: Workbench, stages: Sequence[Step]) -> tuple[list[Step], Selec
     return tried, selection
 
 
-def _decision(selection: Selection) -> Decision:
-    task = selection.task
+def _decision(selection: Selection, task: Task) -> Decision:
     chosen = selection.chosen
     if len(chosen) == 1:
         kind = "network" if chosen[0][0].is_trained else "head"
@@ -94,7 +92,6 @@ def _decision(selection: Selection) -> Decision:
         reason += " There are too few images to compare it with another."
     elif not selection.can_improve:
         reason += " It makes no mistake on images that it has not seen, so the search ends there."
-    outputs = selection.widest_outputs
     warnings = list(selection.candidates[0].warnings)
     for warning in warnings:
         log.warning("%s", warning)
@@ -102,7 +99,9 @@ def _decision(selection: Selection) -> Decision:
         chosen=kind,
         reason=reason,
         merit=selection.merit,
-        suspects=outputs.suspects(outputs.calibrated(task)),
+        outputs=selection.widest_outputs,
+        task=task,
+        own_images=selection.outputs.images,
         candidates=list(selection.summaries()),
         warnings=warnings,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import textwrap
 from dataclasses import dataclass, replace
@@ -11,24 +12,31 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
+from ipu_train.data.examples import Examples
 from ipu_train.data.overview import overview
 from ipu_train.data.pipeline import plain_batches
-from ipu_train.errors import RunError
+from ipu_train.errors import RunError, UserError
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.extraction import Extractor
+from ipu_train.features.fit import Outputs
 from ipu_train.files import replacing, write_bytes
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.results.evaluation import evaluate, evaluate_logits
+from ipu_train.results.familiarity import Familiarity
+from ipu_train.results.heatmaps import Explainer
+from ipu_train.results.predictions import Predictions
 from ipu_train.results.suspects import write_suspects
+from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.classifier import stock_classifier, with_final_layers
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.runtime.cluster import Cluster
-from ipu_train.tasks.base import Evaluation, Mistakes
+from ipu_train.tasks.base import Evaluation, Mistakes, PerImage, Task
 from ipu_train.training.plan import Plan
 from ipu_train.training.trainer import Trainer
+from ipu_train.workflows import surveying
 
 log = logging.getLogger(__name__)
 
@@ -45,26 +53,37 @@ _WITHOUT_TRAINING = {
 class Decision:
     """Which of its candidates a run delivers, and why.
 
-    `merit` is from outputs on training images that were not seen, as are the `suspects`.
+    `merit` is from `outputs` on training images that were not seen, which `task` calibrates. Those
+    for `own_images` stand for the delivered model's.
     """
 
     chosen: str
     reason: str
     merit: float | None
-    suspects: Mistakes
+    outputs: Outputs
+    task: Task
+    own_images: np.ndarray
     candidates: Sequence[Mapping[str, object]]
     warnings: Sequence[str]
 
+    @functools.cached_property
+    def suspects(self) -> Mistakes:
+        return self.outputs.suspects(self.task)
+
+    def for_another_model(self, chosen: str, reason: str) -> Decision:
+        return replace(self, chosen=chosen, reason=reason, own_images=self.own_images[:0])
+
     def distilled_into(self, name: str) -> Decision:
         reason = f"{self.reason} It is the teacher of the {name} that this run delivers."
-        return replace(self, chosen="student", reason=reason)
+        return self.for_another_model("student", reason)
 
 
 @dataclass(frozen=True)
 class Result:
     """The model that a run delivers, and its validation.
 
-    `trainer` is that of a gradient stage in the run's own folder, if there was one.
+    `trainer` is that of a gradient stage in the run's own folder, if there was one. Without a
+    `familiarity`, that is measured as the model is published.
     """
 
     architecture: Architecture
@@ -72,9 +91,24 @@ class Result:
     evaluation: Evaluation | None
     trainer: Trainer | None = None
     decision: Decision | None = None
+    familiarity: Familiarity | None = None
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        model: Classifier,
+        extractor: Extractor,
+        decision: Decision,
+        trainer: Trainer | None = None,
+    ) -> Result:
+        """Finishes a model whose features may be cached. Every worker must call this."""
+        familiarity = surveying.cached_familiarity(plan, model, extractor)
+        evaluation = _evaluation_of(plan, model, extractor)
+        return cls(model.architecture, model.weights, evaluation, trainer, decision, familiarity)
 
 
-def evaluation_of(plan: Plan, model: Classifier, extractor: Extractor) -> Evaluation | None:
+def _evaluation_of(plan: Plan, model: Classifier, extractor: Extractor) -> Evaluation | None:
     """Validates a model, from its cached features if no augmented views are asked for."""
     examples = plan.examples.validation
     if not plan.scoring.validation:
@@ -107,7 +141,11 @@ def publish(plan: Plan, cluster: Cluster, result: Result) -> dict[str, object]:
     if decision:
         path = plan.directory.suspect_labels
         write_suspects(path, decision.suspects, plan.stream.examples, architecture)
-    _write_report(plan, result, summary)
+    familiarity = result.familiarity or surveying.measured_familiarity(plan, model)
+    if familiarity:
+        write_bytes(plan.directory.familiarity, familiarity.to_bytes())
+    _write_predictions(plan, result)
+    _write_report(plan, replace(result, familiarity=familiarity), model, summary)
     plan.directory.write_summary(summary)  # This marks the run as finished, so it comes last.
     return summary
 
@@ -192,12 +230,36 @@ def _best(plan: Plan, validations: list[Validation]) -> dict[str, object]:
     }
 
 
-def _write_report(plan: Plan, result: Result, summary: dict[str, Any]) -> None:
+def _write_predictions(plan: Plan, result: Result) -> None:
+    parts: list[tuple[PerImage, Examples, np.ndarray | bool]] = []
+    if result.evaluation and not plan.examples.images.is_synthetic:
+        parts.append((result.evaluation.per_image(), plan.examples.validation, True))
+    decision = result.decision
+    if decision and len(decision.outputs.images):
+        images, logits, targets = decision.outputs
+        results = evaluate_logits(decision.task, logits, targets).per_image()
+        is_own = np.isin(images, decision.own_images)
+        parts.append((results, plan.stream.examples.subset(images), is_own))
+    if parts:
+        predictions = Predictions.joined([Predictions.of(*part) for part in parts])
+        task = result.architecture.task
+        predictions.write(plan.directory, [examples for _, examples, _ in parts], task)
+
+
+def _explainer(model: keras.Model, task: Task) -> Explainer | None:
+    try:
+        return Explainer(model, task)
+    except UserError:
+        return None
+
+
+def _write_report(plan: Plan, result: Result, model: keras.Model, summary: dict[str, Any]) -> None:
     try:
         from ipu_train.results.report import ReportedRun, write_report
 
         examples = plan.examples
         is_synthetic = examples.images.is_synthetic
+        trained = TrainedModel(result.architecture, result.weights, result.familiarity)
         run = ReportedRun(
             architecture=result.architecture,
             data_name=plan.data_name,
@@ -206,6 +268,8 @@ def _write_report(plan: Plan, result: Result, summary: dict[str, Any]) -> None:
             overview=[] if is_synthetic else overview(examples, plan.architecture.pixel_range),
             warnings=summary["warnings"],
             suspects=result.decision.suspects if result.decision else None,
+            explainer=None if is_synthetic else _explainer(model, result.architecture.task),
+            unlabelled=surveying.unlabelled_answers(plan, trained),
         )
         validations = result.trainer.history.validations if result.trainer else []
         write_report(plan.directory, run, summary, validations, result.evaluation)

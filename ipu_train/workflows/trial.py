@@ -17,10 +17,10 @@ from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.tasks import DEFAULT_TASK, task_from_mapping
-from ipu_train.tasks.base import Mistakes, Score
+from ipu_train.tasks.base import Score
 from ipu_train.training.plan import Plan
 from ipu_train.training.stage import Trained, gradient_stage
-from ipu_train.workflows.publish import Decision, Result, evaluation_of, publish
+from ipu_train.workflows.publish import Decision, Result, publish
 from ipu_train.workflows.select import Candidate
 from ipu_train.workflows.train import frozen_network, train
 
@@ -47,13 +47,11 @@ class Trial:
 def head_or_network(plan: Plan, devices: Devices) -> dict[str, object]:
     """Publishes the fitted head, or the trained network if that beats it. Returns the summary."""
     extractor = Extractor(devices.runtime(plan.runtime.batch))
-    trial = _stored(plan, devices) if plan.resumed else _begun(plan, devices, extractor)
+    trial = _stored(plan, devices, extractor) if plan.resumed else _begun(plan, devices, extractor)
     if trial is None:
         return train(plan, devices)
     if not len(trial.selection_split):
-        model = trial.fitted
-        evaluation = evaluation_of(plan, model, extractor)
-        result = Result(model.architecture, model.weights, evaluation, decision=trial.decision)
+        result = Result.of(plan, trial.fitted, extractor, trial.decision)
         return publish(plan, devices.cluster, result)
     plan = replace(plan, spared=trial.selection_split, is_trial=True)
     if not plan.resumed:
@@ -63,8 +61,7 @@ def head_or_network(plan: Plan, devices: Devices) -> dict[str, object]:
         log.info("%s", decision.reason)
         trained.trainer.save_final(model.weights, model.task)
         # The log's scores are all the trial's. The summary's are the chosen model's.
-        evaluation = evaluation_of(plan, model, extractor)
-        result = Result(model.architecture, model.weights, evaluation, trained.trainer, decision)
+        result = Result.of(plan, model, extractor, decision, trained.trainer)
         return publish(plan, devices.cluster, result)
 
 
@@ -84,7 +81,9 @@ def _begun(plan: Plan, devices: Devices, extractor: Extractor) -> Trial | None:
     tested, reason = _images_to_test_on(plan, fit, merit)
     candidate = Candidate(fitted, fit.outputs, source=plan.start.version if plan.start else None)
     candidates = [candidate.summary(1.0, is_balanced)]
-    decision = Decision("head", reason, merit, fit.outputs.suspects(task), candidates, fit.warnings)
+    decision = Decision(
+        "head", reason, merit, fit.outputs, task, fit.outputs.images, candidates, fit.warnings
+    )
     if not len(tested):
         return Trial(fitted, decision, {}, tested, Score(0.0, np.inf))
     # The head's sample may lack some images of these groups.
@@ -159,7 +158,7 @@ def _decided(
     decision = replace(trial.decision, reason=reason, candidates=candidates)
     if not wins:
         return trial.fitted, decision
-    return network.times(score.factor), replace(decision, chosen="network")
+    return network.times(score.factor), decision.for_another_model("network", reason)
 
 
 def _as_checkpoint(plan: Plan, trial: Trial) -> Checkpoint:
@@ -167,7 +166,6 @@ def _as_checkpoint(plan: Plan, trial: Trial) -> Checkpoint:
     groups = {
         "weights": trial.fitted.weights,
         "trial": trial.starting_head,
-        "suspects": decision.suspects._asdict(),
         "images": {"judges": trial.selection_split},
     }
     arrays = {f"{x}/{name}": y for x, group in groups.items() for name, y in group.items()}
@@ -182,7 +180,7 @@ def _as_checkpoint(plan: Plan, trial: Trial) -> Checkpoint:
     return Checkpoint(plan.manifest.architecture, 0, 0, facts, arrays, plan.manifest.run_id)
 
 
-def _stored(plan: Plan, devices: Devices) -> Trial | None:
+def _stored(plan: Plan, devices: Devices, extractor: Extractor) -> Trial | None:
     """Reads the trial of a resumed run from the chief's file, if it is one."""
     path = plan.directory.tuning
     cluster = devices.cluster
@@ -204,11 +202,17 @@ def _stored(plan: Plan, devices: Devices) -> Trial | None:
     stored = Checkpoint.from_bytes(data, path)
     facts = stored.history
     task = task_from_mapping(facts["task"]) if "task" in facts else DEFAULT_TASK
+    # The outputs are not stored: the features are usually cached, and the fit repeats.
+    fit = fit_head(frozen, plan.stream.examples, extractor, plan.runtime.loss.is_balanced)
+    if fit is None:
+        return None
     decision = Decision(
         chosen="head",
         reason=facts["reason"],
         merit=facts["accuracy"],
-        suspects=Mistakes(**stored.arrays_in("suspects")),
+        outputs=fit.outputs,
+        task=task,
+        own_images=fit.outputs.images,
         candidates=facts.get("candidates", []),
         warnings=facts.get("warnings", []),
     )

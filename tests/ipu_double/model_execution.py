@@ -96,7 +96,11 @@ class ModelExecution(ModelOptions):
             (expected,) = postprocessing_step_signature
             if (outputs.shape, outputs.dtype) != (expected.shape, expected.dtype):
                 raise ValueError("The model's output is not the postprocessing step's input.")
-            return {output_names: postprocessing_step(outputs)}
+            results = tf.nest.flatten(postprocessing_step(outputs))
+            names = tf.nest.flatten(output_names)
+            if len(names) != len(results):
+                raise ValueError("Each output needs one name.")
+            return dict(zip(names, results))
 
         module = tf.Module()
         module.weights, module.serve = (

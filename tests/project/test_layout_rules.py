@@ -109,7 +109,7 @@ def test_imports_point_down():
 def test_no_imports_go_in_a_circle():
     graph = import_graph()
     assert in_circles(graph) == []
-    graph["ipu_train.training.trainer"].add("ipu_train.api")
+    graph["ipu_train.training.trainer"].add("ipu_train.api.training")
     assert "ipu_train.workflows.run" in in_circles(graph)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ipu_train import api, cpu
+from ipu_train import cpu
+from ipu_train.api import training
 from ipu_train.compat import keras
 from ipu_train.compat.common import KERAS_3
 from ipu_train.model.architecture import build_model, logits_of
@@ -35,9 +36,9 @@ def test_the_choice_of_kernels(monkeypatch, flag, users_choice, options, expecte
         onednn.choose_kernels(trained)
         raise SystemExit
 
-    monkeypatch.setattr(api, "start_tensorflow", stop_before_loading)
+    monkeypatch.setattr(training, "start_tensorflow", stop_before_loading)
     with pytest.raises(SystemExit):
-        api.train(**{"dataset": "cifar10", "micro_batch_size": 8, **options})
+        training.train(**{"dataset": "cifar10", "micro_batch_size": 8, **options})
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == expected
 
 
@@ -45,7 +46,7 @@ def test_the_choice_of_kernels(monkeypatch, flag, users_choice, options, expecte
 def test_the_smallest_feature_map_is_the_networks(name):
     layers = build_model(name, (72, 72, 3), 2).layers
     smallest = min(x.output.shape[-2] for x in layers if isinstance(x, keras.layers.Conv2D))
-    shapes = api._trained_shapes(settings_of(model_name=name, image_size=72))
+    shapes = training._trained_shapes(settings_of(model_name=name, image_size=72))
     assert shapes.smallest_feature_map == smallest
 
 

@@ -27,7 +27,7 @@ _PADDED_DIGITS = 24
 KeyOf = Callable[[str], "str | None"]
 
 
-class Candidate(NamedTuple):
+class CandidateKey(NamedTuple):
     """A value that the images of one subject may share, or by which they may be in order.
 
     It `is_likely` if its kind suggests a subject, as a subfolder or a column `plant_id` does, or
@@ -40,50 +40,52 @@ class Candidate(NamedTuple):
     reason: str = ""
 
 
-def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
+def partitions(examples: Examples, paths: Sequence[str]) -> Iterator[CandidateKey]:
     """Yields what images may share. `paths` are a sample, which shows how they are named."""
     for subjects in examples.provenance.subjects:
         if not subjects.is_certain and any(subjects.keys.values()):
-            yield Candidate(subjects.name, subjects.keys.get, subjects.is_likely)
+            yield CandidateKey(subjects.name, subjects.keys.get, subjects.is_likely)
     yield from _folders(paths)
     yield from _parts_of_names(_words, paths)
     if any(_runs(path) != _words(path) for path in paths):
         yield from _parts_of_names(_runs, paths)
     yield from _labelled_numbers(paths)
     for length in (1, 2):
-        yield Candidate("the end of their names", functools.partial(_last_run_less, length))
+        yield CandidateKey("the end of their names", functools.partial(_last_run_less, length))
 
 
-def orders(examples: Examples, paths: Sequence[str]) -> Iterator[Candidate]:
+def orders(examples: Examples, paths: Sequence[str]) -> Iterator[CandidateKey]:
     """Yields the keys by which the images may be sorted as they were taken, given their paths."""
     images = examples.images
     assert isinstance(images, FolderImages)
-    yield Candidate("their names", lambda path: _sortable(stem(path)))
+    yield CandidateKey("their names", lambda path: _sortable(stem(path)))
     if len(set(zip(examples.labels.tolist(), map(_levels, paths)))) > len(set(examples.labels)):
-        yield Candidate("their folders and names", _sortable)
+        yield CandidateKey("their folders and names", _sortable)
     if not all(len(_runs(path)) == 1 for path in paths):
-        yield Candidate("their names' last numbers", _last_number)
+        yield CandidateKey("their names' last numbers", _last_number)
     if images.facts["time"].any():
         times = dict(zip(images.paths, images.facts["time"].tolist()))
-        yield Candidate("their EXIF times", lambda path: str(times[path] or ""))
+        yield CandidateKey("their EXIF times", lambda path: str(times[path] or ""))
 
 
-def _folders(paths: Sequence[str]) -> Iterator[Candidate]:
+def _folders(paths: Sequence[str]) -> Iterator[CandidateKey]:
     folders = {_levels(path) for path in paths}
     depths = list(map(len, folders))
     by_level = zip(*folders)
     shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, by_level))
     for level in range(shared, min(max(depths), shared + _MOST_LEVELS)):
-        yield Candidate("their folders", functools.partial(_part, _levels, level, level + 1))
+        yield CandidateKey("their folders", functools.partial(_part, _levels, level, level + 1))
         if level > shared:
-            yield Candidate("their folders", functools.partial(_part, _levels, shared, level + 1))
+            yield CandidateKey(
+                "their folders", functools.partial(_part, _levels, shared, level + 1)
+            )
     if min(depths) < max(depths):
-        yield Candidate("their folders", functools.partial(_part, _levels, -1, None))
+        yield CandidateKey("their folders", functools.partial(_part, _levels, -1, None))
 
 
 def _parts_of_names(
     cut: Callable[[str], Sequence[str]], paths: Sequence[str]
-) -> Iterator[Candidate]:
+) -> Iterator[CandidateKey]:
     """Yields each start, end and field of the names, as `cut` divides them."""
     lengths = {len(cut(path)) for path in paths}
     offered = set()
@@ -100,14 +102,16 @@ def _parts_of_names(
             taken = tuple(range(length)[start:end] for length in lengths)
             if any(taken) and taken not in offered:
                 offered.add(taken)
-                yield Candidate(name, functools.partial(_part, cut, start, end))
+                yield CandidateKey(name, functools.partial(_part, cut, start, end))
 
 
-def _labelled_numbers(paths: Sequence[str]) -> Iterator[Candidate]:
+def _labelled_numbers(paths: Sequence[str]) -> Iterator[CandidateKey]:
     """Yields the number after each common word, wherever in the name that stands."""
     counts = collections.Counter(word for path in paths for word in _numbers_by_word(path))
     for word, _ in counts.most_common(_MOST_LABELS):
-        yield Candidate(f"the number after {word} in their names", functools.partial(_after, word))
+        yield CandidateKey(
+            f"the number after {word} in their names", functools.partial(_after, word)
+        )
 
 
 def _part(cut: Callable[[str], Sequence[str]], start: int, end: int | None, path: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
-from ipu_train.data.grouping.candidates import Candidate
+from ipu_train.data.grouping.candidates import CandidateKey
 from ipu_train.data.grouping.components import Partition, crossed, without
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
@@ -23,7 +23,7 @@ _ORDERS_TESTED = 8
 class _Order(NamedTuple):
     """An order that has passed the test. One that `spans_classes` is cut as a whole."""
 
-    candidate: Candidate
+    candidate: CandidateKey
     spans_classes: bool
     evidence: Evidence
 
@@ -78,7 +78,7 @@ def _best_order(sample: _Sample) -> _Order | None:
     return max(passed, key=lambda x: (x.spans_classes, x.evidence.surprise), default=None)
 
 
-def _sorted(candidate: Candidate, paths: Sequence[str]) -> np.ndarray:
+def _sorted(candidate: CandidateKey, paths: Sequence[str]) -> np.ndarray:
     """The indices of the images that have a place in an order, in that order."""
     keys = [candidate.key_of(path) or "" for path in paths]
     return np.array(sorted((x for x, key in enumerate(keys) if key), key=keys.__getitem__), int)

@@ -11,7 +11,7 @@ import numpy as np
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks
-from ipu_train.data.grouping.candidates import Candidate
+from ipu_train.data.grouping.candidates import CandidateKey
 from ipu_train.data.grouping.components import (
     Partition,
     by_key,
@@ -60,7 +60,7 @@ class _Role(enum.IntEnum):
 
 
 class _Finding(NamedTuple):
-    candidate: Candidate
+    candidate: CandidateKey
     sets: Partition
     evidence: Evidence
     role: _Role
@@ -93,11 +93,11 @@ def with_found_subjects(examples: Examples) -> Examples:
     return examples
 
 
-def _distinct(sample: Examples) -> list[tuple[Candidate, Partition]]:
+def _distinct(sample: Examples) -> list[tuple[CandidateKey, Partition]]:
     """The candidates that divide a sample's classes, in different ways, each with its sets."""
     paths = paths_of(sample)
     classes = len(np.unique(sample.labels))
-    found: dict[bytes, tuple[Candidate, Partition]] = {}
+    found: dict[bytes, tuple[CandidateKey, Partition]] = {}
     for candidate in candidates.partitions(sample, paths):
         sets = by_key(map(candidate.key_of, paths))
         divides_classes = crossed(sets, sample.labels).max() + 1 > classes
@@ -110,7 +110,7 @@ def _distinct(sample: Examples) -> list[tuple[Candidate, Partition]]:
     return list(found.values())
 
 
-def _spells_targets(sample: Examples, paths: Sequence[str], candidate: Candidate) -> bool:
+def _spells_targets(sample: Examples, paths: Sequence[str], candidate: CandidateKey) -> bool:
     """Whether a candidate merely repeats the label, as the 25 in `25_f.jpg` does an age."""
     labels = (sample.task.describe(target, sample.classes) for target in sample.targets)
     keys = (candidate.key_of(path) or "" for path in paths)
@@ -119,7 +119,7 @@ def _spells_targets(sample: Examples, paths: Sequence[str], candidate: Candidate
 
 
 def _finding(
-    examples: Examples, paths: Sequence[str], candidate: Candidate, evidence: Evidence
+    examples: Examples, paths: Sequence[str], candidate: CandidateKey, evidence: Evidence
 ) -> _Finding:
     sets = _without_placeholders(examples, by_key(map(candidate.key_of, paths)), evidence)
     if evidence.is_significant and np.median(set_sizes(sets)) >= FEWEST_IN_LARGE_SET:

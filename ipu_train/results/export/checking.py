@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import logging
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras
 from ipu_train.errors import RunError
-from ipu_train.model.architecture import Architecture, logits_of
+from ipu_train.model.architecture import logits_of
+from ipu_train.results.familiarity import UNFAMILIAR
+from ipu_train.results.trained_model import TrainedModel
 from ipu_train.tasks import Task
 
 log = logging.getLogger(__name__)
 
-#: From float32 images to a task's answers.
-Classify = Callable[[np.ndarray], np.ndarray]
+#: From float32 images to an export's outputs, by their names.
+Classify = Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 # For the two `Task.gaps`.
 _TOLERANCES = np.array([1e-4, 1e-2])
@@ -26,27 +28,40 @@ _BATCHES = (slice(0, 1), slice(1, None))
 _CELLS = (8, 2, 4, 16, 32, 256)
 # As much, relative to a value, as float32 rounding adds up to in a deep network.
 _NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
+# Nearer to the limit of familiarity than this, rounding may decide.
+_CLEAR_MARGIN = 1e-3
 
 
-def check(architecture: Architecture, model: keras.Model, *served: Classify) -> None:
+def check(trained: TrainedModel, model: keras.Model, *served: Classify) -> None:
     """Compares each way into an export with the trained model, and refuses one that differs."""
+    architecture = trained.architecture
     task = architecture.task
     images = _test_images(architecture.input_shape)
     inputs = architecture.preprocessing(tf.constant(images)).numpy()
+    reference = trained.with_margin_column(model) if trained.familiarity else model
 
-    def trained(batch: np.ndarray) -> np.ndarray:
-        return task.answers(logits_of(model, batch).numpy())
+    def outputs_of(batch: np.ndarray) -> list[np.ndarray]:
+        logits, margins = np.hsplit(
+            logits_of(reference, batch).numpy(), [len(architecture.classes)]
+        )
+        return [task.answers(logits), margins.ravel()]
 
-    expected = _answers(trained, inputs)
+    expected, margins = outputs_of(inputs)
     if not np.isfinite(expected).all():
         raise RunError("The trained model's outputs are not finite, so nothing was exported.")
-    gaps = np.max([_gaps(task, _answers(serve, images), expected) for serve in served], axis=0)
+    results = [_outputs(serve, images) for serve in served]
+    gaps = np.max([_gaps(task, x[task.answer_name], expected) for x in results], axis=0)
+    is_clear = np.abs(margins) > _CLEAR_MARGIN
     if (gaps <= _TOLERANCES).all():
+        if is_clear.any() and any(
+            (x[UNFAMILIAR] == (margins > 0))[is_clear].any() for x in results
+        ):
+            raise RunError(f"The export was not kept: its `{UNFAMILIAR}` is not the model's.")
         log.info("On %d test images, it is within %.1g of the trained model.", len(images), gaps[0])
         return
     # A model with thresholds, such as a spiking one, turns a rounding error into a jump.
     factors = np.random.default_rng(0).normal(1, _NUDGE, (_NUDGES, *inputs.shape))
-    own = np.max([_gaps(task, _answers(trained, inputs * x), expected) for x in factors], axis=0)
+    own = np.max([_gaps(task, outputs_of(inputs * x)[0], expected) for x in factors], axis=0)
     if not (gaps <= np.maximum(_TOLERANCES, _MARGIN * own)).all():
         raise RunError(
             f"The export was not kept: its {task.answer_name} differ from the trained model's by "
@@ -69,8 +84,9 @@ def _test_images(shape: Sequence[int]) -> np.ndarray:
     return np.rint([tf.image.resize(x, shape[:2]).numpy() for x in noise])
 
 
-def _answers(serve: Classify, images: np.ndarray) -> np.ndarray:
-    return np.concatenate([serve(images[part].astype(np.float32)) for part in _BATCHES])
+def _outputs(serve: Classify, images: np.ndarray) -> dict[str, np.ndarray]:
+    parts = [serve(images[part].astype(np.float32)) for part in _BATCHES]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _gaps(task: Task, found: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -10,10 +10,19 @@ from ipu_train.data.preprocessing import LUMA
 _PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY = 24, 25, 0
 _BMP_HEADER, _BMP_DEPTH, _BMP_COMPRESSION, _BMP_ALPHA_MASK = 14, 28, 30, 69
 _ORIENTATION_TAG, _EXIF_ENTRY, _LONGEST_EXIF = 0x0112, 12, 1 << 16
+# How the red of sRGB begins in a profile, and the leading byte of its next number.
+_SRGB_RED_X = b"XYZ " + bytes(6) + b"\x6f"
+_SRGB_RED_Y = 0x38
+_OTHER_COLOURS = (
+    "This image has a colour profile other than sRGB, which serving_bytes cannot apply. Convert "
+    "it to sRGB first."
+)
 
 
 def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> tf.Tensor:
     """Decodes a file's bytes to float32 pixels in 0-255, upright and on white."""
+    with tf.control_dependencies([tf.debugging.Assert(_is_srgb(file), [_OTHER_COLOURS])]):
+        file = tf.identity(file)
     pixels = tf.case(
         [
             (_starts_with(file, b"\xff\xd8\xff"), lambda: _jpeg(file)),
@@ -27,6 +36,31 @@ def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> t
         luma = tf.reduce_sum(tf.cast(pixels, tf.int32) * LUMA, axis=-1, keepdims=True)
         pixels = (luma + (1 << 15)) // (1 << 16)
     return tf.cast(pixels, tf.float32)
+
+
+def _is_srgb(file: tf.Tensor) -> tf.Tensor:
+    """Whether the file has no colour profile, or one with the red of sRGB."""
+
+    def from_png() -> tf.Tensor:
+        before_pixels = tf.strings.split(file, b"IDAT", maxsplit=1)[0]
+        parts = tf.strings.split(before_pixels + b"iCCP", b"iCCP", maxsplit=1)
+
+        def inflated() -> tf.Tensor:
+            size = _bytes(tf.strings.substr(parts[0], -4, 4), 4)
+            chunk = tf.strings.substr(parts[1], 0, tf.reduce_sum(size * (0, 1 << 16, 1 << 8, 1)))
+            return tf.io.decode_compressed(tf.strings.split(chunk, b"\0\0", 1)[1], "ZLIB")
+
+        return tf.cond(parts[1] == b"", lambda: tf.constant(b""), inflated)
+
+    def from_others() -> tf.Tensor:
+        is_webp = _starts_with(file, b"RIFF") & (
+            tf.strings.substr(file + bytes(34), 30, 4) == b"ICCP"
+        )
+        return tf.where(is_webp, _after(file, b"ICCP"), _after(file, b"ICC_PROFILE\0"))
+
+    profile = tf.cond(_starts_with(file, b"\x89PNG"), from_png, from_others)
+    red = _bytes(_after(profile, _SRGB_RED_X, 1), 3)
+    return (profile == b"") | (red[2] == _SRGB_RED_Y)
 
 
 def _jpeg(file: tf.Tensor) -> tf.Tensor:

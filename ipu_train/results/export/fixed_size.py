@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator
+from typing import Iterator, List, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,20 +13,21 @@ from ipu_train.data.preprocessing import Preprocessing, whole_pixels
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.export.saved_model import module_of
-from ipu_train.rewrites.folded import folded
+from ipu_train.results.export.serving import named_outputs
+
+#: The terms of resizing one axis: for each, the pixels' indices and their weights.
+Taps = List[Tuple[np.ndarray, np.ndarray]]
 
 
-def traced(architecture: Architecture, trained: keras.Model) -> tf.Module:
-    """A module whose `serve` goes from `images` to the task's answers."""
-    model, preprocess = folded(trained), _FixedPreprocessing(architecture.preprocessing)
-    task = architecture.task
+def traced(architecture: Architecture, served: keras.Model) -> tf.Module:
+    """Gives a module whose `serve` goes from `images` to the outputs of a `served_model`."""
+    taps = resizing_taps(architecture.preprocessing)
     spec = tf.TensorSpec([None, *architecture.input_shape], tf.float32, "images")
 
     @tf.function(input_signature=[spec], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         with _inlining_functions():
-            logits = model(preprocess(images), training=False)
-        return {task.answer_name: task.activation(tf.cast(logits, tf.float32))}
+            return named_outputs(architecture.task, served(resized(images, taps), training=False))
 
     return module_of(serve)
 
@@ -53,28 +54,28 @@ def _inlining_functions() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-class _FixedPreprocessing:
-    """Gives the very pixels that `Preprocessing` does, where it changes those of the input size.
+def resizing_taps(preprocessing: Preprocessing) -> list[Taps]:
+    """Gives the taps of both axes, if `Preprocessing` changes an image of the input size at all.
 
     Many resized pixels lie halfway between two levels, where the last bit decides the rounding.
-    So this takes TensorFlow's own weights and adds in its order, which a matrix product would not.
+    So these are TensorFlow's own weights, to be added in its order, which a product would not keep.
     """
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        sizes, self._taps = (preprocessing.height, preprocessing.width), []
-        if preprocessing.prepared_share:
-            side = int(whole_pixels(tf.cast(min(sizes), tf.float32) * preprocessing.prepared_share))
-            self._taps = [_taps(side, size) for size in sizes if sizes != (side, side)]
-
-    def __call__(self, images: tf.Tensor) -> tf.Tensor:
-        for axis, taps in enumerate(self._taps, 1):
-            shape = (-1, 1, 1)[: 4 - axis]
-            first, *rest = (tf.gather(images, i, axis=axis) * w.reshape(shape) for i, w in taps)
-            images = sum(rest, first)
-        return tf.clip_by_value(tf.round(images), 0, 255) if self._taps else images
+    sizes = preprocessing.height, preprocessing.width
+    if not preprocessing.prepared_share:
+        return []
+    side = int(whole_pixels(tf.cast(min(sizes), tf.float32) * preprocessing.prepared_share))
+    return [_taps(side, size) for size in sizes if sizes != (side, side)]
 
 
-def _taps(side: int, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def resized(images: tf.Tensor, taps_by_axis: Sequence[Taps]) -> tf.Tensor:
+    for axis, taps in enumerate(taps_by_axis, 1):
+        shape = (-1, 1, 1)[: 4 - axis]
+        first, *rest = (tf.gather(images, i, axis=axis) * w.reshape(shape) for i, w in taps)
+        images = sum(rest, first)
+    return tf.clip_by_value(tf.round(images), 0, 255) if taps_by_axis else images
+
+
+def _taps(side: int, size: int) -> Taps:
     """The terms of resizing the middle `side` of `size` pixels to `size`: indices and weights."""
     matrix = tf.image.resize(np.eye(side)[..., None], (size, side), antialias=True).numpy()[..., 0]
     count = np.count_nonzero(matrix, axis=1).max()

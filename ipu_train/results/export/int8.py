@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Callable, Iterable, Iterator, Optional
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from ipu_train.results.export.request import ExportRequest
 
 log = logging.getLogger(__name__)
 
-#: Makes the int8 file. Given batches of images, it fixes the ranges of the activations by them.
-Quantizer = Callable[[Optional[Iterable[np.ndarray]]], bytes]
+#: Makes the int8 file. It may fix the ranges of activations by the batches of images.
+Quantizer = Callable[[Iterable[np.ndarray]], bytes]
 #: Loads a file, as a function from images to answers.
 Loader = Callable[[bytes], Classify]
 
@@ -28,8 +28,17 @@ _MOST_LOST_MERIT = 0.02
 _MOST_SIZE = 1 / 3
 
 
-def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load: Loader) -> bytes:
-    """Quantizes an export by a method that training images choose, and held-out ones accept."""
+def quantized(
+    request: ExportRequest,
+    original: Classify,
+    original_size: int,
+    methods: Sequence[Quantizer],
+    load: Loader,
+) -> bytes:
+    """Quantizes an export by a method that training images choose, and held-out ones accept.
+
+    The `methods` go from the fastest to the most exact.
+    """
     assert request.int8_data is not None
     train, held_out = request.int8_data.train, request.int8_data.validation
     task = request.model.architecture.task
@@ -41,29 +50,29 @@ def quantized(request: ExportRequest, original: bytes, quantize: Quantizer, load
         for images, targets in plain_batches(examples, preprocessing, indices, _BATCH):
             yield images.numpy().astype(np.float32), targets.numpy()
 
-    def answers(content: bytes, examples: Examples, indices: np.ndarray) -> list[np.ndarray]:
-        serve = load(content)
-        found = [(serve(images), targets) for images, targets in batches(examples, indices)]
+    def answers(serve: Classify, examples: Examples, indices: np.ndarray) -> list[np.ndarray]:
+        found = [(serve(x)[task.answer_name], targets) for x, targets in batches(examples, indices)]
         return [np.concatenate(x)[: len(indices)] for x in zip(*found)]
 
     sample = _spread(train, 2 * _CALIBRATION_IMAGES)
     log.info("Calibrating int8 on %d training images.", len(sample[::2]))
-    content = quantize(images for images, _ in batches(train, sample[::2]))
-    before, after = (answers(x, train, sample[::-2])[0] for x in (original, content))
-    shift = task.shift(before, after)
-    if not shift <= _MOST_SHIFT:
-        # A transformer has a few huge activations, and one fixed range loses the rest beside them.
-        log.info("Fixed ranges move the answers by %.0f%%, so they are left out.", 100 * shift)
-        content = quantize(None)
+    before, _ = answers(original, train, sample[::-2])
+    for quantize in methods:
+        content = quantize(images for images, _ in batches(train, sample[::2]))
+        served = load(content)
+        shift = task.shift(before, answers(served, train, sample[::-2])[0])
+        if shift <= _MOST_SHIFT or quantize is methods[-1]:
+            break
+        log.info("That moves the answers by %.0f%%, so less is done in int8.", 100 * shift)
     scored = _spread(held_out, _MOST_SCORED_IMAGES)
-    results = (answers(x, held_out, scored) for x in (original, content))
+    results = (answers(x, held_out, scored) for x in (original, served))
     old, new = (task.merit_of_answers(*result) for result in results)
     figures = (
         f"On {len(scored)} held-out images, the {task.metrics[task.merit_metric].title} is "
         f"{new:.1%} in int8 and {old:.1%} in float32. They take {len(content) / 1e6:.3g} MB and "
-        f"{len(original) / 1e6:.3g} MB."
+        f"{original_size / 1e6:.3g} MB."
     )
-    if round(old - new, 9) > _MOST_LOST_MERIT or len(content) >= _MOST_SIZE * len(original):
+    if round(old - new, 9) > _MOST_LOST_MERIT or len(content) >= _MOST_SIZE * original_size:
         raise UserError(
             f"{figures} An int8 export is kept only within 2 points, and under a third of the "
             "size. Leave --quantize out."

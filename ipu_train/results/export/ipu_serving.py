@@ -11,6 +11,8 @@ from ipu_train.compat import all_layers
 from ipu_train.model import weights as model_weights
 from ipu_train.results.export import metadata
 from ipu_train.results.export.request import ExportRequest
+from ipu_train.results.export.serving import named_outputs
+from ipu_train.results.familiarity import UNFAMILIAR
 from ipu_train.runtime.balancing import plan_stages
 from ipu_train.runtime.devices import ipu_settings
 
@@ -32,6 +34,10 @@ def write(request: ExportRequest, folder: Path) -> None:
     with ipu.ipu_strategy.IPUStrategy().scope():
         model = models.build(architecture, settings)
         model_weights.load(model, request.model.weights)
+        names = [architecture.task.answer_name]
+        if request.model.familiarity:
+            model = request.model.with_margin_column(model)
+            names.append(UNFAMILIAR)
         if settings.pipeline.num_stages > 1:
             models.set_pipeline(model, plan_stages(model, settings, None), settings)
         model.compile(steps_per_execution=_REQUESTS_PER_STAGE * settings.pipeline.num_stages)
@@ -41,21 +47,25 @@ def write(request: ExportRequest, folder: Path) -> None:
             pixels = tf.cast(tf.round(tf.clip_by_value(resized, 0, 255)), tf.uint8)
             return tf.ensure_shape(pixels, [size, *architecture.input_shape])
 
-        def to_answers(logits: tf.Tensor) -> tf.Tensor:
-            return architecture.task.activation(tf.cast(logits, tf.float32))
+        def to_answers(outputs: tf.Tensor) -> list[tf.Tensor]:
+            widths = [len(architecture.classes), 1][: len(names)]
+            logits, *margins = tf.split(tf.cast(outputs, tf.float32), widths, axis=1)
+            task = architecture.task
+            named = named_outputs(task, [task.final_layers(logits), *margins])
+            return [named[name] for name in names]
 
         images = tf.TensorSpec([size, None, None, architecture.input_shape[-1]], tf.float32)
-        logits = tf.TensorSpec([size, len(architecture.classes)], model.output.dtype)
+        logits = tf.TensorSpec([size, model.output.shape[-1]], model.output.dtype)
         model.export_for_ipu_serving(
             str(folder),
             batch_size=size,
-            output_names=architecture.task.answer_name,
+            output_names=names,
             preprocessing_step=to_bytes,
             preprocessing_step_signature=[images],
             postprocessing_step=to_answers,
             postprocessing_step_signature=[logits],
         )
-    metadata.write_assets(architecture, folder)
+    metadata.write_assets(request, folder)
     precision = settings.precision
     if precision != "32.32" and all(x.compute_dtype != "float16" for x in all_layers(model)):
         log.warning(

@@ -18,15 +18,18 @@ from ipu_train.logs import silenced_stderr
 from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import Classify, check
 from ipu_train.results.export.request import ExportRequest
+from ipu_train.results.export.serving import served_model
+from ipu_train.results.familiarity import UNFAMILIAR
 
 SUFFIX = ".tflite"
 
 
 def write(request: ExportRequest, path: Path) -> None:
     architecture, model = request.model.architecture, request.model.keras_model()
-    module, source = fixed_size.traced(architecture, model), str(path.with_name("source"))
+    module = fixed_size.traced(architecture, served_model(request.model, model))
+    source = str(path.with_name("source"))
     tf.saved_model.save(module, source, module.serve)
-    entries = metadata.entries(architecture)
+    entries = metadata.entries(request)
 
     def converted(batches: Iterable[np.ndarray] | None = None, quantizes: bool = True) -> bytes:
         try:
@@ -39,12 +42,15 @@ def write(request: ExportRequest, path: Path) -> None:
                 plain = converter.convert()
         except Exception as error:  # The converter's error class is not public.
             raise fixed_size.not_convertible("LiteRT", _reason(error)) from None
-        return _with_archive(_labelled(plain, architecture.task.answer_name, entries), entries)
+        return _with_archive(_labelled(plain, entries), entries)
 
     content = converted(quantizes=False)
-    check(architecture, model, _load(content))
+    served = _load(content)
+    check(request.model, model, served)
     if request.int8_data:
-        content = int8.quantized(request, content, converted, _load)
+        # Without ranges, the interpreter measures them for each input.
+        methods = [converted, lambda _: converted()]
+        content = int8.quantized(request, served, len(content), methods, _load)
     path.write_bytes(content)
 
 
@@ -64,7 +70,7 @@ def _reason(error: Exception) -> str:
     return f"the converter of TensorFlow {tf.__version__} has no built-in {unknown[1].strip()}"
 
 
-def _labelled(content: bytes, output_name: str, entries: Mapping[str, str]) -> bytes:
+def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
     """Adds the metadata, and names the input and output tensors as the signature does."""
     import flatbuffers
     from tensorflow.lite.python import schema_py_generated as schema
@@ -72,7 +78,10 @@ def _labelled(content: bytes, output_name: str, entries: Mapping[str, str]) -> b
     model = schema.ModelT.InitFromObj(schema.Model.GetRootAsModel(content, 0))
     graph = model.subgraphs[0]
     graph.tensors[graph.inputs[0]].name = "images"
-    graph.tensors[graph.outputs[0]].name = output_name
+    outputs = sorted(model.signatureDefs[0].outputs, key=lambda x: x.name.decode() == UNFAMILIAR)
+    graph.outputs = [output.tensorIndex for output in outputs]
+    for output in outputs:
+        graph.tensors[output.tensorIndex].name = output.name
     for name, text in entries.items():
         entry, buffer = schema.MetadataT(), schema.BufferT()
         entry.name, entry.buffer = name, len(model.buffers)
@@ -89,10 +98,9 @@ def _load(content: bytes) -> Classify:
         interpreter = tf.lite.Interpreter(model_content=content, num_threads=usable_cores())
         runner = interpreter.get_signature_runner()
 
-    def run(images: np.ndarray) -> np.ndarray:
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
         with _interpreting():
-            (answers,) = runner(images=images).values()
-        return answers
+            return runner(images=images)
 
     return run
 

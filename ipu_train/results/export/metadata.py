@@ -7,12 +7,14 @@ import logging
 from pathlib import Path
 
 from ipu_train.model.architecture import Architecture
+from ipu_train.results.export.request import ExportRequest
 
 log = logging.getLogger(__name__)
 
 
-def entries(architecture: Architecture) -> dict[str, str]:
+def entries(request: ExportRequest) -> dict[str, str]:
     """Describes the classes, the preprocessing and what the task adds, each as a JSON text."""
+    architecture = request.model.architecture
     height, width, channels = architecture.input_shape
     share = architecture.centre_share
     preprocessing = {
@@ -30,15 +32,18 @@ def entries(architecture: Architecture) -> dict[str, str]:
     described = {
         "classes": architecture.classes,
         "preprocessing": preprocessing,
+        "task": architecture.task.to_mapping(),
         **architecture.task.export_metadata(),
+        "alarm": request.alarm and vars(request.alarm),
+        "training_sample": [f"{digest:016x}" for digest in request.training_sample],
     }
-    return {name: json.dumps(value) for name, value in described.items()}
+    return {name: json.dumps(value) for name, value in described.items() if value}
 
 
-def write_assets(architecture: Architecture, saved_model: Path) -> None:
+def write_assets(request: ExportRequest, saved_model: Path) -> None:
     folder = saved_model / "assets.extra"
     folder.mkdir()
-    for name, text in entries(architecture).items():
+    for name, text in entries(request).items():
         (folder / f"{name}.json").write_text(text)
 
 

@@ -13,20 +13,21 @@ from ipu_train.results.export import metadata
 from ipu_train.results.export.checking import check
 from ipu_train.results.export.decoding import decoded
 from ipu_train.results.export.request import ExportRequest
-from ipu_train.rewrites.folded import folded
+from ipu_train.results.export.serving import named_outputs, served_model
 
 SUFFIX = ""
 
 
 def write(request: ExportRequest, path: Path) -> None:
     architecture, trained = request.model.architecture, request.model.keras_model()
-    model, shape = folded(trained), list(architecture.input_shape)
+    model = served_model(request.model, trained)
+    shape = list(architecture.input_shape)
     task = architecture.task
     any_size = tf.TensorSpec([None, None, None, shape[-1]], tf.float32, "images")
 
     @tf.function(input_signature=[tf.TensorSpec([None, *shape])], autograph=False)
     def classify(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {task.answer_name: task.activation(logits_of(model, images))}
+        return named_outputs(task, logits_of(model, images))
 
     @tf.function(input_signature=[any_size], autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -42,18 +43,18 @@ def write(request: ExportRequest, path: Path) -> None:
     _refuse_python_calls(classify.get_concrete_function().graph)
     signatures = {"serving_default": serve, "serving_bytes": serve_bytes}
     tf.saved_model.save(module_of(serve), str(path), signatures)
-    metadata.write_assets(architecture, path)
+    metadata.write_assets(request, path)
 
     loaded = tf.saved_model.load(str(path))
 
-    def from_pixels(images: np.ndarray) -> tf.Tensor:
-        return loaded.signatures["serving_default"](images=tf.constant(images))[task.answer_name]
+    def from_pixels(images: np.ndarray) -> dict[str, np.ndarray]:
+        return loaded.signatures["serving_default"](images=tf.constant(images))
 
-    def from_files(images: np.ndarray) -> tf.Tensor:
+    def from_files(images: np.ndarray) -> dict[str, np.ndarray]:
         files = tf.stack([tf.io.encode_png(x) for x in images.astype(np.uint8)])
-        return loaded.signatures["serving_bytes"](image_bytes=files)[task.answer_name]
+        return loaded.signatures["serving_bytes"](image_bytes=files)
 
-    check(architecture, trained, from_pixels, from_files)
+    check(request.model, trained, from_pixels, from_files)
 
 
 def module_of(serve: tf.types.experimental.PolymorphicFunction) -> tf.Module:

@@ -1,11 +1,9 @@
-"""`report.html`: one page that needs no network and runs no script."""
+"""`report.html`: one page to read and to correct labels in, with no server and no network."""
 
 from __future__ import annotations
 
 import collections
-import itertools
 import json
-import math
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
@@ -13,17 +11,19 @@ import jinja2
 import numpy as np
 
 from ipu_train.data.examples import Examples
-from ipu_train.data.pipeline import plain_batches
-from ipu_train.files import write_text
+from ipu_train.files import as_cell, printable, write_text
 from ipu_train.model.architecture import Architecture
+from ipu_train.results.heatmaps import Explainer
 from ipu_train.results.outcome import baseline_line
+from ipu_train.results.prediction import Answers
 from ipu_train.results.report import charts
+from ipu_train.results.report.gallery import MOST_SHOWN, Card, Galleries
 from ipu_train.runs.choice import Validation
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import Event, read_events
 from ipu_train.tasks.base import Evaluation, Mistakes, Task
 
-_MISTAKES_SHOWN = 24
+_CONFUSIONS_SHOWN = 24
 _MISTAKES_NAMED = 10_000
 _MOST_CLASSES_TABULATED = 20
 _MOST_CLASSES_CHARTED = 200
@@ -54,6 +54,8 @@ class ReportedRun:
     overview: Sequence[str]
     warnings: Sequence[str]
     suspects: Mistakes | None = None
+    explainer: Explainer | None = None
+    unlabelled: Answers | None = None
 
 
 def write_report(
@@ -65,7 +67,16 @@ def write_report(
 ) -> None:
     statistic = run.architecture.spec.statistic
     task = run.architecture.task
-    suspects = run.suspects and run.suspects.take(slice(_MISTAKES_SHOWN))
+    galleries = Galleries(run.architecture, run.data, run.explainer)
+    mistakes, suspects, offered = [], [], []
+    if evaluation:
+        named = evaluation.mistakes().take(slice(_MISTAKES_NAMED))
+        mistakes = galleries.of_mistakes(run.data.validation, named, explained=True)
+    if run.suspects:
+        shown = run.suspects.take(slice(MOST_SHOWN))
+        suspects = galleries.of_mistakes(run.data.train, shown, explained=False)
+    if run.unlabelled:
+        offered = galleries.of_unlabelled(run.unlabelled)
     page = _TEMPLATES.get_template("report.html.jinja").render(
         title=f"{run.architecture.name} on {run.data_name}",
         task=task,
@@ -78,7 +89,10 @@ def write_report(
         statistic=statistic,
         statistic_chart=statistic and charts.bars(summary[statistic.key]),
         validation=_validation(evaluation, run) if evaluation else None,
-        suspects=suspects and _mistakes(run, run.data.train, suspects),
+        mistakes=mistakes,
+        suspects=suspects,
+        offered=offered,
+        data=_page_data(run, galleries, [*mistakes, *suspects, *offered]),
         options={name: json.dumps(value) for name, value in run.options.items()},
     )
     write_text(directory.report, page)
@@ -111,13 +125,12 @@ def _curves(
 def _validation(evaluation: Evaluation, run: ReportedRun) -> dict[str, object]:
     classes = run.architecture.classes
     confusions = evaluation.confusions()
-    mistakes = evaluation.mistakes()
     scatters = zip(classes[:_MOST_COLUMNS_PLOTTED], evaluation.scatters())
     return {
         "confusions": confusions and _confusions(classes, *confusions),
         "scatters": {name: charts.predicted_against_true(x) for name, x in scatters},
-        "mistakes": _mistakes(run, run.data.validation, mistakes.take(slice(_MISTAKES_NAMED))),
-        "mistake_count": len(mistakes.images),
+        "curves": charts.operating_curves(evaluation.per_image(), run.architecture.task, classes),
+        "mistake_count": len(evaluation.mistakes().images),
     }
 
 
@@ -135,24 +148,17 @@ def _confusions(
         else:
             chart = charts.confusion_matrix(shares)
     confused = [(classes[x], classes[y], n) for (x, y), n in pairs.most_common() if x != y]
-    return {"table": table, "chart": chart, "commonest": confused[:_MISTAKES_SHOWN]}
+    return {"table": table, "chart": chart, "commonest": confused[:_CONFUSIONS_SHOWN]}
 
 
-def _mistakes(run: ReportedRun, examples: Examples, mistakes: Mistakes) -> list[dict[str, object]]:
-    """Describes mistakes. The worst get their images."""
-    if not len(mistakes.images):
-        return []
-    architecture = run.architecture
-    worst = mistakes.images[:_MISTAKES_SHOWN]
-    images, _ = next(iter(plain_batches(examples, architecture.preprocessing, worst, len(worst))))
-    rows = itertools.zip_longest(map(charts.picture, images.numpy()), *mistakes)
-    return [
-        {
-            "image": picture,
-            "name": examples.name(index),
-            "label": architecture.task.describe(label, architecture.classes) or "none",
-            "predicted": architecture.task.describe(predicted, architecture.classes) or "none",
-            "confidence": "" if math.isnan(confidence) else f"{confidence:.0%}",
-        }
-        for picture, index, label, predicted, confidence in rows
-    ]
+def _page_data(run: ReportedRun, galleries: Galleries, cards: Sequence[Card]) -> dict[str, object]:
+    """Gives what the page's script needs. A card's image is in the page already."""
+    task, classes = run.architecture.task, run.architecture.classes
+    table = galleries.table
+    return {
+        "cards": [{**vars(card), "image": None} for card in cards if card.image],
+        "table": table and {"header": table.header, "rows": table.rows},
+        "input": task.label_input,
+        "classes": list(map(printable, classes)),
+        "choices": list(map(as_cell, classes)),
+    }

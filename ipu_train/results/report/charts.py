@@ -1,9 +1,10 @@
-"""The report's pictures, as data URIs."""
+"""The report's charts and photos, as data URIs."""
 
 from __future__ import annotations
 
 import base64
 import io
+import re
 import warnings
 from typing import Mapping, Sequence
 
@@ -11,9 +12,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ipu_train.tasks.base import Scatter
+from ipu_train.tasks.base import PerImage, Scatter, Task
 
 _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
+_MOST_CURVES = 10
+_LONGEST_NAME = 24
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][ -#%-~]*")
 
 
 def curves(
@@ -74,10 +78,47 @@ def predicted_against_true(scatter: Scatter) -> str:
     return _figure_uri(figure)
 
 
-def picture(pixels: np.ndarray) -> str:
+def operating_curves(results: PerImage, task: Task, classes: Sequence[str]) -> dict[str, str]:
+    """Plots the ROC and precision-recall curves of the commonest classes or tags."""
+    positives = [task.has_output(results.targets, x) for x in range(results.log_odds.shape[1])]
+    outputs = [x for x, own in enumerate(positives) if 0 < own.sum() < len(own)]
+    outputs = sorted(outputs, key=lambda x: -positives[x].sum())[:_MOST_CURVES]
+    if not outputs or not np.isfinite(results.log_odds).all():
+        return {}
+    figures = [Figure(figsize=(4.8, 4), layout="tight") for _ in range(2)]
+    roc, precision = (figure.subplots() for figure in figures)
+    for output in sorted(outputs):
+        hits, false_alarms = _counts_by_threshold(results.log_odds[:, output], positives[output])
+        recalls = hits / hits[-1]
+        # A user's name could be taken for mathematics, or lack a font. The table has the numbers.
+        name = classes[output]
+        label = name[:_LONGEST_NAME] if _PLAIN_NAME.fullmatch(name) else f"{task.noun} {output}"
+        roc.plot(np.r_[0, false_alarms / false_alarms[-1]], np.r_[0, recalls], label=label)
+        precisions = hits / (hits + false_alarms)
+        precision.step(np.r_[0, recalls], np.r_[precisions[0], precisions], label=label)
+    roc.set(xlabel="false-alarm rate", ylabel="recall")
+    precision.set(xlabel="recall", ylabel="precision")
+    for axes in (roc, precision):
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        axes.legend(fontsize=8, framealpha=0.7)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return dict(zip(("ROC curve", "Precision against recall"), map(_figure_uri, figures)))
+
+
+def photo(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(buffer, "PNG")
-    return _uri(buffer)
+    image.save(buffer, "JPEG", quality=80)
+    return _uri(buffer, "jpeg")
+
+
+def _counts_by_threshold(
+    scores: np.ndarray, is_positive: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Counts the hits and the false alarms at each distinct score, from the highest down."""
+    order = np.argsort(-scores, kind="stable")
+    is_last = np.r_[np.diff(scores[order]) != 0, True]
+    return np.cumsum(is_positive[order])[is_last], np.cumsum(~is_positive[order])[is_last]
 
 
 def _figure_uri(figure: Figure) -> str:
@@ -88,5 +129,5 @@ def _figure_uri(figure: Figure) -> str:
     return _uri(buffer)
 
 
-def _uri(png: io.BytesIO) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+def _uri(file: io.BytesIO, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

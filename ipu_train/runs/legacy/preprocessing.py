@@ -31,6 +31,12 @@ class Format2Preprocessing(Preprocessing):
             images = centre_of(images, self.centre_box(tf.shape(images)[-3:-1]))
         return self.resized(images)
 
+    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+        with tf.device("CPU:0"):
+            return self(
+                tf.constant(pixels, np.uint8 if pixels.dtype == np.uint8 else np.float32)
+            ).numpy()
+
     @property
     def prepared_share(self) -> float | None:
         return self.centre_share

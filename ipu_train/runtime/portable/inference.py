@@ -12,13 +12,11 @@ from typing import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import keras_api
+from ipu_train.compat import keras, keras_api
 from ipu_train.cpu import has_bfloat16, has_int8, usable_cores
 from ipu_train.kernels.binding import Filters, open_kernels
 from ipu_train.model import weights as model_weights
-from ipu_train.model.architecture import Architecture, logits_of
 from ipu_train.rewrites.accelerated import accelerated
-from ipu_train.rewrites.classifier import stock_classifier
 from ipu_train.rewrites.prepared import prepared_filters, quantized_filters
 
 log = logging.getLogger(__name__)
@@ -32,14 +30,14 @@ _PROBE_SIDE = 12
 class Inference:
     """Runs a classifier with stock batch norms, on our kernels where they apply.
 
-    It computes in float32. With `fastest`, a CPU uses bfloat16 if it has those instructions, and
-    int8 for the wide dense layers if that leaves the outputs close.
+    `build` makes the model for a policy of Keras, which is float32. With `fastest`, a CPU uses
+    bfloat16 if it has those instructions, and int8 for the wide dense layers if that leaves the
+    outputs close.
     """
 
     def __init__(
         self,
-        architecture: Architecture,
-        weights: model_weights.Weights,
+        build: Callable[[str], keras.Model],
         cpu_kernels: str,
         fastest: bool = False,
     ) -> None:
@@ -47,7 +45,7 @@ class Inference:
         fastest = fastest and not on_gpu
         in_bfloat16 = fastest and has_bfloat16() and keras_api.TRAINS_IN_BFLOAT16
         policy = "mixed_bfloat16" if in_bfloat16 else "float32"
-        self.model = stock_classifier(architecture, weights, policy)
+        self.model = build(policy)
         self._kernels = None if on_gpu else open_kernels(cpu_kernels, 1, in_bfloat16)
         self._tries_int8 = fastest and has_int8()
         self._threads = 1 if on_gpu else usable_cores()
@@ -58,7 +56,9 @@ class Inference:
         model_weights.load(self.model, weights)
         self._filters = self._prepared()
 
-    def over(self, batches: Iterable[Sequence[tf.Tensor]]) -> Iterator[tuple[np.ndarray, ...]]:
+    def over(
+        self, batches: Iterable[Sequence[tf.Tensor | np.ndarray]]
+    ) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields each batch in order, with the model's outputs in place of its first tensor.
 
         Each core runs one batch at a time.
@@ -66,7 +66,7 @@ class Inference:
         function = self._function
 
         def run(images: tf.Tensor, *others: tf.Tensor) -> tuple[np.ndarray, ...]:
-            return tuple(x.numpy() for x in (function(images, self._filters), *others))
+            return tuple(map(np.asarray, (function(images, self._filters), *others)))
 
         running: collections.deque[Future[tuple[np.ndarray, ...]]] = collections.deque()
         with ThreadPoolExecutor(self._threads) as pool:
@@ -87,27 +87,37 @@ class Inference:
         quantized = {**filters, **quantized}
         run = functools.partial(self._function, _probe_images(self.model.input.shape[1:]))
         with ThreadPoolExecutor(self._threads) as pool:
-            exact, rounded = (x.numpy() for x in pool.map(run, (filters, quantized)))
+            exact, rounded = pool.map(run, (filters, quantized))
         if np.linalg.norm(rounded - exact) <= _MOST_INT8_ERROR * np.linalg.norm(exact):
             return quantized
         log.info("This network does without int8, which moves its outputs too far.")
         return filters
 
     @functools.cached_property
-    def _function(self) -> Callable[[tf.Tensor, Filters], tf.Tensor]:
+    def _function(self) -> Callable[[tf.Tensor, Filters], np.ndarray]:
         """One graph for any number of images, and for weights in any of their layouts."""
         images = tf.TensorSpec((None, *self.model.input.shape[1:]))
         filters = dict.fromkeys(self._keys, tf.TensorSpec(None))
         graph = tf.function(self._logits, autograph=False).get_concrete_function(images, filters)
+        # For one image, oneDNN has only a very slow convolution.
+        least = 2 if _has_convolutions(graph.graph) else 1
 
-        def run(images: tf.Tensor, filters: Filters) -> tf.Tensor:
-            return graph(tf.cast(images, tf.float32), filters)
+        def run(images: tf.Tensor | np.ndarray, filters: Filters) -> np.ndarray:
+            pixels = np.asarray(images, np.float32)
+            count = len(pixels)
+            batch = tf.constant(pixels if count >= least else pixels.repeat(least, axis=0))
+            return graph(batch, filters).numpy()[:count]
 
         return run
 
     def _logits(self, images: tf.Tensor, filters: Filters) -> tf.Tensor:
         with self._kernels.sharing(filters) if self._kernels else contextlib.nullcontext():
-            return logits_of(self._forward, images)
+            return tf.cast(self._forward(images, training=False), tf.float32)
+
+
+def _has_convolutions(graph: tf.Graph) -> bool:
+    """Whether TensorFlow's own are in it, or may be, in a function that it calls."""
+    return any("Conv2" in op.type or op.type.endswith("Call") for op in graph.get_operations())
 
 
 def _probe_images(shape: Sequence[int]) -> tf.Tensor:

@@ -20,7 +20,7 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.normalization.batch_norm import BatchNormIPU
 from ipu_train.rewrites.accelerated import accelerated, uses_kernels
-from ipu_train.rewrites.classifier import deferred_classifier
+from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
 from ipu_train.rewrites.prepared import prepared_filters
 from ipu_train.runtime.base import BatchSource, Devices, Listener, Runtime
@@ -104,7 +104,8 @@ class PortableRuntime(Runtime):
         else:
             self._classifier = None  # Two networks need not be in memory at once.
             choice = self.settings.cpu_kernels if self._kernels else "tensorflow"
-            self._classifier = wanted, Inference(architecture, weights, choice, fastest)
+            build = functools.partial(stock_classifier, architecture, weights)
+            self._classifier = wanted, Inference(build, choice, fastest)
         dataset = batches(self.settings.batch.validation_size, 1)
         yield from ((logits, targets) for logits, targets in self._classifier[1].over(dataset))
 

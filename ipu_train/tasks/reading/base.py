@@ -136,7 +136,7 @@ class TargetReader(abc.ABC):
         """The lines in which `inspect` shows both splits' targets."""
 
 
-class Outputs:
+class OutputNames:
     """Finds outputs by name. `Golden_Retriever` in one split is `golden retriever` in another."""
 
     def __init__(self, names: Sequence[str], noun: str, plural: str) -> None:

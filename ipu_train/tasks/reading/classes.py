@@ -11,7 +11,7 @@ from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base
 from ipu_train.tasks.reading import cells as text
-from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader
+from ipu_train.tasks.reading.base import Cells, Fit, Labels, OutputNames, TargetReader
 from ipu_train.tasks.reading.spelling import is_number, loosely, means_no_class
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class ClassReader(TargetReader):
         return classes
 
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
-        outputs = Outputs(names, "class", "classes")
+        outputs = OutputNames(names, "class", "classes")
         return np.array([outputs.index(*pair) for pair in origins.items()], np.int32)
 
     def columns(self, targets: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base, numerals
 from ipu_train.tasks.reading import cells as text
-from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader, Values
+from ipu_train.tasks.reading.base import Cells, Fit, Labels, OutputNames, TargetReader, Values
 from ipu_train.tasks.reading.spelling import names_classes, words
 
 _CLASS_WORDS = frozenset(
@@ -67,7 +67,7 @@ class NumberReader(TargetReader):
         return base.names_in(labels)
 
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
-        return Outputs(names, "column", "columns").rows(origins)
+        return OutputNames(names, "column", "columns").rows(origins)
 
     def columns(self, targets: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
         return {name: list(map(_text, column)) for name, column in zip(names, targets.T)}

@@ -11,7 +11,7 @@ from ipu_train.errors import UserError
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base, numerals
 from ipu_train.tasks.reading import cells as text
-from ipu_train.tasks.reading.base import Cells, Fit, Labels, Outputs, TargetReader, Values
+from ipu_train.tasks.reading.base import Cells, Fit, Labels, OutputNames, TargetReader, Values
 from ipu_train.tasks.reading.spelling import means_no_class, words
 
 MAX_TAGS = 10_000
@@ -63,11 +63,11 @@ class TagReader(TargetReader):
         return tags
 
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
-        return Outputs(names, "tag", "tags").rows(origins, set(self.unscored(origins, names)))
+        return OutputNames(names, "tag", "tags").rows(origins, set(self.unscored(origins, names)))
 
     def unscored(self, labels: Collection[str], names: Sequence[str]) -> list[str]:
         """A rare tag may be on no training image."""
-        outputs = Outputs(names, "tag", "tags")
+        outputs = OutputNames(names, "tag", "tags")
         given = [tag for x in labels if isinstance(x, Values) for tag in x.numbers]
         unknown = [tag for tag in given if tag not in outputs]
         return sorted(set(unknown)) if len(unknown) <= _MOST_UNKNOWN * len(given) else []

@@ -1,79 +1,35 @@
-"""Runs from Python. The command is a thin layer on this. TensorFlow loads only when needed."""
+"""A run directory, and what can be done with its model."""
 
 from __future__ import annotations
 
-import math
-import os
-import re
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
 
-from ipu_train.config.recipes import Given, Overrides, from_python, read_recipe
+from ipu_train.api.arguments import Images, PathLike, WantedAlarm, check_split, wanted_alarm
+from ipu_train.config.recipes import Given, Overrides, from_python
 from ipu_train.config.resolve import resolve
-from ipu_train.data.loading import refuse_passed_over_images
+from ipu_train.cpu import has_bfloat16
 from ipu_train.errors import UserError
-from ipu_train.logs import logging_to_stderr
-from ipu_train.model.families import users_code
+from ipu_train.logs import log, logging_to_stderr
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.journal import read_events
-from ipu_train.runs.legacy.options import upgraded_recipes
-from ipu_train.runtime.host import poprun_options, start_tensorflow
-from ipu_train.runtime.onednn import TrainedShapes
-from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
+from ipu_train.runtime.host import compile_kernels, start_tensorflow
+from ipu_train.tasks import Task, task_of
 from ipu_train.training import stored_options
 from ipu_train.training.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
-    from numpy.typing import ArrayLike
 
     from ipu_train.compat import keras
+    from ipu_train.results.alarms import Alarm
+    from ipu_train.results.heatmaps import Explainer
     from ipu_train.results.prediction import Predictor
     from ipu_train.results.trained_model import TrainedModel
 
-PathLike = Union[str, "os.PathLike[str]"]
 ModelName = Union[str, Callable[..., "keras.Model"], Given]
-#: A file, a folder or an array of pixels, or several of those.
-Images = Union[PathLike, "ArrayLike", Sequence[Union[PathLike, "ArrayLike"]]]
-SPLITS = ("validation", "test")
-
-
-def train(
-    config: PathLike | None = None, *, config_path: PathLike | None = None, **options: object
-) -> Run:
-    """Trains a classifier, or resumes the same run if it was stopped, as the command does.
-
-    Args:
-        config: A recipe: the name of one of ours, or a YAML file. With no recipe and no data set
-            named, it is `quickstart`.
-        config_path: A YAML file of many named recipes, of which `config` is one.
-        **options: Any option, with `_` for `-`, as a Python value. `model_name` may be a function
-            `build(input_shape, num_classes)` that returns a new Keras model.
-
-    Returns:
-        The finished `Run`.
-
-    Raises:
-        UserError: For a mistake in the options, the data or the model.
-        RunError: If the run cannot go on.
-        KeyboardInterrupt: After Ctrl-C or SIGTERM, once a checkpoint is saved.
-
-    Example:
-        run = ipu_train.train("finetune", dataset_path="photos")
-        print(run.summary["validation_accuracy"])
-    """
-    with logging_to_stderr():
-        given = from_python(options, "ipu_train.train")
-        settings, name = resolve_run(config, config_path, given)
-        shapes = _trained_shapes(settings) if settings.run.training else None
-        start_tensorflow(settings.runtime, shapes, settings.data.synthetic_data)
-        if config is None and "dataset" not in given:
-            refuse_passed_over_images(settings.data)
-        from ipu_train.workflows.run import run
-
-        summary, path = run(settings, name, flags=given.keys())
-    model_name = settings.model.model_name if settings.model.spec.is_users_code else None
-    return Run(path, model_name, summary)
+_Built = TypeVar("_Built")
 
 
 def load_run(path: PathLike, model_name: ModelName | None = None) -> Run:
@@ -117,7 +73,7 @@ class Run:
         self._model_name = model_name
         # A worker that writes no files, and a run that only compiles, have none stored.
         self._summary = summary
-        self._predictor: tuple[object, Predictor] | None = None
+        self._built: dict[str, tuple[object, Any]] = {}
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -135,8 +91,7 @@ class Run:
     @property
     def task(self) -> str:
         """What the model answers: `single-label`, `multi-label` or `regression`."""
-        stored = self._directory.read_manifest().architecture.get("task")
-        return (task_from_mapping(stored) if stored else DEFAULT_TASK).name
+        return self._task.name
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -162,10 +117,17 @@ class Run:
         Example:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
-        return classify(self, images, False, checkpoint, precision)[1]
+        with logging_to_stderr():
+            return predictor_of(self, checkpoint, precision).predict(images).values
 
     def predict_rows(
-        self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"
+        self,
+        images: Images,
+        checkpoint: PathLike | None = None,
+        precision: str = "32.32",
+        *,
+        positive: str | None = None,
+        false_alarm_rate: float | None = None,
     ) -> list[dict[str, Any]]:
         """The rows that `ipu-train predict` prints: the chosen labels, or values with intervals.
 
@@ -173,18 +135,54 @@ class Run:
             images: As for `predict`. The `path` of an array is its place among them, from 0.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
             precision: As for `predict`.
+            positive: A class or tag, to be named from a threshold on.
+            false_alarm_rate: The share of the other images that may pass that threshold.
 
         Example:
             table = pandas.DataFrame(run.predict_rows("photos"))
         """
-        items, answers, task = classify(self, images, False, checkpoint, precision)
-        classes = self.classes
-        header = task.csv_header(classes)
-        return [
-            {"path": item if isinstance(item, str) else place, **dict(zip(header, row))}
-            for place, (item, own) in enumerate(zip(items, answers))
-            for row in task.csv_rows(own, classes, top_k=1)
-        ]
+        task = task_with_alarm(self, wanted_alarm(positive, false_alarm_rate, checkpoint))
+        with logging_to_stderr():
+            predictor = predictor_of(self, checkpoint, precision)
+            return predictor.rows(predictor.predict(images), task or predictor.task)
+
+    def explain(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
+        """Gives heat maps: how much each place of an image speaks for the model's answer.
+
+        Args:
+            images: As for `predict`.
+            checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+
+        Returns:
+            Values from 0 to 1, of shape [images, height, width], for the images as the model takes
+            them: cropped and resized to the training size.
+
+        Example:
+            row, column = np.unravel_index(run.explain("part.jpg")[0].argmax(), (224, 224))
+        """
+        with logging_to_stderr():
+            explainer = explainer_of(self, checkpoint)
+            from ipu_train.model.architecture import Architecture
+
+            stored = self._directory.read_manifest().architecture
+            return explainer.of(images, Architecture.from_mapping(stored, self.path).preprocessing)
+
+    def compare(self, other: Run) -> dict[str, Any]:
+        """Scores this run and another on the held-out images that they share.
+
+        Args:
+            other: A finished run. Where the two runs' labels differ, its labels count.
+
+        Returns:
+            The `metric`, both `scores`, the number of `examples` and of those `relabelled`, the
+            `p_value`, and the path of the run that is `better` by more than luck, or None.
+
+        Example:
+            run.compare(ipu_train.load_run("runs/finetune-2"))["better"]
+        """
+        from ipu_train.results.comparison import compare
+
+        return compare(self._directory, other._directory).to_mapping()
 
     def embed(
         self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"
@@ -202,44 +200,56 @@ class Run:
         Example:
             features = run.embed("photos/cat")
         """
-        return classify(self, images, False, checkpoint, precision, embeds=True)[1]
+        with logging_to_stderr():
+            return predictor_of(self, checkpoint, precision, embeds=True).predict(images).values
 
     def evaluate(
-        self, split: str = "validation", checkpoint: PathLike | None = None, **options: object
+        self,
+        split: str = "validation",
+        checkpoint: PathLike | None = None,
+        *,
+        positive: str | None = None,
+        false_alarm_rate: float | None = None,
+        **options: object,
     ) -> dict[str, Any]:
         """Scores the model, and returns what `ipu-train evaluate` prints.
 
         Args:
             split: `validation` or `test`. For MNIST and CIFAR, both are the test images.
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
+            positive: A class or tag, to be named from a threshold on.
+            false_alarm_rate: The share of the other images that may pass that threshold.
             **options: Those that `ipu-train evaluate --help` lists, such as `dataset_path`.
 
         Example:
             run.evaluate(split="test")["validation_accuracy"]
         """
-        if split not in SPLITS:
-            raise UserError(f"split must be {' or '.join(SPLITS)}, not {split!r}.")
+        check_split(split)
+        wanted = wanted_alarm(positive, false_alarm_rate, checkpoint)
+        self._alarm(wanted, is_logged=False)  # A mistake is named before TensorFlow loads.
         given = from_python(options, "Run.evaluate")
         with logging_to_stderr():
             settings = stored_options.evaluation_settings(self._directory, given)
             start_tensorflow(settings.runtime, None, settings.data.synthetic_data)
-            from ipu_train.training.scoring import score_run
+            from ipu_train.training.scoring import Scoring, score_run
 
             trained = self._open(given, checkpoint)
-            return score_run(
-                self._directory,
-                trained,
-                settings,
-                split,
-                checkpoint,
-                stored_options.wants_fastest(given),
+            scoring = Scoring(
+                split=split,
+                checkpoint=checkpoint,
+                fastest=stored_options.wants_fastest(given),
+                alarm_without=functools.partial(self._alarm, wanted),
             )
+            return score_run(self._directory, trained, settings, scoring)
 
     def export(
         self,
         output: PathLike,
         checkpoint: PathLike | None = None,
         quantize: str | None = None,
+        *,
+        positive: str | None = None,
+        false_alarm_rate: float | None = None,
         **options: object,
     ) -> Path:
         """Writes a model from `images` in 0-255 to what `predict` gives, and checks it.
@@ -250,6 +260,8 @@ class Run:
             checkpoint: `best`, `last` or a checkpoint's file, in place of the final model.
             quantize: `int8` for a file of 8-bit weights, if the held-out score holds. It needs
                 the run's images.
+            positive: A class or tag, to be named from a threshold on.
+            false_alarm_rate: The share of the other images that may pass that threshold.
             **options: Those that `ipu-train export --help` lists, such as `device="ipu"`.
 
         Returns:
@@ -265,15 +277,23 @@ class Run:
             raise UserError("--quantize needs an --output that ends in .onnx or .tflite.")
         with logging_to_stderr():
             settings = stored_options.export_settings(self._directory, given)
+            alarm = self._alarm(wanted_alarm(positive, false_alarm_rate, checkpoint))
             start_tensorflow()
             from ipu_train.results.export import ExportRequest, export
-            from ipu_train.training.scoring import own_examples
+            from ipu_train.training.scoring import own_examples, training_sample
 
-            trained, data = self._open(given, checkpoint), None
+            trained = self._open(given, checkpoint)
+            if alarm:
+                trained = trained.with_task(alarm.applied_to(self._task, self.classes))
+            data = None
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
                 data = own_examples(self._directory, trained, scoring)
-            export(ExportRequest(trained, path, settings.runtime, data))
+            export(
+                ExportRequest(
+                    trained, path, settings.runtime, data, alarm, training_sample(self._directory)
+                )
+            )
         return path
 
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:
@@ -293,6 +313,33 @@ class Run:
 
             return with_final_layers(trained.keras_model(), trained.architecture.task)
 
+    @property
+    def _task(self) -> Task:
+        return task_of(self._directory.read_manifest().architecture)
+
+    def _alarm(
+        self, wanted: WantedAlarm | None, scored: np.ndarray | None = None, is_logged: bool = True
+    ) -> Alarm | None:
+        if wanted is None:
+            return None
+        from ipu_train.results.alarms import alarm_for
+        from ipu_train.results.predictions import Predictions
+
+        predictions = Predictions.read(self._directory)
+        alarm = alarm_for(predictions, self._task, self.classes, *wanted, scored)
+        if is_logged:
+            log.info("%s is named from a probability of %.4g on.", alarm.positive, alarm.threshold)
+        return alarm
+
+    def _kept(self, kind: str, key: object, build: Callable[[], _Built]) -> _Built:
+        """Builds something anew only if its `key` has changed, or the run has gone on."""
+        folders = self._directory.path, self._directory.checkpoints
+        version = key, [x.stat().st_mtime_ns for x in folders if x.exists()]
+        if kind not in self._built or self._built[kind][0] != version:
+            self._built.pop(kind, None)
+            self._built[kind] = version, build()
+        return self._built[kind][1]
+
     def _open(self, given: Overrides, checkpoint: PathLike | None) -> TrainedModel:
         start_tensorflow()
         from ipu_train.results.trained_model import TrainedModel
@@ -303,55 +350,36 @@ class Run:
         return TrainedModel.open(self._directory, name, checkpoint)
 
 
-def classify(
-    run: Run,
-    pictures: Images,
-    skip_unreadable: bool,
-    checkpoint: PathLike | None,
-    precision: str | Given = "32.32",
-    embeds: bool = False,
-) -> tuple[list[Any], np.ndarray, Task]:
-    """Does `Run.predict` or `Run.embed`. Gives the images used, a row for each, and the task."""
-    directory = run._directory
-    # The run may have gone on since the model was built.
-    times = [x.stat().st_mtime_ns for x in (directory.path, directory.checkpoints) if x.exists()]
+def predictor_of(
+    run: Run, checkpoint: PathLike | None, precision: str | Given, embeds: bool = False
+) -> Predictor:
+    """Gives the run's model, ready to answer. It is kept for the next call."""
     fastest = stored_options.wants_fastest(from_python({"precision": precision}, "Run.predict"))
-    version = checkpoint, times, embeds, fastest
-    with logging_to_stderr():
-        if run._predictor is None or run._predictor[0] != version:
-            trained = run._open({}, checkpoint)
-            from ipu_train.results.prediction import Predictor
 
-            run._predictor = (
-                version,
-                Predictor(trained, stored_options.prediction_kernels(directory), embeds, fastest),
-            )
-        predictor = run._predictor[1]
-        return (*predictor.predict(pictures, skip_unreadable), predictor.task)
+    def build() -> Predictor:
+        kernels = stored_options.prediction_kernels(run._directory)
+        compile_kernels(kernels, in_bfloat16=fastest and has_bfloat16())
+        trained = run._open({}, checkpoint)
+        from ipu_train.results.run_predictor import RunPredictor
+
+        return RunPredictor(trained, kernels, embeds, fastest)
+
+    return run._kept("predictor", (checkpoint, embeds, fastest), build)
 
 
-def resolve_run(
-    config: PathLike | None, config_path: PathLike | None, given: Overrides
-) -> tuple[Settings, str]:
-    """A run's settings, and the name of its directory unless `run-dir` is given."""
-    recipe = None if config is None else os.fspath(config)
-    collection = None if config_path is None else Path(config_path).expanduser()
-    if recipe is None and collection:
-        raise UserError("--config-path needs --config NAME; --list-configs shows the names in it.")
-    if recipe is None and not {"dataset", "dataset-path"} & set(given):
-        recipe = "quickstart"
-    inherited = [] if recipe is None else read_recipe(recipe, collection)
-    inherited = RunDirectory(Path(recipe or "").parent).with_own_labels(inherited)
-    settings = resolve(Settings, upgraded_recipes([*inherited, poprun_options(), given]))
-    if settings.model.spec.is_users_code:
-        users_code.check_importable(settings.model.model_name)
-    model = re.sub(r"\W+", "_", os.path.basename(settings.model.model_name)).strip("_")
-    return settings, Path(recipe).stem if recipe else f"{settings.data.dataset}_{model}"
+def explainer_of(run: Run, checkpoint: PathLike | None, task: Task | None = None) -> Explainer:
+    """Gives what makes the run's heat maps, for the answers of `task` or else of its own."""
+
+    def build() -> Explainer:
+        trained = run._open({}, checkpoint)
+        from ipu_train.results.heatmaps import Explainer
+
+        return Explainer(trained.keras_model(), task or trained.architecture.task)
+
+    return run._kept("explainer", (checkpoint, task), build)
 
 
-def _trained_shapes(settings: Settings) -> TrainedShapes:
-    stride, runtime = settings.model.spec.total_stride(settings.model.parameters), settings.runtime
-    return TrainedShapes(
-        math.ceil(min(settings.data.input_shape[:2]) / stride),
-        lone_images=runtime.batch.normalized_together == 1 and runtime.precision != "bf16.32",
-    )
+def task_with_alarm(run: Run, wanted: WantedAlarm | None) -> Task | None:
+    """Gives the run's task with the threshold that is wanted, if one is."""
+    alarm = run._alarm(wanted)
+    return alarm.applied_to(run._task, run.classes) if alarm else None

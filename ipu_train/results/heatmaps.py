@@ -1,0 +1,176 @@
+"""How much each place of an image speaks for a model's answer.
+
+A place's share is the gradient of the answer, times how the features there differ from their mean
+over the image. It is taken where the network last has places: before each pooling, or for a class
+token, in the values of the last attention. This is Grad-CAM (Selvaraju et al., 2017) without its
+averaging of the gradient, so it holds for a maximum and for attention too.
+"""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Iterator, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_train.compat import Node, keras, keras_api
+from ipu_train.cpu import usable_cores
+from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.errors import UserError
+from ipu_train.model.spec import Tensor
+from ipu_train.results.inputs import Inputs
+from ipu_train.tasks import Task
+
+# A grid of fewer places says too little.
+_FEWEST_PLACES = 5
+_FINER_STAGES = 2
+_PIXELS_AT_ONCE = 4 * 224 * 224
+
+
+class _Tap(NamedTuple):
+    """A tensor whose last `rows * columns` places are a grid over the image.
+
+    `finer` are earlier tensors of a convolutional network, which tell where within a place.
+    """
+
+    tensor: Tensor
+    rows: int
+    columns: int
+    finer: Sequence[_Tap] = ()
+
+
+class Explainer:
+    """Makes the heat maps of a functional classifier."""
+
+    def __init__(self, classifier: keras.Model, task: Task) -> None:
+        self._task = task
+        self._size = tuple(classifier.input.shape[1:3])
+        self._taps = list(_Graph(classifier).taps())
+        if not self._taps:
+            raise UserError(
+                "A heat map needs a functional model with layers that keep the places of the image "
+                "apart, as convolutions do."
+            )
+        self._flat = [own for tap in self._taps for own in (tap, *tap.finer)]
+        tensors = [tap.tensor for tap in self._flat]
+        self._model = keras.Model(classifier.input, [classifier.output, *tensors])
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        """Gives [images, height, width] for prepared images. Each map runs from 0 to 1."""
+        size = max(_PIXELS_AT_ONCE // math.prod(self._size), 2)
+        batches = [images[x : x + size] for x in range(0, len(images), size)]
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            return np.concatenate(
+                [np.zeros((0, *self._size), np.float32), *pool.map(self._maps, batches)]
+            )
+
+    def of(self, images: object, preprocessing: Preprocessing) -> np.ndarray:
+        """Gives the maps of a user's files or arrays."""
+        inputs = Inputs(images, preprocessing)
+        maps = [self(pixels) for _, pixels in inputs.batches()]
+        inputs.report(skip_unreadable=False)
+        return np.concatenate([self(np.zeros(0)), *maps])
+
+    def _maps(self, images: np.ndarray) -> np.ndarray:
+        if len(images) == 1:  # oneDNN is slow for a batch of one.
+            return self._maps(images.repeat(2, axis=0))[:1]
+        pixels = tf.constant(images, tf.float32)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(pixels)
+            logits, *features = self._model(pixels, training=False)
+        direction = tf.constant(self._task.evidence_weights(logits.numpy()), logits.dtype)
+        zero = tf.UnconnectedGradients.ZERO
+        gradients = tape.gradient(logits, features, direction, unconnected_gradients=zero)
+        shares = iter(map(self._shares, self._flat, features, gradients))
+        total = np.zeros((len(images), *self._size), np.float32)
+        for tap in self._taps:
+            coarse = next(shares)
+            finer = [_scaled(np.abs(next(shares))) for _ in tap.finer]
+            total += coarse * np.mean(finer, axis=0) if finer else coarse
+        return _scaled(np.nan_to_num(np.maximum(total, 0)))
+
+    def _shares(self, tap: _Tap, features: tf.Tensor, gradient: tf.Tensor) -> np.ndarray:
+        """Gives each place's share, spread smoothly over its pixels."""
+        places = tap.rows * tap.columns
+        values, slopes = (
+            np.reshape(x, (len(x), -1, x.shape[-1]))[:, -places:] for x in (features, gradient)
+        )
+        shares = ((values - values.mean(axis=1, keepdims=True)) * slopes).sum(axis=-1)
+        grid = shares.reshape(-1, tap.rows, tap.columns, 1) * places
+        return tf.image.resize(grid, self._size, "gaussian").numpy()[..., 0]
+
+
+class _Graph:
+    """Walks a classifier's graph back from its output."""
+
+    def __init__(self, classifier: keras.Model) -> None:
+        self._output = classifier.output
+        self._shape = classifier.input.shape[1] / classifier.input.shape[2]
+        self._nodes = keras_api.graph_nodes(classifier)
+        self._makers = {id(x): node for node in self._nodes for x in node.outputs}
+
+    def taps(self) -> Iterator[_Tap]:
+        """Yields the last tensors with places on each path, and the last values before tokens."""
+        found: dict[int, _Tap] = {}
+        for tensor in self._before(self._output, stops_at_places=True):
+            tap = self._as_tap(tensor)
+            attention = self._last_attention(tensor) if tap and self._has_class_token(tap) else None
+            values = attention and next(
+                filter(None, map(self._as_tap, self._sources(attention))), None
+            )
+            for own in filter(None, (tap, values)):
+                found[id(own.tensor)] = own
+        for tap in found.values():
+            yield tap if self._last_attention(tap.tensor) else tap._replace(finer=self._finer(tap))
+
+    def _before(self, last: Tensor, stops_at_places: bool = False) -> Iterator[Tensor]:
+        """Yields a tensor and those that it is computed from, latest first."""
+        wanted = {id(last)}
+        for node in reversed(self._nodes):
+            for tensor in (x for x in node.outputs if id(x) in wanted):
+                yield tensor
+                if not (stops_at_places and self._as_tap(tensor)):
+                    wanted.update(map(id, node.inputs))
+
+    def _as_tap(self, tensor: Tensor) -> _Tap | None:
+        """Takes images as they are, and a row of tokens as the grid that fits the input's shape."""
+        shape = tuple(tensor.shape[1:-1])
+        if None in shape or len(shape) not in (1, 2) or math.prod(shape) < _FEWEST_PLACES:
+            return None
+        is_tokens = len(shape) == 1 or (shape[0] == 1 and self._last_attention(tensor))
+        if not is_tokens:
+            return _Tap(tensor, *shape)
+        count = shape[-1]
+        grids = [(x, n // x) for n in (count, count - 1) for x in range(1, n + 1) if n % x == 0]
+        return _Tap(tensor, *min(grids, key=lambda x: abs(math.log(x[0] / x[1] / self._shape))))
+
+    @staticmethod
+    def _has_class_token(tap: _Tap) -> bool:
+        return math.prod(tap.tensor.shape[1:-1]) > tap.rows * tap.columns
+
+    def _last_attention(self, tensor: Tensor) -> Node | None:
+        kinds = keras.layers.Attention, keras.layers.MultiHeadAttention
+        makers = (self._makers[id(x)] for x in self._before(tensor))
+        return next((node for node in makers if isinstance(node.operation, kinds)), None)
+
+    def _sources(self, attention: Node) -> Iterator[Tensor]:
+        """Yields the tensors before its values that have a place for each token, and one head."""
+        values = attention.inputs[min(1, len(attention.inputs) - 1)]
+        return (x for x in self._before(values) if math.prod(x.shape[1:-2]) == 1)
+
+    def _finer(self, tap: _Tap) -> list[_Tap]:
+        """Finds the last tensor of each of the stages before a convolutional one."""
+        stages = [tap]
+        for own in filter(None, map(self._as_tap, self._before(tap.tensor))):
+            is_padding = isinstance(
+                self._makers[id(own.tensor)].operation, keras.layers.ZeroPadding2D
+            )
+            if own.rows >= 1.5 * stages[-1].rows and not is_padding:
+                stages.append(own)
+        return stages[1 : 1 + _FINER_STAGES]
+
+
+def _scaled(maps: np.ndarray) -> np.ndarray:
+    return maps / np.maximum(maps.max(axis=(1, 2), keepdims=True), 1e-30)
