@@ -311,7 +311,7 @@ class Run:
             trained = self._open({}, checkpoint)
             from ipu_train.rewrites.classifier import with_final_layers
 
-            return with_final_layers(trained.keras_model(), trained.architecture.task)
+            return with_final_layers(trained.keras_model(for_user=True), trained.architecture.task)
 
     @property
     def _task(self) -> Task:
@@ -374,7 +374,8 @@ def explainer_of(run: Run, checkpoint: PathLike | None, task: Task | None = None
         trained = run._open({}, checkpoint)
         from ipu_train.results.heatmaps import Explainer
 
-        return Explainer(trained.keras_model(), task or trained.architecture.task)
+        kernels = stored_options.prediction_kernels(run._directory)
+        return Explainer(trained.keras_model(), task or trained.architecture.task, kernels)
 
     return run._kept("explainer", (checkpoint, task), build)
 

@@ -25,7 +25,7 @@ class Classifier:
         cls, architecture: Architecture, start: StartingWeights | None, seed: int
     ) -> Classifier | None:
         """Gives the model as a run would begin with it, or None if its head is not linear."""
-        model = flat_classifier(architecture, seed=seed)
+        model = flat_classifier(architecture, seed=seed, is_blank=start is not None)
         given = start.fitted_to(model, architecture, may_replace_head=True) if start else {}
         others = {name: x for name, x in named_variables(model).items() if name not in given}
         weights = {**read(others), **given}

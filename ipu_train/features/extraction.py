@@ -49,13 +49,15 @@ class Extractor:
         self._fastest = not exact and runtime.settings.precision == "bf16.32"
         self.cluster = runtime.cluster
 
-    def features(self, classifier: Classifier, examples: Examples) -> Features:
-        """What the classifier's head takes for each image."""
+    def features(
+        self, classifier: Classifier, examples: Examples, is_quiet: bool = False
+    ) -> Features:
+        """Gives what the head takes for each image. If it `is_quiet`, it logs only real work."""
         architecture = classifier.architecture
         backbones = [(architecture, classifier.weights)]
         if architecture.members:
             backbones = list(backbones_of(architecture, classifier.weights))
-        parts = [self._rows(*backbone, examples) for backbone in backbones]
+        parts = [self._rows(*backbone, examples, is_quiet) for backbone in backbones]
         values = np.concatenate([rows[:, 1:] for rows in parts], axis=1)
         targets = examples.targets
         if targets.ndim == 1:
@@ -67,7 +69,9 @@ class Extractor:
         values, targets = self.features(classifier, examples)
         return classifier.head.logits(values), targets
 
-    def _rows(self, architecture: Architecture, weights: Weights, examples: Examples) -> np.ndarray:
+    def _rows(
+        self, architecture: Architecture, weights: Weights, examples: Examples, is_quiet: bool
+    ) -> np.ndarray:
         """Gives each image's label as it was read, and then its features."""
         cache = self._cache(architecture, weights, examples) if self.cluster.is_chief else None
         known = cache.read(examples.digests) if cache else {}
@@ -77,7 +81,7 @@ class Extractor:
             log.info("%s: taking the features of %d images.", architecture.name, len(missing))
             taken = self._taken(architecture, weights, examples.subset(missing), cache)
             known.update(zip(examples.digests[missing].tolist(), taken))
-        else:
+        elif not is_quiet:
             log.info("%s: the features of %d images are cached.", architecture.name, len(examples))
         if not self.cluster.is_chief:
             return np.frombuffer(self.cluster.broadcast(b""), np.float32).reshape(len(examples), -1)

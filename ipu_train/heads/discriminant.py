@@ -28,9 +28,9 @@ _ABSENT = -30.0
 # The scored images' logits may be this many, or this share of the features if that is more.
 _MOST_LOGITS = 2**21
 _LOGITS_PER_FEATURE = 1 / 8
-# Where nothing can calibrate the head, a logit is this times a correlation of features. With one
-# image a class, real sets are then about as often right as their probabilities say.
-_UNCALIBRATED_SCALE = 10.0
+# Where nothing can calibrate the head, a logit is a correlation of features, times this and the
+# squared logarithm of the number of classes. That is fitted to six real sets of one image a class.
+_UNCALIBRATED_SCALE = 0.7
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,9 @@ def _uncalibrated(
     residuals = rows - _class_means(rows, labels, classes)[labels]
     freedom = max(len(labels) - len(np.unique(labels)), 1)
     variance = np.vdot(residuals, residuals) / freedom / features.shape[1]
-    factors = np.full(len(parts), _UNCALIBRATED_SCALE / features.shape[1])
-    rarity = _UNCALIBRATED_SCALE * variance / 2
+    scale = _UNCALIBRATED_SCALE * np.log(max(classes, 2)) ** 2
+    factors = np.full(len(parts), scale / features.shape[1])
+    rarity = scale * variance / 2
     shrinkages = [_SHRINKAGES[-1]] * len(parts)
     return DiscriminantSolver(parts, shrinkages, factors, rarity, classes, is_balanced)
 

@@ -3,36 +3,46 @@
 A place's share is the gradient of the answer, times how the features there differ from their mean
 over the image. It is taken where the network last has places: before each pooling, or for a class
 token, in the values of the last attention. This is Grad-CAM (Selvaraju et al., 2017) without its
-averaging of the gradient, so it holds for a maximum and for attention too.
+averaging of the gradient, so it holds for a maximum and for attention too. Earlier layers then
+sharpen it, as in LayerCAM (Jiang et al., 2021).
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
+import scipy.ndimage
 import tensorflow as tf
 
 from ipu_train.compat import Node, keras, keras_api
 from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
+from ipu_train.kernels.binding import Filters, open_kernels
 from ipu_train.model.spec import Tensor
 from ipu_train.results.inputs import Inputs
+from ipu_train.rewrites.accelerated import accelerated
+from ipu_train.rewrites.prepared import prepared_filters
 from ipu_train.tasks import Task
 
 # A grid of fewer places says too little.
 _FEWEST_PLACES = 5
 _FINER_STAGES = 2
+# In places. A maximum gives all its share to one place, which is seldom the middle of its cause.
+_BLUR = 0.6
 _PIXELS_AT_ONCE = 4 * 224 * 224
 
 
 class _Tap(NamedTuple):
     """A tensor whose last `rows * columns` places are a grid over the image.
 
-    `finer` are earlier tensors of a convolutional network, which tell where within a place.
+    `finer` are earlier tensors, which tell more exactly where the evidence lies.
     """
 
     tensor: Tensor
@@ -40,11 +50,15 @@ class _Tap(NamedTuple):
     columns: int
     finer: Sequence[_Tap] = ()
 
+    @property
+    def has_class_token(self) -> bool:
+        return math.prod(self.tensor.shape[1:-1]) > self.rows * self.columns
+
 
 class Explainer:
-    """Makes the heat maps of a functional classifier."""
+    """Makes the heat maps of a functional classifier, whose layers it puts on our kernels."""
 
-    def __init__(self, classifier: keras.Model, task: Task) -> None:
+    def __init__(self, classifier: keras.Model, task: Task, cpu_kernels: str = "auto") -> None:
         self._task = task
         self._size = tuple(classifier.input.shape[1:3])
         self._taps = list(_Graph(classifier).taps())
@@ -55,16 +69,27 @@ class Explainer:
             )
         self._flat = [own for tap in self._taps for own in (tap, *tap.finer)]
         tensors = [tap.tensor for tap in self._flat]
-        self._model = keras.Model(classifier.input, [classifier.output, *tensors])
+        model = keras.Model(classifier.input, [classifier.output, *tensors])
+        self._kernels = (
+            None if tf.config.get_visible_devices("GPU") else open_kernels(cpu_kernels, 1)
+        )
+        self._model = accelerated(model, self._kernels, training=False, fuse=False)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """Gives [images, height, width] for prepared images. Each map runs from 0 to 1."""
         size = max(_PIXELS_AT_ONCE // math.prod(self._size), 2)
         batches = [images[x : x + size] for x in range(0, len(images), size)]
-        with ThreadPoolExecutor(usable_cores()) as pool:
+        sharing = (
+            self._kernels.sharing(self._filters) if self._kernels else contextlib.nullcontext()
+        )
+        with sharing, ThreadPoolExecutor(usable_cores()) as pool:
             return np.concatenate(
                 [np.zeros((0, *self._size), np.float32), *pool.map(self._maps, batches)]
             )
+
+    @functools.cached_property
+    def _filters(self) -> Filters:
+        return prepared_filters(self._model, self._kernels, backward=False)
 
     def of(self, images: object, preprocessing: Preprocessing) -> np.ndarray:
         """Gives the maps of a user's files or arrays."""
@@ -83,23 +108,31 @@ class Explainer:
         direction = tf.constant(self._task.evidence_weights(logits.numpy()), logits.dtype)
         zero = tf.UnconnectedGradients.ZERO
         gradients = tape.gradient(logits, features, direction, unconnected_gradients=zero)
-        shares = iter(map(self._shares, self._flat, features, gradients))
+        terms = iter(map(_terms, self._flat, features, gradients))
         total = np.zeros((len(images), *self._size), np.float32)
         for tap in self._taps:
-            coarse = next(shares)
-            finer = [_scaled(np.abs(next(shares))) for _ in tap.finer]
-            total += coarse * np.mean(finer, axis=0) if finer else coarse
+            shares = next(terms).sum(axis=-1)
+            finer = [next(terms) for _ in tap.finer]
+            if finer and tap.has_class_token:
+                shares += finer[0].sum(axis=-1)
+            focus = [_scaled(self._spread(np.abs(own).sum(axis=-1))) for own in finer]
+            total += self._spread(shares) * (np.mean(focus, axis=0) if focus else 1)
         return _scaled(np.nan_to_num(np.maximum(total, 0)))
 
-    def _shares(self, tap: _Tap, features: tf.Tensor, gradient: tf.Tensor) -> np.ndarray:
-        """Gives each place's share, spread smoothly over its pixels."""
-        places = tap.rows * tap.columns
-        values, slopes = (
-            np.reshape(x, (len(x), -1, x.shape[-1]))[:, -places:] for x in (features, gradient)
-        )
-        shares = ((values - values.mean(axis=1, keepdims=True)) * slopes).sum(axis=-1)
-        grid = shares.reshape(-1, tap.rows, tap.columns, 1) * places
-        return tf.image.resize(grid, self._size, "gaussian").numpy()[..., 0]
+    def _spread(self, grids: np.ndarray) -> np.ndarray:
+        """Spreads each place's number smoothly over its pixels."""
+        smooth = scipy.ndimage.gaussian_filter(grids, (0, _BLUR, _BLUR)) * grids[0].size
+        return tf.image.resize(smooth[..., None], self._size, "bicubic").numpy()[..., 0]
+
+
+def _terms(tap: _Tap, features: tf.Tensor, gradient: tf.Tensor) -> np.ndarray:
+    """Gives the share of each channel at each place: [images, rows, columns, channels]."""
+    places = tap.rows * tap.columns
+    values, slopes = (
+        np.reshape(x, (len(x), -1, x.shape[-1]))[:, -places:] for x in (features, gradient)
+    )
+    terms = (values - values.mean(axis=1, keepdims=True)) * slopes
+    return terms.reshape(len(terms), tap.rows, tap.columns, -1)
 
 
 class _Graph:
@@ -112,18 +145,12 @@ class _Graph:
         self._makers = {id(x): node for node in self._nodes for x in node.outputs}
 
     def taps(self) -> Iterator[_Tap]:
-        """Yields the last tensors with places on each path, and the last values before tokens."""
-        found: dict[int, _Tap] = {}
-        for tensor in self._before(self._output, stops_at_places=True):
-            tap = self._as_tap(tensor)
-            attention = self._last_attention(tensor) if tap and self._has_class_token(tap) else None
-            values = attention and next(
-                filter(None, map(self._as_tap, self._sources(attention))), None
-            )
-            for own in filter(None, (tap, values)):
-                found[id(own.tensor)] = own
-        for tap in found.values():
-            yield tap if self._last_attention(tap.tensor) else tap._replace(finer=self._finer(tap))
+        """Yields the last tensor with places on each path, unless an earlier one stands for it."""
+        found = list(filter(None, map(self._as_tap, self._before(self._output, True))))
+        for tap in found:
+            earlier = {id(x) for x in self._before(tap.tensor) if x is not tap.tensor}
+            if not any(id(other.tensor) in earlier for other in found):
+                yield tap._replace(finer=self._finer(tap))
 
     def _before(self, last: Tensor, stops_at_places: bool = False) -> Iterator[Tensor]:
         """Yields a tensor and those that it is computed from, latest first."""
@@ -146,22 +173,18 @@ class _Graph:
         grids = [(x, n // x) for n in (count, count - 1) for x in range(1, n + 1) if n % x == 0]
         return _Tap(tensor, *min(grids, key=lambda x: abs(math.log(x[0] / x[1] / self._shape))))
 
-    @staticmethod
-    def _has_class_token(tap: _Tap) -> bool:
-        return math.prod(tap.tensor.shape[1:-1]) > tap.rows * tap.columns
-
     def _last_attention(self, tensor: Tensor) -> Node | None:
         kinds = keras.layers.Attention, keras.layers.MultiHeadAttention
         makers = (self._makers[id(x)] for x in self._before(tensor))
         return next((node for node in makers if isinstance(node.operation, kinds)), None)
 
-    def _sources(self, attention: Node) -> Iterator[Tensor]:
-        """Yields the tensors before its values that have a place for each token, and one head."""
-        values = attention.inputs[min(1, len(attention.inputs) - 1)]
-        return (x for x in self._before(values) if math.prod(x.shape[1:-2]) == 1)
-
     def _finer(self, tap: _Tap) -> list[_Tap]:
-        """Finds the last tensor of each of the stages before a convolutional one."""
+        """Finds the last attention's values, or the last tensors of the stages before this one."""
+        attention = self._last_attention(tap.tensor)
+        if attention:
+            values = attention.inputs[min(1, len(attention.inputs) - 1)]
+            whole = (x for x in self._before(values) if x.shape[1:] == tap.tensor.shape[1:])
+            return [tap._replace(tensor=x) for x in itertools.islice(whole, 1)]
         stages = [tap]
         for own in filter(None, map(self._as_tap, self._before(tap.tensor))):
             is_padding = isinstance(

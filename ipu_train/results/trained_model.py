@@ -88,9 +88,9 @@ class TrainedModel:
         start.fitted_to(flat_classifier(architecture), architecture, may_replace_head=False)
         return cls(architecture, weights, familiarity)
 
-    def keras_model(self) -> keras.Model:
+    def keras_model(self, for_user: bool = False) -> keras.Model:
         """A new model from pixels in 0-255 to logits."""
-        return stock_classifier(self.architecture, self.weights)
+        return stock_classifier(self.architecture, self.weights, for_user=for_user)
 
     def with_task(self, task: Task) -> TrainedModel:
         return replace(self, architecture=self.architecture.with_task(task))

@@ -50,10 +50,16 @@ def deferred_classifier(architecture: Architecture, **kwargs: Any) -> keras.Mode
 
 
 def stock_classifier(
-    architecture: Architecture, weights: model_weights.Weights, policy: str = "float32"
+    architecture: Architecture,
+    weights: model_weights.Weights,
+    policy: str = "float32",
+    for_user: bool = False,
 ) -> keras.Model:
-    """The classifier for inference and saving, with Keras's own batch norms."""
-    model = stock(flat_classifier(architecture, policy=policy))
+    """Builds the classifier for inference and saving, with Keras's own batch norms.
+
+    Only one that is `for_user` has the initializers with which a clone of it could be trained.
+    """
+    model = stock(flat_classifier(architecture, policy=policy, is_blank=not for_user))
     model_weights.load(model, weights)
     return _with_confined_modes(model)
 

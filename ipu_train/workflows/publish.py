@@ -132,7 +132,7 @@ def publish(plan: Plan, cluster: Cluster, result: Result) -> dict[str, object]:
     summary["warnings"] = warnings
     if not cluster.is_chief:
         return summary
-    model = stock_classifier(architecture, result.weights)
+    model = stock_classifier(architecture, result.weights, for_user=True)
     update = result.trainer.update if result.trainer else 0
     _save_model(plan, architecture, update, model, result.weights)
     statistic = architecture.spec.statistic
@@ -246,9 +246,9 @@ def _write_predictions(plan: Plan, result: Result) -> None:
         predictions.write(plan.directory, [examples for _, examples, _ in parts], task)
 
 
-def _explainer(model: keras.Model, task: Task) -> Explainer | None:
+def _explainer(plan: Plan, model: keras.Model, task: Task) -> Explainer | None:
     try:
-        return Explainer(model, task)
+        return Explainer(model, task, plan.runtime.cpu_kernels)
     except UserError:
         return None
 
@@ -268,7 +268,7 @@ def _write_report(plan: Plan, result: Result, model: keras.Model, summary: dict[
             overview=[] if is_synthetic else overview(examples, plan.architecture.pixel_range),
             warnings=summary["warnings"],
             suspects=result.decision.suspects if result.decision else None,
-            explainer=None if is_synthetic else _explainer(model, result.architecture.task),
+            explainer=None if is_synthetic else _explainer(plan, model, result.architecture.task),
             unlabelled=surveying.unlabelled_answers(plan, trained),
         )
         validations = result.trainer.history.validations if result.trainer else []

@@ -32,7 +32,8 @@ _PIXELS_AT_ONCE = 2**19
 def cached_familiarity(plan: Plan, model: Classifier, extractor: Extractor) -> Familiarity | None:
     """Fits it to the features that the head was fitted to. Every worker must call this."""
     examples = _sample(plan.stream.examples, familiarity.MOST_IMAGES)
-    return _fitted(extractor.features(model, examples).values, model.head.widths, examples)
+    features = extractor.features(model, examples, is_quiet=True)
+    return _fitted(features.values, model.head.widths, examples)
 
 
 def measured_familiarity(plan: Plan, model: keras.Model) -> Familiarity | None:

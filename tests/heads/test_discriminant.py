@@ -1,11 +1,14 @@
 """The head's fit, its cross-validation and its calibration, on random features."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy import special
 
 from ipu_train.heads.calibration import calibrate
 from ipu_train.heads.discriminant import cross_validate, discriminants
+from ipu_train.tasks.single_label import softmax
 
 WIDTH = 40
 
@@ -100,3 +103,33 @@ def test_classes_of_one_image_or_none(sizes):
     result = validated(features, labels, classes=len(sizes))
     assert result.is_scored.tolist() == [sizes[x] > 1 for x in labels]
     assert probabilities(result, (features, labels), features).argmax(1).tolist() == list(labels)
+
+
+@pytest.mark.parametrize("sizes", [[1] * 10, [99, 1]], ids=["one a class", "99 and 1"])
+def test_a_head_that_cannot_be_calibrated_is_no_surer_than_it_is_right(sizes):
+    rng = np.random.default_rng(0)
+    means = 0.2 * rng.normal(size=(len(sizes), 200))
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    features = np.float32(means[labels] + rng.normal(size=(len(labels), 200)))
+    folds = np.arange(len(labels)) % 5
+    fit = cross_validate(features, [200], labels, folds, len(sizes), True)
+    kernel, bias = fit.solver.fit(features, labels)
+    new = np.arange(1000) % len(sizes)
+    probabilities = softmax((means[new] + rng.normal(size=(1000, 200))) @ kernel + bias)
+    accuracy = np.mean(probabilities.argmax(axis=1) == new)
+    assert 1 / len(sizes) < accuracy < 0.9
+    assert probabilities.max(axis=1).mean() < accuracy + 0.05
+
+
+@pytest.mark.slow
+def test_memory_for_2000_classes_is_in_step_with_the_features():
+    labels = np.arange(4000) // 2
+    features = np.random.default_rng(0).normal(size=(4000, 768)).astype(np.float32)
+    tracemalloc.start()
+    try:
+        fit = cross_validate(features, [384] * 2, labels, np.arange(4000) % 5, 2000, True)
+        fit.solver.fit(features, labels)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 30 * features.nbytes

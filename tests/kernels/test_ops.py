@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
+from ipu_train.cpu import has_fast_bfloat16_vectors
 from ipu_train.kernels import norm_ops, window_ops
 from ipu_train.kernels.binding import open_kernels
 from ipu_train.kernels.window_ops import Window
@@ -26,13 +27,23 @@ def draw(rng, shape, dtype="float32"):
     return tf.cast(rng.normal(0.3, 1, shape), dtype)
 
 
+def draw_weights(rng, shape, dtype):
+    """Float32 weights that a product in `dtype` has no need to round."""
+    return tf.cast(tf.cast(rng.normal(0.3, 1, shape), dtype), tf.float32)
+
+
+def multiplies_in_bfloat16(dtype):
+    return dtype == "bfloat16" and has_fast_bfloat16_vectors()
+
+
 def exact(tensor):
     return tf.cast(tensor, tf.float32).numpy().astype(np.float64)
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, roundings=0):
+    """`roundings` counts those to bfloat16 on the way, before that of the result."""
     assert actual.shape == expected.shape
-    bound = TOLERANCE[actual.dtype.name] * np.abs(expected).max()
+    bound = (TOLERANCE[actual.dtype.name] + roundings * 2**-8) * np.abs(expected).max()
     np.testing.assert_allclose(exact(actual), expected, rtol=0, atol=bound)
 
 
@@ -74,7 +85,8 @@ def check_convolution(
     outputs, groups = (outputs, groups) if outputs else (shape[-1], shape[-1])
     x = draw(rng, shape, dtype)
     window = window_for(x, size, stride, padding)
-    w, bias = draw(rng, (*window.size, shape[-1] // groups, outputs)), draw(rng, outputs)
+    w = draw_weights(rng, (*window.size, shape[-1] // groups, outputs), dtype)
+    bias = draw(rng, outputs)
     grouped = functools.partial(window_ops.convolve_groups, groups=groups)
     convolve = window_ops.convolve if groups == 1 else grouped
     with tf.GradientTape() as tape:
@@ -87,8 +99,11 @@ def check_convolution(
     expected = convolution_oracle(exact(x), full, exact(bias), exact(dy), window)
     expected[2] = sum(np.split(expected[2] * is_linked, groups, axis=2))
     assert y.dtype == actual[1].dtype == dtype
+    # Winograd's transforms enlarge the rounding of both operands about five times.
+    may_transform = (*window.size, *window.strides) == (3, 3, 1, 1) and groups < shape[-1]
+    roundings = 5 if may_transform and multiplies_in_bfloat16(dtype) else 0
     for ours, oracles in zip(actual, expected):
-        assert_close(ours, oracles)
+        assert_close(ours, oracles, roundings)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

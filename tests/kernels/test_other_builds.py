@@ -12,6 +12,7 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
+DEFINITIONS = {"FLOAT32": [], "BFLOAT16": ["-DBFLOAT16", "-DBFLOAT16_PRODUCTS"]}
 ARM_TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64")
 
 
@@ -31,9 +32,12 @@ def output_of_check(folder, compiler, flags, cases, emulator=()):
 
 @pytest.mark.parametrize(("lanes", "storage"), [(8, "FLOAT32"), (16, "BFLOAT16")])
 def test_the_sanitizers_find_nothing(tmp_path, lanes, storage, monkeypatch):
-    """The blocking of AVX2 and of AVX-512, in whatever instructions this CPU has."""
+    """The blocking of AVX2 and of AVX-512, in whatever instructions this CPU has.
+
+    The products in bfloat16 and int8 are emulated, so any CPU tests them.
+    """
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # That needs ptrace.
-    flags = ["-O1", "-march=native", f"-DLANES={lanes}", f"-D{storage}"]
+    flags = ["-O1", "-march=native", f"-DLANES={lanes}", *DEFINITIONS[storage]]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer does not see masked loads and stores.
     flags += ["-mno-avx512bw"] * (platform.machine() == "x86_64")

@@ -5,7 +5,16 @@ import pytest
 import tensorflow as tf
 
 from ipu_train.kernels import norm_ops, token_ops
-from tests.kernels.test_ops import DTYPES, assert_close, clear_of_kinks, draw, exact, native
+from ipu_train.kernels.binding import filter_key
+from tests.kernels.test_ops import (
+    DTYPES,
+    assert_close,
+    clear_of_kinks,
+    draw,
+    exact,
+    multiplies_in_bfloat16,
+    native,
+)
 
 ACTIVATIONS = {
     "linear": tf.identity,
@@ -14,6 +23,7 @@ ACTIVATIONS = {
     "hard_swish": lambda z: z * tf.nn.relu6(z + 3) / 6,
     "silu": lambda z: z * tf.sigmoid(z),
     "gelu": lambda z: z * tf.math.erfc(-z / np.sqrt(2)) / 2,
+    "tanh_gelu": lambda z: z * (1 + tf.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))) / 2,
 }
 
 
@@ -25,17 +35,22 @@ def with_gradients(function, inputs, dy):
     return [y, *tape.gradient(y, inputs, tf.cast(dy, y.dtype))]
 
 
-def check(ours, oracle, inputs, dy, traced=False):
+def check(ours, oracle, inputs, dy, traced=False, roundings=0):
     run = tf.function(with_gradients, autograph=False) if traced else with_gradients
     expected = with_gradients(oracle, [tf.constant(exact(x)) for x in inputs], dy)
     for actual, wanted in zip(run(ours, inputs, dy), expected):
-        assert_close(actual, wanted.numpy())
+        assert_close(actual, wanted.numpy(), roundings)
 
 
-def check_dense(rng, shape, outputs, activation, threads, is_training=True, needs_both=True):
-    x, bias = draw(rng, shape), draw(rng, outputs)
-    kernel = (draw(rng, (shape[-1], outputs)) - 0.3) / shape[-1] ** 0.5
-    dy = clear_of_kinks(draw(rng, (*shape[:-1], outputs)), exact(x) @ exact(kernel) + exact(bias))
+def check_dense(
+    rng, shape, outputs, activation, threads, is_training=True, needs_both=True, dtype="float32"
+):
+    x, bias = draw(rng, shape, dtype), draw(rng, outputs)
+    kernel = rng.normal(size=(shape[-1], outputs)) / shape[-1] ** 0.5
+    kernel = tf.cast(tf.cast(kernel, dtype), tf.float32)
+    dy = clear_of_kinks(
+        draw(rng, (*shape[:-1], outputs), dtype), exact(x) @ exact(kernel) + exact(bias)
+    )
     kernels = native(threads)
     with kernels.sharing({}, is_training):
         check(
@@ -44,6 +59,8 @@ def check_dense(rng, shape, outputs, activation, threads, is_training=True, need
             [x, kernel, bias],
             dy,
             traced=shape[0] == 2,
+            # The slopes are rounded, and so is their product with `dy`, in terms that may cancel.
+            roundings=3 if dtype == "bfloat16" and activation != "linear" else 0,
         )
 
 
@@ -53,14 +70,51 @@ def test_a_dense_layer_of_several_blocks_along_each_axis(activation, needs_both)
     check_dense(np.random.default_rng(0), (2, 401, 397), 419, activation, 1, True, needs_both)
 
 
-def test_dense_layers_of_random_shapes():
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dense_layers_of_random_shapes(dtype):
     rng = np.random.default_rng(1)
     for _ in range(60):
         inputs, outputs = rng.choice([1, 7, 16, 33, 96, 200, 385, 800], 2).tolist()
         shape = (*rng.integers(1, 12, rng.integers(1, 4)).tolist(), inputs)
         hints = (rng.random(2) < 0.7).tolist()
         activation, threads = str(rng.choice(norm_ops.ACTIVATIONS)), int(rng.integers(1, 4))
-        check_dense(rng, shape, outputs, activation, threads, *hints)
+        check_dense(rng, shape, outputs, activation, threads, *hints, dtype)
+
+
+def in_int8(x, kernel, threads=1):
+    kernels = native(threads)
+    levels = token_ops.quantize_kernel(kernels, x.dtype, kernel)
+    with kernels.sharing({filter_key(kernel, backward=False): levels}):
+        return exact(token_ops.dense(kernels, x, kernel, None))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_int8_is_within_its_rounding_at_any_scale_of_a_row_or_a_column(dtype):
+    rng = np.random.default_rng(6)
+    for number in range(20):
+        rows, inputs, outputs = (
+            int(rng.choice(x)) for x in ([7, 13, 50], [65, 384, 1001], [9, 130])
+        )
+        row_scales, column_scales = (
+            10 ** rng.uniform(-4, 4, (rows, 1)),
+            10 ** rng.uniform(-4, 4, outputs),
+        )
+        x = tf.cast(rng.normal(size=(rows, inputs)) * row_scales, dtype)
+        kernel = tf.constant(rng.normal(size=(inputs, outputs)) * column_scales, tf.float32)
+        errors = in_int8(x, kernel, 1 + number % 3) - exact(x) @ exact(kernel)
+        # Each operand's levels reach about 3.3 deviations, which gives 1.1% in all.
+        assert 0.003 < np.std(errors / row_scales / column_scales) / inputs**0.5 < 0.014
+
+
+def test_int8_keeps_the_small_channels_beside_a_huge_one_and_passes_a_nan():
+    rng = np.random.default_rng(7)
+    x, kernel = rng.normal(size=(40, 384)), rng.normal(size=(384, 64))
+    x[:, 5], kernel[5] = 100, 0
+    x[0, 200] = np.nan
+    found = in_int8(tf.constant(x, tf.float32), tf.constant(kernel, tf.float32))
+    assert np.isnan(found[0]).all()
+    # A plain step of 100 / 127 would leave an error of 23%.
+    assert np.std((found - x @ kernel)[1:]) < 0.07 * np.std((x @ kernel)[1:])
 
 
 def stock_layer_norm(x, gamma, beta):
@@ -110,6 +164,8 @@ def test_attention_of_random_shapes(dtype):
             inputs,
             dy,
             traced=number < 3,
+            # The weights and their gradients are rounded before they are multiplied.
+            roundings=2 * multiplies_in_bfloat16(dtype),
         )
 
 

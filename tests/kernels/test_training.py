@@ -110,8 +110,9 @@ def test_a_sum_fuses_with_one_of_its_arms_and_within_a_stage(splits, expected):
 
 @needs_keras_3
 @pytest.mark.parametrize(("has_them", "expected"), [(False, [1, 1, 1]), (True, [1, 1, 0])])
-def test_wide_convolutions_are_left_to_bfloat16_instructions(monkeypatch, has_them, expected):
+def test_wide_convolutions_are_left_to_amx(monkeypatch, has_them, expected):
     monkeypatch.setattr(native_layers, "has_bfloat16", lambda: has_them)
+    monkeypatch.setattr(native_layers, "has_fast_bfloat16_vectors", lambda: False)
     model, kernels = (
         network("resnet18", policy="mixed_bfloat16"),
         binding.open_kernels("native", 1, True),

@@ -38,13 +38,13 @@ PUBLIC = {
     **{name: getattr(ipu_train, name) for name in ipu_train.__all__},
     **{
         f"{cls.__name__}.{name}": member
-        for cls in (ipu_train.BatchConfig, ipu_train.Run)
+        for cls in (ipu_train.BatchConfig, ipu_train.Run, ipu_train.Export)
         for name, member in vars(cls).items()
         if inspect.isfunction(member) and not name.startswith("_")
     },
 }
 # The examples of these need a run's files, and so are only compiled.
-NEED_A_RUN = ("Run", "load_run", "train")
+NEED_A_RUN = ("Run", "Export", "load_run", "load_export", "train")
 
 
 def blocks(page, language):
@@ -80,10 +80,10 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     journey = block_with("finetune", "README.md", "sh")
     train, *others, export = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())
     small = flags(model_name=Network("dinov2").save("tiny"), device="cpu")
-    assert "a new head" in cli.ok(*train, *small).err
+    assert "The fitted head" in cli.ok(*train, *small).err
     scores, table = (cli.ok(*command).out for command in others)
     assert list(json.loads(scores)["per_class"]) == ["cat", "dog"]
-    assert np.shape([row.split(",") for row in table.splitlines()]) == (21, 3)
+    assert np.shape([row.split(",") for row in table.splitlines()]) == (21, 4)
     if not KERAS_3:
         cli(*export).refused("onnxruntime")
         return
@@ -91,11 +91,13 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     run, names = ipu_train.load_run("runs/finetune"), {}
     photo = Image.open("photos/dog/0.png")
     photo.resize((16, 16)).save("photo.jpg")
-    exec(block_with("onnxruntime", "README.md"), names)
+    exec(block_with("load_export", "README.md"), names)
+    assert names["row"]["label"] == run.predict_rows("photo.jpg")[0]["label"]
+    exec(block_with("onnxruntime", "docs/serving.md"), names)
     assert names["classes"] == ["cat", "dog"]
     assert names["probabilities"] == pytest.approx(run.predict("photo.jpg")[0], abs=1e-4)
     photo.resize((90, 60)).save("photo.jpg")
-    exec(block_with("onnxruntime", "README.md"), names)
+    exec(block_with("onnxruntime", "docs/serving.md"), names)
     assert names["probabilities"].argmax() == run.predict("photo.jpg").argmax()
 
 
@@ -103,16 +105,19 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
 @needs_keras_3
 def test_the_tutorial(cli):
     """As written, but with a tiny network in place of the download."""
-    page, names = "docs/tutorial.md", {}
+    page = "docs/tutorial.md"
     exec(block_with("gzip", page), {})
-    _, *commands = (shlex.split(block)[1:] for block in blocks(page, "sh"))
+    _, *commands = (shlex.split(x)[1:] for block in blocks(page, "sh") for x in block.splitlines())
     small = flags(model_name=Network("dinov2").save("tiny"), device="cpu", tune_below=0)
+    # As the report saves it, with one label changed.
+    cli.ok("inspect", "photos", "--output", "table.csv")
+    table = Path("table.csv").read_text().replace(",coat,train", ",shirt,train", 1)
+    Path("corrected-labels.csv").write_text(table)
     outputs = [cli.ok(*x, *(small if "--config" in x else ())).out for x in commands]
     assert "4 classes: coat, sandal, shirt, sneaker." in outputs[0]
     assert Path("runs/finetune/report.html").is_file()
-    exec(block_with("onnxruntime", page), names)
-    expected = ipu_train.load_run("runs/finetune").predict("photos/sandal/0.png")[0]
-    assert names["probabilities"] == pytest.approx(expected, abs=0.01)
+    assert any("held-out images that both runs have" in output for output in outputs)
+    assert outputs[-1].startswith("path,label,probability,unfamiliar")
 
 
 @needs_keras_3

@@ -1,6 +1,7 @@
 """`predict`, the Keras model and each export agree on awkward images, used as the manual says."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,14 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageCms
 
+import ipu_train
 from ipu_train.compat.common import KERAS_3
 from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.preprocessing import Preprocessing
-from ipu_train.results.export import metadata
-from ipu_train.results.prediction import Predictor
+from ipu_train.results.export import ExportRequest, metadata
+from ipu_train.results.export.decoding import decoded
+from ipu_train.results.run_predictor import RunPredictor
+from ipu_train.results.trained_model import TrainedModel
 from tests.project.test_docs import block_with
 from tests.results.test_exports import answers, exported, untrained
 
@@ -36,11 +40,15 @@ def awkward_photos():
     return sorted(path.name for path in Path().iterdir())
 
 
-def as_the_readme_says(name, architecture):
-    """The README's lines on this file, without those that run the model."""
-    lines = block_with("onnxruntime", "README.md").replace("photo.jpg", name).splitlines()
+def entries_of(architecture):
+    return metadata.entries(ExportRequest(TrainedModel(architecture, {}), Path(), None))
+
+
+def as_the_manual_says(name, architecture):
+    """The manual's lines on this file, without those that run the model."""
+    lines = block_with("onnxruntime", "docs/serving.md").replace("photo.jpg", name).splitlines()
     dropped = ("onnxruntime", "session", "probabilities")
-    names = {"metadata": metadata.entries(architecture)}
+    names = {"metadata": entries_of(architecture)}
     exec("\n".join(x for x in lines if not any(word in x for word in dropped)), names)
     return names["images"]
 
@@ -56,12 +64,20 @@ def as_the_readme_says(name, architecture):
 )
 def test_every_way_to_classify_agrees(cli, fields):
     names, model = awkward_photos(), untrained("toy_model_bn", pixels_of_format=None, **fields)
-    expected = Predictor(model, "tensorflow").predict(names)[1]
+    expected = RunPredictor(model, "tensorflow").predict(names)[1]
     assert np.ptp(expected, axis=0).max() > 0.1
-    images = np.concatenate([as_the_readme_says(name, model.architecture) for name in names])
+    # The manual's lines take a pixel range only for deep grey images.
+    plain = replace(model.architecture, pixel_range=None)
+    images = np.concatenate(
+        [as_the_manual_says(x, model.architecture if x == "deep.png" else plain) for x in names]
+    )
     found = {"keras": tf.nn.softmax(model.keras_model()(images))}
     for output in ("m.tflite", "served", *["m.onnx"] * KERAS_3):
         found[output] = answers(exported(model, output), images)
+    if KERAS_3:
+        np.testing.assert_allclose(
+            ipu_train.load_export("m.onnx").predict(names), expected, 0, 1e-4
+        )
     served, files = tf.saved_model.load("served"), [Path(x).read_bytes() for x in names]
     found["bytes"] = served.signatures["serving_bytes"](tf.constant(files))["probabilities"]
     for way, probabilities in found.items():
@@ -78,14 +94,46 @@ def test_preprocessing_gives_pillows_pixels(size):
     assert gaps.mean() < 0.02
 
 
-def test_the_readme_follows_a_colour_profile(cli):
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = srgb.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+@pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.3])
+@pytest.mark.parametrize("size", [(301, 83), (9, 40), (16, 24), (33, 25), (1, 1)])
+def test_preprocessing_is_the_same_without_tensorflow(size, centre_share):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    preprocessing = Preprocessing(16, 24, centre_share)
+    gaps = np.abs(np.int32(preprocessing(tf.constant(pixels))) - preprocessing.prepare(pixels))
+    assert gaps.max() <= 1
+    assert gaps.mean() < 0.05
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", *["webp"] * KERAS_3])
+def test_a_served_file_in_other_colours_than_srgb_is_refused(cli, suffix):
+    red = SRGB.index(b"XYZ " + bytes(6) + b"\x6f") + 8
+    display_p3 = SRGB[:red] + bytes.fromhex("000083df00003dbf") + SRGB[red + 8 :]
+    files = {}
+    for name, profile in (("srgb", SRGB), ("p3", display_p3)):
+        Image.new("RGB", (8, 8), (200, 90, 10)).save(f"{name}.{suffix}", icc_profile=profile)
+        files[name] = Path(f"{name}.{suffix}").read_bytes()
+    assert np.abs(decoded(tf.constant(files["srgb"]), 3, None) - (200, 90, 10)).max() < 4
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Convert it to sRGB"):
+        tf.function(decoded, autograph=False)(tf.constant(files["p3"]), 3, None)
+
+
+def test_the_manual_refuses_colour_where_it_may_be_deep(cli):
+    model = untrained("toy_model", centre_share=None, pixels_of_format=None, pixel_range=(0, 4095))
+    Image.new("RGB", (16, 16)).save("colour.png")
+    with pytest.raises(ValueError, match="Pillow"):
+        as_the_manual_says("colour.png", model.architecture)
+
+
+def test_the_manual_follows_a_colour_profile(cli):
+    swapped = SRGB.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
     Image.new("RGBA", (16, 16), (200, 90, 10, 200)).save("swapped.png", icc_profile=swapped)
     architecture = untrained("toy_model", centre_share=None, pixels_of_format=None).architecture
     expected = read_picture("swapped.png", architecture.preprocessing.for_prediction()).pixels
     assert expected[0, 0, 0] < expected[0, 0, 2]
-    np.testing.assert_allclose(as_the_readme_says("swapped.png", architecture)[0], expected, 0, 1)
+    np.testing.assert_allclose(as_the_manual_says("swapped.png", architecture)[0], expected, 0, 1)
 
 
 def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
@@ -99,7 +147,7 @@ def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
 
 
 def test_an_earlier_runs_export_still_takes_the_whole_centre_square():
-    steps = json.loads(metadata.entries(untrained("toy_model").architecture)["preprocessing"])
+    steps = json.loads(entries_of(untrained("toy_model").architecture)["preprocessing"])
     assert (steps["centre_share"], steps["crop_share"]) == (7 / 8, 1)
 
 

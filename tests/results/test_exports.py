@@ -20,7 +20,7 @@ from ipu_train.model.architecture import Architecture
 from ipu_train.model.families.users_code import NamedFunction
 from ipu_train.model.weights import named_variables, read
 from ipu_train.results.export import ExportRequest, checking, export, fixed_size
-from ipu_train.results.prediction import Predictor
+from ipu_train.results.run_predictor import RunPredictor
 from ipu_train.results.trained_model import TrainedModel
 from ipu_train.rewrites.classifier import flat_classifier
 from ipu_train.rewrites.stock import stock
@@ -87,16 +87,16 @@ def interpreter_of(path):
     return Interpreter(str(path))
 
 
-def answers(path, images):
+def answers(path, images, output="probabilities"):
     images = np.float32(images)
     if path.suffix.lower() == ".onnx":
         import onnxruntime
 
-        return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": images})[0]
+        return onnxruntime.InferenceSession(path).run([output], {"images": images})[0]
     if path.suffix.lower() == ".tflite":
-        return interpreter_of(path).get_signature_runner()(images=images)["probabilities"]
+        return interpreter_of(path).get_signature_runner()(images=images)[output]
     served = tf.saved_model.load(str(path))
-    return served.signatures["serving_default"](images=tf.constant(images))["probabilities"]
+    return served.signatures["serving_default"](images=tf.constant(images))[output]
 
 
 def metadata_of(path):
@@ -127,8 +127,16 @@ def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     assert "of the trained model" in cli.ok("export", run.path, "--output", path).err
     assert sorted(Path().iterdir()) + sorted(path.parent.iterdir()) == [path.parent, path]
     assert_agrees(path, run.predict, (16, 16, 3))
-    assert metadata_of(path) == {
+    known = np.asarray(Image.open(run.path.parent / "data" / CLASSES[0] / "0.png").resize((16, 16)))
+    mixed = np.stack([known, np.zeros_like(known), *pictures(4, known.shape)])
+    flags = [row["unfamiliar"] for row in run.predict_rows(mixed)]
+    assert list(answers(path, mixed, "unfamiliar")) == flags
+    assert set(flags) == {False, True}
+    described = metadata_of(path)
+    assert len(described.pop("training_sample")) == 16
+    assert described == {
         "classes": CLASSES,
+        "task": {"name": "single-label"},
         "preprocessing": {
             "height": 16,
             "width": 16,
@@ -143,8 +151,9 @@ def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     }
     if path.suffix == ".tflite":
         interpreter = interpreter_of(path)
-        (given,), (taken,) = interpreter.get_input_details(), interpreter.get_output_details()
-        assert (given["name"], taken["name"]) == ("images", "probabilities")
+        (given,) = interpreter.get_input_details()
+        names = [x["name"] for x in (given, *interpreter.get_output_details())]
+        assert names == ["images", "probabilities", "unfamiliar"]
         assert given["shape_signature"].tolist() == [-1, 16, 16, 3]
         model = schema.ModelT.InitFromObj(schema.Model.GetRootAsModel(path.read_bytes(), 0))
         table = {x.name: model.buffers[x.buffer].data for x in model.metadata}
@@ -193,7 +202,7 @@ def case(name, *marks, **arguments):
 )
 def test_other_models_give_predicts_probabilities(cli, name, arguments):
     model = untrained(name, **arguments)
-    predictor, shape = Predictor(model), model.architecture.input_shape
+    predictor, shape = RunPredictor(model), model.architecture.input_shape
     for output in ("m.onnx", "m.tflite"):
         assert_agrees(exported(model, output), lambda x: predictor.predict(x)[1], shape)
 
@@ -201,7 +210,7 @@ def test_other_models_give_predicts_probabilities(cli, name, arguments):
 @pytest.fixture(scope="module")
 def application():
     model = untrained("keras:MobileNet", 32, pixel_norm="none")
-    return model, Predictor(model)
+    return model, RunPredictor(model)
 
 
 @pytest.mark.parametrize("output", FILES)
@@ -228,7 +237,7 @@ def test_a_plain_variable_is_exported(cli, output):
         return keras.Sequential([keras.Input(input_shape), *parts])
 
     model = untrained(build, 4)
-    assert_agrees(exported(model, output), lambda x: Predictor(model).predict(x)[1], (4, 4, 3))
+    assert_agrees(exported(model, output), lambda x: RunPredictor(model).predict(x)[1], (4, 4, 3))
 
 
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.7, 1.0])
@@ -243,8 +252,8 @@ def test_a_plain_variable_is_exported(cli, output):
 def test_the_fixed_preprocessing_rounds_every_pixel_alike(size, centre_share, kind):
     preprocessing = kind(*size, centre_share)
     images = tf.constant(pictures(2, (*size, 3)), tf.float32)
-    fixed = fixed_size._FixedPreprocessing(preprocessing)
-    np.testing.assert_array_equal(fixed(images), preprocessing(images))
+    fixed = fixed_size.resized(images, fixed_size.resizing_taps(preprocessing))
+    np.testing.assert_array_equal(fixed, preprocessing(images))
 
 
 @pytest.mark.parametrize("name", [pytest.param("M.ONNX", marks=needs_keras_3), "M.TFLite"])
@@ -292,8 +301,7 @@ def test_an_export_that_differs_is_not_kept(cli, stored, monkeypatch, name):
     def spoiled(model):
         return keras.Model(model.input, layers.Rescaling(1.0, [0.01, 0.0])(model.output))
 
-    for module in ("fixed_size", "saved_model"):
-        monkeypatch.setattr(f"ipu_train.results.export.{module}.folded", spoiled)
+    monkeypatch.setattr("ipu_train.results.export.serving.folded", spoiled)
     outcome = cli("export", stored, "--output", f"new/{name}")
     assert (outcome.status, list(Path().iterdir())) == (1, [Path(stored)])
     assert "differ from the trained model's" in outcome.err
@@ -307,9 +315,9 @@ def test_the_check_sees_through_certainty_and_allows_for_thresholds(caplog):
             return tf.stack([function(images), tf.zeros(len(images))], axis=1)
 
         checking.check(
-            architecture,
+            TrainedModel(architecture, {}),
             lambda x, training: logits(trained, x),
-            lambda x: tf.nn.softmax(logits(served, x)),
+            lambda x: {"probabilities": tf.nn.softmax(logits(served, x))},
         )
 
     def mean(x):

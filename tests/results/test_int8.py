@@ -17,7 +17,7 @@ from tests.hub_models import Network
 from tests.support import needs_keras_3
 
 
-def quantized(with_ranges, without_ranges):
+def quantized(*sizes):
     """A stand-in file is its size in bytes, and misreads the images whose number is below it."""
     numbers = np.arange(100, dtype=np.uint8)
     examples = examples_of(numbers.reshape(-1, 1, 1, 1), numbers % 2, also_scored=True)
@@ -25,16 +25,16 @@ def quantized(with_ranges, without_ranges):
 
     def load(content):
         misread = len(content) if len(content) < 90 else 0
-        return lambda x: np.eye(2)[np.int32(x.ravel() + (x.ravel() < misread)) % 2]
-
-    def quantize(batches):
-        return bytes(without_ranges if batches is None else with_ranges)
+        return lambda x: {
+            "probabilities": np.eye(2)[np.int32(x.ravel() + (x.ravel() < misread)) % 2]
+        }
 
     request = ExportRequest(model, Path(), None, examples)
-    return len(int8.quantized(request, bytes(300), quantize, load))
+    methods = [lambda _, size=size: bytes(size) for size in sizes]
+    return len(int8.quantized(request, load(bytes(300)), 300, methods, load))
 
 
-def test_ranges_are_left_out_if_they_hurt_and_a_loss_or_a_small_saving_is_refused():
+def test_less_is_quantized_if_that_hurts_and_a_loss_or_a_small_saving_is_refused():
     assert quantized(2, 1) == 2
     assert quantized(30, 1) == 1
     with pytest.raises(UserError, match=r"100 held-out images.* 97\.0% in int8 and 100\.0% in f"):
@@ -63,7 +63,7 @@ def test_an_int8_file_is_small_and_as_accurate(cli):
     images = np.float32([np.full((8, 8, 3), x) for x in ([40, 40, 200], [200, 40, 40])])
     files = [run.export(f"model.{x}", quantize="int8") for x in ("onnx", "tflite")]
     assert all(x.stat().st_size < run.keras_model().count_params() * 4 / 3 for x in files)
-    (from_onnx,) = onnxruntime.InferenceSession(files[0]).run(None, {"images": images})
+    from_onnx, _ = onnxruntime.InferenceSession(files[0]).run(None, {"images": images})
     runner = tf.lite.Interpreter(str(files[1])).get_signature_runner()
     for found in (from_onnx, runner(images=images)["probabilities"]):
         np.testing.assert_allclose(found, run.predict(images), atol=0.05)

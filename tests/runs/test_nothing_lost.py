@@ -20,9 +20,10 @@ from ipu_train.runs.checkpoints import list_checkpoints
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runtime.base import Progress
 from ipu_train.tasks.single_label import SingleLabel
-from ipu_train.training import divergence, final_weights, finish, progress
+from ipu_train.training import divergence, final_weights, progress
 from ipu_train.training.build import Job
 from ipu_train.training.history import History
+from ipu_train.workflows import publish
 from tests import deadlines
 from tests.commands import (
     events,
@@ -50,7 +51,7 @@ def without_times(run):
         (Job, "evaluate", {}, 3),
         (final_weights, "recalibrate", {}, 3),
         (Job, "evaluate", {"ckpts_per_epoch": 0}, 6),
-        pytest.param(finish, "_save_model", {}, 6, marks=pytest.mark.slow),
+        pytest.param(publish, "_save_model", {}, 6, marks=pytest.mark.slow),
     ],
     ids=["validation", "recalibration", "last validation", "saving"],
 )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ipu_train.results.export.serving import named_outputs
 from ipu_train.tasks import TASKS, task_from_mapping
 from ipu_train.tasks.settings import LossSettings
 
@@ -40,7 +41,7 @@ def test_it_is_stored_whole(case):
 def test_tensorflow_gives_numpys_answers(case):
     task, logits, _ = case
     logits = np.r_[logits, 30 * logits]
-    found = task.activation(tf.constant(logits)).numpy()
+    found = named_outputs(task, task.final_layers(tf.constant(logits)))[task.answer_name].numpy()
     assert np.less(task.gaps(found, task.answers(logits)), [1e-5, 1e-3]).all()
     assert min(task.gaps(found[::-1], task.answers(logits))) > 0.1
 

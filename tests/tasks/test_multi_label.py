@@ -54,14 +54,14 @@ def test_calibration_finds_the_true_probabilities_and_nearly_the_best_thresholds
         assert f1(tag, task.thresholds[tag]) > best - 0.02
     assert f1(1, task.thresholds[1]) > f1(1, 0.5) + 0.03
     # Naming it on every image would have the best F1.
-    assert task.is_named(task.answers(logits))[:, 2].mean() < 0.05
+    assert task.predicted(task.answers(logits))[:, 2].mean() < 0.05
 
 
 def test_a_tag_that_no_image_has_is_not_calibrated_and_left_out_of_the_scores():
     logits, targets, _ = draw(200)
     targets[:, 2] = 0
     task = MultiLabel().calibrated(logits, targets)
-    assert (task.is_named(task.answers(logits))[:, 2] == (logits[:, 2] > 0)).all()
+    assert (task.predicted(task.answers(logits))[:, 2] == (logits[:, 2] > 0)).all()
     evaluation = task.evaluate(logits, targets)
     tags = evaluation.per_class(TAGS)
     assert tags["unlearned"]["average_precision"] is None

@@ -211,10 +211,10 @@ def test_an_accumulated_update_is_stock_keras_s_on_all_but_the_calibration_image
         take_updates(self, stream, *arguments)
         seen["updated"] = self.model.get_weights()
 
-    def noting_images(job, weights, unseen):
-        seen["calibrated"] = set(map(job.plan.stream.examples.name, unseen))
+    def noting_images(job, weights):
+        seen["calibrated"] = set(map(job.plan.stream.examples.name, job.plan.spared))
         seen["task"] = job.plan.architecture.task
-        return calibrate(job, weights, unseen)
+        return calibrate(job, weights)
 
     monkeypatch.setattr(PortableRuntime, "train", noting_batch)
     monkeypatch.setattr(Job, "calibrate", noting_images)

@@ -30,7 +30,8 @@ class LayerFactory:
     """Makes the named layers of a built-in network.
 
     Recipes split pipelines at those names, and checkpoints store weights under them. The three
-    flags are conventions of `Architecture`.
+    flags are conventions of `Architecture`. For weights that are about to be replaced, a factory
+    that `is_blank` saves the time of drawing them, but for the head's.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class LayerFactory:
         first_block_projects: bool = False,
         group_norm_class: Callable[..., keras.layers.Layer] | None = None,
         noise: NoisePlacer | None = None,
+        is_blank: bool = False,
     ) -> None:
+        self._is_blank = is_blank
         self.norm_layer = norm_layer
         self.policy = keras.mixed_precision.Policy(policy)
         self.first_block_projects = first_block_projects
@@ -159,7 +162,7 @@ class LayerFactory:
 
     def dense(self, x: Tensor, name: str, width: int, use_bias: bool = True) -> Tensor:
         """Applies the head, after any noise that goes before it."""
-        arguments = {"use_bias": use_bias, "kernel_initializer": self._initializer()}
+        arguments = {"use_bias": use_bias, "kernel_initializer": self._initializer(is_head=True)}
         head = self.layer(keras.layers.Dense, name, width, **arguments)
         return head(self._noise.after(x, BEFORE_HEAD))
 
@@ -188,8 +191,10 @@ class LayerFactory:
             return self.layer(keras.layers.ZeroPadding2D, f"{name}_pad", size // 2)(x), "valid"
         return x, padding
 
-    def _initializer(self) -> keras.initializers.Initializer:
+    def _initializer(self, is_head: bool = False) -> keras.initializers.Initializer:
         seed = None if self._seeds is None else next(self._seeds) % (2**31 - 1)
+        if self._is_blank and not is_head:
+            return keras.initializers.Zeros()
         return keras.initializers.VarianceScaling(1.0, "fan_in", seed=seed)
 
     def _groups(self, name: str, channels: int) -> int:
