@@ -71,7 +71,7 @@ class Predictions:
         arrays = {**self.results._asdict(), **{name: getattr(self, name) for name in _COLUMNS}}
         write_bytes(directory.prediction_arrays, as_archive(arrays))
         classes = examples[0].classes
-        images = ((x.name(i), x.splits[i]) for x in examples for i in range(len(x)))
+        images = ((x.name(i), _split_name(x.splits[i])) for x in examples for i in range(len(x)))
         table = directory.predictions
         with replacing(table) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
@@ -79,3 +79,7 @@ class Predictions:
             for image, label, predicted, probability, _ in zip(images, *self.results):
                 texts = (*image, *(task.describe(x, classes) for x in (label, predicted)))
                 writer.writerow([*map(as_cell, texts), task.format_number(probability)])
+
+
+def _split_name(split: str) -> str:
+    return "train" if split == TRAIN else split

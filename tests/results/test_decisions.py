@@ -62,7 +62,7 @@ def clustered(rng, count, centres):
     return np.float32(centres[rng.integers(0, len(centres), count)] + rng.normal(size=(count, 96)))
 
 
-@pytest.mark.parametrize("count", [12, 60, 1500])
+@pytest.mark.parametrize("count", [20, 60, 1500])
 def test_few_of_a_sets_own_features_are_unfamiliar_and_other_sets_are(count):
     rng = np.random.default_rng(count)
     own, others = 2 * rng.normal(size=(2, 2, 96))

@@ -71,8 +71,10 @@ def test_it_is_lean_and_agrees_in_both_runtimes(cli, monkeypatch, name):
     from ipu_train.results.export.onnx.quantizing import Extent, quantized
 
     norm = "none" if callable(name) else "unit"
-    model = untrained(name, 32, pixel_norm=norm, pixels_of_format=None, centre_share=None)
-    images = np.float32(pictures(24, (32, 32, 3)))
+    # A norm needs more than one place to take steady statistics from.
+    side = 96 if name == "mobilenetv3_large" else 32
+    model = untrained(name, side, pixel_norm=norm, pixels_of_format=None, centre_share=None)
+    images = np.float32(pictures(24, (side, side, 3)))
     features = RunPredictor(model, embeds=True).predict(images).values
     familiarity = Familiarity.fit(features, [features.shape[1]], np.arange(24))
     margins = familiarity.margins(features)

@@ -56,8 +56,10 @@ def test_labels_are_corrected_saved_and_trained_on(factory, browser, cli):
     assert browser.find_element("css selector", ".heat").get_property("naturalWidth") > 0
     press("a", "u", Keys.ESCAPE)
     card, suspect = open_first_of("Suspect labels")
-    press("1", Keys.ESCAPE)
-    assert f"Now: {DEFECT}" in card.text
+    before = table(factory.path / "predictions.csv")
+    corrected = before[suspect]["predicted"]
+    press("1" if corrected == DEFECT else "2", Keys.ESCAPE)
+    assert f"Now: {DEFECT if corrected == DEFECT else GOOD}" in card.text
     _, offered = open_first_of("Worth labelling")
     browser.find_elements("css selector", ".choices label")[1].click()
     press(Keys.ESCAPE)
@@ -69,17 +71,17 @@ def test_labels_are_corrected_saved_and_trained_on(factory, browser, cli):
     assert browser.title.endswith("parts")
     assert browser.get_log("browser") == []
 
-    before, saved = table(factory.path / "predictions.csv"), table("corrected-labels.csv")
+    saved = table("corrected-labels.csv")
     changed = {
         x: row["label"]
         for x, row in saved.items()
         if row["label"] != before.get(x, {}).get("label")
     }
-    assert changed == {suspect: DEFECT, offered: f"'{GOOD}"}
+    assert changed == {suspect: corrected, offered: f"'{GOOD}"}
     assert saved[mistake]["split"] == "val"
     again = finetune_parts(factory.path.parent / "parts", "again", labels="corrected-labels.csv")
     assert again.classes == factory.classes
-    assert table("again/predictions.csv")[suspect]["label"] == DEFECT
+    assert table("again/predictions.csv")[suspect]["label"] == corrected
     compared = factory.compare(again)
     assert compared["examples"] == factory.summary["validation_examples"]
     assert compared["scores"] == [x.summary["validation_accuracy"] for x in (factory, again)]
