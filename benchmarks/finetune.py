@@ -1,8 +1,8 @@
-"""`finetune` with no flags, beside a PyTorch script that fits a regression to DINOv2's features.
+"""`finetune`, beside three short PyTorch scripts: two regressions on frozen features, and a ResNet.
 
 Each folder needs `train/` and `val/`, with a folder for each class, or a `labels.csv` as
-`pytorch_regression` describes it. The times are those of the two whole commands, so run it once
-beforehand, to download the weights and compile the kernels.
+`pytorch_regression` describes it, for which there is no ResNet. The times are those of the whole
+commands, with no features cached, so run it once beforehand to download the weights.
 """
 
 from __future__ import annotations
@@ -11,39 +11,51 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Sequence
 
-from benchmarks.measuring import run_python
+from benchmarks.measuring import Measured, fresh_cache, run_peer, run_python
 from ipu_train.tasks import TASKS
 
-_COLUMNS = ("Set", "Regression", "`finetune`", "Calibration", "Seconds", "Peak MiB")
+_PEERS = {
+    "DINOv2": ("benchmarks.pytorch_regression", "dinov2"),
+    "SigLIP 2": ("benchmarks.pytorch_regression", "siglip2"),
+    "ResNet-18": ("benchmarks.pytorch_resnet",),
+}
+_COLUMNS = ("Set", *_PEERS, "`finetune`", "Seconds", "Of the peers' together", "Peak MiB")
 
 
-def row(folder: Path) -> tuple[str, ...]:
-    peer = run_python(["-m", "benchmarks.pytorch_regression", str(folder)])
+def row(folder: Path, flags: Sequence[str]) -> list[str]:
+    has_table = (folder / "labels.csv").is_file()
+    peers: dict[str, Measured] = {}
+    for name, (module, *arguments) in _PEERS.items():
+        if arguments or not has_table:
+            peers[name] = run_peer(["-m", module, str(folder), *arguments])
     with tempfile.TemporaryDirectory() as scratch:
-        places = [f"--dataset-path={folder}", f"--run-dir={scratch}"]
-        ours = run_python(["train.py", "--config=finetune", *places])
-        summary = json.loads(Path(scratch, "summary.json").read_text())
+        places = [f"--dataset-path={folder}", f"--run-dir={scratch}/run", "--seed=1"]
+        ours = run_python(
+            ["train.py", "--config=finetune", *places, *flags], **fresh_cache(scratch)
+        )
+        summary = json.loads(Path(scratch, "run/summary.json").read_text())
     task = TASKS[summary["task"]]
-    metric = task.metrics[task.main_metric]
-    calibration = "calibration_error" if "calibration_error" in task.metrics else "coverage"
-    return (
+    key = task.main_metric if has_table else "balanced_accuracy"
+    metric = task.metrics[key]
+    return [
         folder.name,
-        metric.format(float(peer.output)),
-        metric.format(summary[f"validation_{task.main_metric}"]),
-        task.metrics[calibration].format(summary[f"validation_{calibration}"]),
-        f"{ours.seconds:.0f} against {peer.seconds:.0f} ({ours.seconds / peer.seconds:.2f} times)",
-        f"{ours.peak_mib:,.0f} against {peer.peak_mib:,.0f}",
-    )
+        *(metric.format(float(peers[x].output)) if x in peers else "" for x in _PEERS),
+        metric.format(summary[f"validation_{key}"]),
+        f"{ours.seconds:.0f}",
+        f"{ours.seconds / sum(peer.seconds for peer in peers.values()):.2f}",
+        f"{ours.peak_mib:,.0f}",
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to finetune.")
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER")
-    folders = parser.parse_args().folders
+    arguments, flags = parser.parse_known_args()
     print(f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
-    for folder in folders:
-        print(f"| {' | '.join(row(folder.resolve()))} |", flush=True)
+    for folder in arguments.folders:
+        print(f"| {' | '.join(row(folder.resolve(), flags))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,9 +14,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
+
+from ipu_train.files import cache_folder
 
 ROOT = Path(__file__).resolve().parents[1]
+#: PyTorch may be installed in another environment than TensorFlow.
+PEER_PYTHON = os.environ.get("PEER_PYTHON", sys.executable)
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,28 @@ class Measured:
 
 
 def run_python(arguments: Sequence[str], **environment: str) -> Measured:
+    return _run(sys.executable, arguments, environment)
+
+
+def run_peer(arguments: Sequence[str]) -> Measured:
+    return _run(PEER_PYTHON, arguments, {})
+
+
+def fresh_cache(scratch: str | Path) -> dict[str, str]:
+    """Gives the environment for a cache that has the compiled kernels and no features."""
+    own = Path(scratch, "cache", "ipu-train")
+    own.mkdir(parents=True)
+    for library in cache_folder().glob("kernels-*"):
+        shutil.copy(library, own)
+    hub = os.environ.get("HF_HOME", str(cache_folder().parent / "huggingface"))
+    return {"XDG_CACHE_HOME": str(own.parent), "HF_HOME": hub}
+
+
+def _run(python: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Measured:
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
-            [sys.executable, *arguments],
+            [python, *arguments],
             cwd=ROOT,
             env={**os.environ, **environment},
             stdout=output,

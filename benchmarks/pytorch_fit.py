@@ -33,10 +33,12 @@ def main() -> None:
     torch.set_num_threads(1)
     # For features, the compiler may then pack the weights beforehand.
     torch._inductor.config.freezing = True
+    # Compiling takes minutes, so only the precision that the CPU is fastest in gets it.
+    fastest = "bfloat16" if has_bfloat16() else "float32"
+    ways = dict.fromkeys([("float32", "eager"), (fastest, "eager"), (fastest, "compiled")])
     steps = {
         f"{precision}, {mode}": _step(case, precision == "bfloat16", mode == "compiled")
-        for precision in ("float32", "bfloat16")[: 1 + has_bfloat16()]
-        for mode in ("eager", "compiled")
+        for precision, mode in ways
     }
     for step in steps.values():
         step(1)  # Compiles once for all rounds and processes.

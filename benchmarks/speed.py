@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from benchmarks import speed_report
-from benchmarks.measuring import ROOT, Measured, run_python, train
+from benchmarks.measuring import PEER_PYTHON, ROOT, Measured, run_python, train
 from benchmarks.speed_report import Result
 from ipu_train.cpu import has_bfloat16, usable_cores
 
@@ -173,7 +173,7 @@ def _parse_arguments() -> argparse.Namespace:
     sizes = [min(x.micro_batch_size, x.updates - 1) for x in chosen_cases(arguments)]
     if min(arguments.repeats, arguments.seconds, *sizes) <= 0:
         parser.error("that leaves nothing to time")
-    if importlib.util.find_spec("torch") is None:
+    if sys.executable == PEER_PYTHON and importlib.util.find_spec("torch") is None:
         parser.error("the comparison needs PyTorch: pip install torch==2.13.0")
     return arguments
 
@@ -202,7 +202,7 @@ def _pytorch(case: Case, seconds: float) -> Iterator[Callable[[], dict[str, floa
     flags = [f"--{name.replace('_', '-')}={getattr(case, name)}" for name in names]
     flags += [f"--seconds={seconds}", *(["--features"] if case.features else [])]
     with subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.pytorch_fit", *flags],
+        [PEER_PYTHON, "-m", "benchmarks.pytorch_fit", *flags],
         cwd=ROOT,
         env={**os.environ, **_PYTORCH_AT_ITS_BEST},
         stdin=subprocess.PIPE,
