@@ -36,7 +36,7 @@ _FEWEST_PLACES = 5
 _FINER_STAGES = 2
 # In places. A maximum gives all its share to one place, which is seldom the middle of its cause.
 _BLUR = 0.6
-_PIXELS_AT_ONCE = 4 * 224 * 224
+_PIXELS_AT_ONCE = 2 * 224 * 224
 
 
 class _Tap(NamedTuple):

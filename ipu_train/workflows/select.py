@@ -16,10 +16,11 @@ from ipu_train.tasks.base import Task
 
 # A few coarse shares leave little to fit to luck.
 _SHARES = (0.2, 0.35, 0.5, 0.65, 0.8)
-# By this share a model's loss has to be lower, for each time that its size doubles.
+# Each time that its size doubles, a model has to gain this share of what has been learned.
 _PRICE_OF_DOUBLING = 0.02
 # Below this share of a guess's loss, no model is much better than another.
 _NEGLIGIBLE_LOSS = 0.03
+_LEAST_LEARNED = 0.1
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,10 @@ class Selection:
         guess = self.task.guessing_loss(outputs.logits.shape[1])
         luck = is_fitted * min(guess, 1) / max(len(images), 1)  # As in Akaike's criterion.
         size = sum(x.classifier.megabytes for x, share in zip(self.candidates, shares) if share)
-        price = _PRICE_OF_DOUBLING * math.log2(size)
+        # Where the loss is near a guess's, a small gain is much of what there is to learn.
+        first = self.candidates[0].outputs.at(images).score(self.task, self.is_balanced).loss
+        learned = max(1 - first / guess, _LEAST_LEARNED)
+        price = _PRICE_OF_DOUBLING * learned * math.log2(size)
         return math.log(loss + luck + _NEGLIGIBLE_LOSS * guess) + price
 
 

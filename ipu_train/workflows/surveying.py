@@ -26,7 +26,7 @@ from ipu_train.training.plan import Plan
 _FEWEST_IMAGES = 200
 _TRAINED_IMAGES_PER_IMAGE = 20
 _MOST_UNLABELLED = 2_000
-_PIXELS_AT_ONCE = 2**19
+_PIXELS_AT_ONCE = 2**17
 
 
 def cached_familiarity(plan: Plan, model: Classifier, extractor: Extractor) -> Familiarity | None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ipu_train.errors import UserError
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.extraction import Extractor
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.model.starting.reading import read_starting_weights
+from ipu_train.model.starting.repository import UnreachableError
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import on_every_worker
 from ipu_train.training.plan import Plan
@@ -34,7 +36,10 @@ class Workbench:
 
         def load() -> tuple[Classifier, StartingWeights]:
             architecture = _scaled(self.plan.architecture.with_network(name), scale, least_side)
-            start = read_starting_weights("pretrained", architecture)
+            try:
+                start = read_starting_weights("pretrained", architecture)
+            except UnreachableError as error:
+                raise UserError(f"{error} --effort quick does without {name}.") from None
             adapted = start.adapt(architecture, None)
             classifier = Classifier.starting_from(adapted, start, self.plan.stream.seed)
             assert classifier is not None

@@ -41,9 +41,9 @@ def check(trained: TrainedModel, model: keras.Model, *served: Classify) -> None:
     reference = trained.with_margin_column(model) if trained.familiarity else model
 
     def outputs_of(batch: np.ndarray) -> list[np.ndarray]:
-        logits, margins = np.hsplit(
-            logits_of(reference, batch).numpy(), [len(architecture.classes)]
-        )
+        # Keras keeps every layer's output until a call ends, so a call gets few images.
+        parts = [logits_of(reference, pair) for pair in np.split(batch, len(batch) // 2)]
+        logits, margins = np.hsplit(np.concatenate(parts), [len(architecture.classes)])
         return [task.answers(logits), margins.ravel()]
 
     expected, margins = outputs_of(inputs)

@@ -62,9 +62,9 @@ def _converted(request: ExportRequest, trained: keras.Model) -> ModelProto:
 
 
 def _load(content: bytes) -> Classify:
-    import onnxruntime
+    from ipu_train.results.export.onnx.calibration import session_of
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = session_of(content)
     names = [output.name for output in session.get_outputs()]
 
     def run(images: np.ndarray) -> dict[str, np.ndarray]:
