@@ -25,10 +25,12 @@ WithGradient = Tuple[tf.Tensor, Callable[[tf.Tensor], object]]
 _PREFIXES = {"float32": "Native", "bfloat16": "NativeBfloat16"}
 
 
-def open_kernels(choice: str, threads: int, bfloat16: bool = False) -> NativeKernels | None:
+def open_kernels(
+    choice: str, threads: int, bfloat16: bool = False, is_quiet: bool = False
+) -> NativeKernels | None:
     """Loads the kernels as the option `cpu-kernels` asks. None stands for TensorFlow's own."""
     if not build.wanted(choice):
-        if choice == "auto":
+        if choice == "auto" and not is_quiet:
             log.info("Using TensorFlow's CPU kernels, as is the default on Python 3.8.")
         return None
     try:
@@ -37,6 +39,8 @@ def open_kernels(choice: str, threads: int, bfloat16: bool = False) -> NativeKer
     except build.BuildError as error:
         if choice == "native":
             raise UserError(f"cpu-kernels: the native kernels cannot be built: {error}.") from None
+        if is_quiet:
+            return None
         if isinstance(error, build.NotApplicableError):
             log.info("Using TensorFlow's CPU kernels. Ours do not apply here: %s.", error)
         else:

@@ -9,6 +9,10 @@
 
 namespace grouped {
 
+// In bfloat16, a group's few channels would not average out the rounding of Winograd's method.
+constexpr auto kForward = kPerWord > 1 ? direct::forward : convolution::forward;
+constexpr auto kBackward = kPerWord > 1 ? direct::backward : convolution::backward;
+
 // `count` neighbouring groups as one convolution, with room for its arrays.
 class Bundle {
  public:
@@ -89,8 +93,7 @@ inline void forward(const Convolution& conv, Index groups, const Element* x, con
   for (Index first = 0; first < groups; first += bundle.count) {
     bundle.read(first, x, filter);
     const float* own_bias = bias ? bias + first * conv.outputs / groups : bias;
-    convolution::forward(bundle.conv, bundle.x, bundle.filter, own_bias, bundle.y,
-                         recycling.again());
+    kForward(bundle.conv, bundle.x, bundle.filter, own_bias, bundle.y, recycling.again());
     bundle.over_outputs(first,
                         [&](Index own, Index at, Index n) { copy(y + at, bundle.y + own, n); });
   }
@@ -109,8 +112,8 @@ inline void backward(const Convolution& conv, Index groups, const Element* x, co
     bundle.read(first, x, filter);
     bundle.over_outputs(first,
                         [&](Index own, Index at, Index n) { copy(bundle.y + own, dy + at, n); });
-    convolution::backward(bundle.conv, bundle.x, bundle.filter, bundle.y, own_dx, bundle.weights,
-                          recycling.again());
+    kBackward(bundle.conv, bundle.x, bundle.filter, bundle.y, own_dx, bundle.weights,
+              recycling.again());
     bundle.over_inputs(first,
                        [&](Index own, Index at, Index n) { copy(dx + at, own_dx + own, n); });
     bundle.over_weights(

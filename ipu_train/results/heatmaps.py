@@ -71,7 +71,9 @@ class Explainer:
         tensors = [tap.tensor for tap in self._flat]
         model = keras.Model(classifier.input, [classifier.output, *tensors])
         self._kernels = (
-            None if tf.config.get_visible_devices("GPU") else open_kernels(cpu_kernels, 1)
+            None
+            if tf.config.get_visible_devices("GPU")
+            else open_kernels(cpu_kernels, 1, is_quiet=True)
         )
         self._model = accelerated(model, self._kernels, training=False, fuse=False)
 

@@ -115,7 +115,11 @@ class Selection:
             return Selection(self.task, self.is_balanced, [candidate], [1.0])
         tried = Selection(self.task, self.is_balanced, [*self.candidates, candidate])
         images = _common([candidate, *(x for x, _ in self.chosen)])
-        share = min((0, 1, *_SHARES), key=lambda x: tried._cost(self._mixed(x), images, 0 < x < 1))
+        least_loss = min(tried._loss(self._mixed(x), images) for x in (0, 1))
+        share = min(
+            (0, 1, *_SHARES),
+            key=lambda x: tried._cost(self._mixed(x), images, 0 < x < 1, least_loss),
+        )
         return tried.with_shares(self._mixed(share))
 
     def classifier(self, members: Sequence[Classifier]) -> Classifier:
@@ -148,17 +152,19 @@ class Selection:
         parts = [x.outputs.at(images).times(y) for x, y in zip(self.candidates, shares) if y]
         return parts[0]._replace(logits=np.sum([part.logits for part in parts], axis=0))
 
-    def _cost(self, shares: Sequence[float], images: np.ndarray, is_fitted: bool) -> float:
+    def _loss(self, shares: Sequence[float], images: np.ndarray) -> float:
+        return self._sum(shares, images).score(self.task, self.is_balanced).loss
+
+    def _cost(
+        self, shares: Sequence[float], images: np.ndarray, is_fitted: bool, least_loss: float
+    ) -> float:
         """The logarithm of a blend's loss, with a price for its size and for a fitted share."""
-        outputs = self._sum(shares, images)
-        loss = outputs.score(self.task, self.is_balanced).loss
-        guess = self.task.guessing_loss(outputs.logits.shape[1])
+        loss = self._loss(shares, images)
+        guess = self.task.guessing_loss(self.candidates[0].outputs.logits.shape[1])
         luck = is_fitted * min(guess, 1) / max(len(images), 1)  # As in Akaike's criterion.
         size = sum(x.classifier.megabytes for x, share in zip(self.candidates, shares) if share)
         # Where the loss is near a guess's, a small gain is much of what there is to learn.
-        first = self.candidates[0].outputs.at(images).score(self.task, self.is_balanced).loss
-        learned = max(1 - first / guess, _LEAST_LEARNED)
-        price = _PRICE_OF_DOUBLING * learned * math.log2(size)
+        price = _PRICE_OF_DOUBLING * max(1 - least_loss / guess, _LEAST_LEARNED) * math.log2(size)
         return math.log(loss + luck + _NEGLIGIBLE_LOSS * guess) + price
 
 

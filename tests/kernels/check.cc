@@ -132,7 +132,7 @@ void check_convolution(const Convolution& conv, Index groups = 1) {
     convolution::backward(conv, x, filter, dy, dx, at_once ? dw.values.data() : nullptr, resources);
     if (!at_once) convolution::backward(conv, x, filter, dy, nullptr, dw, resources);
   }
-  const bool is_transformed = winograd::is_faster(conv) && !grouped::is_depthwise(conv, groups);
+  const bool is_transformed = winograd::is_faster(conv) && groups == 1;
   const double more_rounding = is_transformed ? kTransformed : 0;
   y.expect(exact_y, "a convolution", more_rounding);
   dx.expect(exact_dx, "the gradient of its images", more_rounding);

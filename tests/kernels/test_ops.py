@@ -100,7 +100,7 @@ def check_convolution(
     expected[2] = sum(np.split(expected[2] * is_linked, groups, axis=2))
     assert y.dtype == actual[1].dtype == dtype
     # Winograd's transforms enlarge the rounding of both operands about five times.
-    may_transform = (*window.size, *window.strides) == (3, 3, 1, 1) and groups < shape[-1]
+    may_transform = (*window.size, *window.strides) == (3, 3, 1, 1) and groups == 1
     roundings = 5 if may_transform and multiplies_in_bfloat16(dtype) else 0
     for ours, oracles in zip(actual, expected):
         assert_close(ours, oracles, roundings)
@@ -215,6 +215,7 @@ ACTIVATIONS = {
     "hard_swish": lambda z: z * np.clip(z + 3, 0, 6) / 6,
     "silu": lambda z: z * (1 + np.tanh(z / 2)) / 2,
     "gelu": lambda z: z * np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2,
+    "tanh_gelu": lambda z: z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2,
 }
 
 

@@ -103,7 +103,8 @@ def test_int8_is_within_its_rounding_at_any_scale_of_a_row_or_a_column(dtype):
         kernel = tf.constant(rng.normal(size=(inputs, outputs)) * column_scales, tf.float32)
         errors = in_int8(x, kernel, 1 + number % 3) - exact(x) @ exact(kernel)
         # Each operand's levels reach about 3.3 deviations, which gives 1.1% in all.
-        assert 0.003 < np.std(errors / row_scales / column_scales) / inputs**0.5 < 0.014
+        padded = -(-inputs // 64) * 64
+        assert 0.003 < np.std(errors / row_scales / column_scales) / padded**0.5 < 0.014
 
 
 def test_int8_keeps_the_small_channels_beside_a_huge_one_and_passes_a_nan():

@@ -161,7 +161,7 @@ def test_the_parameter_search(cli, monkeypatch):
 def test_a_public_docstring_names_each_argument_and_has_an_example(name):
     public = PUBLIC[name]
     text, _, example = inspect.cleandoc(public.__doc__).partition("\nExample:\n")
-    assert name.rpartition(".")[2] in example or public is ipu_train.Run
+    assert name.rpartition(".")[2] in example or public in (ipu_train.Run, ipu_train.Export)
     code = doctest.script_from_examples(example) if ">>>" in example else textwrap.dedent(example)
     compile(code, name, "exec")
     function = vars(public).get("__init__") if inspect.isclass(public) else public

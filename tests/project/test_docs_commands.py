@@ -99,5 +99,5 @@ def test_the_architecture_names_only_files_and_folders_that_exist():
     paths = [f"/{x.as_posix()}" for top in ("ipu_train", "tests") for x in (ROOT / top).rglob("*")]
     paths += [f"/{x.name}" for x in ROOT.iterdir()]
     names = re.findall(r"`([\w/]+(?:\.py|\.cc|/))`", page)
-    assert "api.py" in names
+    assert "api/" in names
     assert [x for x in names if not any(y.endswith(f"/{x.rstrip('/')}") for y in paths)] == []

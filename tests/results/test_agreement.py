@@ -103,8 +103,9 @@ def test_preprocessing_is_the_same_without_tensorflow(size, centre_share):
     pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     preprocessing = Preprocessing(16, 24, centre_share)
     gaps = np.abs(np.int32(preprocessing(tf.constant(pixels))) - preprocessing.prepare(pixels))
+    # Enlarging puts many pixels halfway between two levels, where the last bit decides.
     assert gaps.max() <= 1
-    assert gaps.mean() < 0.05
+    assert gaps.mean() < 0.1
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", *["webp"] * KERAS_3])

@@ -133,7 +133,7 @@ def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     assert list(answers(path, mixed, "unfamiliar")) == flags
     assert set(flags) == {False, True}
     described = metadata_of(path)
-    assert len(described.pop("training_sample")) == 16
+    assert len(described.pop("training_sample")) == 20
     assert described == {
         "classes": CLASSES,
         "task": {"name": "single-label"},
@@ -299,7 +299,7 @@ def test_onnx_says_what_the_poplar_stack_lacks(cli, stored):
 @pytest.mark.parametrize("name", [*FILES, "served"])
 def test_an_export_that_differs_is_not_kept(cli, stored, monkeypatch, name):
     def spoiled(model):
-        return keras.Model(model.input, layers.Rescaling(1.0, [0.01, 0.0])(model.output))
+        return keras.Model(model.input, layers.Rescaling(1.0, [0.01, 0.0])(model.outputs[0]))
 
     monkeypatch.setattr("ipu_train.results.export.serving.folded", spoiled)
     outcome = cli("export", stored, "--output", f"new/{name}")

@@ -94,9 +94,10 @@ def test_names_stay_text_in_the_report(cli):
     page = Page()
     page.feed(Path("run/report.html").read_text("utf-8"))
     images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len([x for x in images if x["alt"] in CLASSES]) == 4
-    assert all(set(x) == {"src", "alt"} and x["src"].startswith("data:image/png") for x in images)
-    assert "script" not in dict(page.tags)
+    assert len([x for x in images if x.get("src", "").startswith("data:image/jpeg")]) == 4
+    assert all(set(x) <= {"src", "alt", "class", "loading"} for x in images)
+    # The page's own two: its data, and its code.
+    assert [x.get("id") for tag, x in page.tags if tag == "script"] == ["data", None]
     assert all(name in page.text for name in CLASSES)
 
 
@@ -107,7 +108,7 @@ def test_predict_converts_to_the_models_channels_and_names_bad_files(cli):
     assert rows(cli.ok("predict", "run", "@cmd.png"))[1][0] == "'@cmd.png"
     failed = cli("predict", "run", "@cmd.png", "bad.jpg")
     failed.refused("bad.jpg")
-    assert failed.out == ""
+    assert [row[0] for row in rows(failed)] == ["path", "'@cmd.png"]
     assert len(rows(cli.ok("predict", "run", ".", "--skip-unreadable"))) == 2
     cli("predict", "run", "absent.png").refused("absent.png")
     cli("predict", ".", "@cmd.png").refused("not a run directory")

@@ -133,7 +133,11 @@ def test_a_layer_gives_stock_results_on_the_kernel_that_suits_it(body, expected)
 @pytest.mark.parametrize(
     ("name", "sizes", "needed"),
     [
-        ("dinov2_small", {"depth": 1, "width": 20, "heads": 2, "mlp_width": 24}, TOKEN_OPS),
+        (
+            "dinov2_small",
+            {"depth": 1, "width": 20, "heads": 2, "mlp_width": 24},
+            TOKEN_OPS - {"NativeGrouped"},
+        ),
         ("convnext_tiny", {"blocks": (1, 1), "widths": (9, 16)}, TOKEN_OPS - {"NativeAttend"}),
     ],
 )

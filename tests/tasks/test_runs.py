@@ -120,16 +120,16 @@ def test_predict_prints_each_tasks_rows(cli, data, run):
     header, *rows = csv.reader(io.StringIO(cli.ok("predict", run.path, *data.paths[160:]).out))
     targets = data.targets[160:]
     if data.task == "regression":
-        assert header == ["path", "value", "low", "high"]
-        value, low, high = np.float64([row[1:] for row in rows]).T
+        assert header == ["path", "value", "low", "high", "unfamiliar"]
+        value, low, high = np.float64([row[1:4] for row in rows]).T
         assert value == pytest.approx(run.predict(data.paths[160:])[:, 0], 1e-5)
         is_covered = (low <= targets[:, 0]) & (targets[:, 0] <= high)
         assert is_covered.mean() == pytest.approx(run.summary["validation_coverage"])
     else:
-        assert header == ["path", "label", "probability"]
+        assert header == ["path", "label", "probability", "unfamiliar"]
         tags = [[x for x, has in zip(data.columns, own) if has] or [""] for own in targets]
         expected = {(path, tag) for path, own in zip(data.paths[160:], tags) for tag in own}
-        assert {(path, tag) for path, tag, _ in rows} == expected
+        assert {(path, tag) for path, tag, *_ in rows} == expected
     assert [list(row) for row in run.predict_rows(data.paths[160:])] == [header] * len(rows)
     cli("predict", run.path, data.paths[0], "--top-k=2").refused("--top-k", data.task)
 
@@ -178,7 +178,9 @@ def test_an_export_agrees_with_predict(data, run, tmp_path, name):
     output, added = (
         ("values", "interval") if data.task == "regression" else ("probabilities", "thresholds")
     )
-    assert_all_close(dict(serve(images)), {output: run.predict(images)}, 1e-4)
+    found = serve(images)
+    assert set(found) == {output, "unfamiliar"}
+    assert_all_close([found[output]], [run.predict(images)], 1e-4)
     assert json.loads(metadata[added])
 
 

@@ -141,7 +141,9 @@ def test_suspects_cover_the_images_that_the_network_was_trained_on(cli):
         shutil.move(f"data/a/{name}", "data/b")
     finetune(validation=False)
     rows = csv.DictReader(Path("run/suspect-labels.csv").read_text().splitlines())
-    assert {Path(row["path"]).name for row in rows} == moved
+    assert set() < {Path(row["path"]).name for row in rows} <= moved
+    rows = csv.DictReader(Path("run/predictions.csv").read_text().splitlines())
+    assert {Path(row["path"]).name for row in rows if row["label"] != row["predicted"]} == moved
 
 
 def test_a_student_learns_from_its_teacher_on_unlabelled_images_too(cli, monkeypatch):
