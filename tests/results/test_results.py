@@ -98,7 +98,7 @@ def test_patience_and_the_best_checkpoint(cli):
 
     printed = cli.ok("predict", "run", "data/val", "--checkpoint=best", "--top-k=5").out
     header, *rows = csv.reader(io.StringIO(printed))
-    assert header == ["path", "label", "probability", "unfamiliar"]
+    assert header == ["path", "label", "probability"]
     expected = -np.sort(-probabilities).ravel()
     assert [float(row[2]) for row in rows] == pytest.approx(expected, abs=1e-6)
     assert [row[1] for row in rows[::2]] == [run.classes[x] for x in probabilities.argmax(1)]

@@ -54,8 +54,8 @@ def test_evaluate_predict_and_export_agree(cli):
     )
 
     header, *predictions = rows(cli.ok("predict", "run", "data"))
-    assert header == ["path", "label", "probability"]
-    assert [label for _, label, _ in predictions] == [CLASSES[0]] * 10 + [f"'{CLASSES[1]}"] * 10
+    assert header == ["path", "label", "probability", "unfamiliar"]
+    assert [label for _, label, *_ in predictions] == [CLASSES[0]] * 10 + [f"'{CLASSES[1]}"] * 10
 
     cli.ok("export", "run", "--output", "served")
     served = np.array(json.loads(run_fork(SERVE, "served", *(row[0] for row in predictions))))

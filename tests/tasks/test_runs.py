@@ -187,7 +187,9 @@ def test_an_export_agrees_with_predict(data, run, tmp_path, name):
 def test_an_export_for_ipus_agrees_with_predict(data, run, tmp_path, machine):
     images = np.float32([np.asarray(Image.open(x)) for x in data.paths[:3]])
     serve, _ = served(run.export(tmp_path / "ipu", device="ipu", micro_batch_size=3))
-    assert_all_close(list(serve(images).values()), [run.predict(images)], 1e-4)
+    found = dict(serve(images))
+    assert list(found.pop("unfamiliar")) == [run.predict_rows(x)[0]["unfamiliar"] for x in images]
+    assert_all_close(list(found.values()), [run.predict(images)], 1e-4)
 
 
 def test_the_saved_keras_model_has_the_fitted_numbers(data, run):
