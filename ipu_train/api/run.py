@@ -167,22 +167,23 @@ class Run:
             stored = self._directory.read_manifest().architecture
             return explainer.of(images, Architecture.from_mapping(stored, self.path).preprocessing)
 
-    def compare(self, other: Run) -> dict[str, Any]:
+    def compare(self, other: Run | PathLike) -> dict[str, Any]:
         """Scores this run and another on the held-out images that they share.
 
         Args:
-            other: A finished run. Where the two runs' labels differ, its labels count.
+            other: A finished run, or its path. Where the two runs' labels differ, its labels count.
 
         Returns:
             The `metric`, both `scores`, the number of `examples` and of those `relabelled`, the
             `p_value`, and the path of the run that is `better` by more than luck, or None.
 
         Example:
-            run.compare(ipu_train.load_run("runs/finetune-2"))["better"]
+            run.compare("runs/finetune-2")["better"]
         """
         from ipu_train.results.comparison import compare
 
-        return compare(self._directory, other._directory).to_mapping()
+        second = other if isinstance(other, Run) else load_run(other)
+        return compare(self._directory, second._directory).to_mapping()
 
     def embed(
         self, images: Images, checkpoint: PathLike | None = None, precision: str = "32.32"

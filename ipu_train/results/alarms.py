@@ -70,6 +70,8 @@ def alarm_for(
             negatives = _probabilities(predictions.results.take(is_chosen), output)
             return Alarm(positive, rate, _threshold(negatives, rate))
     remedy = "Allow a higher rate, or train on more images."
+    if not predictions.is_own[~predictions.is_held_out].any():
+        remedy = f"A distilled or wholly trained network has only its held-out images. {remedy}"
     if is_usable.sum() >= needed:
         remedy = (
             "The images that are scored must not set it too, so score others, with --dataset-path "
@@ -84,8 +86,8 @@ def alarm_for(
 def _output_of(positive: str, classes: Sequence[str], predictions: Predictions, task: Task) -> int:
     if not predictions.results.log_odds.shape[1]:
         raise UserError(
-            "--positive needs a run that keeps a probability for each class or tag. One for "
-            f"numbers or over 200 classes does not, and this has {len(classes):,} {task.plural}."
+            "--positive needs a run for tags, or for up to 200 classes. This one keeps no "
+            f"probability for each of its {task.plural}."
         )
     if positive not in classes:
         names = listed(list(classes), _MOST_CLASSES_NAMED)

@@ -82,7 +82,7 @@ def compare(first: RunDirectory, second: RunDirectory) -> Comparison:
         for own, architecture in zip(predictions, architectures)
     )
     is_relabelled = (old.targets != new.targets).reshape(len(new.targets), -1).any(axis=1)
-    old = old._replace(targets=new.targets)
+    old = task.relabelled(old, new.targets, shared)
     return Comparison(
         runs=(str(first.path), str(second.path)),
         task=task,

@@ -357,6 +357,10 @@ class Task(abc.ABC):
         targets, predicted = (x[:, columns] for x in (results.targets, results.predicted))
         return PerImage(targets, predicted, results.probabilities, log_odds)
 
+    def relabelled(self, results: PerImage, targets: np.ndarray, shared: Sequence[str]) -> PerImage:
+        """Gives `aligned` results with another run's targets for the same images."""
+        return results._replace(targets=targets)
+
     def has_output(self, targets: np.ndarray, output: int) -> np.ndarray:
         """Tells for each image whether it is of this class, or has this tag."""
         return targets[:, output] > 0

@@ -184,6 +184,14 @@ class SingleLabel(Task):
         targets, predicted = names[results.targets], names[results.predicted]
         return PerImage(targets, predicted, results.probabilities, results.log_odds[:, :0])
 
+    def relabelled(self, results: PerImage, targets: np.ndarray, shared: Sequence[str]) -> PerImage:
+        """Takes a renamed or merged class for the one that most of its images now have."""
+        predicted = results.predicted.astype(object)
+        for gone in set(results.targets.tolist()).difference(shared):
+            names, counts = np.unique(targets[results.targets == gone], return_counts=True)
+            predicted[results.predicted == gone] = names[counts.argmax()]
+        return results._replace(targets=targets, predicted=predicted.astype(str))
+
     def has_output(self, targets: np.ndarray, output: int) -> np.ndarray:
         return targets == output
 

@@ -202,7 +202,8 @@ def _plan(
 
 def _check_stage_options(asked: Settings, flags: Collection[str]) -> None:
     given = sorted(OF_ONE_NETWORK.intersection(flags))
-    if given and (asked.model.searches or asked.model.distill):
+    has_effort = asked.model.searches or (asked.model.effort and "effort" in flags)
+    if given and (has_effort or asked.model.distill):
         option = "distill" if asked.model.distill else f"effort {asked.model.effort}"
         raise UserError(
             f"{option} decides how each of its networks is trained, so leave out "

@@ -28,6 +28,8 @@ def finetune(plan: Plan, devices: Devices) -> dict[str, object]:
     """
     plan.store(devices.cluster)
     bench = Workbench(plan, devices, Extractor(devices.runtime(plan.runtime.batch)))
+    if plan.model.distill:
+        bench.published(plan.model.distill)  # A download that fails should do so before the search.
     stages = EFFORTS[str(plan.model.effort)] if plan.model.searches else [FrozenHead()]
     tried, selection = _search(bench, stages)
     members = [

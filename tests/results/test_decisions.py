@@ -80,3 +80,10 @@ def test_no_prototype_is_an_outliers_own_features_and_the_layers_agree():
     inputs = keras.Input((96,))
     found = keras.Model(inputs, familiarity.margin_layers(inputs))(features)
     np.testing.assert_allclose(found[:, 0], familiarity.margins(features), atol=1e-5)
+
+
+def test_a_renamed_class_is_no_mistake_of_the_earlier_run():
+    old = PerImage(np.array([0, 0, 1, 1]), np.array([0, 1, 1, 1]), np.ones(4), np.zeros((4, 0)))
+    aligned = SINGLE.aligned(old, ["field", "forest"], ["field"])
+    renamed = np.array(["field", "field", "woodland", "woodland"])
+    assert SINGLE.main_score(SINGLE.relabelled(aligned, renamed, ["field"])) == 0.75

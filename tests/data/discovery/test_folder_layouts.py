@@ -9,6 +9,8 @@ import pytest
 from ipu_train import UserError
 from ipu_train.data.discovery import walking
 from ipu_train.data.holdout import hold_out
+from ipu_train.data.loading import load_data
+from tests.commands import settings_of, write_pictures
 from tests.folders import accounted_for, count_files, counts, labelled, load, table, write
 
 PETS = "{cat,dog}/{1,2,3}.png"
@@ -261,3 +263,11 @@ def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
             0 <= count_files() - used - sum(data.provenance.left_aside.values()) <= download.lists
         ), seed
         assert labelled(load(known=data.classes)) == [{} if validation else train, validation], seed
+
+
+@pytest.mark.parametrize("classes", ["", "train/"])
+def test_a_folder_of_unlabelled_images_is_offered_as_such(tmp_path, classes):
+    write_pictures(tmp_path / classes, count=3)
+    write_pictures(tmp_path, ["unlabelled"], count=2, seed=1)
+    examples = load_data(settings_of(dataset="folder", dataset_path=tmp_path).data)
+    assert sorted(examples.provenance.unlabelled) == sorted(map(str, tmp_path.glob("unlabelled/*")))

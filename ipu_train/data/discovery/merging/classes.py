@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import Collection, Sequence
 
+from ipu_train.data.discovery import names
 from ipu_train.data.discovery.claims import Claim, Expected, Report, UnclearError
 from ipu_train.data.discovery.merging.splits import merged_splits, stating_splits
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
@@ -133,11 +135,17 @@ class Merger:
     def unlabelled(self, used: Collection[str]) -> list[str]:
         """The images that nothing gives a label, and that no reader has ruled out."""
         rows = {path: x for table in self._labelled for x in table.claims for path in x.images}
+        root = os.path.commonpath([os.path.abspath(x) for x in self._by_folder] or [os.sep])
+
+        def is_ruled_out(path: str) -> bool:
+            folders = os.path.relpath(path, root).split(os.sep)[:-1]
+            return not any(map(names.holds_no_class, folders))
+
         return [
             path
             for path, own in self._by_folder.items()
             if path not in used
-            and path not in self._folders.left_aside
+            and not (path in self._folders.left_aside and is_ruled_out(path))
             and not (path in rows and rows[path].label)
             and not (own.label and not self.tables_give_classes)
         ]
