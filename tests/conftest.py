@@ -24,6 +24,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Runs in this process are compared bit for bit with runs of the command.
 choose_kernels()
 
+_ONLY_KERAS_2 = "Poplar stack only"
+_STACK_SPECIFIC = tuple(
+    f"tests/{name}"
+    for name in """api compat config data/discovery data/test_bit_depth data/test_pictures
+    normalization optimizers results/test_agreement results/test_in_use rewrites/test_rewrites
+    runs/test_stored_formats runtime/test_ipu tasks/test_every_task""".split()
+)
 _IPUS = pytest.StashKey()
 # Most runs unpack the same four files of the embedded sample.
 _decompress_once = functools.lru_cache(8)(gzip.decompress)
@@ -37,6 +44,20 @@ def pytest_addoption(parser):
         help="What the IPU tests run on: IPUs where the SDK is installed, or else its double.",
     )
     parser.addoption("--slow", action="store_true", help="Also run the slower tests.")
+    parser.addoption(
+        "--stack-specific",
+        action="store_true",
+        help="Run only the tests of what differs on the Poplar stack.",
+    )
+
+
+def _differs_between_stacks(item):
+    """Whether a test has code of its own on the Poplar stack, or reads files with its libraries."""
+    if any(map(item.get_closest_marker, ("ipu", "slow_on_keras_3"))):
+        return True
+    if any(x.kwargs.get("reason") == _ONLY_KERAS_2 for x in item.iter_markers("skipif")):
+        return True
+    return "machine" in item.fixturenames or item.nodeid.startswith(_STACK_SPECIFIC)
 
 
 def _has_sdk():
@@ -110,8 +131,14 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("slow_on_keras_3") and sys.version_info >= (3, 9):
             item.add_marker("slow")
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[x for x in items if "slow" in x.keywords])
-        items[:] = [x for x in items if "slow" not in x.keywords]
+        _keep(config, items, lambda item: "slow" not in item.keywords)
+    if config.getoption("--stack-specific"):
+        _keep(config, items, _differs_between_stacks)
+
+
+def _keep(config, items, is_wanted):
+    config.hook.pytest_deselected(items=[x for x in items if not is_wanted(x)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Sequence
 
 from ipu_train.data.images.pixel_range import PixelRange
+from ipu_train.data.resizing import resized_rows
 from ipu_train.lazy import np, tf
 
 if TYPE_CHECKING:
@@ -53,19 +54,17 @@ class Preprocessing:
 
     def prepare(self, pixels: np.ndarray) -> np.ndarray:
         """Does the same as a call, for one image and without TensorFlow."""
-        from PIL import Image
-
         if pixels.shape[:2] == (self.height, self.width):
             return pixels
-        height, width, channels = pixels.shape
+        height, width, _ = pixels.shape
         box = np.rint(np.multiply(self.seen_box((height, width)), (width, height) * 2)).astype(int)
         left, top, right, bottom = box.tolist()
         seen = pixels[top:bottom, left:right]
-        levels = seen if seen.dtype == np.uint8 else np.rint(seen).astype(np.uint8)
-        image = Image.fromarray(levels[..., 0] if channels == 1 else levels)
-        for size in ((self.width, image.height), (self.width, self.height)):
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image))
+        if seen.shape[:2] == (self.height, self.width):
+            return seen
+        values = seen if seen.dtype == np.uint8 else seen.astype(np.float32)
+        columns = resized_rows(np.ascontiguousarray(values.swapaxes(0, 1)), self.width)
+        return resized_rows(np.ascontiguousarray(columns.swapaxes(0, 1)), self.height)
 
     def seen_box(self, extent: Sequence[int]) -> tuple[float, ...]:
         """Gives what is kept of an image of this height and width, as shares of its sides.

@@ -94,7 +94,7 @@ def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, m
     os.rename("data", "moved")
     write_pictures(Path("moved"), count=2, seed=1)
     monkeypatch.setattr(
-        "ipu_train.training.scoring.evaluate", lambda *a: scored.extend(a[3].digests)
+        "ipu_train.training.scoring.evaluate", lambda *a, **_: scored.extend(a[3].digests)
     )
     assert "4 file(s) new since" in evaluate(cli, "--dataset-path=moved", "--seed=3")[1]
     assert set(scored) == held_out()

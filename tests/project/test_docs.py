@@ -165,8 +165,8 @@ def test_a_public_docstring_names_each_argument_and_has_an_example(name):
     code = doctest.script_from_examples(example) if ">>>" in example else textwrap.dedent(example)
     compile(code, name, "exec")
     function = vars(public).get("__init__") if inspect.isclass(public) else public
-    # A user makes neither a Run nor an error.
-    if function is not None and public is not ipu_train.Run:
+    # A user makes no Run, Export or error.
+    if function is not None and public not in (ipu_train.Run, ipu_train.Export):
         section = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
         entries = re.findall(r"^    (\S[\w*, ]*):", section, re.MULTILINE)
         described = {word for entry in entries for word in re.findall(r"\w+", entry)}

@@ -98,14 +98,13 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 @pytest.mark.parametrize("centre_share", [None, 7 / 8, 0.3])
-@pytest.mark.parametrize("size", [(301, 83), (9, 40), (16, 24), (33, 25), (1, 1)])
+@pytest.mark.parametrize(
+    "size", [(301, 83), (9, 40), (16, 24), (33, 25), (1, 1), (28, 28), (480, 641)]
+)
 def test_preprocessing_is_the_same_without_tensorflow(size, centre_share):
     pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     preprocessing = Preprocessing(16, 24, centre_share)
-    gaps = np.abs(np.int32(preprocessing(tf.constant(pixels))) - preprocessing.prepare(pixels))
-    # Enlarging puts many pixels halfway between two levels, where the last bit decides.
-    assert gaps.max() <= 1
-    assert gaps.mean() < 0.1
+    np.testing.assert_array_equal(preprocessing.prepare(pixels), preprocessing(tf.constant(pixels)))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", *["webp"] * KERAS_3])

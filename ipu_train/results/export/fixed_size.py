@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, List, Sequence, Tuple
+from typing import Iterator, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras
 from ipu_train.data.preprocessing import Preprocessing, whole_pixels
+from ipu_train.data.resizing import Taps, taps_of
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.export.saved_model import module_of
 from ipu_train.results.export.serving import named_outputs
-
-#: The terms of resizing one axis: for each, the pixels' indices and their weights.
-Taps = List[Tuple[np.ndarray, np.ndarray]]
 
 
 def traced(architecture: Architecture, served: keras.Model) -> tf.Module:
@@ -55,11 +52,7 @@ def _inlining_functions() -> Iterator[None]:
 
 
 def resizing_taps(preprocessing: Preprocessing) -> list[Taps]:
-    """Gives the taps of both axes, if `Preprocessing` changes an image of the input size at all.
-
-    Many resized pixels lie halfway between two levels, where the last bit decides the rounding.
-    So these are TensorFlow's own weights, to be added in its order, which a product would not keep.
-    """
+    """Gives the taps of both axes, if `Preprocessing` changes an image of the input size at all."""
     sizes = preprocessing.height, preprocessing.width
     if not preprocessing.prepared_share:
         return []
@@ -76,11 +69,5 @@ def resized(images: tf.Tensor, taps_by_axis: Sequence[Taps]) -> tf.Tensor:
 
 
 def _taps(side: int, size: int) -> Taps:
-    """The terms of resizing the middle `side` of `size` pixels to `size`: indices and weights."""
-    matrix = tf.image.resize(np.eye(side)[..., None], (size, side), antialias=True).numpy()[..., 0]
-    count = np.count_nonzero(matrix, axis=1).max()
-    starts = np.minimum((matrix != 0).argmax(axis=1), side - count).astype(np.int32)
-    return [
-        (starts + tap + (size - side) // 2, matrix[np.arange(size), starts + tap])
-        for tap in range(count)
-    ]
+    """Gives the terms of resizing the middle `side` of `size` pixels to `size`."""
+    return [(indices + (size - side) // 2, weights) for indices, weights in taps_of(side, size)]

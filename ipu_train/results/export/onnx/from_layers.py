@@ -9,8 +9,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from ipu_train.compat import keras, keras_api
+from ipu_train.data.resizing import Taps
 from ipu_train.model.architecture import Architecture
-from ipu_train.results.export.fixed_size import Taps, resizing_taps
+from ipu_train.results.export.fixed_size import resizing_taps
 from ipu_train.results.export.onnx.graph import GraphBuilder, Value
 from ipu_train.results.export.onnx.layers import activated, written
 from ipu_train.results.familiarity import UNFAMILIAR
