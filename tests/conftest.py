@@ -45,6 +45,9 @@ def pytest_addoption(parser):
     )
     parser.addoption("--slow", action="store_true", help="Also run the slower tests.")
     parser.addoption(
+        "--exhaustive", action="store_true", help="With --slow, also the largest networks."
+    )
+    parser.addoption(
         "--stack-specific",
         action="store_true",
         help="Run only the tests of what differs on the Poplar stack.",
@@ -71,6 +74,10 @@ def _has_sdk():
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    config.addinivalue_line(
+        "markers",
+        "exhaustive: repeats a check on a larger network, and runs only with --exhaustive",
+    )
     config.addinivalue_line(
         "markers", "slow_on_keras_3: as slow, but the Poplar stack always runs it"
     )
@@ -132,6 +139,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")
     if not config.getoption("--slow"):
         _keep(config, items, lambda item: "slow" not in item.keywords)
+    if not config.getoption("--exhaustive"):
+        _keep(config, items, lambda item: not item.get_closest_marker("exhaustive"))
     if config.getoption("--stack-specific"):
         _keep(config, items, _differs_between_stacks)
 

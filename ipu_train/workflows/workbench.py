@@ -39,7 +39,12 @@ class Workbench:
             try:
                 start = read_starting_weights("pretrained", architecture)
             except UnreachableError as error:
-                raise UserError(f"{error} --effort quick does without {name}.") from None
+                remedy = (
+                    "Without --distill, the run"
+                    if name == self.plan.model.distill
+                    else "--effort quick"
+                )
+                raise UserError(f"{error} {remedy} does without {name}.") from None
             adapted = start.adapt(architecture, None)
             classifier = Classifier.starting_from(adapted, start, self.plan.stream.seed)
             assert classifier is not None

@@ -34,8 +34,8 @@ Resources some_threads() {
 constexpr double kFloat = 1e-5, kRounded = 1. / 256;
 // Where an operand is itself a result, it has been rounded before it is multiplied.
 constexpr double kIntermediate = kIsFloat ? 0 : kRounded;
-// Winograd's transforms enlarge the rounding of both operands about five times.
-constexpr double kTransformed = kPerWord > 1 ? 5 * kRounded : 0;
+// Winograd's transforms enlarge the rounding of both operands, eight times at a tile's corners.
+constexpr double kTransformed = kPerWord > 1 ? 8 * kRounded : 0;
 
 template <class T>
 struct Array {
@@ -362,7 +362,7 @@ int main(int, char** arguments) {
   check_convolution({{2, 512, {3, 3, 1, 1, 0}, {3, 3, 1, 1, 0}}, 70});
   // Several blocks along each axis.
   check_dense({391, 397, 7}, activation::kGelu), check_dense({13, 203, 389}, activation::kSilu);
-  check_dense({790, 1201, 131}, activation::kIdentity);
+  check_dense({790, 19, 7}, activation::kIdentity), check_dense({14, 1201, 131}, activation::kRelu);
   check_attention({1, 1, 301, 205, 5, 3, 0.5});
   std::printf("%d cases agree in vectors of %d.\n", number, LANES);
 }

@@ -99,9 +99,9 @@ def check_convolution(
     expected = convolution_oracle(exact(x), full, exact(bias), exact(dy), window)
     expected[2] = sum(np.split(expected[2] * is_linked, groups, axis=2))
     assert y.dtype == actual[1].dtype == dtype
-    # Winograd's transforms enlarge the rounding of both operands about five times.
+    # Winograd's transforms enlarge the rounding of both operands, eight times at a tile's corners.
     may_transform = (*window.size, *window.strides) == (3, 3, 1, 1) and groups == 1
-    roundings = 5 if may_transform and multiplies_in_bfloat16(dtype) else 0
+    roundings = 8 if may_transform and multiplies_in_bfloat16(dtype) else 0
     for ours, oracles in zip(actual, expected):
         assert_close(ours, oracles, roundings)
 

@@ -49,7 +49,9 @@ def test_the_sanitizers_find_nothing(tmp_path, lanes, storage, monkeypatch):
 @pytest.mark.skipif(
     not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and g++-aarch64-linux-gnu"
 )
-@pytest.mark.parametrize("storage", ["FLOAT32", "BFLOAT16"])
+@pytest.mark.parametrize(
+    "storage", ["FLOAT32", pytest.param("BFLOAT16", marks=pytest.mark.exhaustive)]
+)
 def test_the_neon_build_under_emulation(tmp_path, storage):
     compiler, emulator = ARM_TOOLS
     output = output_of_check(tmp_path, compiler, ["-O2", "-static", f"-D{storage}"], 40, [emulator])

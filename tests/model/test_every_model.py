@@ -19,6 +19,14 @@ from tests.support import assert_all_close, needs_keras_3
 
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
 QUICK = ("toy_model", "cifar_resnet8")
+# Each of these takes most of a minute.
+LONG = (
+    "resnet50",
+    "mobilenetv3_large",
+    "spiking_resnet",
+    "keras:EfficientNetB0",
+    "keras:ConvNeXtTiny",
+)
 # These take minutes, so tests/model trains tiny ones of their families.
 LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool", "siglip2_base")
 # These only repeat the blocks of a shallower one more often.
@@ -28,7 +36,8 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3)).astype(np.flo
 
 
 def case(name, *marks):
-    return pytest.param(name, marks=[*marks, *[pytest.mark.slow] * (name not in QUICK)])
+    lengths = [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.exhaustive] * (name in LONG)
+    return pytest.param(name, marks=[*marks, *lengths])
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -45,8 +45,14 @@ def leave_out_repeated_blocks(monkeypatch, splits):
     monkeypatch.setattr(cifar_resnet, "_cifar_block", thinned(cifar_resnet._cifar_block))
 
 
+def with_length(name):
+    """Of the recipes for ResNet-50, the slow tests take one with a pipeline and one with LARS."""
+    is_repeat = name.startswith("resnet50") and not name.endswith(("8k_bn_pipeline", "pod16_lars"))
+    return pytest.param(name, marks=[pytest.mark.exhaustive] * is_repeat)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", distinct_recipes())
+@pytest.mark.parametrize("name", [with_length(name) for name in distinct_recipes()])
 def test_takes_an_update(cli, monkeypatch, name):
     recipe = RECIPES[name]
     if name != WHOLE:

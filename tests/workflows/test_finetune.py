@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 import ipu_train
 from ipu_train.compat import keras, keras_api
 from ipu_train.features.extraction import Extractor
+from ipu_train.model.families import BUILT_IN
+from ipu_train.model.starting.repository import UnreachableError
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.portable.runtime import PortableRuntime
 from ipu_train.training.trainer import Trainer
@@ -144,6 +147,17 @@ def test_suspects_cover_the_images_that_the_network_was_trained_on(cli):
     assert set() < {Path(row["path"]).name for row in rows} <= moved
     rows = csv.DictReader(Path("run/predictions.csv").read_text().splitlines())
     assert {Path(row["path"]).name for row in rows if row["label"] != row["predicted"]} == moved
+
+
+def test_without_a_network_the_error_names_the_effort_that_needs_no_more(monkeypatch):
+    def unreachable(*_):
+        raise UnreachableError("Cannot download it.")
+
+    write_tints([1, 0, 0], count=40)
+    spec = replace(BUILT_IN["siglip2_base"], pretrained=unreachable)
+    monkeypatch.setitem(BUILT_IN, "siglip2_base", spec)
+    with pytest.raises(ipu_train.UserError, match="--effort quick does without siglip2_base"):
+        finetune()
 
 
 def test_a_student_learns_from_its_teacher_on_unlabelled_images_too(cli, monkeypatch):
