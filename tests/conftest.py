@@ -28,8 +28,7 @@ _ONLY_KERAS_2 = "Poplar stack only"
 _STACK_SPECIFIC = tuple(
     f"tests/{name}"
     for name in """api compat config data/discovery data/test_bit_depth data/test_pictures
-    normalization optimizers results/test_agreement results/test_in_use rewrites/test_rewrites
-    runs/test_stored_formats runtime/test_ipu tasks/test_every_task""".split()
+    normalization optimizers runs/test_stored_formats runtime/test_ipu tasks/test_every_task""".split()
 )
 _IPUS = pytest.StashKey()
 # Most runs unpack the same four files of the embedded sample.
@@ -56,7 +55,7 @@ def pytest_addoption(parser):
 
 def _differs_between_stacks(item):
     """Whether a test has code of its own on the Poplar stack, or reads files with its libraries."""
-    if any(map(item.get_closest_marker, ("ipu", "slow_on_keras_3"))):
+    if item.get_closest_marker("ipu"):
         return True
     if any(x.kwargs.get("reason") == _ONLY_KERAS_2 for x in item.iter_markers("skipif")):
         return True

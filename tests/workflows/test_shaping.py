@@ -45,7 +45,7 @@ def test_the_chosen_shape_is_kept_by_the_run_and_by_those_that_start_from_it(cli
     write_lines(40)
     name = Network("dinov2").save("tiny")
     options = {"config": "finetune", "dataset_path": "data", "model_name": name, "seed": 1}
-    options.update(tune_below="null", num_epochs=2, checkpoint_output_dir="kept")
+    options.update(tune_below="null", num_epochs=2, checkpoint_output_dir="kept", precision="32.32")
     command = flags(**options, run_dir="run")
     assert "The images are long" in cli.ok(*command).err
     height, width = stored_shape("run")
