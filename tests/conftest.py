@@ -28,7 +28,8 @@ _ONLY_KERAS_2 = "Poplar stack only"
 _STACK_SPECIFIC = tuple(
     f"tests/{name}"
     for name in """api compat config data/discovery data/test_bit_depth data/test_pictures
-    normalization optimizers runs/test_stored_formats runtime/test_ipu tasks/test_every_task""".split()
+    normalization optimizers runs/test_stored_formats runtime/test_ipu tasks/test_every_task
+    """.split()
 )
 _IPUS = pytest.StashKey()
 # Most runs unpack the same four files of the embedded sample.
