@@ -7,7 +7,7 @@ prototype is the mean of several training images, and their number has a fixed l
 from __future__ import annotations
 
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Sequence
 
@@ -72,6 +72,11 @@ class Familiarity:
             raise UserError(
                 f"{path} is damaged. Restore it, or delete it to do without `{UNFAMILIAR}`."
             ) from None
+
+    def admitting(self, unseen: np.ndarray) -> Familiarity:
+        """Lowers the limit, if over 1% of the features of these unseen images would fail it."""
+        similarities = self.margins(unseen) + self.limit
+        return replace(self, limit=min(self.limit, _limit(similarities)))
 
     def to_bytes(self) -> bytes:
         return as_archive(asdict(self))

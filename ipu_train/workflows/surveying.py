@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras
+from ipu_train.data.discovery.names import VALIDATION
 from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.features.classifier import Classifier
@@ -47,12 +48,20 @@ def measured_familiarity(plan: Plan, model: keras.Model) -> Familiarity | None:
     )
     examples = _sample(plan.stream.examples, int(count))
     backbone = keras.Model(model.input, features)
-    size = min(max(_PIXELS_AT_ONCE // math.prod(model.input.shape[1:3]), 2), len(examples))
-    batches = plain_batches(
-        examples, plan.architecture.preprocessing, np.arange(len(examples)), size
-    )
+    found = _fitted(_features(plan, backbone, examples), part_widths(model, features), examples)
+    # A network's own training images lie closer together than new ones. Test images choose nothing.
+    held_out = _sample(plan.examples.of_split(VALIDATION), int(count))
+    if not (found and plan.scoring.validation and len(held_out) > 1):
+        return found
+    return found.admitting(np.nan_to_num(_features(plan, backbone, held_out)))
+
+
+def _features(plan: Plan, backbone: keras.Model, examples: Examples) -> np.ndarray:
+    count = len(examples)
+    size = min(max(_PIXELS_AT_ONCE // math.prod(backbone.input.shape[1:3]), 2), count)
+    batches = plain_batches(examples, plan.architecture.preprocessing, np.arange(count), size)
     rows = [tf.reshape(logits_of(backbone, images), (size, -1)) for images, _ in batches]
-    return _fitted(np.concatenate(rows)[: len(examples)], part_widths(model, features), examples)
+    return np.concatenate(rows)[:count]
 
 
 def unlabelled_answers(plan: Plan, trained: TrainedModel) -> Answers | None:

@@ -87,3 +87,12 @@ def test_a_renamed_class_is_no_mistake_of_the_earlier_run():
     aligned = SINGLE.aligned(old, ["field", "forest"], ["field"])
     renamed = np.array(["field", "field", "woodland", "woodland"])
     assert SINGLE.main_score(SINGLE.relabelled(aligned, renamed, ["field"])) == 0.75
+
+
+def test_unseen_images_lower_a_limit_that_memorized_ones_have_set():
+    rng = np.random.default_rng(2)
+    centres = 2 * rng.normal(size=(2, 96))
+    memorized = Familiarity.fit(clustered(rng, 300, 5 * centres), [96], np.arange(300))
+    new = clustered(rng, 2000, centres)
+    assert np.mean(memorized.margins(new) <= 0) > 0.5
+    assert np.mean(memorized.admitting(clustered(rng, 300, centres)).margins(new) <= 0) < 0.03
