@@ -18,7 +18,8 @@ from ipu_train.logs import printable
 log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-"
-_HARMLESS_BYTES, _MOST_COMPRESSION = 64 << 20, 20
+_HARMLESS_BYTES = 64 << 20
+_MOST_COMPRESSION = 20
 _FORMULA = re.compile(r"(?![+-]\d+(?:\.\d+)?\Z)(?:[+@\t\n-]|\s*=)")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # With more to choose from, a few accents in Windows-1252 pass for another alphabet.

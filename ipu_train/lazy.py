@@ -13,7 +13,8 @@ __all__ = ["keras", "np", "scipy", "tf"]
 
 class _Module:
     def __init__(self, name: str, attribute: str | None = None) -> None:
-        self._name, self._attribute = name, attribute
+        self._name = name
+        self._attribute = attribute
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # Tools probe every global for such names.

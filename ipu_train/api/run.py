@@ -271,7 +271,8 @@ class Run:
         Example:
             session = onnxruntime.InferenceSession(run.export("model.onnx"))
         """
-        given, path = from_python(options, "Run.export"), Path(output).expanduser()
+        given = from_python(options, "Run.export")
+        path = Path(output).expanduser()
         if quantize not in (None, "int8"):
             raise UserError(f"quantize must be int8, not {quantize!r}.")
         if quantize and path.suffix.lower() not in (".onnx", ".tflite"):

@@ -80,7 +80,8 @@ def resolve_run(
 
 
 def _trained_shapes(settings: Settings) -> TrainedShapes:
-    stride, runtime = settings.model.spec.total_stride(settings.model.parameters), settings.runtime
+    stride = settings.model.spec.total_stride(settings.model.parameters)
+    runtime = settings.runtime
     return TrainedShapes(
         math.ceil(min(settings.data.input_shape[:2]) / stride),
         lone_images=runtime.batch.normalized_together == 1 and runtime.precision != "bf16.32",

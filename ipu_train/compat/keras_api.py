@@ -41,7 +41,8 @@ HARD_SWISH = "hard_silu" if KERAS_3 else None
 KEEP_FLOAT32 = {"autocast" if KERAS_3 else "experimental_autocast": False}
 LAYER_SCALE = LayerScale if KERAS_3 else None
 FUSED_DTYPES = ("float32", "float16", "bfloat16") if KERAS_3 else ("float32", "float16")
-tf_variable, variable_key = backend.variable, backend.key
+tf_variable = backend.variable
+variable_key = backend.key
 
 
 # Variables.
@@ -100,7 +101,8 @@ def listed_as_not_trainable(
                 stack.callback(setattr, weight, "trainable", weight.trainable)
                 weight.trainable = False
         else:
-            own, others = layer._trainable_weights, layer._non_trainable_weights
+            own = layer._trainable_weights
+            others = layer._non_trainable_weights
             change = vars(layer).update
             stack.callback(change, _trainable_weights=own, _non_trainable_weights=others)
             kept = [x for x in own if id(x) not in map(id, weights)]
@@ -182,7 +184,8 @@ def confine_training_mode(layer: keras.layers.Layer) -> None:
     """Makes a call's `training` end with that call. In Keras 3.16 it holds for later layers too."""
     if not KERAS_3:
         return
-    enter, leave = layer._get_call_context, layer._maybe_reset_call_context
+    enter = layer._get_call_context
+    leave = layer._maybe_reset_call_context
 
     def note_outer_mode() -> object:
         context = enter()

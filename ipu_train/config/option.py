@@ -73,7 +73,8 @@ def classes_in(cls: type) -> Iterator[type]:
 
 def options_of(cls: type, group: str = "") -> dict[str, Option]:
     """Every option by its flag's name. A class's `title` starts a group of the help."""
-    group, options = getattr(cls, "title", group), {}
+    group = getattr(cls, "title", group)
+    options = {}
     for field in dataclasses.fields(cls):
         if "parts" in field.metadata:
             for inner in field.metadata["parts"]:

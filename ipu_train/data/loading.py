@@ -90,7 +90,8 @@ def data_folder(settings: DataSettings) -> str:
 
 def absolute_paths(settings: DataSettings) -> dict[str, str]:
     """Resolves the options `labels` and `validation-path`, where they name files."""
-    folders, paths = settings.folders, {}
+    folders = settings.folders
+    paths = {}
     if folders.labels and not (settings.synthetic_data or isinstance(folders.labels, Rows)):
         paths["labels"] = folders.table_path(data_folder(settings))
     if folders.validation_path:
@@ -104,7 +105,8 @@ def chosen_transforms(settings: DataSettings) -> list[Transform]:
 
 
 def _synthetic(settings: DataSettings, seed: int) -> Examples:
-    source, shape = settings.source, settings.input_shape
+    source = settings.source
+    shape = settings.input_shape
     generator = np.random.default_rng(seed)
     count = max(_SYNTHETIC_BYTES // int(np.prod(shape)), 16)
     pixels = generator.integers(0, 256, (count, *shape), np.uint8)

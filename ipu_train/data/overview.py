@@ -19,7 +19,8 @@ _MOST_REASONS = 20
 
 def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
     """Describes the classes, the splits, the groups and the files left aside, in lines."""
-    classes, provenance = examples.classes, examples.provenance
+    classes = examples.classes
+    provenance = examples.provenance
     noun = examples.task.noun if len(classes) == 1 else examples.task.plural
     lines = [f"{len(classes):,} {noun}: {listed(classes, _MOST_CLASSES_LOGGED)}."]
     trains = len(examples.train) > 0
@@ -31,7 +32,8 @@ def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
         examples.scored_split: "Validation" if trains else "Scored",
     }
     for split in (x for x in (TRAIN, SELECTION, VALIDATION, TEST) if x in provenance.sources):
-        part, source = examples.of_split(split), provenance.sources[split]
+        part = examples.of_split(split)
+        source = provenance.sources[split]
         lines.append(f"{titles[split]}: {len(part):,} images{_summary(part)} from {source}.")
     if trains:
         lines += provenance.notes

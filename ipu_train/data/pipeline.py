@@ -162,7 +162,8 @@ def _load(
         return mix_pairs(images, targets, mixes, num_classes) if mixes else (images, targets)
 
     requests = _untuned(requests)
-    threads, size = examples.images.threads or usable_cores(), requests.element_spec[0].shape[0]
+    threads = examples.images.threads or usable_cores()
+    size = requests.element_spec[0].shape[0]
     # Shifts and flips are too cheap to be worth threads.
     at_once = threads if any(x.distorts for x in transforms) else None
     if examples.images.decodes_batches and not any(isinstance(x, Crop) for x in transforms):

@@ -123,7 +123,8 @@ def _record_offsets(path: Path, checksums: array.array[int]) -> array.array[int]
 
     Each record's length and checksum go to `checksums`, and identify it without reading it.
     """
-    offsets, size = array.array("q", [0]), path.stat().st_size
+    offsets = array.array("q", [0])
+    size = path.stat().st_size
     with path.open("rb", buffering=0) as file:
         while offsets[-1] + _HEADER.size <= size:
             length, _ = _HEADER.unpack(file.read(_HEADER.size))

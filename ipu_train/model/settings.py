@@ -197,7 +197,8 @@ class ModelSettings:
             given.update({name: x for name, x in implied.items() if given.get(name) is None})
 
     def check(self) -> None:
-        norm, spec = self.norm_layer, self.spec
+        norm = self.norm_layer
+        spec = self.spec
         if "name" not in norm:
             raise UserError(f"norm-layer needs a name: one of {', '.join(_NORM_KEYS)}.")
         check_keys("norm-layer", norm, norm["name"], _NORM_KEYS[norm["name"]])

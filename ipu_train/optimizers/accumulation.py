@@ -28,7 +28,8 @@ class Accumulator:
 
     def build(self, variables: Sequence[Variable], recorders: Sequence[Recorder]) -> None:
         for variable in variables:
-            key, index = backend.key(variable), len(self._sums)
+            key = backend.key(variable)
+            index = len(self._sums)
             if key in self._sums:
                 continue
             dtype = "float64" if variable.dtype == "float64" else "float32"
@@ -87,6 +88,7 @@ class Accumulator:
             mean, variance = map(backend.key, variables_of(source.layer))
             return Shifted(self._sums[mean], self._sums[variance], self._counts[mean])
         if source not in self.recorded:
-            name, rows = f"accumulated_moments_{len(self.recorded)}", source.build()
+            name = f"accumulated_moments_{len(self.recorded)}"
+            rows = source.build()
             self.recorded[source] = self._add(name, rows.shape, rows.dtype, 0)
         return self.recorded[source]

@@ -82,7 +82,8 @@ class Watch:
     def serve(self, fit_review: review.FitReview) -> None:
         """Takes on an optimizer. Once one has several micro-batches an update, the model pools."""
         self._reviews.add(fit_review)
-        self._momentum, self._batch = fit_review.options.bn_momentum, fit_review.batch
+        self._momentum = fit_review.options.bn_momentum
+        self._batch = fit_review.batch
         self._pools |= self._batch.num_micro_batches_per_weight_update > 1
         if fit_review.options.prepared_model is not None:
             self._records_moments = True
@@ -128,7 +129,8 @@ class Watch:
 
     def with_penalties_shared(self, loss: Array) -> Array:
         """Returns the loss, with the penalties' gradient split over micro-batches that add up."""
-        batch, model = self._batch, self.model
+        batch = self._batch
+        model = self.model
         self.has_unshared_penalties = False
         if not self.shares_penalties():
             return loss
@@ -173,7 +175,8 @@ class Watch:
     def _note_call(self, args: Args, kwargs: Kwargs) -> bool:
         """Counts a training call's examples. Returns whether the call is the first of its step."""
         self.find_batch_norms()
-        training, graph = kwargs.get("training"), backend.current_trace()
+        training = kwargs.get("training")
+        graph = backend.current_trace()
         is_first = graph not in self._training_in
         # After a training call, another in the same step is for a log or a target.
         if not (self._may_count(training) and (training is True or is_first)):

@@ -43,7 +43,8 @@ class WeightUpdate:
     """Holds the state that a wrapped optimizer adds to its base, and steps it by `update`."""
 
     def __init__(self, optimizer: optimizer_api.WrapperHooks, options: UpdateOptions) -> None:
-        self.optimizer, self.options = optimizer, options
+        self.optimizer = optimizer
+        self.options = options
         self.batch = options.batch or BatchConfig(gradient_accumulation_count=1)
         self.steps = self.batch.gradient_accumulation_count if options.accumulates else 1
         #: The variables that it was built for, and its own, in the order of saved files.
@@ -183,7 +184,8 @@ class WeightUpdate:
         micro_batch: MicroBatch | None,
     ) -> None:
         """Runs the update and writes every result. Without a micro-batch, it flushes."""
-        accumulator, sources = self.accumulator, settings.sources
+        accumulator = self.accumulator
+        sources = settings.sources
         sums = accumulator.variables_for(reached, sources) if accumulator else None
         statistics = [pooling.variables_of(source.layer) for source in sources]
         variables = UpdateState(self.create_scalars(), statistics, sums)

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 def score_export(predictor: OnnxPredictor, settings: DataSettings, split: str) -> dict[str, object]:
     """Scores the folder's `split`, or all its images if it has none, as `evaluate` prints it."""
-    task, classes = predictor.task, predictor.classes
+    task = predictor.task
+    classes = predictor.classes
     found = load_data(
         settings,
         preprocessing=predictor.preprocessing,

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 def write_suspects(
     path: Path, suspects: Mistakes, examples: Examples, architecture: Architecture
 ) -> None:
-    task, classes = architecture.task, architecture.classes
+    task = architecture.task
+    classes = architecture.classes
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", "suggested", "probability"])

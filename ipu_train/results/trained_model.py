@@ -119,7 +119,8 @@ def _read_newest(directory: RunDirectory) -> tuple[Architecture, Weights]:
 def _read_chosen(
     directory: RunDirectory, choice: str | os.PathLike[str]
 ) -> tuple[Architecture, Weights]:
-    chosen, stored = chosen_checkpoint(directory, choice), directory.read_manifest().architecture
+    chosen = chosen_checkpoint(directory, choice)
+    stored = directory.read_manifest().architecture
     architecture = Architecture.from_mapping(stored, directory.manifest)
     # A checkpoint need not name its run.
     own = Architecture.from_mapping(chosen.architecture, choice)

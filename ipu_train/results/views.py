@@ -51,7 +51,8 @@ class Views:
         self, results: Iterable[tuple[np.ndarray, np.ndarray]]
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Gives each image's plain logits, target and mean logits, from those of its views."""
-        count, waiting = len(self.weights), None
+        count = len(self.weights)
+        waiting = None
         for batch in results:
             logits, targets = map(np.concatenate, zip(waiting, batch)) if waiting else batch
             whole = len(targets) // count * count

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 # So many are kept to fall back on: by a run that goes on, by a finished one, and by either if they
 # are so small that they cost nothing.
-_KEPT_MIDWAY, _KEPT_AT_THE_END, _KEPT_IF_SMALL = 2, 1, 3
+_KEPT_MIDWAY = 2
+_KEPT_AT_THE_END = 1
+_KEPT_IF_SMALL = 3
 _SMALL_BYTES = 2 << 20
 # Just the names that `path_in` gives. A file such as update-1.npz is the user's.
 NAME = re.compile(r"update-(\d{8}|[1-9]\d{8,})\.npz")

@@ -49,7 +49,8 @@ class DataRecord:
         return cls(used, lineage, starting_weights, checksum)
 
     def to_bytes(self) -> bytes:
-        examples, provenance = self.examples, self.examples.provenance
+        examples = self.examples
+        provenance = self.examples.provenance
         splits = np.zeros(len(examples), np.uint8)
         splits[examples.splits == examples.scored_split] = _SPLITS.index(VALIDATION)
         splits[examples.splits == SELECTION] = _SPLITS.index(SELECTION)

@@ -228,7 +228,8 @@ class RunDirectory:
         # ours from its first file on.
         if self.holds_run:
             record.write(self.data_record)
-        manifest, options = replace(manifest, record_checksum=record.checksum), dict(options)
+        manifest = replace(manifest, record_checksum=record.checksum)
+        options = dict(options)
         if table:
             options["labels"] = labels = os.path.realpath(self.labels)
             manifest = replace(

@@ -110,7 +110,8 @@ class Runtime(abc.ABC):
         model: ModelSettings,
     ) -> None:
         """Makes the model, and an optimizer of the `UpdateRule` class with all its state."""
-        numerics, noise = self.settings.numerics, model.noise
+        numerics = self.settings.numerics
+        noise = model.noise
         self.seed = seed
         self.objective = Objective(architecture.task, self.settings.loss, self.class_sizes)
         with self.strategy.scope():

@@ -26,7 +26,10 @@ from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
 from ipu_train.runtime.settings import RuntimeSettings
 
-_UPDATES, _MICRO_BATCH, _MOMENTUM, _NORM_MOMENTUM = 3, 16, 0.9, 0.5
+_UPDATES = 3
+_MICRO_BATCH = 16
+_MOMENTUM = 0.9
+_NORM_MOMENTUM = 0.5
 _NORM: NormLayer = {"name": "custom_batch_norm", "momentum": _NORM_MOMENTUM}
 _NETWORK = Architecture("toy_model_bn", (8, 8, 3), ("a", "b", "c"), _NORM, "unit")
 _SIZES = {"depth": 1, "width": 16, "heads": 2, "mlp_width": 32, "patch": 4}
@@ -81,7 +84,8 @@ CHECKS = (
 def find_machine(asked: str) -> Machine:
     """Describes the device that is asked for, or raises a `UserError` if it is not there."""
     decided = open_devices(_settings(asked, {"precision": "auto"})).settings
-    device, lacks = decided.device, {}
+    device = decided.device
+    lacks = {}
     if decided.precision != "bf16.32":
         lacks["bfloat16"] = "this device, or this TensorFlow, does not train in it."
     if device == "ipu":
@@ -127,7 +131,8 @@ def _settings(device: str, options: Mapping[str, object]) -> RuntimeSettings:
 
 def _errors(check: Check, settings: RuntimeSettings) -> dict[str, float]:
     """Trains and infers on the device. Returns the error of each weight, and of the logits."""
-    network, size = check.network, settings.batch.global_batch_size
+    network = check.network
+    size = settings.batch.global_batch_size
     images, labels = _examples(size // _MICRO_BATCH)
     pixels = images.reshape(-1, 8, 8, 3).astype(np.uint8)
     split = Examples.of_arrays(network.classes, {TRAIN: (pixels, labels.ravel())})

@@ -14,7 +14,8 @@ from ipu_train.tasks.settings import LossSettings
 
 _MAX_MICRO_BATCH = 2**17
 _MAX_REPLICAS = 2**16
-_COUNT, _GLOBAL = "gradient-accumulation-count", "global-batch-size"
+_COUNT = "gradient-accumulation-count"
+_GLOBAL = "global-batch-size"
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,9 @@ class BatchSettings:
     )
 
     def __post_init__(self) -> None:
-        size, replicas, count = (
-            self.micro_batch_size,
-            self.num_replicas,
-            self.gradient_accumulation_count,
-        )
+        size = self.micro_batch_size
+        replicas = self.num_replicas
+        count = self.gradient_accumulation_count
         batch = BatchConfig(size, replicas, count, None if count else self.global_batch_size)
         if count and self.global_batch_size not in (None, batch.global_batch_size):
             raise UserError(

@@ -75,9 +75,11 @@ def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
     present = np.unique(labels)
     if scores is None or not len(scores) or len(present) < 2:
         return UNKNOWN
-    areas, counts = [], []
+    areas = []
+    counts = []
     for label in present[1:] if len(scores) == 2 else present:
-        own, others = scores[label, labels == label], np.sort(scores[label, labels != label])
+        own = scores[label, labels == label]
+        others = np.sort(scores[label, labels != label])
         beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
         areas.append(beaten.mean() / len(others))
         counts.append(min(len(own), len(others)))
@@ -86,12 +88,14 @@ def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
 
 def calibration_error(confidence: np.ndarray, is_right: np.ndarray) -> Estimate:
     """The mean gap between confidence and accuracy, in bins of confidence (Naeini et al., 2015)."""
-    bins, gaps = np.minimum(confidence * _BINS, _BINS - 1).astype(int), confidence - is_right
+    bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
+    gaps = confidence - is_right
 
     def error(chosen: np.ndarray) -> float:
         return float(np.abs(np.bincount(bins[chosen], gaps[chosen])).sum() / len(gaps))
 
-    value, generator = error(np.arange(len(gaps))), np.random.default_rng(0)
+    value = error(np.arange(len(gaps)))
+    generator = np.random.default_rng(0)
     resampled = [error(generator.integers(0, len(gaps), len(gaps))) for _ in range(_RESAMPLES)]
     margin = float(np.quantile(np.abs(np.subtract(resampled, value)), 0.95))
     return Estimate(value, [max(value - margin, 0.0), min(value + margin, 1.0)])

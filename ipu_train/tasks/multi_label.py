@@ -186,7 +186,8 @@ class MultiLabel(Task):
     def final_layers(self, logits: Tensor) -> Tensor:
         if not self.scales:
             return logits
-        scales, offsets = list(self.scales), list(self.offsets)
+        scales = list(self.scales)
+        offsets = list(self.offsets)
         return keras.layers.Rescaling(scales, offsets, name=FIRST_FINAL_LAYER)(logits)
 
     def csv_rows(
@@ -243,7 +244,8 @@ class MultiLabelEvaluation(Evaluation):
         return {name: estimate.value for name, estimate in self._main.items()}
 
     def estimates(self) -> dict[str, Estimate]:
-        hits, errors = int(self._hits.sum()), int(self._errors.sum())
+        hits = int(self._hits.sum())
+        errors = int(self._errors.sum())
         every = -(-self._is_given.size // _MOST_PROBABILITIES_RESAMPLED)
         sample = (x[::every].ravel() for x in (self._probabilities, self._is_given))
         return {

@@ -181,7 +181,8 @@ class SingleLabel(Task):
     def aligned(self, results: PerImage, classes: Sequence[str], shared: Sequence[str]) -> PerImage:
         """Gives each class by its name, since an image may be of one that the other run lacks."""
         names = np.array(classes)
-        targets, predicted = names[results.targets], names[results.predicted]
+        targets = names[results.targets]
+        predicted = names[results.predicted]
         return PerImage(targets, predicted, results.probabilities, results.log_odds[:, :0])
 
     def relabelled(self, results: PerImage, targets: np.ndarray, shared: Sequence[str]) -> PerImage:

@@ -43,7 +43,8 @@ class Job:
         self, weights: Weights, task: Task, examples: Examples | None = None
     ) -> Evaluation | None:
         """Scores weights and their calibrated task on the validation images, or on `examples`."""
-        plan, runtime = self.plan, self.runtime
+        plan = self.plan
+        runtime = self.runtime
         architecture = plan.architecture.with_task(task)
         examples = plan.examples.validation if examples is None else examples
         return evaluate(runtime, architecture, weights, examples, plan.views, runtime.objective)
@@ -76,8 +77,10 @@ def build(plan: Plan, devices: Devices) -> Job:
 
 def _build_model(job: Job) -> None:
     """Builds the model and the optimizer, and loads any starting weights."""
-    plan, runtime = job.plan, job.runtime
-    architecture, model = plan.architecture, plan.model
+    plan = job.plan
+    runtime = job.runtime
+    architecture = plan.architecture
+    model = plan.model
     if architecture.spec.brings_own_layers:
         if model.norm_layer != ModelSettings().norm_layer:
             log.info("norm-layer is not applied: each batch norm keeps its own momentum.")
@@ -101,7 +104,8 @@ def _build_model(job: Job) -> None:
 
 def _first_weights(job: Job) -> Weights:
     """Returns the weights that the model's family computes from a sample of the images."""
-    architecture, examples = job.plan.architecture, job.plan.stream.examples
+    architecture = job.plan.architecture
+    examples = job.plan.stream.examples
     height, width, _ = architecture.input_shape
     count = min(len(examples), max(_MOST_SAMPLED_PIXELS // (height * width), 1))
     indices = np.linspace(0, len(examples) - 1, count)

@@ -32,8 +32,10 @@ def final_weights(
 
     `midway` is what `midway_weights` gave for this update, and saves doing that work again.
     """
-    asked, decay = job.plan.model.recalibrate_batches, job.plan.optimizer.weight_ema
-    notice, batches = _stale_notice(job, applied), _recalibration_batches(job, update, applied)
+    asked = job.plan.model.recalibrate_batches
+    decay = job.plan.optimizer.weight_ema
+    notice = _stale_notice(job, applied)
+    batches = _recalibration_batches(job, update, applied)
     if asked and not batches:
         log.warning("recalibrate-batches has no effect: no batch-norm layer is trained.")
     if decay and decay**applied > _NOTICEABLE:
@@ -51,7 +53,8 @@ def final_weights(
 
 def midway_weights(job: Job, stream: TrainingStream, update: int, applied: int) -> Weights | None:
     """The weights that a run would save if it ended here, unless they are the latest ones."""
-    plan, batches = job.plan, _recalibration_batches(job, update, applied)
+    plan = job.plan
+    batches = _recalibration_batches(job, update, applied)
     recalibrates = batches and (plan.manifest.recalibrates_checkpoints or plan.scoring.patience)
     if not (recalibrates or plan.optimizer.weight_ema):
         return None
@@ -69,7 +72,8 @@ def has_stale_statistics(job: Job, applied: int) -> bool:
 
 def _settled(job: Job, stream: TrainingStream, applied: int, batches: int) -> Weights:
     """Returns the weights, averaged if the run averages, with statistics from these `batches`."""
-    weights, state = job.weights(), job.runtime.state()
+    weights = job.weights()
+    state = job.runtime.state()
     for name in weights if applied else ():
         if f"slots/{name}/{AVERAGE}" in state:
             weights[name] = state[f"slots/{name}/{AVERAGE}"].numpy().astype(weights[name].dtype)
@@ -95,7 +99,8 @@ def _recalibration_batches(job: Job, update: int, applied: int) -> int:
 
     The moving statistics describe the latest weights, so an average's are always measured.
     """
-    plan, asked = job.plan, job.plan.model.recalibrate_batches
+    plan = job.plan
+    asked = job.plan.model.recalibrate_batches
     if not _momenta(job):
         return 0
     if asked or (asked == 0 and not plan.optimizer.weight_ema):

@@ -36,7 +36,8 @@ class Origin:
         """Looks for the run of a directory or a file of weights. Damage is no error here."""
         if source is None or source in PUBLISHED:
             return cls()
-        path, header = Path(source).expanduser().resolve(), None
+        path = Path(source).expanduser().resolve()
+        header = None
         places = [path]
         if path.suffix == ".npz":
             with contextlib.suppress(checkpoints.DamagedCheckpointError):

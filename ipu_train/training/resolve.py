@@ -64,7 +64,8 @@ def resolve(
 
     The chief reads the directory for all workers, which need not see the same file system.
     """
-    cluster, finder = devices.cluster, DataFinder(asked)
+    cluster = devices.cluster
+    finder = DataFinder(asked)
     if devices.settings.on_ipu and asked.run.training and asked.scoring.patience:
         raise UserError("patience needs validation during training, which IPUs have only after it.")
     _check_stage_options(asked, flags)
@@ -91,7 +92,8 @@ def architecture_for(
     pixel_range: PixelRange | None = None,
     task: Task = DEFAULT_TASK,
 ) -> Architecture:
-    model, source = settings.model, settings.data.source
+    model = settings.model
+    source = settings.data.source
     pixel_norm = model.pixel_norm or source.pixel_norm
     if pixel_norm == "imagenet" and source.shape[-1] == 1:
         pixel_norm = "unit"
@@ -121,7 +123,8 @@ def _plan(
     _log_unapplied(asked, settings, devices)
     seed = settings.run.seed or 0
     files = _scored_files(settings)
-    start, loaded = None, probing.Loaded()
+    start = None
+    loaded = probing.Loaded()
     if state.checkpoint and state.manifest:
         data = finder.for_resumed_run(seed, state.directory, state.manifest, state.record)
         before = Architecture.from_mapping(state.checkpoint.architecture, "The checkpoint")
@@ -148,7 +151,8 @@ def _plan(
         if settings.model.init_from and not files:
             start = read_starting_weights(settings.model.init_from, architecture)
             architecture = start.adapt(architecture, asked.model.pixel_norm)
-    examples, batch = data.examples, settings.runtime.batch
+    examples = data.examples
+    batch = settings.runtime.batch
     applied = suited_to_task(settings, architecture.task, flags)
     overlap, warnings = _announced(settings, data, architecture.pixel_range)
     if architecture.spec.is_users_code and settings.run.training:
@@ -300,7 +304,8 @@ def _suited_to_own_model(
     settings: Settings, classes: Sequence[str], task: Task
 ) -> tuple[Settings, probing.Loaded]:
     """Decides the options whose defaults depend on what the user's function builds."""
-    model, architecture = settings.model, architecture_for(settings, classes, task=task)
+    model = settings.model
+    architecture = architecture_for(settings, classes, task=task)
     adapts = model.fit_head and not model.init_from
     loaded = probing.loaded_by(architecture) if adapts else probing.Loaded()
     expected = probing.expected_pixel_norm(architecture) if model.pixel_norm != "none" else None

@@ -113,7 +113,8 @@ def find_run(
 
 
 def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
-    stored, manifest = stored_settings(directory), directory.read_manifest()
+    stored = stored_settings(directory)
+    manifest = directory.read_manifest()
     afresh = ResumeState(directory, secrets.token_hex(8), _inherited(directory, stored))
     today = values_of(asked.with_defaults())
     outdated = {x: afresh.inherited.get(x) for x in asked.left_unset if today[x] is not None}
@@ -221,7 +222,8 @@ class _Comparison:
     def _other_options(
         self, directory: RunDirectory, asked: Settings, ignored: Collection[str]
     ) -> _Mismatch | None:
-        stored, path = stored_settings(directory), directory.path
+        stored = stored_settings(directory)
+        path = directory.path
         wanted = filled(asked, _inherited(directory, stored)).with_defaults()
         before, after = values_of(stored), values_of(wanted)
         if "num-epochs" not in ignored and wanted.run.epochs > stored.run.epochs:
@@ -246,7 +248,8 @@ class _Comparison:
     def _other_model(self, directory: RunDirectory, manifest: Manifest) -> _Mismatch | None:
         if not self._asked.model.spec.is_users_code:
             return None
-        name, key = self._asked.model.model_name, json.dumps(manifest.architecture)
+        name = self._asked.model.model_name
+        key = json.dumps(manifest.architecture)
         if key not in self._fingerprints:
             stored = Architecture.from_mapping(manifest.architecture, directory.manifest)
             self._fingerprints[key] = fingerprint(replace(stored, name=name))
@@ -258,7 +261,8 @@ class _Comparison:
         )
 
     def _other_data(self, directory: RunDirectory) -> _Mismatch | None:
-        change, path = self._finder.change_from(directory), directory.path
+        change = self._finder.change_from(directory)
+        path = directory.path
         if change is None:
             return None
         refusal = (

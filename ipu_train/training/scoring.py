@@ -50,7 +50,8 @@ def score_run(
     scoring: Scoring,
 ) -> dict[str, object]:
     """Scores a run's model on a split of the data, and returns what `evaluate` prints."""
-    architecture, path = trained.architecture, directory.path
+    architecture = trained.architecture
+    path = directory.path
     if settings.data.input_shape != architecture.input_shape:
         raise UserError(
             f"{path} holds a {architecture.name} for images of shape {architecture.input_shape}. "
@@ -131,7 +132,8 @@ def _scored_examples(
     architecture = trained.architecture
     if settings.data.synthetic_data:
         return load_data(settings.data, settings.run.seed or 0), None
-    record, damage = None, None
+    record = None
+    damage = None
     try:
         record = stored_data.read_record(directory, settings.data)
     except UserError as error:

@@ -205,7 +205,8 @@ class Settings:
 
     def with_defaults(self) -> Settings:
         """Fills in `left_unset`, but for the values that only the user's own model can tell."""
-        model, defaults = self.model, self.data.defaults
+        model = self.model
+        defaults = self.data.defaults
         if not model.spec.is_users_code:
             defaults["pixel-norm"] = self.data.source.pixel_norm
         if not model.spec.is_users_code or model.init_from or not model.fit_head:
@@ -226,7 +227,8 @@ class Settings:
             self.runtime.pipeline.check_training(self.runtime.batch.config)
         if not self.run.training and not self.scoring.validation:
             raise UserError("training and validation are both false, which leaves nothing to do.")
-        scored, kept = self.scoring.checkpoint_input_dir, self.logs.checkpoint_output_dir
+        scored = self.scoring.checkpoint_input_dir
+        kept = self.logs.checkpoint_output_dir
         if scored and self.run.training and not (kept and _resolved(kept) == _resolved(scored)):
             raise UserError(
                 "checkpoint-input-dir validates the checkpoints in it: add --training false, or "
@@ -234,7 +236,8 @@ class Settings:
             )
 
     def _check_sizes(self) -> None:
-        batch, (height, width, _) = self.runtime.batch, self.data.input_shape
+        batch = self.runtime.batch
+        height, width, _ = self.data.input_shape
         if self.run.weight_updates_per_epoch * batch.global_batch_size > MAX_EPOCH_IMAGES:
             raise UserError(
                 f"weight-updates-per-epoch times global-batch-size is over {MAX_EPOCH_IMAGES:,} "

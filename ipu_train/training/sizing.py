@@ -8,8 +8,10 @@ from dataclasses import replace
 from ipu_train.training.settings import Settings
 
 # The images that a run sees grow with the root of the data's size, through this point.
-_IMAGES, _EPOCHS = 2_000, 6
-_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 30
+_IMAGES = 2_000
+_EPOCHS = 6
+_FEWEST_EPOCHS = 2
+_MOST_EPOCHS = 30
 _SHARE_IN_A_TRIAL = 1 / 3
 
 
@@ -30,7 +32,8 @@ def sized(settings: Settings, training_images: int) -> Settings:
 
     Shrinking each micro-batch, and not their number, keeps the layout on the devices.
     """
-    run, batch = settings.run, settings.runtime.batch
+    run = settings.run
+    batch = settings.runtime.batch
     if run.num_epochs == "auto":
         is_trial = settings.model.tunes and settings.model.init_from
         share = _SHARE_IN_A_TRIAL if is_trial else 1

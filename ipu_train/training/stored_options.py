@@ -63,7 +63,8 @@ def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
     check_heeded("evaluate", given)
     own: dict[str, object] = {"device": "auto", "precision": "auto"}
     manifest = directory.read_manifest()
-    trained_on, paths = manifest.data_folder, manifest.data_paths or {}
+    trained_on = manifest.data_folder
+    paths = manifest.data_paths or {}
     keeps_labels = os.path.basename(paths.get("labels", "")) == directory.labels.name
     paths = {name: x for name, x in paths.items() if not (keeps_labels and name == "labels")}
     if trained_on and os.path.isdir(trained_on):  # Otherwise it may have moved with the run.

@@ -40,7 +40,8 @@ class Trainer:
     """
 
     def __init__(self, job: Job) -> None:
-        plan, resumed = job.plan, job.plan.resumed
+        plan = job.plan
+        resumed = job.plan.resumed
         self.history = History.from_mapping(resumed.history) if resumed else History()
         self.history.is_trial = plan.is_trial
         self.update = resumed.update if resumed else 0
@@ -57,7 +58,8 @@ class Trainer:
         self._warm = False
         self._validates_midway = plan.scoring.validation and job.runtime.validates_while_training
         self._checkpoints_await_scores = plan.scoring.of_checkpoints and not self._validates_midway
-        cluster, logs = job.runtime.cluster, plan.logs
+        cluster = job.runtime.cluster
+        logs = plan.logs
         self.checkpoint_folders = [plan.directory.checkpoints] if cluster.is_chief else []
         if logs.checkpoint_output_dir and (cluster.is_chief or logs.ckpt_all_instances):
             kept = checkpoints.kept_folder(logs.checkpoint_output_dir, cluster.index)
@@ -76,7 +78,8 @@ class Trainer:
 
     def train(self) -> None:
         """Takes the remaining updates. The last one's event waits for `finish`."""
-        job, timetable = self._job, self._plan.timetable
+        job = self._job
+        timetable = self._plan.timetable
         updates = range(self.update, timetable.total_updates)
         if updates and self.update:
             with self.saving_if_stopped():
@@ -167,9 +170,11 @@ class Trainer:
         return int(self._state[f"optimizer/{name}"].numpy())
 
     def images_per_second(self, tally: Tally) -> float:
-        updates, seconds = tally.timed_updates, tally.timed_seconds
+        updates = tally.timed_updates
+        seconds = tally.timed_seconds
         if not updates:  # So far there is only the first execution to go by.
-            updates, seconds = self.history.whole_run.updates, self.history.training_seconds
+            updates = self.history.whole_run.updates
+            seconds = self.history.training_seconds
         return updates * self._plan.stream.global_batch_size / max(seconds, 1e-9)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -196,7 +201,8 @@ class Trainer:
 
     def _between_updates(self) -> None:
         """Validates, logs and saves, as far as this update calls for that and has not had it."""
-        timetable, history = self._plan.timetable, self.history
+        timetable = self._plan.timetable
+        history = self.history
         saves = timetable.checkpoints_at(self.update)
         is_due = saves and not history.validation_at(self.update)
         if is_due:
@@ -211,9 +217,11 @@ class Trainer:
             self._save()
 
     def _count(self, progress: Progress) -> None:
-        seconds, updates = time.perf_counter() - self._clock, progress.update - self.update
+        seconds = time.perf_counter() - self._clock
+        updates = progress.update - self.update
         self.history.add(progress, updates, seconds, timed=self._warm)
-        self.update, self._warm = progress.update, True
+        self.update = progress.update
+        self._warm = True
         speed = self.images_per_second(self.history.since_log)
         self._display.show(self.update, progress.loss, speed)
 
@@ -240,7 +248,8 @@ class Trainer:
 
     def _validate_checkpoints(self) -> None:
         """Scores the checkpoints that have no score, from the chief's files."""
-        cluster, history = self._job.runtime.cluster, self.history
+        cluster = self._job.runtime.cluster
+        history = self.history
         paths = checkpoints.list_checkpoints(self._plan.directory.checkpoints)
         due = [
             x
@@ -289,7 +298,8 @@ class Trainer:
 
     def _merit(self, weights: model_weights.Weights, validated: Evaluation) -> float | None:
         """What decides the best checkpoint and the stop, or None if no images may decide."""
-        plan, chosen = self._plan, None
+        plan = self._plan
+        chosen = None
         if plan.selection is plan.examples.validation:
             chosen = validated
         elif plan.selection:
@@ -297,7 +307,8 @@ class Trainer:
         return None if chosen is None else chosen.merit(plan.runtime.loss.is_balanced)
 
     def _log(self) -> None:
-        tally, self.history.since_log = self.history.since_log, Tally()
+        tally = self.history.since_log
+        self.history.since_log = Tally()
         speed = self.images_per_second(tally)
         event = {
             "update": self.update,
@@ -357,7 +368,8 @@ class Trainer:
         """Writes a checkpoint, whose `group` holds the weights to be `used` for predictions."""
         plan = self._plan
         if self.checkpoint_folders:
-            state, averages = model_weights.read(self._state), plan.optimizer.weight_ema > 0
+            state = model_weights.read(self._state)
+            averages = plan.optimizer.weight_ema > 0
             for name, values in (used or {}).items():
                 if averages or not np.array_equal(values, state[f"weights/{name}"]):
                     state[f"{group}/{name}"] = values

@@ -27,7 +27,8 @@ class Backend:
     #: Keras's operations, or those of the same names.
     ops: Any = getattr(keras, "ops", None)
     # JAX has no 64-bit types by default.
-    widest_float, widest_integer = "float32", "int32"
+    widest_float = "float32"
+    widest_integer = "int32"
     #: Whether a training step passes the values of variables along, instead of writing them.
     is_stateless = False
 

@@ -36,7 +36,8 @@ class TensorFlow(Backend):
         isfinite=tf.math.is_finite,
         sum=tf.reduce_sum,
     )
-    widest_float, widest_integer = "float64", "int64"
+    widest_float = "float64"
+    widest_integer = "int64"
     read = staticmethod(tf.convert_to_tensor)
     untraced = staticmethod(tf.autograph.experimental.do_not_convert)
     current_trace = staticmethod(tf.compat.v1.get_default_graph)

@@ -130,7 +130,8 @@ def _splits(
     request: DataRequest, own: ImageFolder, expected: Expected, told: Expected
 ) -> _Labelled:
     """Gathers the splits, which must be as `expected`. The tables' readers know what is `told`."""
-    settings, classes = request.folders, expected.names
+    settings = request.folders
+    classes = expected.names
     folders = [own]
     parts = {} if request.known_classes else {TRAIN: own.required(TRAIN)}
     if request.split == "test":

@@ -69,7 +69,8 @@ class ImageFolder:
         part = next(filter(None, map(self.merger.part, splits)), None)
         if part:
             return part
-        tree, images = self._tree, set(map(stem, self._tree.images()))
+        tree = self._tree
+        images = set(map(stem, self._tree.images()))
         if sum(stem(path) in images for path in tree.left_aside) > max(tree.root.count / 2, 1):
             raise UserError(
                 f"{tree.root.path} has a file of annotations for each image, as data for object "

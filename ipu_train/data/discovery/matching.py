@@ -27,7 +27,8 @@ class ImageIndex:
 
     def __init__(self, root: Folder) -> None:
         self.folder_names = {folder.name for folder in root.and_below()}
-        self._root, self._splits = root.path, splits_by_folder(root)
+        self._root = root.path
+        self._splits = splits_by_folder(root)
         self._by_path = {_written(os.path.normpath(x)): x for x in root.all_images()}
         self._by_stem: dict[str, list[str]] = collections.defaultdict(list)
         self._by_ending: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from ipu_train.tasks.reading.spelling import loosely, means_no_class, words
 
-TRAIN, VALIDATION, TEST, UNLABELLED = "training", "validation", "test", "unlabelled"
+TRAIN = "training"
+VALIDATION = "validation"
+TEST = "test"
+UNLABELLED = "unlabelled"
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 
 # Of two folders for one split, the one whose word comes first is taken.

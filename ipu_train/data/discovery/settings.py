@@ -24,7 +24,8 @@ class Rows(str):
 
 
 def _table(raw: object) -> str:
-    rows, buffer = Rows("labels.csv"), io.StringIO()
+    rows = Rows("labels.csv")
+    buffer = io.StringIO()
     if hasattr(raw, "to_csv"):
         raw.to_csv(buffer, index=getattr(raw, "index").name is not None)  # noqa: B009
     elif isinstance(raw, (list, tuple)) and raw and all(isinstance(x, Mapping) for x in raw):

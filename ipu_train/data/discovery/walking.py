@@ -114,7 +114,8 @@ class Tree:
     def _enter(self, entry: os.DirEntry[str], parent: Folder, real_paths: list[str]) -> None:
         real = os.path.join(real_paths[-1], entry.name)
         if entry.is_symlink():
-            real, status = os.path.realpath(real), entry.stat()
+            real = os.path.realpath(real)
+            status = entry.stat()
             self._visits[status.st_dev, status.st_ino] += 1
             leads_up = any(os.path.commonpath([real, above]) == real for above in real_paths)
             if leads_up or self._visits[status.st_dev, status.st_ino] > _MOST_VISITS:

@@ -19,8 +19,10 @@ Tile = Tuple[str, object, int, Any]
 
 _16_BIT_COLOUR = re.compile(r"((?:RGB[AX]?|[RGBA]);16)([BLN])")
 _16_BIT_GREY_ALPHA = "LA;16B"
-_SIGNED, _FLOAT = 2, 3
-_JPEG_2000_START, _JPEG_2000_DEPTH = b"\xff\x4f\xff\x51", 42
+_SIGNED = 2
+_FLOAT = 3
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+_JPEG_2000_DEPTH = 42
 _WHITE_IS_ZERO = 0
 _REMEDY = (
     "Save it as a PNG or TIFF with grey or interleaved RGB of 8 or 16 unsigned bits, or as a TIFF "
@@ -150,7 +152,8 @@ def _correct_tiles(image: ImageFile) -> None:
 
 
 def _correct_tiff(image: TiffImageFile) -> None:
-    tags, is_grey = image.tag_v2, image.mode in ("L", "I", "F", "I;16", "I;16B")
+    tags = image.tag_v2
+    is_grey = image.mode in ("L", "I", "F", "I;16", "I;16B")
     bits, _ = _tiff_sample(tags)
     has_more_channels = is_grey and tags.get(Tag.SamplesPerPixel, 1) > 1
     if has_more_channels or (_is_planar(tags) and image.mode in ("LA", "La", "PA")):
@@ -180,7 +183,8 @@ def _tiff_sample(tags: ImageFileDirectory_v2) -> tuple[int, int]:
 
 
 def _described(tags: ImageFileDirectory_v2) -> str:
-    (bits, kind), count = _tiff_sample(tags), tags.get(Tag.SamplesPerPixel, 1)
+    bits, kind = _tiff_sample(tags)
+    count = tags.get(Tag.SamplesPerPixel, 1)
     numbers = {_SIGNED: "signed integers", _FLOAT: "floats"}.get(kind, "unsigned integers")
     is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
     order = "big-endian " if tags.prefix == b"MM" else ""

@@ -70,7 +70,8 @@ def scan(
     facts = np.zeros(len(paths), FACTS)
     problems: dict[str, str] = {}
     facts["stamp"] = stamps = np.array([_stamp(path, root) for path in paths], "u8")
-    unknown, cores = cache.fill(facts), usable_cores()
+    unknown = cache.fill(facts)
+    cores = usable_cores()
     if not len(unknown):
         return facts, {}
     size = min(len(unknown) // (16 * cores) + 1, _MOST_IN_CHUNK)

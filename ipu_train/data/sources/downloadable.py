@@ -45,7 +45,8 @@ class Downloadable:
             examples = [tfrecords.read_tfds(paths, self.channels) for paths in shards]
         else:
             paths = self._find_files(request.root) or self._download(request)
-            sources, examples = [paths[0], paths[-1]], self.read(paths)
+            sources = [paths[0], paths[-1]]
+            examples = self.read(paths)
         for source, (_, labels) in zip(sources, examples):
             if labels.max(initial=0) >= len(self.classes):
                 raise UserError(
@@ -97,7 +98,8 @@ class Downloadable:
     def _download(self, request: DataRequest) -> list[Path]:
         from ipu_train.data.download import DownloadError, download
 
-        name, root = request.name, request.root
+        name = request.name
+        root = request.root
         if not request.downloads:
             raise UserError(f"There is no {name} in {root}.")
         self._refuse_other_data(name, root)

@@ -37,7 +37,8 @@ def read(paths: Sequence[Path]) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def read_pair(images_path: Path, labels_path: Path) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = _read(images_path, rank=3), _read(labels_path, rank=1)
+    images = _read(images_path, rank=3)
+    labels = _read(labels_path, rank=1)
     if len(images) != len(labels):
         raise UserError(
             f"{images_path} holds {len(images)} images, but {labels_path} holds {len(labels)} "

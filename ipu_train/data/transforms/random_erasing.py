@@ -16,7 +16,8 @@ CHANCE, AREA, ASPECT, TOP, LEFT, SEED = range(6)
 _AREAS = (0.02, 1 / 3)
 _NARROWEST_ASPECT = 0.3
 # About standard normal, once ImageNet's mean and standard deviation have normalized it.
-_NOISE_MEAN, _NOISE_DEVIATION = 0.449 * 255, 0.226 * 255
+_NOISE_MEAN = 0.449 * 255
+_NOISE_DEVIATION = 0.226 * 255
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ WARPS: dict[str, Callable[[float, float, float], list[float]]] = {
 def _warped(images: tf.Tensor, warps: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
     """Warps each image, taking the nearest pixel, and black outside the image."""
     _, height, width, _ = images.shape
-    centre, strengths = ((width - 1) / 2, (height - 1) / 2), _levels() / _TOP_LEVEL
+    centre = ((width - 1) / 2, (height - 1) / 2)
+    strengths = _levels() / _TOP_LEVEL
     matrices = [
         [[*warp(s, *centre), 0, 0] for s in strengths * _damping(name, height, width)]
         for name, warp in WARPS.items()

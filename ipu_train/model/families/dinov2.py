@@ -37,14 +37,16 @@ def multipool(factory: LayerFactory, x: Tensor, num_classes: int) -> Tensor:
     The strongest patches show a small defect, and the quarters of the image tell left from right.
     Earlier blocks have the plain shapes that the last ones abstract from.
     """
-    layers, size = keras.layers, _working_size(x.shape[1:3])
+    layers = keras.layers
+    size = _working_size(x.shape[1:3])
     if size != tuple(x.shape[1:3]):
         x = layers.Resizing(*size, name="enlarge", dtype="float32")(x)
     tokens = vit.encoder(factory, x, patch=_PATCH, layer_scale=True)
     rows, columns = (side // _PATCH for side in size)
 
     def grid(block: int) -> Tensor:
-        name, plain = f"tap{block}", {"epsilon": 1e-6, "center": False, "scale": False}
+        name = f"tap{block}"
+        plain = {"epsilon": 1e-6, "center": False, "scale": False}
         y = factory.layer(layers.LayerNormalization, f"{name}_norm", **plain)(tokens[block])
         y = vit.patch_tokens(factory, y, f"{name}_patches")
         return factory.layer(layers.Reshape, f"{name}_grid", (rows, columns, y.shape[-1]))(y)

@@ -47,7 +47,8 @@ _FAMILIES: dict[str, tuple[Callable[..., Tensor], Callable[..., Weights]]] = {
     "siglip": (siglip.siglip, siglip.from_pytorch),
     "mobilenetv3": (mobilenet.mobilenet_v3, mobilenet.from_pytorch),
 }
-_WIDTH, _COUNT = integer(1, 16_384), integer(1, 256)
+_WIDTH = integer(1, 16_384)
+_COUNT = integer(1, 256)
 _parse = mapping(
     family=Choice(*_FAMILIES),
     mean=ListOf(number()),

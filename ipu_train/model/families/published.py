@@ -101,5 +101,6 @@ def in_colour(images: Tensor) -> Tensor:
 
 def normalized(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Standardizes each colour by its `mean` and `std`, which are shares of 255."""
-    scale, offset = [1 / (255 * x) for x in std], [-m / s for m, s in zip(mean, std)]
+    scale = [1 / (255 * x) for x in std]
+    offset = [-m / s for m, s in zip(mean, std)]
     return keras.layers.Rescaling(scale, offset, name="rescale_pixels", dtype="float32")(images)

@@ -121,7 +121,8 @@ def class_token(factory: LayerFactory, tokens: Tensor) -> Tensor:
 
 def _attention(factory: LayerFactory, x: Tensor, name: str, heads: int) -> Tensor:
     """Applies self-attention from `Dense` layers, faster on a CPU than `MultiHeadAttention`."""
-    layers, (_, _, count, width) = keras.layers, x.shape
+    layers = keras.layers
+    _, _, count, width = x.shape
 
     def by_head(role: str) -> Tensor:
         y = factory.linear(x, f"{name}_{role}", width)

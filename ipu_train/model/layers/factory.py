@@ -170,7 +170,8 @@ class LayerFactory:
     def building_own_layers(self) -> Iterator[None]:
         """Gives any Keras layer made inside the precision, and names and weights that repeat."""
         policy = keras.mixed_precision.global_policy()
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         if self._seed is not None:
             random.seed(self._seed)  # Keras 3 seeds its initializers from here.
             np.random.seed(self._seed)

@@ -99,7 +99,8 @@ class StartingWeights:
                 "model-name"
             )
         if _convolutions(own) == _convolutions(shapes) != set():
-            trained, wanted = _norm_kind(own), _norm_kind(shapes)
+            trained = _norm_kind(own)
+            wanted = _norm_kind(shapes)
             if trained and wanted and trained != wanted:
                 return (
                     f"it was trained with {trained}, not {wanted}. Give the norm-layer that it "

@@ -34,7 +34,8 @@ def converted(tensors: Weights, layers: Layers) -> Weights:
             continue
         module, _, kind = key.rpartition(".")
         if kind not in _NORM_WEIGHTS:  # It is a module's own parameter, such as a layer scale.
-            module, kind = key, "weight"
+            module = key
+            kind = "weight"
         layer = _layer_name(module, layers)
         if layer is None:
             weights[key] = values

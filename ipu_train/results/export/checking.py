@@ -27,7 +27,9 @@ _BATCHES = (slice(0, 1), slice(1, None))
 # A test image is noise of this many cells a side, enlarged.
 _CELLS = (8, 2, 4, 16, 32, 256)
 # As much, relative to a value, as float32 rounding adds up to in a deep network.
-_NUDGE, _NUDGES, _MARGIN = 1e-5, 4, 4
+_NUDGE = 1e-5
+_NUDGES = 4
+_MARGIN = 4
 # Nearer to the limit of familiarity than this, rounding may decide.
 _CLEAR_MARGIN = 1e-3
 

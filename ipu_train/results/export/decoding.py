@@ -7,9 +7,16 @@ import tensorflow as tf
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.preprocessing import LUMA
 
-_PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_GREY = 24, 25, 0
-_BMP_HEADER, _BMP_DEPTH, _BMP_COMPRESSION, _BMP_ALPHA_MASK = 14, 28, 30, 69
-_ORIENTATION_TAG, _EXIF_ENTRY, _LONGEST_EXIF = 0x0112, 12, 1 << 16
+_PNG_DEPTH = 24
+_PNG_COLOUR_TYPE = 25
+_PNG_GREY = 0
+_BMP_HEADER = 14
+_BMP_DEPTH = 28
+_BMP_COMPRESSION = 30
+_BMP_ALPHA_MASK = 69
+_ORIENTATION_TAG = 0x0112
+_EXIF_ENTRY = 12
+_LONGEST_EXIF = 1 << 16
 # How the red of sRGB begins in a profile, and the leading byte of its next number.
 _SRGB_RED_X = b"XYZ " + bytes(6) + b"\x6f"
 _SRGB_RED_Y = 0x38
@@ -70,7 +77,8 @@ def _jpeg(file: tf.Tensor) -> tf.Tensor:
 
 def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
     header = _bytes(file, _PNG_COLOUR_TYPE + 1)
-    depth, kind = header[_PNG_DEPTH], header[_PNG_COLOUR_TYPE]
+    depth = header[_PNG_DEPTH]
+    kind = header[_PNG_COLOUR_TYPE]
 
     def narrowed() -> tf.Tensor:
         values = tf.cast(tf.io.decode_png(file, 4, tf.uint16), tf.float64)
@@ -92,7 +100,8 @@ def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
 
 def _bmp(file: tf.Tensor) -> tf.Tensor:
     """Decodes a BMP. TensorFlow alone ignores a palette, and takes any fourth byte for opacity."""
-    pixels, header = _first_frame(file), _bytes(file, 2048)
+    pixels = _first_frame(file)
+    header = _bytes(file, 2048)
 
     def from_palette() -> tf.Tensor:
         palette = tf.reshape(header[_BMP_HEADER + header[_BMP_HEADER] :][:1024], [256, 4])
@@ -131,7 +140,8 @@ def _upright(pixels: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
 
 def _orientation(exif: tf.Tensor) -> tf.Tensor:
     """Reads the orientation tag of the first EXIF directory, or 0 if there is none."""
-    data, is_little_endian = _bytes(exif, _LONGEST_EXIF), _starts_with(exif, b"II*\0")
+    data = _bytes(exif, _LONGEST_EXIF)
+    is_little_endian = _starts_with(exif, b"II*\0")
 
     def short_at(offset: tf.Tensor) -> tf.Tensor:
         first, second = (tf.gather(data, (offset + x) % _LONGEST_EXIF) for x in (0, 1))

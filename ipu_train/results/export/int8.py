@@ -22,7 +22,8 @@ Quantizer = Callable[[Iterable[np.ndarray]], bytes]
 Loader = Callable[[bytes], Classify]
 
 _BATCH = 2
-_CALIBRATION_IMAGES, _MOST_SCORED_IMAGES = 64, 2_000
+_CALIBRATION_IMAGES = 64
+_MOST_SCORED_IMAGES = 2_000
 _MOST_SHIFT = 0.04
 _MOST_LOST_MERIT = 0.02
 _MOST_SIZE = 1 / 3
@@ -40,7 +41,8 @@ def quantized(
     The `methods` go from the fastest to the most exact.
     """
     assert request.int8_data is not None
-    train, held_out = request.int8_data.train, request.int8_data.validation
+    train = request.int8_data.train
+    held_out = request.int8_data.validation
     task = request.model.architecture.task
 
     def batches(examples: Examples, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -24,7 +24,8 @@ _REQUESTS_PER_STAGE = 64
 
 
 def write(request: ExportRequest, folder: Path) -> None:
-    architecture, settings = request.model.architecture, ipu_settings(request.runtime)
+    architecture = request.model.architecture
+    settings = ipu_settings(request.runtime)
     from tensorflow.python import ipu
 
     from ipu_train.runtime.ipu import config, models

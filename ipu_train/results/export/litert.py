@@ -25,7 +25,8 @@ SUFFIX = ".tflite"
 
 
 def write(request: ExportRequest, path: Path) -> None:
-    architecture, model = request.model.architecture, request.model.keras_model()
+    architecture = request.model.architecture
+    model = request.model.keras_model()
     module = fixed_size.traced(architecture, served_model(request.model, model))
     source = str(path.with_name("source"))
     tf.saved_model.save(module, source, module.serve)
@@ -83,8 +84,10 @@ def _labelled(content: bytes, entries: Mapping[str, str]) -> bytes:
     for output in outputs:
         graph.tensors[output.tensorIndex].name = output.name
     for name, text in entries.items():
-        entry, buffer = schema.MetadataT(), schema.BufferT()
-        entry.name, entry.buffer = name, len(model.buffers)
+        entry = schema.MetadataT()
+        buffer = schema.BufferT()
+        entry.name = name
+        entry.buffer = len(model.buffers)
         buffer.data = np.frombuffer(text.encode(), np.uint8)
         model.metadata.append(entry)
         model.buffers.append(buffer)

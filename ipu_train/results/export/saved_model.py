@@ -19,7 +19,8 @@ SUFFIX = ""
 
 
 def write(request: ExportRequest, path: Path) -> None:
-    architecture, trained = request.model.architecture, request.model.keras_model()
+    architecture = request.model.architecture
+    trained = request.model.keras_model()
     model = served_model(request.model, trained)
     shape = list(architecture.input_shape)
     task = architecture.task
@@ -60,7 +61,8 @@ def write(request: ExportRequest, path: Path) -> None:
 def module_of(serve: tf.types.experimental.PolymorphicFunction) -> tf.Module:
     """Holds the `tf.function` and each variable that it reads, whether Keras tracks that or not."""
     module = tf.Module()
-    module.weights, module.serve = list(serve.get_concrete_function().variables), serve
+    module.weights = list(serve.get_concrete_function().variables)
+    module.serve = serve
     return module
 
 

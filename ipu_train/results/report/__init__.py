@@ -68,7 +68,9 @@ def write_report(
     statistic = run.architecture.spec.statistic
     task = run.architecture.task
     galleries = Galleries(run.architecture, run.data, run.explainer)
-    mistakes, suspects, offered = [], [], []
+    mistakes = []
+    suspects = []
+    offered = []
     if evaluation:
         named = evaluation.mistakes().take(slice(_MISTAKES_NAMED))
         mistakes = galleries.of_mistakes(run.data.validation, named, explained=True)
@@ -153,7 +155,8 @@ def _confusions(
 
 def _page_data(run: ReportedRun, galleries: Galleries, cards: Sequence[Card]) -> dict[str, object]:
     """Gives what the page's script needs. A card's image is in the page already."""
-    task, classes = run.architecture.task, run.architecture.classes
+    task = run.architecture.task
+    classes = run.architecture.classes
     table = galleries.table
     return {
         "cards": [{**vars(card), "image": None} for card in cards if card.image],

@@ -40,7 +40,8 @@ def record_of_run(directory: RunDirectory, settings: DataSettings) -> DataRecord
 
     Gives None if that no longer has as many images and classes as the run had.
     """
-    manifest, stored = directory.read_manifest(), directory.stored_data_settings()
+    manifest = directory.read_manifest()
+    stored = directory.stored_data_settings()
     if stored.synthetic_data:
         return None
     folder = manifest.data_folder or ""

@@ -50,7 +50,8 @@ class IpuRuntime(Runtime):
     @staticmethod
     def _configure_for_training(settings: RuntimeSettings) -> None:
         config = ipu_config.make_config(settings, training=True)
-        replicas, ipus = settings.batch.num_replicas, settings.pipeline.ipus_per_replica
+        replicas = settings.batch.num_replicas
+        ipus = settings.pipeline.ipus_per_replica
         ipu_config.attach(config, settings, replicas, ipus, announces=True)
         IpuRuntime._is_configured_for_training = True
 
@@ -58,7 +59,8 @@ class IpuRuntime(Runtime):
         self, settings: RuntimeSettings, devices: Devices, class_sizes: Sequence[int]
     ) -> None:
         super().__init__(settings, devices, class_sizes)
-        self.policy, self.batch = models.POLICIES[settings.precision], settings.batch.config
+        self.policy = models.POLICIES[settings.precision]
+        self.batch = settings.batch.config
         self._validation_replicas, self._pipelined_validation = _validation_layout(
             settings, ipu_config.under_poprun()
         )
@@ -77,7 +79,8 @@ class IpuRuntime(Runtime):
     def train(
         self, stream: TrainingStream, updates: range, report_period: int, listener: Listener
     ) -> None:
-        settings, count = self.settings, self.settings.batch.gradient_accumulation_count
+        settings = self.settings
+        count = self.settings.batch.gradient_accumulation_count
         replicas = self._local(settings.batch.num_replicas)
         # Batches go to this instance's replicas in rotation. Neighbouring replicas get
         # neighbouring micro-batches, as distributed batch norm is emulated.
@@ -127,7 +130,8 @@ class IpuRuntime(Runtime):
         batches: BatchSource,
         fastest: bool = False,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        settings, replicas = self.settings, self._local(self._validation_replicas)
+        settings = self.settings
+        replicas = self._local(self._validation_replicas)
         size = settings.batch.validation_size
         stages = settings.pipeline.num_stages if self._pipelined_validation else 1
         dataset = batches(size, replicas * stages)
@@ -151,7 +155,8 @@ class IpuRuntime(Runtime):
         return self._metrics.receiving(optimizer_class)
 
     def _set_training_options(self) -> None:
-        settings, model = self.settings, self.model
+        settings = self.settings
+        model = self.model
         model.set_infeed_queue_options(prefetch_depth=settings.poplar.prefetch_depth)
         shared = {
             "gradient_accumulation_steps_per_replica": settings.batch.gradient_accumulation_count,
@@ -198,7 +203,8 @@ class IpuRuntime(Runtime):
 
 def _validation_layout(settings: RuntimeSettings, distributed: bool) -> tuple[int, bool]:
     """The replicas that validate, and whether each is a pipeline."""
-    asked, pipeline = settings.poplar.validation_num_replicas, settings.pipeline
+    asked = settings.poplar.validation_num_replicas
+    pipeline = settings.pipeline
     pipelined = pipeline.pipeline_validation_model and pipeline.num_stages > 1
     if distributed:
         if asked not in (None, settings.batch.num_replicas):

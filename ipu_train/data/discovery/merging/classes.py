@@ -53,7 +53,8 @@ class Merger:
     ) -> None:
         self._expected = expected
         self.used = {x.path for x in tables if x.names_subjects or x.ids}
-        self._folders, self._settings = folders, settings
+        self._folders = folders
+        self._settings = settings
         self._by_folder = {x.images[0]: x for x in folders.claims}
         is_asked = bool(settings.label_column or (settings.labels and tables[0].columns))
         is_asked = is_asked or any(x.task == expected.task != folders.task for x in tables)
@@ -117,7 +118,8 @@ class Merger:
             if x.label_fault and not isinstance(x.label_fault, UnclearError)
         }
         for path in self._by_folder.keys() - used:
-            split, own = self._splits[path], self._by_folder[path]
+            split = self._splits[path]
+            own = self._by_folder[path]
             if (path in rows and rows[path].label) or (own.label and not self.tables_give_classes):
                 reason = f"in the {split} split" if split else "in no split's list"
             elif own.split in (VALIDATION, TEST) and path not in self._folders.left_aside:
@@ -151,7 +153,8 @@ class Merger:
         ]
 
     def _from_folders(self, split: str) -> Part:
-        part, places = Part(), set()
+        part = Part()
+        places = set()
         for path, claim in self._by_folder.items():
             if claim.label and self._splits[path] == split:
                 # A split's folder that is trained on after all may spell a class in its own way.
@@ -168,7 +171,8 @@ class Merger:
             # Beside a sure table, an unclear one describes the images in some other way.
             if table.label_fault and not (is_sure and isinstance(table.label_fault, UnclearError)):
                 raise table.label_fault
-        part, sources = Part(), {}
+        part = Part()
+        sources = {}
         first_seen: dict[str, tuple[Report, Claim]] = {}
         for table, claim in ((x, y) for x in self._labelled for y in x.claims if y.label):
             unmatched = claim.split or table.split if self._settings.split_column != NONE else None
@@ -177,7 +181,8 @@ class Merger:
                 continue
             if table.label_fault:
                 raise table.label_fault
-            where, sources[table.path] = f"{table.path}, line {claim.line}", table.columns
+            where = f"{table.path}, line {claim.line}"
+            sources[table.path] = table.columns
             part.task = _same_task(table, part if len(sources) > 1 else None)
             if not claim.images:
                 part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"

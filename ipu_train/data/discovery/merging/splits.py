@@ -33,7 +33,8 @@ def merged_splits(
     by_folder = {x.images[0]: x.split for x in folders.claims if chosen != NONE}
 
     def split_of(path: str) -> str | None:
-        said, own = stated.get(path, {}), by_folder.get(path)
+        said = stated.get(path, {})
+        own = by_folder.get(path)
         split = next((x for x in (VALIDATION, TEST, TRAIN) if x in said), unlisted)
         # `train.csv` may give the classes of `val/` too.
         is_firm = split in said and (split != TRAIN or said[TRAIN].splits_by_column)

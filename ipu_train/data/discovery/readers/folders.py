@@ -26,7 +26,8 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
     """
-    report, by_names = Report(root.path), splits_by_folder(root)
+    report = Report(root.path)
+    by_names = splits_by_folder(root)
     claims = {x: Claim([x], None, by_names[os.path.dirname(x)]) for x in root.all_images()}
     try:
         structure = Structure(root, layout, known)
@@ -66,7 +67,8 @@ def _lack_of_classes(
     places: dict[str, Place], root: str, known: Collection[str] | None
 ) -> UnclearError | None:
     """Gives the error for folders with under two classes, unless a `known` one is among them."""
-    place, own = places.get(TRAIN), set(map(loosely, known or ()))
+    place = places.get(TRAIN)
+    own = set(map(loosely, known or ()))
     is_scored = any(loosely(name) in own for x in places.values() for name in x.classes)
     if is_scored or (place and len(place.classes) > 1):
         return None

@@ -17,7 +17,8 @@ def split_of(folder: Folder) -> str | None:
 
 def splits_by_folder(folder: Folder, split: str | None = None) -> dict[str, str | None]:
     """The split that each folder lies in by the folders' names, whatever gives the classes."""
-    splits, are_named = {folder.path: split}, are_splits(folder.subfolders)
+    splits = {folder.path: split}
+    are_named = are_splits(folder.subfolders)
     for child in folder.children:
         is_part = are_named or plain_split(child.name) in (VALIDATION, TEST, UNLABELLED)
         splits.update(splits_by_folder(child, split or (split_of(child) if is_part else None)))

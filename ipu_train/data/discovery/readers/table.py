@@ -32,7 +32,8 @@ from ipu_train.tasks.reading.spelling import is_number, names_classes
 
 _PREDICT_HEADER = ["path", "label", "probability"]
 # In a table of more than this for each image, a number fits an image's name only by chance.
-_BYTES_FOR_IMAGE, _BYTES_BESIDES = 1 << 10, 1 << 20
+_BYTES_FOR_IMAGE = 1 << 10
+_BYTES_BESIDES = 1 << 20
 
 
 class TableReader:

@@ -107,9 +107,11 @@ def _given_and_found(
 def _given(reader: TableReader, settings: FolderSettings, root: str) -> list[Report]:
     """Reads the table that `labels` names, and refuses it if it has a fault or says nothing."""
     if isinstance(settings.labels, Rows):
-        path, text = "the table of labels=", settings.labels.csv
+        path = "the table of labels="
+        text = settings.labels.csv
     else:
-        path, text = settings.table_path(root), None
+        path = settings.table_path(root)
+        text = None
     is_unread = os.path.splitext(path)[1].lower() in {*UNREAD_TABLE_SUFFIXES} - {*FORMATS}
     if is_unread or not (text or os.path.isfile(path)):
         raise UserError(f"{path} is not a table in a format that is read. Save it as CSV.")
@@ -150,7 +152,8 @@ def _found(
     others = [x for x in (*paths, *unread) if x not in understood and os.path.getsize(x)]
     for path in others:
         # Images for testing are often not at hand, and a lone `eval.txt` may be anything.
-        split, peers = named_split(path), others if named_split(path) == TEST else paths + unread
+        split = named_split(path)
+        peers = others if named_split(path) == TEST else paths + unread
         is_paired = any(
             named_split(x) == TRAIN and _less_split(x) == _less_split(path) for x in peers
         )

@@ -51,7 +51,8 @@ def _most_images(texts: list[str], separator: str, find: Find) -> int:
 
 def _records(texts: io.StringIO, separator: str, find: Find) -> Iterator[tuple[int, list[str]]]:
     """Yields each row with its line. A quoted cell may hold line ends, but no other rows."""
-    reader, number = csv.reader(texts, delimiter=separator, skipinitialspace=True), 1
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
+    number = 1
     try:
         for row in reader:
             later = (x for cell in row if "\n" in cell for x in cell.split("\n")[1:])

@@ -172,7 +172,8 @@ def _image_column(titles: list[str], columns: list[list[str]], candidates: list[
     samples = [[x for x in cells[:SAMPLED_ROWS] if "://" not in x] for cells in columns]
 
     def merit(column: int) -> tuple[bool, ...]:
-        title, cells = titles[column], samples[column]
+        title = titles[column]
+        cells = samples[column]
         are_distinct = len(set(cells)) > 0.9 * len(cells) > 0
         has_suffixes = sum(map(has_image_suffix, cells)) > len(cells) / 2
         are_files = has_suffixes or (names_files(title) and are_distinct)

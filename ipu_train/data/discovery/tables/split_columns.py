@@ -89,9 +89,11 @@ def _folds_error(title: str, counts: collections.Counter[str]) -> UnclearError |
     if len(values) == 3:  # Most often these are training, validation and test.
         largest = max(values, key=counts.__getitem__)
         validation, test = (x for x in values if x != largest)
-        which, example = "validates and which tests", f"{title}={validation},test={test}"
+        which = "validates and which tests"
+        example = f"{title}={validation},test={test}"
     else:
-        which, example = "validates", f"{title}={min(values, key=counts.__getitem__)}"
+        which = "validates"
+        example = f"{title}={min(values, key=counts.__getitem__)}"
     rest = ", except for one that you add as ,test=VALUE" if len(values) > 3 else ""
     listed = ", ".join(f"{x} ({counts[x]:,} images)" for x in values[:5])
     return UnclearError(
