@@ -51,6 +51,11 @@ def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Writes a number with its noun, as in `1 file` and `1,200 files`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def suggestion(given: str, known: Iterable[str]) -> str:
     """The words " Did you mean ...?", if `given` is a likely slip for a known name."""
     words = _words(given)

@@ -59,7 +59,7 @@ def counts(data):
 
 def accounted_for(data):
     """How many files are in the table, or are left aside for a reason."""
-    return len(data) + sum(data.provenance.left_aside.values())
+    return len(data) + sum(data.provenance.skipped.values())
 
 
 def count_files(root="data"):

@@ -13,7 +13,7 @@ from ipu_train.cpu import has_bfloat16
 from ipu_train.errors import UserError
 from ipu_train.logs import log, logging_to_stderr
 from ipu_train.runs.directory import RunDirectory
-from ipu_train.runs.journal import read_events
+from ipu_train.runs.metrics_log import read_events
 from ipu_train.runtime.host import compile_kernels, start_tensorflow
 from ipu_train.tasks import Task, task_of
 from ipu_train.training import stored_options

@@ -38,18 +38,18 @@ def main(argv: Sequence[str]) -> None:
         machine = doctor.find_machine(settings.device)
         print(f"Device: {machine.description}\n")
         print(
-            _ROW.format("Check", "CheckResult", "Error", "Limit"),
+            _ROW.format("Check", "Result", "Error", "Limit"),
             _ROW.format(*["---"] * 4),
             sep="\n",
         )
         results = []
         for check in doctor.CHECKS:
             results.append(doctor.run_check(check, machine))
-            _, verdict, error, _ = results[-1]
+            _, status, error, _ = results[-1]
             figures = ("", "") if error is None else (f"{error:.1e}", f"{check.limit:.0e}")
-            print(_ROW.format(check.name, verdict, *figures), flush=True)
+            print(_ROW.format(check.name, status, *figures), flush=True)
     print("", *(f"- {x.name}: {x.note}" for x in results if x.note), sep="\n")
-    failed = [x.name for x in results if x.verdict == "FAILED"]
+    failed = [x.name for x in results if x.status == "FAILED"]
     if failed:
         raise RunError(f"These checks failed: {', '.join(failed)}. Please report the output above.")
     print("Every check that ran has passed.")

@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> None:
         "inspect",
         usage="%(prog)s PATH [--OPTION VALUE ...]",
         description="Shows how a run would read a folder of images: its classes, splits and\n"
-        "groups, the files left aside, the images' sizes, the imbalance and the duplicates.",
+        "groups, the skipped files, the images' sizes, the imbalance and the duplicates.",
         epilog="example:\n  ipu-train inspect photos --labels labels.csv",
     )
     parser.add_argument("path", metavar="PATH", type=path, help="The folder of images.")

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
         predictor: Predictor = exports.predictor_of(exports.load_export(arguments.run))
         task = predictor.task
         _check_top_k(arguments.top_k, task)
-        answers = predictor.stream(arguments.pictures, skips)
+        answers = predictor.stream(arguments.images, skips)
     else:
         run = runs.load_run(arguments.run, given.get("model-name"))
         _check_top_k(arguments.top_k, TASKS[run.task])
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
         with_alarm = runs.task_with_alarm(run, wanted)
         predictor = runs.predictor_of(run, arguments.checkpoint, given.get("precision", "32.32"))
         task = with_alarm or predictor.task
-        answers = predictor.stream(arguments.pictures, skips)
+        answers = predictor.stream(arguments.images, skips)
         if arguments.heatmaps:
             from ipu_train.results.overlays import with_heatmaps
 
@@ -57,7 +57,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Overrides]:
         "An exported .onnx file may stand for RUN_DIR.",
         "ipu-train predict runs/finetune new-photos > labels.csv",
     )
-    parser.add_argument("pictures", metavar="IMAGE_OR_FOLDER", nargs="+", help="What to classify.")
+    parser.add_argument("images", metavar="IMAGE_OR_FOLDER", nargs="+", help="What to classify.")
     parser.add_argument(
         "--top-k", metavar="K", type=_count, help="Rows for each image, likeliest first."
     )

@@ -61,10 +61,10 @@ class Keras2WrapperHooks(keras.optimizers.Optimizer):
         self.weight_update.build(var_list)
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        watch, loss = self.weight_update.watch, super()._transform_loss(loss)
+        hooks, loss = self.weight_update.hooks, super()._transform_loss(loss)
         # This generation's models have no `compute_loss` to do so in.
-        if watch and watch.is_fitting and type(watch.model).train_step is keras.Model.train_step:
-            loss = watch.with_penalties_shared(loss)
+        if hooks and hooks.is_fitting and type(hooks.model).train_step is keras.Model.train_step:
+            loss = hooks.with_penalties_shared(loss)
         return self.weight_update.scale_loss(loss)
 
     def get_gradients(self, loss: tf.Tensor, params: object) -> list[tf.Tensor]:

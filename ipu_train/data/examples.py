@@ -8,8 +8,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Subjects
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.reports import Subjects
 from ipu_train.data.images.base import ArrayImages, Images
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.lazy import np, tf
@@ -31,7 +31,7 @@ class Provenance:
 
     Attributes:
         sources: Where each split was found.
-        left_aside: How many other files there are, by the reason.
+        skipped: How many other files there are, by the reason.
         unlabelled: The paths of those that are images with no label.
         subjects: What the tables, folders and options offer to group the images by.
         seeks_subjects: Whether to look for more of them, since the user has not settled them.
@@ -41,7 +41,7 @@ class Provenance:
     """
 
     sources: Mapping[str, str] = field(default_factory=dict)
-    left_aside: Mapping[str, int] = field(default_factory=dict)
+    skipped: Mapping[str, int] = field(default_factory=dict)
     unlabelled: Sequence[str] = ()
     subjects: Sequence[Subjects] = ()
     seeks_subjects: bool = False
@@ -214,11 +214,9 @@ class Examples:
         return replace(self, splits=splits, provenance=provenance)
 
     def leaving(self, is_left: np.ndarray, reason: str) -> Examples:
-        """Drops some rows, and counts them as left aside for this reason."""
-        counts = {**self.provenance.left_aside, reason: int(is_left.sum())}
-        return replace(
-            self.subset(~is_left), provenance=replace(self.provenance, left_aside=counts)
-        )
+        """Drops some rows, and counts them as skipped for this reason."""
+        counts = {**self.provenance.skipped, reason: int(is_left.sum())}
+        return replace(self.subset(~is_left), provenance=replace(self.provenance, skipped=counts))
 
     def noting(self, notes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Examples:
         before = self.provenance

@@ -112,7 +112,7 @@ def check_scorable(examples: Examples, folder: str) -> None:
     """Refuses final splits that leave nothing to score."""
     if len(examples.validation):
         return
-    if examples.provenance.left_aside.get(SEEN):
+    if examples.provenance.skipped.get(SEEN):
         raise UserError(
             f"No image in {folder} can be scored: the weights were trained on them, on their "
             "copies or on their groups. Give new images or, to train without a score, --validation "

@@ -11,14 +11,14 @@ from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.examples import SELECTION, Examples
 from ipu_train.data.images.pixel_range import PixelRange
 from ipu_train.data.images.store import FolderImages
-from ipu_train.errors import listed
+from ipu_train.errors import counted, listed
 
 _MOST_CLASSES_LOGGED = 30
 _MOST_REASONS = 20
 
 
 def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
-    """Describes the classes, the splits, the groups and the files left aside, in lines."""
+    """Describes the classes, the splits, the groups and the skipped files, in lines."""
     classes = examples.classes
     provenance = examples.provenance
     noun = examples.task.noun if len(classes) == 1 else examples.task.plural
@@ -37,18 +37,18 @@ def overview(examples: Examples, pixel_range: PixelRange | None) -> list[str]:
         lines.append(f"{titles[split]}: {len(part):,} images{_summary(part)} from {source}.")
     if trains:
         lines += provenance.notes
-    lines += left_aside_lines(provenance.left_aside)
+    lines += skipped_lines(provenance.skipped)
     if pixel_range:
         low, high = pixel_range
         lines.append(f"Images of more than 8 bits run from black at {low:g} to white at {high:g}.")
     return lines
 
 
-def left_aside_lines(counts: Mapping[str, int]) -> list[str]:
+def skipped_lines(counts: Mapping[str, int]) -> list[str]:
     reasons = +collections.Counter(counts)
     shown = reasons.most_common(_MOST_REASONS)
     shown.append(("for other reasons", sum(reasons.values()) - sum(x for _, x in shown)))
-    return [f"Left aside: {count:,} file(s) {reason}." for reason, count in shown if count]
+    return [f"Skipped {counted(count, 'file')}: {reason}." for reason, count in shown if count]
 
 
 def overlap(examples: Examples, trained: np.ndarray) -> np.ndarray:

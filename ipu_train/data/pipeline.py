@@ -145,11 +145,11 @@ def _load(
 
     @_as_written
     def fetch(index: tf.Tensor, *draws: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        picture, label = examples.decode(index, preprocessing)
+        image, label = examples.decode(index, preprocessing)
         for transform, own in zip(transforms, draws):
             if isinstance(transform, Crop):
-                return (transform.crop(picture, own, preprocessing), label, *draws)
-        return (picture if is_prepared else preprocessing(picture), label, *draws)
+                return (transform.crop(image, own, preprocessing), label, *draws)
+        return (image if is_prepared else preprocessing(image), label, *draws)
 
     @_as_written
     def transformed(

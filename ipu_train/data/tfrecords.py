@@ -41,7 +41,7 @@ class ImageNetShards(Images):
                 self._read(tf.constant(first))
             except tf.errors.OpError:
                 raise UserError(
-                    f"{path} is not an ImageNet shard: each record needs a picture in "
+                    f"{path} is not an ImageNet shard: each record needs an image in "
                     f"image/encoded and an image/class/label from 1 to {num_classes}."
                 ) from None
 
@@ -53,11 +53,11 @@ class ImageNetShards(Images):
     def _read(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         path = tf.gather(self._paths, tf.gather(self._shards, index))
         record = _record_at(path, tf.gather(self._offsets, index))
-        picture, label = _parse(record, "image/encoded", "image/class/label", channels=3)
+        image, label = _parse(record, "image/encoded", "image/class/label", channels=3)
         in_range = (label >= 1) & (label <= self._num_classes)
         check = tf.debugging.Assert(in_range, ["image/class/label counts from 1, but is", label])
         with tf.control_dependencies([check]):
-            return picture, label - 1
+            return image, label - 1
 
 
 def _record_at(path: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
@@ -114,8 +114,8 @@ def _parse(
         label_key: tf.io.FixedLenFeature([], tf.int64),
     }
     example = tf.io.parse_single_example(record, features)
-    picture = tf.io.decode_image(example[image_key], channels, expand_animations=False)
-    return tf.ensure_shape(picture, [None, None, channels]), tf.cast(example[label_key], tf.int32)
+    image = tf.io.decode_image(example[image_key], channels, expand_animations=False)
+    return tf.ensure_shape(image, [None, None, channels]), tf.cast(example[label_key], tf.int32)
 
 
 def _record_offsets(path: Path, checksums: array.array[int]) -> array.array[int]:

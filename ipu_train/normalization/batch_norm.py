@@ -11,7 +11,7 @@ from ipu_train.compat.common import require_tensorflow
 from ipu_train.compat.poplar import fused_batch_norm_takes_float16
 from ipu_train.lazy import tf
 from ipu_train.normalization import kernels
-from ipu_train.normalization.carriers import Carrier, MomentChannel, send_nothing, send_to_ledger
+from ipu_train.normalization.carriers import Carrier, MomentChannel, send_nothing, send_to_buffer
 from ipu_train.normalization.pooling import Moments
 from ipu_train.normalization.recording import recorder_of
 
@@ -117,7 +117,7 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         self.supports_masking = True
         self._channel = MomentChannel(self.name)
         # A plain object, so that Keras does not take the variable for a weight.
-        self._ledger = types.SimpleNamespace(is_open=False, sums=None)
+        self._moments_buffer = types.SimpleNamespace(is_open=False, sums=None)
         #: Set where micro-batches run side by side, so that no pass may write a variable.
         self.writes_nothing = False
         self._values_per_example: int | None = None
@@ -222,8 +222,8 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         if may_write and recorder is not None:
             recorder.record(moments)
             return send_nothing(outputs, *carriers)
-        if may_write and self.ledger() is not None:
-            return send_to_ledger(outputs, moments, self.ledger(), *carriers)
+        if may_write and self.moments_buffer() is not None:
+            return send_to_buffer(outputs, moments, self.moments_buffer(), *carriers)
         return self._channel.send(outputs, moments, *carriers)
 
     def _normalize_by_statistics(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -275,26 +275,30 @@ class BatchNormIPU(keras.layers.BatchNormalization):
 
     # What the optimizer asks of the layer.
 
-    def open_ledger(self) -> None:
+    def open_moments_buffer(self) -> None:
         """Makes each later backward pass off an IPU leave its moments in a variable."""
-        self._ledger.is_open = not self.writes_nothing
-        self.ledger()
+        self._moments_buffer.is_open = not self.writes_nothing
+        self.moments_buffer()
 
-    def ledger(self) -> tf.Variable | None:
-        ledger = self._ledger
-        if not (ledger.is_open and self.built) or is_ipu_strategy():
+    def moments_buffer(self) -> tf.Variable | None:
+        buffer = self._moments_buffer
+        if not (buffer.is_open and self.built) or is_ipu_strategy():
             return None
-        if ledger.sums is None:
+        if buffer.sums is None:
             shape, dtype = (3, *self.moving_mean.shape), self.moving_mean.dtype
-            ledger.sums = backend.hidden_variable(self, "ledger", shape, dtype, 0)
-        return ledger.sums
+            buffer.sums = backend.hidden_variable(self, "moments_buffer", shape, dtype, 0)
+        return buffer.sums
 
     def micro_batch_count(self, micro_batch_size: int) -> tf.Tensor:
         """Returns the values per channel in the micro-batch whose gradients were taken last."""
         count = self._channel.last_count()
         if count is not None:
             return count
-        if self._values_per_example is None and self.stores_unbiased and self.ledger() is None:
+        if (
+            self._values_per_example is None
+            and self.stores_unbiased
+            and self.moments_buffer() is None
+        ):
             raise ValueError(
                 f"Layer {self.name!r} cannot count its samples for Bessel's correction. Give its "
                 "input a fixed height and width, or build it with unbiased_variance=False."

@@ -76,15 +76,15 @@ class CarriedMoments:
         count = self.layer.micro_batch_count(self.batch.micro_batch_size)
         first, second = map(backend.widened, self.gradients)
         carried = _to_sums(Shifted(first, second, count))
-        ledger = self.layer.ledger()
-        if ledger is None:
+        buffer = self.layer.moments_buffer()
+        if buffer is None:
             return carried
-        with tf.control_dependencies(list(carried)):  # Those come after the ledger is written.
-            sums = ledger.read_value()
-        ledger.assign(tf.zeros_like(sums))
+        with tf.control_dependencies(list(carried)):  # Those come after the buffer is written.
+            sums = buffer.read_value()
+        buffer.assign(tf.zeros_like(sums))
         first, second, counts = tf.unstack(sums / self.averaged)
         noted = Shifted(first, second, tf.reduce_max(counts))
-        # A function that was traced before the ledger was opened still sends gradients.
+        # A function that was traced before the buffer was opened still sends gradients.
         return Shifted(*(tf.where(noted.count == 0, *pair) for pair in zip(carried, noted)))
 
     def merge(self, first: Pool, second: Pool) -> Shifted:
@@ -131,22 +131,22 @@ def moments_among(pairs: GradientPairs, batch: BatchConfig, averaged: int) -> li
     ]
 
 
-def open_ledgers(model: keras.layers.Layer) -> None:
+def open_moments_buffers(model: keras.layers.Layer) -> None:
     for layer in filter(carries_moments, all_layers(model)):
-        layer.open_ledger()
+        layer.open_moments_buffer()
 
 
-def send_to_ledger(
-    outputs: tf.Tensor, moments: Moments, ledger: tf.Variable, *carriers: tf.Tensor
+def send_to_buffer(
+    outputs: tf.Tensor, moments: Moments, buffer: tf.Variable, *carriers: tf.Tensor
 ) -> tf.Tensor:
-    """Returns `outputs`, whose backward pass adds the moments to `ledger`, out of a step's reach.
+    """Returns `outputs`, whose backward pass adds the moments to `buffer`, out of a step's reach.
 
     The carriers' own gradients are zeros, which add nothing to a norm.
     """
     first, second, count = _to_sums(_shift(moments, carriers[0]))
     sums = tf.stop_gradient(tf.stack([first, second, tf.ones_like(first) * count]))
     # The gradient of a conditional or a loop can use only what its forward pass has captured.
-    handle = tf.convert_to_tensor(ledger.handle)
+    handle = tf.convert_to_tensor(buffer.handle)
 
     def write(gradient: tf.Tensor) -> list[tf.Tensor]:
         added = tf.raw_ops.AssignAddVariableOp(resource=handle, value=gradient)

@@ -51,10 +51,10 @@ class UpdateState(NamedTuple):
     accumulation: Accumulation | None
 
 
-class Verdict(NamedTuple):
-    """Whether an update is due, and the gradients that the optimizer's rule then applies."""
+class UpdateResult(NamedTuple):
+    """Whether to apply an update now, and the gradients for the optimizer's rule."""
 
-    is_due: Array
+    should_apply: Array
     gradients: list[Array]
 
 
@@ -76,7 +76,7 @@ class UpdateSettings:
 
 def update(
     settings: UpdateSettings, state: UpdateState, micro_batch: MicroBatch
-) -> tuple[UpdateState, Verdict]:
+) -> tuple[UpdateState, UpdateResult]:
     """Takes one micro-batch, already `weighted`, and concludes the update if it is the last."""
     if state.accumulation is None:
         return _conclude(settings, state, micro_batch, 1.0)
@@ -84,19 +84,21 @@ def update(
     state = state._replace(accumulation=sums)
     is_full = sums.micro_batches >= settings.micro_batches
     return ops.cond(
-        is_full, lambda: flush(settings, state), lambda: (state, Verdict(is_full, sums.gradients))
+        is_full,
+        lambda: flush(settings, state),
+        lambda: (state, UpdateResult(is_full, sums.gradients)),
     )
 
 
-def flush(settings: UpdateSettings, state: UpdateState) -> tuple[UpdateState, Verdict]:
+def flush(settings: UpdateSettings, state: UpdateState) -> tuple[UpdateState, UpdateResult]:
     """Concludes an update from the micro-batches that are waiting, and starts the next."""
     sums = state.accumulation
     assert sums is not None
     count = ops.cast(sums.micro_batches, sums.excess_weight.dtype)
     mean_weight = ops.cast(1 + sums.excess_weight / count, "float32")
     total = MicroBatch(sums.gradients, sums.moments, mean_weight)
-    state, verdict = _conclude(settings, state, total, ops.cast(count, "float32"))
-    return state._replace(accumulation=tree.map_structure(ops.zeros_like, sums)), verdict
+    state, result = _conclude(settings, state, total, ops.cast(count, "float32"))
+    return state._replace(accumulation=tree.map_structure(ops.zeros_like, sums)), result
 
 
 def weighted(settings: UpdateSettings, micro_batch: MicroBatch) -> MicroBatch:
@@ -122,7 +124,7 @@ def _accumulate(settings: UpdateSettings, sums: Accumulation, new: MicroBatch) -
 
 def _conclude(
     settings: UpdateSettings, state: UpdateState, total: MicroBatch, count: Array
-) -> tuple[UpdateState, Verdict]:
+) -> tuple[UpdateState, UpdateResult]:
     """Makes an update of the sum of `count` micro-batches, or skips it if that is not finite."""
     gradients = _unscaled_mean(settings, state.loss_scale.scale, total, count)
     is_finite = backend.all_finite(tree.flatten([gradients, total.moments]))
@@ -132,7 +134,9 @@ def _conclude(
         choices = zip(source.commit(old, pool, momentum), source.drop(old, pool))
         statistics.append(Statistics(*(ops.where(is_finite, *pair) for pair in choices)))
     loss_scale = _next_scale(state.loss_scale, is_finite, settings.scale_is_dynamic)
-    return UpdateState(loss_scale, statistics, state.accumulation), Verdict(is_finite, gradients)
+    return UpdateState(loss_scale, statistics, state.accumulation), UpdateResult(
+        is_finite, gradients
+    )
 
 
 def _unscaled_mean(

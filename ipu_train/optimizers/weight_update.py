@@ -27,11 +27,11 @@ from ipu_train.normalization.pooling import MomentSource
 from ipu_train.normalization.recording import Recorder, recorder_behind, recorder_of, taking_care_of
 from ipu_train.optimizers import distributed, loss_scale, update
 from ipu_train.optimizers.accumulation import Accumulator
+from ipu_train.optimizers.hooks import ModelHooks, has_summed_loss
 from ipu_train.optimizers.options import UpdateOptions
 from ipu_train.optimizers.review import FitReview, UpdateCounts
 from ipu_train.optimizers.snapshot import Snapshot
 from ipu_train.optimizers.update import LossScale, MicroBatch, UpdateSettings, UpdateState
-from ipu_train.optimizers.watch import Watch, has_summed_loss
 
 _REPEATED_PENALTIES = (
     "The loss is a sum over examples, so {} the model's regularizers and other penalties would "
@@ -56,13 +56,13 @@ class WeightUpdate:
         #: The optimizer that this one was made from, until `build` restores its slots.
         self.inherited: Snapshot | None = None
         self.review = FitReview(options, self.batch, self.steps, self.counts)
-        self.watch: Watch | None = None
+        self.hooks: ModelHooks | None = None
         model = optimizer.trained_model()
         if model is not None and not is_ipu_strategy():
-            carriers.open_ledgers(model)
+            carriers.open_moments_buffers(model)
             if options.accumulates:
-                self.watch = Watch.of(model)
-                self.watch.serve(self.review)
+                self.hooks = ModelHooks.of(model)
+                self.hooks.register(self.review)
 
     def trained(self, variables: Sequence[Variable]) -> list[Variable]:
         """Returns the variables that the base optimizer steps: all but the moving statistics."""
@@ -121,7 +121,7 @@ class WeightUpdate:
         own = MicroBatch(
             [backend.widened(gradient, keep_sparse=is_alone) for gradient, _ in reached],
             [source.take() for source in settings.sources],
-            self.watch.weight(self.batch) if self.watch else 1.0,
+            self.hooks.weight(self.batch) if self.hooks else 1.0,
         )
         total, correction = self._over_replicas(settings, update.weighted(settings, own), reduce)
 
@@ -140,8 +140,8 @@ class WeightUpdate:
         sources = self._sources([(ops.zeros(x.shape, x.dtype), x) for x in known])
         settings = self._settings(weights, sources, self.scaled_losses.latest)
         with backend.scope_of(self.accumulator.micro_batches):
-            if settings.loss_is_summed and self.watch and self.watch.shares_penalties():
-                self._complete_penalties(self.accumulator, self.watch, weights, settings.is_scaled)
+            if settings.loss_is_summed and self.hooks and self.hooks.shares_penalties():
+                self._complete_penalties(self.accumulator, self.hooks, weights, settings.is_scaled)
             self._run(settings, weights, weights, None)
 
     def counts(self) -> UpdateCounts:
@@ -155,9 +155,9 @@ class WeightUpdate:
         )
 
     def on_fit_end(self) -> None:
-        """Reviews a `fit` that has just ended, unless a `Watch` is going to."""
+        """Reviews a `fit` that has just ended, unless the model's hooks are going to."""
         self.scaled_losses.note_end_of_fit()
-        if not (self.watch and self.watch.is_fitting):
+        if not (self.hooks and self.hooks.is_fitting):
             self.review.finish(batch_sizes=())
 
     def for_sdk_accumulation(self, gradients: list[Array]) -> list[Array]:
@@ -191,19 +191,19 @@ class WeightUpdate:
         variables = UpdateState(self.create_scalars(), statistics, sums)
         old = tree.map_structure(backend.read, variables)
         if micro_batch is None:
-            new, verdict = update.flush(settings, old)
+            new, result = update.flush(settings, old)
         else:
-            new, verdict = update.update(settings, old, micro_batch)
+            new, result = update.update(settings, old, micro_batch)
 
         def apply_rule() -> None:
             # The base optimizer gets to warn of the weights that have no gradient.
-            by_weight = dict(zip(map(id, reached), verdict.gradients))
+            by_weight = dict(zip(map(id, reached), result.gradients))
             gradients = [by_weight.get(id(weight)) for weight in weights]
             with taking_care_of(self._recorders(weights)):
                 backend.on_each_replica(partial(self.optimizer.apply_rule, gradients, weights))
 
         written = [*weights, *optimizer_api.base_variables(self.optimizer)]
-        backend.run_if(verdict.is_due, apply_rule, written)
+        backend.run_if(result.should_apply, apply_rule, written)
         for variable, before, after in zip(*map(tree.flatten, (variables, old, new))):
             if after is not before:
                 backend.assign(variable, after)
@@ -215,7 +215,7 @@ class WeightUpdate:
     def _settings(
         self, weights: Sequence[Variable], sources: Sequence[MomentSource], is_scaled: bool
     ) -> UpdateSettings:
-        model = self.optimizer.trained_model() if self.watch or is_ipu_strategy() else None
+        model = self.optimizer.trained_model() if self.hooks or is_ipu_strategy() else None
         return UpdateSettings(
             micro_batches=self.steps,
             sources=sources,
@@ -241,8 +241,8 @@ class WeightUpdate:
     def _recorders(self, variables: Sequence[Variable]) -> list[Recorder]:
         """Returns the recorders of the model, and of any other layer with one of these weights."""
         found: list[Recorder | None] = []
-        if self.watch:
-            found += self.watch.find_batch_norms(warn_of_new=True)
+        if self.hooks:
+            found += self.hooks.find_batch_norms(warn_of_new=True)
         for variable in variables:
             carrier = carrier_of(variable)
             found.append(recorder_of(carrier.layer) if carrier else recorder_behind(variable))
@@ -284,15 +284,19 @@ class WeightUpdate:
             repeats = self.batch.num_micro_batches_per_weight_update > backend.replicas_in_sync()
             if repeats and self.optimizer.trained_model().losses:
                 raise ValueError(_REPEATED_PENALTIES.format("on an IPU", self._use_a_mean()))
-        elif self.steps > 1 and self.watch and self.watch.has_unshared_penalties:
+        elif self.steps > 1 and self.hooks and self.hooks.has_unshared_penalties:
             where = "in a compute_loss or a training step of your own"
             raise ValueError(_REPEATED_PENALTIES.format(where, self._use_a_mean()))
 
     def _complete_penalties(
-        self, accumulator: Accumulator, watch: Watch, weights: Sequence[Variable], is_scaled: bool
+        self,
+        accumulator: Accumulator,
+        hooks: ModelHooks,
+        weights: Sequence[Variable],
+        is_scaled: bool,
     ) -> None:
         """Adds the shares of the penalties that the missing micro-batches would have brought."""
-        if watch.shares_call_penalties:
+        if hooks.shares_call_penalties:
             raise ValueError(
                 "flush cannot weigh an activity regularizer or add_loss against a summed loss. "
                 f"The micro-batches are still waiting. {self._use_a_mean()}"
@@ -300,7 +304,7 @@ class WeightUpdate:
         factor = 1 - int(accumulator.micro_batches.numpy()) / self.steps
         if is_scaled:
             factor *= float(self.create_scalars().scale.numpy())
-        penalties = partial(keras_api.weight_penalties, watch.model)
+        penalties = partial(keras_api.weight_penalties, hooks.model)
         if penalties():
             accumulator.add(weights, backend.gradients_of_sum(penalties, weights), factor)
 
@@ -311,7 +315,7 @@ class WeightUpdate:
         )
 
     def _check_model(self) -> None:
-        if self.options.needs_model and self.watch is None:
+        if self.options.needs_model and self.hooks is None:
             raise ValueError(
                 "This optimizer was loaded or copied without the model that it was prepared for. "
                 "Call optimizer = ipu_train.prepare(model, optimizer, batch_config), which keeps "

@@ -12,11 +12,11 @@ from ipu_train.normalization.batch_norm import is_stock_batch_norm
 from ipu_train.normalization.in_place import is_batch_norm
 from ipu_train.normalization.layer_norm import widen_layer_norms
 from ipu_train.normalization.recording import recorder_of
+from ipu_train.optimizers.hooks import ModelHooks
 from ipu_train.optimizers.loss_scale import checked_loss_scale
 from ipu_train.optimizers.options import UpdateOptions
 from ipu_train.optimizers.originals import check_originals
 from ipu_train.optimizers.snapshot import Snapshot
-from ipu_train.optimizers.watch import Watch
 from ipu_train.optimizers.wrapped import WrappedOptimizer, wrapped_class
 
 
@@ -187,7 +187,7 @@ def prepare(
         needs_model=any(map(is_batch_norm, all_layers(model))),
     )
     prepared = Snapshot.of(optimizer).restore(kind)
-    Watch.of(model).superseded.add(optimizer)
+    ModelHooks.of(model).superseded.add(optimizer)
     return prepared
 
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 from ipu_train.cpu import usable_cores
 from ipu_train.data.discovery.walking import Tree
+from ipu_train.data.images.decoding import as_shown, read_image, report_unreadable
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import as_shown, read_picture, report_unreadable
 from ipu_train.data.images.pixel_range import Levels, PixelRange, to_8_bits, warn_of_lost_levels
-from ipu_train.data.overview import left_aside_lines
+from ipu_train.data.overview import skipped_lines
 from ipu_train.data.preprocessing import LUMA, Preprocessing
 from ipu_train.errors import UserError, reading_files
 
@@ -78,9 +78,9 @@ class Inputs:
         preprocessing = self._preprocessing
         if not isinstance(item, str):
             return preprocessing.prepare(_with_channels(item, preprocessing.channels))
-        picture = read_picture(item, preprocessing.for_prediction())
-        self._levels.append(picture.levels)
-        return preprocessing.prepare(picture.pixels)
+        decoded = read_image(item, preprocessing.for_prediction())
+        self._levels.append(decoded.levels)
+        return preprocessing.prepare(decoded.pixels)
 
 
 def _items(images: object, preprocessing: Preprocessing) -> Iterator[str | np.ndarray]:
@@ -146,7 +146,7 @@ def _files_at(source: str) -> Iterator[str]:
         return
     with reading_files():
         tree = Tree(source)
-    for line in left_aside_lines(collections.Counter(tree.left_aside.values())):
+    for line in skipped_lines(collections.Counter(tree.skipped.values())):
         log.warning("%s: %s", source, line)
     found = tree.images()
     if not found:

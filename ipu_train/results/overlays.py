@@ -9,7 +9,7 @@ from typing import Callable, Iterable, Iterator
 import numpy as np
 from PIL import Image
 
-from ipu_train.data.images.pictures import read_picture
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 from ipu_train.files import replacing, reporting_write_errors
@@ -55,11 +55,11 @@ def with_heatmaps(
     def passed_on() -> Iterator[Answers]:
         for answers in batches:
             paths = list(map(str, answers.names))
-            pictures = [read_picture(path, preprocessing.for_prediction()) for path in paths]
-            maps = explain(np.stack([preprocessing.prepare(x.pixels) for x in pictures]))
-            for path, picture, heat in zip(paths, pictures, maps):
-                photo = shown(picture.image, _LARGEST_SIDE)
-                drawn = overlaid(photo, heat, preprocessing.seen_box(picture.pixels.shape[:2]))
+            images = [read_image(path, preprocessing.for_prediction()) for path in paths]
+            maps = explain(np.stack([preprocessing.prepare(x.pixels) for x in images]))
+            for path, decoded, heat in zip(paths, images, maps):
+                photo = shown(decoded.image, _LARGEST_SIDE)
+                drawn = overlaid(photo, heat, preprocessing.seen_box(decoded.pixels.shape[:2]))
                 with replacing(_free_name(folder, Path(path).stem)) as partial:
                     drawn.save(partial, "JPEG", quality=90)
             yield answers

@@ -1,1 +1,1 @@
-"""What a run stores: its directory, manifest, checkpoints and journal."""
+"""What a run stores: its directory, manifest, checkpoints and log of metrics."""

@@ -248,12 +248,12 @@ class RunDirectory:
         present = list(filter(os.path.lexists, paths))
         if present:
             names = (self.path / "earlier" / str(number) for number in itertools.count(1))
-            earlier = next(path for path in names if not os.path.lexists(path))
-            earlier.mkdir(parents=True)
-            write_text(earlier / self.config.name, self.config.read_text("utf-8"))
+            archive = next(path for path in names if not os.path.lexists(path))
+            archive.mkdir(parents=True)
+            write_text(archive / self.config.name, self.config.read_text("utf-8"))
             for path in present:
-                path.rename(earlier / path.name)
-            log.info("The earlier results are now in %s.", earlier)
+                path.rename(archive / path.name)
+            log.info("The earlier results are now in %s.", archive)
 
     def release(self) -> None:
         if self._lock is not None:

@@ -9,7 +9,7 @@ from ipu_train.config.values import ListOf, boolean, text
 
 
 @dataclass(frozen=True)
-class MirrorSettings:
+class SinkSettings:
     tensorboard: bool = option(
         False, boolean, "Write TensorBoard events to the run directory.", may_change=True
     )

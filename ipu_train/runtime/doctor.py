@@ -50,7 +50,7 @@ class Check(NamedTuple):
 
 class CheckResult(NamedTuple):
     name: str
-    verdict: str
+    status: str
     error: float | None = None
     note: str = ""
 

@@ -95,5 +95,5 @@ def _verdict(times: OpTimes, pipeline_speed: float) -> str:
         return f"The input pipeline keeps up. {figures}"
     return (
         f"The input pipeline does not keep up. {figures}\nIf no other program is using the cores, "
-        "smaller pictures, a faster disk or a higher pipeline-num-parallel may help."
+        "smaller images, a faster disk or a higher pipeline-num-parallel may help."
     )

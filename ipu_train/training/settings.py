@@ -11,7 +11,7 @@ from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.model.settings import ModelSettings
 from ipu_train.optimizers.settings import OptimizerSettings, ScheduleSettings
-from ipu_train.runs.settings import MirrorSettings
+from ipu_train.runs.settings import SinkSettings
 from ipu_train.runtime.settings import RuntimeSettings
 
 # An epoch's order and random draws are made at once.
@@ -78,7 +78,7 @@ class ValidationSettings:
         False,
         boolean,
         "Also score each validation image by its mean logits over three shifts, and with flip over "
-        "their mirror images too. This score stands beside the plain one.",
+        "their sink images too. This score stands beside the plain one.",
         may_change=True,
     )
     patience: int | None = option(
@@ -177,7 +177,7 @@ class LogSettings:
         "Before training, show where the time of an update goes, and save that as profile.txt.",
         may_change=True,
     )
-    mirrors: MirrorSettings = part(MirrorSettings)
+    sinks: SinkSettings = part(SinkSettings)
 
     def check(self) -> None:
         if self.ckpt_all_instances and not self.checkpoint_output_dir:

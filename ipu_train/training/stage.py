@@ -12,7 +12,7 @@ import numpy as np
 from ipu_train.files import write_text
 from ipu_train.model.weights import Weights
 from ipu_train.runs import checkpoints
-from ipu_train.runs.journal import Journal
+from ipu_train.runs.metrics_log import MetricsLogger
 from ipu_train.runtime.base import Devices
 from ipu_train.tasks.base import Evaluation, Task
 from ipu_train.training.build import Job, build
@@ -52,8 +52,10 @@ def gradient_stage(plan: Plan, devices: Devices) -> Iterator[Trained]:
         write_text(plan.directory.profile, timings)
     with contextlib.ExitStack() as stack:
         if cluster.is_chief:
-            journal = Journal(plan.directory, plan.logs.mirrors, plan.options, trainer.last_logged)
-            trainer.journal = stack.enter_context(journal)
+            metrics_logger = MetricsLogger(
+                plan.directory, plan.logs.sinks, plan.options, trainer.last_logged
+            )
+            trainer.metrics_logger = stack.enter_context(metrics_logger)
         stack.enter_context(trainer.stop)
         _announce(plan, trainer.update)
         trainer.train()

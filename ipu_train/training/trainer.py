@@ -16,7 +16,7 @@ from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation
-from ipu_train.runs.journal import Event, Journal
+from ipu_train.runs.metrics_log import Event, MetricsLogger
 from ipu_train.runtime.base import Progress
 from ipu_train.tasks.base import Evaluation, Task
 from ipu_train.training import divergence
@@ -35,7 +35,7 @@ _TRAINING_LINE = "Epoch %.4g: loss: %.4f, %s, throughput: %.1f samples/sec"
 class Trainer:
     """Takes a run's updates, and logs, validates and saves between them.
 
-    Every worker runs one, since they validate together. Only the chief has a journal. Enter `stop`
+    Every worker runs one, since they validate together. Only the chief has a logger. Enter `stop`
     before training: signals are then heeded until the results are written.
     """
 
@@ -45,7 +45,7 @@ class Trainer:
         self.history = History.from_mapping(resumed.history) if resumed else History()
         self.history.is_trial = plan.is_trial
         self.update = resumed.update if resumed else 0
-        self.journal: Journal | None = None
+        self.metrics_logger: MetricsLogger | None = None
         self.stop = StopRequest()
         self._job = job
         self._plan = plan
@@ -123,15 +123,15 @@ class Trainer:
 
     def finish(self, weights: model_weights.Weights, task: Task) -> None:
         """Logs the last update, and saves the final `weights` with their calibrated `task`."""
-        if self.journal and self._plan.scoring.of_checkpoints:
-            earlier = [x for x in self.history.validations if x["update"] < self.update]
-            self.journal.amend([self._validation_event(x) for x in earlier])
+        if self.metrics_logger and self._plan.scoring.of_checkpoints:
+            previous = [x for x in self.history.validations if x["update"] < self.update]
+            self.metrics_logger.amend([self._validation_event(x) for x in previous])
         if self._plan.timetable.log_period and self.history.since_log.updates:
             self._log()
         elif self.history.validations:
             self._show_scores(self.history.validations[-1])
-            if self.journal and self._plan.scoring.of_checkpoints:
-                self.journal.amend([self._validation_event(self.history.validations[-1])])
+            if self.metrics_logger and self._plan.scoring.of_checkpoints:
+                self.metrics_logger.amend([self._validation_event(self.history.validations[-1])])
         self.save_final(weights, task)
 
     def save_final(self, weights: model_weights.Weights, task: Task) -> None:
@@ -204,8 +204,8 @@ class Trainer:
         timetable = self._plan.timetable
         history = self.history
         saves = timetable.checkpoints_at(self.update)
-        is_due = saves and not history.validation_at(self.update)
-        if is_due:
+        needs_validation = saves and not history.validation_at(self.update)
+        if needs_validation:
             with self.abandoning():
                 used = self._midway_weights()
                 if self._validates_midway:
@@ -213,7 +213,7 @@ class Trainer:
                     self._validate(self._now(), weights, self.calibrate(weights))
         if timetable.logs_at(self.update) and history.since_log.updates:
             self._log()
-        if saves and (is_due or self._saved_update != self.update):
+        if saves and (needs_validation or self._saved_update != self.update):
             self._save()
 
     def _count(self, progress: Progress) -> None:
@@ -321,8 +321,10 @@ class Trainer:
             "images_per_second": speed,
         }
         scores = self.history.validation_at(self.update)
-        if self.journal:
-            self.journal.write({**event, **(self._validation_event(scores) if scores else {})})
+        if self.metrics_logger:
+            self.metrics_logger.write(
+                {**event, **(self._validation_event(scores) if scores else {})}
+            )
         shown = self._task.training_metric_names[0]
         metric = self._task.metrics[shown].logged(event[shown])
         log.info(_TRAINING_LINE, event["epoch"], event["loss"], metric, speed)

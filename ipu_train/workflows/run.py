@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Collection
 
 from ipu_train.compat import releasing_gradients
-from ipu_train.runs.journal import check_extras
+from ipu_train.runs.metrics_log import check_extras
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.devices import open_devices
 from ipu_train.runtime.failures import explained_failures
@@ -33,7 +33,7 @@ def run(
 
     `flags` names the options that the user gave, beside those of a recipe.
     """
-    check_extras(asked.logs.mirrors)
+    check_extras(asked.logs.sinks)
     devices = open_devices(asked.runtime, asked.run.training)
     choose_shape = functools.partial(chosen_shape, devices)
     with contextlib.ExitStack() as stack:

@@ -16,8 +16,8 @@ def test_the_log_and_inspect_say_what_was_understood(cli):
         "Validation: 2 images (1 a class) from data/train, held out.",
         "Grouped by exact copies: 2 images in 1 group(s), such as data/train/cat/1.png and "
         "data/train/cat/6.png.",
-        "Left aside: 3 file(s) in data/test, where nothing gives them a class.",
-        "Left aside: 1 file(s) in DICOM, which is not read.",
+        "Skipped 3 files: in data/test, where nothing gives them a class.",
+        "Skipped 1 file: in DICOM, which is not read.",
     ]
     options = {"global_batch_size": 4, "num_epochs": 1, "validation": True}
     log = cli.train(dataset="folder", dataset_path="data", **options).err

@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.images.formats import UnreadableError, open_image
-from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import levels_of, range_of, to_8_bits, warn_of_lost_levels
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.runs.legacy.preprocessing import Format2Preprocessing
@@ -72,7 +72,7 @@ def values_in(data):
 
 def read(tmp_path, data, pixel_range=None):
     (tmp_path / "x").write_bytes(data)
-    return read_picture(str(tmp_path / "x"), Preprocessing(8, 8, pixel_range=pixel_range))
+    return read_image(str(tmp_path / "x"), Preprocessing(8, 8, pixel_range=pixel_range))
 
 
 @pytest.mark.parametrize("kind", ["u2", "i2", "u4", "i4", "f4", "u2 3"])
@@ -133,7 +133,7 @@ def test_images_of_which_pillow_gives_only_8_bits_are_refused(tmp_path):
         with pytest.raises(UnreadableError, match=r"16-bit .* Save it as"):
             read(tmp_path, data)
         # A run of an earlier format goes on with the pixels that it had.
-        assert read_picture(str(tmp_path / "x"), Format2Preprocessing(8, 8)).size == (7, 5)
+        assert read_image(str(tmp_path / "x"), Format2Preprocessing(8, 8)).size == (7, 5)
 
 
 @pytest.mark.parametrize("compressed", [False, True])

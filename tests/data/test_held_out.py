@@ -195,9 +195,9 @@ def test_an_unchanged_folder_is_not_read_again(cli, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     first, *_ = write("data/{a,b}/{1,2,3}.png")
     time.sleep(0.05)
-    before, read, decode = load().fingerprint(), [], scanning.read_picture
+    before, read, decode = load().fingerprint(), [], scanning.read_image
     monkeypatch.setattr(
-        scanning, "read_picture", lambda *a, **k: read.append(a[0]) or decode(*a, **k)
+        scanning, "read_image", lambda *a, **k: read.append(a[0]) or decode(*a, **k)
     )
     os.rename("data", "moved")
     assert (load("moved").fingerprint(), read) == (before, [])

@@ -13,8 +13,8 @@ from PIL import Image
 import ipu_train
 from ipu_train.data.holdout import hold_out
 from ipu_train.data.images import formats, store
+from ipu_train.data.images.decoding import read_image as read_with_facts
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import read_picture as read_with_facts
 from ipu_train.data.images.pixel_range import levels_of, range_of
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.loading import load_data, measured_range
@@ -35,7 +35,7 @@ def load(path, seed=0, **options):
     return hold_out(load_data(settings.data, seed), settings.data.validation_share)
 
 
-def read_picture(path, size, kind=Preprocessing, **kwargs):
+def read_image(path, size, kind=Preprocessing, **kwargs):
     """A `size` of None is the image's own."""
     return read_with_facts(path, kind(size or 4096, size or 4096, **kwargs)).pixels
 
@@ -69,7 +69,7 @@ def read_picture(path, size, kind=Preprocessing, **kwargs):
 )
 def test_any_format_and_mode_is_read_by_its_content(tmp_path, image, kind, options, shown):
     image.save(tmp_path / "x.jpg", kind, **options)
-    pixels = read_picture(str(tmp_path / "x.jpg"), 8)
+    pixels = read_image(str(tmp_path / "x.jpg"), 8)
     assert pixels.shape == (6, 9, 3)
     assert np.abs(pixels.astype(int) - shown).max() <= 4
 
@@ -79,7 +79,7 @@ def test_a_photo_is_turned_upright_and_reduced(tmp_path, size, kind):
     pixels, exif = np.zeros((2100, 4200), np.uint8), Image.Exif()
     pixels[:, :2100], exif[0x0112] = 255, 6  # Shown turned clockwise, so its left is on top.
     Image.fromarray(pixels).save(tmp_path / "x.jpg", exif=exif)
-    read = read_picture(str(tmp_path / "x.jpg"), size, kind, channels=1)
+    read = read_image(str(tmp_path / "x.jpg"), size, kind, channels=1)
     assert read.shape == (2048, 1024, 1)
     assert read[:1000].min() > 245
     assert read[-1000:].max() < 10
@@ -89,14 +89,14 @@ def test_too_many_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "MAX_PIXELS", 50)
     flat("L", 0).save(tmp_path / "x.png")
     with pytest.raises(UnreadableError, match="9 x 6 is over 50 pixels"):
-        read_picture(str(tmp_path / "x.png"), 8)
+        read_image(str(tmp_path / "x.png"), 8)
 
 
 def test_importing_changes_no_global_of_pillows():
     run_python(
         "import warnings, numpy; from PIL import Image\n"
         "before = Image.MAX_IMAGE_PIXELS, list(warnings.filters)\n"
-        "import ipu_train.data.images.pictures\n"
+        "import ipu_train.data.images.decoding\n"
         "assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before"
     )
 
@@ -114,9 +114,9 @@ def test_importing_changes_no_global_of_pillows():
 def test_a_picture_over_pillows_limit_is_read(tmp_path, monkeypatch, kind, options):
     path = str(tmp_path / "x.jpg")
     flat("RGB", ORANGE).save(path, kind, **options)
-    expected = read_picture(path, 8)
+    expected = read_image(path, 8)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    assert np.array_equal(read_picture(path, 8), expected)
+    assert np.array_equal(read_image(path, 8), expected)
     assert Image.MAX_IMAGE_PIXELS == 10
 
 
@@ -127,7 +127,7 @@ def test_a_picture_over_both_limits_is_refused_with_ours(tmp_path):
         path.read_bytes().replace(struct.pack("<2i", 9, 6), struct.pack("<2i", 20_000, 20_000))
     )
     with pytest.raises(UnreadableError, match="20000 x 20000 is over 250,000,000 pixels"):
-        read_picture(str(path), None)
+        read_image(str(path), None)
 
 
 def test_clutter_is_passed_over(tmp_path):
@@ -207,7 +207,7 @@ def test_a_header_of_the_wrong_type_makes_a_picture_unreadable(tmp_path):
     strip_offsets_as_long, as_float = b"\x11\x01\x04\x00", b"\x11\x01\x0b\x00"
     path.write_bytes(path.read_bytes().replace(strip_offsets_as_long, as_float))
     with pytest.raises(UnreadableError):
-        read_picture(str(path), 4)
+        read_image(str(path), 4)
 
 
 @pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
@@ -218,7 +218,7 @@ def test_phone_formats(tmp_path, kind):
         heif.from_pillow(Image.new("RGB", (64, 32), ORANGE)).save(path)
     else:
         Image.new("RGB", (64, 32), ORANGE).save(path, kind)
-    assert np.abs(read_picture(path, None) - np.full((32, 64, 3), ORANGE)).max() <= 4
+    assert np.abs(read_image(path, None) - np.full((32, 64, 3), ORANGE)).max() <= 4
     assert "HEIF" not in Image.OPEN
 
 
@@ -226,7 +226,7 @@ def test_heic_without_its_extra_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     (tmp_path / "x.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
     with pytest.raises(UnreadableError, match=r"pip install ..\[heic\]"):
-        read_picture(str(tmp_path / "x.heic"), 8)
+        read_image(str(tmp_path / "x.heic"), 8)
 
 
 @pytest.mark.parametrize("progressive", [False, True])
@@ -235,13 +235,13 @@ def test_a_jpeg_may_lack_its_last_bytes_but_not_a_part_of_the_image(tmp_path, pr
     for seed in range(12):
         noise = np.random.default_rng(seed).integers(0, 256, (48, 40 + seed, 3), np.uint8)
         Image.fromarray(noise).save(path, progressive=progressive)
-        data, whole = path.read_bytes(), read_picture(str(path), None)
+        data, whole = path.read_bytes(), read_image(str(path), None)
         for lost in (1, 2, 3):
             path.write_bytes(data[:-lost])
-            assert (read_picture(str(path), None)[:30] == whole[:30]).all()
+            assert (read_image(str(path), None)[:30] == whole[:30]).all()
         path.write_bytes(data[: len(data) * 2 // 3])
         with pytest.raises(UnreadableError, match="truncated"):
-            read_picture(str(path), None)
+            read_image(str(path), None)
 
 
 def save_deep(values, path):
@@ -331,8 +331,8 @@ def test_a_tiff_whose_fourth_band_is_data_is_refused_but_padding_is_not(tmp_path
     bands = np.random.default_rng(0).integers(0, 256, (6, 9, 4), np.uint8)
     Image.frombytes("RGBX", (9, 6), bands.tobytes()).save(path, compression=compression)
     with pytest.raises(UnreadableError, match="TIFF of 4 bands"):
-        read_picture(path, 8)
-    assert (read_picture(path, 8, Format3Preprocessing) == bands[..., :3]).all()
+        read_image(path, 8)
+    assert (read_image(path, 8, Format3Preprocessing) == bands[..., :3]).all()
     bands[..., 3] = 255
     Image.frombytes("RGBX", (9, 6), bands.tobytes()).save(path, compression=compression)
-    assert (read_picture(path, 8) == bands[..., :3]).all()
+    assert (read_image(path, 8) == bands[..., :3]).all()

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 
 import ipu_train
 from ipu_train.compat.common import KERAS_3
-from ipu_train.data.images.pictures import read_picture
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export import ExportRequest, metadata
 from ipu_train.results.export.decoding import decoded
@@ -131,7 +131,7 @@ def test_the_manual_follows_a_colour_profile(cli):
     swapped = SRGB.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")
     Image.new("RGBA", (16, 16), (200, 90, 10, 200)).save("swapped.png", icc_profile=swapped)
     architecture = untrained("toy_model", centre_share=None, pixels_of_format=None).architecture
-    expected = read_picture("swapped.png", architecture.preprocessing.for_prediction()).pixels
+    expected = read_image("swapped.png", architecture.preprocessing.for_prediction()).pixels
     assert expected[0, 0, 0] < expected[0, 0, 2]
     np.testing.assert_allclose(as_the_manual_says("swapped.png", architecture)[0], expected, 0, 1)
 
@@ -139,8 +139,8 @@ def test_the_manual_follows_a_colour_profile(cli):
 def test_training_keeps_the_pixels_that_preprocessing_gives(cli):
     names = awkward_photos()
     for name in set(names) - {"deep.png"}:
-        resized = read_picture(name, Preprocessing(8, 8), resizes=True).pixels
-        whole = read_picture(name, Preprocessing(4096, 4096)).pixels
+        resized = read_image(name, Preprocessing(8, 8), resizes=True).pixels
+        whole = read_image(name, Preprocessing(4096, 4096)).pixels
         kept, expected = (np.int32(Preprocessing(8, 8)(x)) for x in (resized, whole))
         assert np.abs(kept - expected).max() <= 1
         assert np.abs(kept - expected).mean() < 0.05

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from ipu_train.compat.common import KERAS_3
-from ipu_train.data.images.pictures import read_picture
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export.decoding import decoded
 
@@ -58,7 +58,7 @@ def test_serving_decodes_a_file_as_predict_does(tmp_path, channels, pixel_range)
     differing = []
     for name, content in image_files():
         (tmp_path / name).write_bytes(content)
-        expected = read_picture(
+        expected = read_image(
             str(tmp_path / name), Preprocessing(4096, 4096, None, channels, pixel_range)
         ).pixels
         if not np.array_equal(decode(tf.constant(content)), expected):

@@ -1,4 +1,4 @@
-"""From a folder to `Examples`: list it, merge the readers' claims, and scan the images."""
+"""From a folder to `Examples`: list it, merge the readers' reports, and scan the images."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from ipu_train.data.discovery.claims import Expected, Subjects
 from ipu_train.data.discovery.image_folder import ImageFolder
 from ipu_train.data.discovery.merging.classes import Part
 from ipu_train.data.discovery.merging.subjects import merged_subjects
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
 from ipu_train.data.discovery.readers.file_names import by_pattern, source_images
+from ipu_train.data.discovery.reports import Expected, Subjects
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.walking import by_name
 from ipu_train.data.examples import Examples
-from ipu_train.data.images.pictures import report_unreadable
+from ipu_train.data.images.decoding import report_unreadable
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.request import DataRequest
 from ipu_train.errors import UserError, listed
@@ -44,11 +44,11 @@ def read_folder(request: DataRequest) -> Examples:
     labels = {path: label for part in parts.values() for path, label in part.labels.items()}
     subjects = _subjects(request, folders, labels)
     examples = scan_images(request, classes, parts)
-    counts = collections.Counter(x for each in folders for x in each.left_aside(labels).values())
+    counts = collections.Counter(x for each in folders for x in each.skipped(labels).values())
     is_settled = folders[0].is_settled or settings.group_column or settings.group_pattern
     provenance = replace(
         examples.provenance,
-        left_aside={**counts, **examples.provenance.left_aside},
+        skipped={**counts, **examples.provenance.skipped},
         unlabelled=folders[0].merger.unlabelled(labels),
         subjects=subjects,
         seeks_subjects=not is_settled,
@@ -86,8 +86,8 @@ def scan_images(
     examples = examples.leaving(np.array([x in images.problems for x in paths], bool), "unreadable")
     if request.known_classes is None:
         _check_readable(examples, task.reader.counts(ordered[TRAIN][1], len(classes)))
-    counts = {**examples.provenance.left_aside, "named in the table, but not there": len(missing)}
-    return replace(examples, provenance=replace(examples.provenance, left_aside=counts))
+    counts = {**examples.provenance.skipped, "named in the table, but not there": len(missing)}
+    return replace(examples, provenance=replace(examples.provenance, skipped=counts))
 
 
 def _labelled(request: DataRequest) -> _Labelled:
@@ -214,7 +214,7 @@ def _spare_test(folder: ImageFolder, classes: Sequence[str]) -> dict[str, Part]:
             part.task.reader.targets(part.origins, classes)
         return {TEST: part} if part and part.labels else {}
     except UserError as error:
-        log.warning("The test images are left aside. %s", error)
+        log.warning("The test images are skipped. %s", error)
         return {}
 
 

@@ -8,11 +8,11 @@ import shlex
 from dataclasses import replace
 from typing import Collection
 
-from ipu_train.data.discovery.claims import Expected
 from ipu_train.data.discovery.merging.classes import Merger, Part
 from ipu_train.data.discovery.names import stem
 from ipu_train.data.discovery.readers.folders import read_folders
 from ipu_train.data.discovery.readers.tables import read_tables, settles_groups
+from ipu_train.data.discovery.reports import Expected
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import FORMATS
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
@@ -48,9 +48,9 @@ class ImageFolder:
         self._tree = tree = Tree(root, FORMATS, excluded)
         if not tree.root.count:
             refuse_unread_images(tree, by_folders=False)
-            counts = collections.Counter(tree.left_aside.values()).most_common(5)
+            counts = collections.Counter(tree.skipped.values()).most_common(5)
             files = "; ".join(f"{count:,} {reason}" for reason, count in counts)
-            advice = _about_archives(tree.left_aside) or (files and f" Its files: {files}.")
+            advice = _about_archives(tree.skipped) or (files and f" Its files: {files}.")
             raise UserError(f"{root} holds no images.{advice}")
         self._folders = read_folders(tree.root, settings.folder_layout, known)
         needs_classes = bool(self._folders.label_fault)
@@ -71,7 +71,7 @@ class ImageFolder:
             return part
         tree = self._tree
         images = set(map(stem, self._tree.images()))
-        if sum(stem(path) in images for path in tree.left_aside) > max(tree.root.count / 2, 1):
+        if sum(stem(path) in images for path in tree.skipped) > max(tree.root.count / 2, 1):
             raise UserError(
                 f"{tree.root.path} has a file of annotations for each image, as data for object "
                 "detection (YOLO, Pascal VOC) has, but a classifier needs one class for each "
@@ -84,10 +84,10 @@ class ImageFolder:
             f" If {x} has the classes, save it as CSV." for x in tree.unread_tables[:1]
         )
         other = "" if self._folders.label_fault else f" {OR_NONE}"
-        raise UserError(f"{why}{other}{_about_archives(tree.left_aside) or unread}")
+        raise UserError(f"{why}{other}{_about_archives(tree.skipped) or unread}")
 
-    def left_aside(self, used: Collection[str]) -> dict[str, str]:
-        files = {**self._tree.left_aside, **self.merger.left_aside(used)}
+    def skipped(self, used: Collection[str]) -> dict[str, str]:
+        files = {**self._tree.skipped, **self.merger.skipped(used)}
         return {path: reason for path, reason in files.items() if path not in self.merger.used}
 
 

@@ -55,7 +55,7 @@ class Folder:
 
 
 class Tree:
-    """A folder's images. `left_aside` gives the reason for each other file, by its path.
+    """A folder's images. `skipped` gives the reason for each other file, by its path.
 
     Of those, `tables` have one of the `table_suffixes`, and `unread_tables` could hold labels too.
     `dicoms` are images in the format DICOM.
@@ -64,7 +64,7 @@ class Tree:
     def __init__(
         self, root: str, table_suffixes: Collection[str] = (), excluded: str | None = None
     ) -> None:
-        self.left_aside: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
         self.tables: list[str] = []
         self.unread_tables: list[str] = []
         self.dicoms: list[str] = []
@@ -90,23 +90,23 @@ class Tree:
             )
         for entry in entries:
             if entry.name.startswith((".", "~$")) or entry.name.lower() in _CLUTTER:
-                self.left_aside.update((x, "hidden, or made by the system") for x in _files(entry))
+                self.skipped.update((x, "hidden, or made by the system") for x in _files(entry))
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 self._enter(entry, folder, real_paths)
             elif _is_dicom(entry):  # First, since some begin as a TIFF does.
-                self.left_aside[entry.path] = "in DICOM, which is not read"
+                self.skipped[entry.path] = "in DICOM, which is not read"
                 self.dicoms.append(entry.path)
             elif is_image(entry):
                 folder.images.append(entry.path)
             else:
-                self._leave_aside(entry)
+                self._skip(entry)
         folder.count = len(folder.images) + sum(child.count for child in folder.children)
         return folder
 
-    def _leave_aside(self, entry: os.DirEntry[str]) -> None:
+    def _skip(self, entry: os.DirEntry[str]) -> None:
         suffix = os.path.splitext(entry.name)[1].lower()
         kind = suffix if suffix[1:].isalnum() and len(suffix) < 7 else "other"
-        self.left_aside[entry.path] = f"not an image ({kind})"
+        self.skipped[entry.path] = f"not an image ({kind})"
         if suffix in (*self._table_suffixes, *UNREAD_TABLE_SUFFIXES) and os.path.isfile(entry):
             is_read = suffix in self._table_suffixes
             (self.tables if is_read else self.unread_tables).append(entry.path)
@@ -119,7 +119,7 @@ class Tree:
             self._visits[status.st_dev, status.st_ino] += 1
             leads_up = any(os.path.commonpath([real, above]) == real for above in real_paths)
             if leads_up or self._visits[status.st_dev, status.st_ino] > _MOST_VISITS:
-                self.left_aside[entry.path] = "a link back to a folder that is read already"
+                self.skipped[entry.path] = "a link back to a folder that is read already"
                 return
         if real != self._excluded:
             parent.children.append(self._walk(entry.path, [*real_paths, real]))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ipu_train.data.discovery.claims import Subjects
 from ipu_train.data.discovery.readers.file_names import SOURCE_IMAGES
+from ipu_train.data.discovery.reports import Subjects
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import copies, looks
 from ipu_train.data.grouping.components import (

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from ipu_train.cpu import usable_cores
 from ipu_train.data.images import descriptors
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.pixel_range import Levels
 from ipu_train.data.images.workers import mapped
 from ipu_train.data.preprocessing import Preprocessing
@@ -24,7 +24,7 @@ from ipu_train.digests import digest
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, replacing
 
-#: What a `Picture` tells of its file, what it looks like, and the file's stamp when it was read.
+#: An image file's digests, size and descriptors, and its stamp when it was read.
 FACTS = np.dtype(
     [
         ("digest", "u8"),
@@ -37,7 +37,7 @@ FACTS = np.dtype(
         ("stamp", "u8"),
     ]
 )
-_OF_THE_PICTURE = ("digest", "pixel_digest", "size", "levels", "kind", "time")
+_OF_THE_IMAGE = ("digest", "pixel_digest", "size", "levels", "kind", "time")
 # Below this many files, starting processes costs more than it saves.
 _MANY_FILES = 2_000
 _MOST_IN_CHUNK = 64
@@ -64,7 +64,7 @@ def scan(
     """Gives a row of `FACTS` for each path, and the problem of each file that cannot be read.
 
     `keep` gets the index and pixels of each image that is decoded, unless it needs a pixel range.
-    `resizes` is as for `read_picture`.
+    `resizes` is as for `read_image`.
     """
     cache = _Cache(root, preprocessing)
     facts = np.zeros(len(paths), FACTS)
@@ -101,16 +101,16 @@ def _read(
     previews = np.zeros((len(paths), *descriptors.PREVIEW_SHAPE), np.uint8)
     for place, path in enumerate(paths):
         try:
-            picture = read_picture(path, preprocessing, resizes, stretches=True)
+            decoded = read_image(path, preprocessing, resizes, stretches=True)
         except UnreadableError as error:
             scanned.problems[place] = str(error)
             continue
         row = scanned.facts[place]
-        for name in _OF_THE_PICTURE:
-            row[name] = getattr(picture, name)
-        previews[place] = descriptors.preview_of(picture.image)
-        if with_pixels and np.isnan(picture.levels.least):
-            scanned.pixels[place] = picture.pixels
+        for name in _OF_THE_IMAGE:
+            row[name] = getattr(decoded, name)
+        previews[place] = descriptors.preview_of(decoded.image)
+        if with_pixels and np.isnan(decoded.levels.least):
+            scanned.pixels[place] = decoded.pixels
     for name, values in descriptors.describe(previews).items():
         scanned.facts[name] = values
     return scanned

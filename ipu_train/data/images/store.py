@@ -16,8 +16,8 @@ from typing import Hashable, Sequence
 import numpy as np
 
 from ipu_train.data.images.base import Images
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.scanning import scan
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.lazy import tf
@@ -29,7 +29,7 @@ CHANGED_SINCE_CHECK = "has changed since the run checked it"
 class FolderImages(Images):
     """Scans image files, and then gives their pixels: from a cache, or past its budget, anew.
 
-    `resizes` is as for `read_picture`. Without `keeps_pixels`, the scan only checks the files.
+    `resizes` is as for `read_image`. Without `keeps_pixels`, the scan only checks the files.
 
     Attributes:
         facts: A row of `scanning.FACTS` for each path.
@@ -76,9 +76,9 @@ class FolderImages(Images):
         if pixels is not None:
             return pixels
         with contextlib.suppress(UnreadableError):
-            picture = read_picture(self.paths[row], preprocessing, self.resizes)
-            if picture.digest == int(self.digests[row]):
-                return self._keep(preprocessing, row, picture.pixels)
+            decoded = read_image(self.paths[row], preprocessing, self.resizes)
+            if decoded.digest == int(self.digests[row]):
+                return self._keep(preprocessing, row, decoded.pixels)
         raise UnreadableError(f"{self.paths[row]} {CHANGED_SINCE_CHECK}")
 
     def _keep(self, preprocessing: Preprocessing, row: int, pixels: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ class Source:
     """A data set that `--dataset` names: how to load it, and its defaults.
 
     `classes` and `sizes`, of the training and validation parts, also shape synthetic data.
-    `centre_share` is the part of a picture's shorter side that `image-fit crop` takes.
+    `centre_share` is the part of an image's shorter side that `image-fit crop` takes.
     `augmentation` fills the transforms' unset options. With `reads_folders`, it heeds
     `FolderSettings`.
     """

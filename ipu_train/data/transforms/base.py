@@ -40,11 +40,11 @@ class Transform(abc.ABC):
 
 
 class Crop(Transform):
-    """Takes the place of the plain preprocessing, and so sees each picture at its own size."""
+    """Takes the place of the plain preprocessing, and so sees each image at its own size."""
 
     @abc.abstractmethod
     def crop(
-        self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing
+        self, image: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing
     ) -> tf.Tensor: ...
 
 

@@ -1,4 +1,4 @@
-"""The random resized crop: a part of each picture, of 3/4 to 4/3 of the input's aspect."""
+"""The random resized crop: a part of each image, of 3/4 to 4/3 of the input's aspect."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class RandomCrop(Crop):
         0.05, number(0.001, 1), "The smallest fraction of an image's area that random-crop keeps."
     )
 
-    def crop(self, picture: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:
-        extent = tf.shape(picture)[:2]
+    def crop(self, image: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:
+        extent = tf.shape(image)[:2]
         share = self.min_crop_area + (1 - self.min_crop_area) * draws[AREA]
         area = share * tf.reduce_prod(tf.cast(extent, tf.float32))
         aspect = tf.exp((2 * draws[ASPECT] - 1) * math.log(_WIDEST_ASPECT))
@@ -40,4 +40,4 @@ class RandomCrop(Crop):
         height, width = tf.unstack(tf.minimum(whole_pixels(sides), extent))
         top = pick(draws[TOP], extent[0] - height + 1)
         left = pick(draws[LEFT], extent[1] - width + 1)
-        return preprocessing.resized(picture[top : top + height, left : left + width])
+        return preprocessing.resized(image[top : top + height, left : left + width])

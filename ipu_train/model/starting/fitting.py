@@ -65,10 +65,10 @@ class StartingWeights:
         head = {name: shapes[name] for name in head_names(model, architecture.spec.head)}
         backbone = {name: shape for name, shape in shapes.items() if name not in head}
         start = self._recoloured(backbone) if may_replace_head else self
-        reason = start._backbone_misfit(backbone, head, architecture)
-        head_reason = self._head_misfit(head, architecture)
+        reason = start._backbone_mismatch(backbone, head, architecture)
+        head_reason = self._head_mismatch(head, architecture)
         if not may_replace_head:
-            reason = reason or self._group_misfit(architecture) or head_reason
+            reason = reason or self._group_mismatch(architecture) or head_reason
         if reason:
             raise UserError(f"{self.source} does not fit the model: {reason}.")
         return {name: start.weights[name] for name in (backbone if head_reason else shapes)}
@@ -85,7 +85,7 @@ class StartingWeights:
         fits = converted.shape == shapes[name]
         return replace(self, weights={**self.weights, name: converted}) if fits else self
 
-    def _backbone_misfit(
+    def _backbone_mismatch(
         self, shapes: Mapping[str, Sequence[int]], head: Collection[str], architecture: Architecture
     ) -> str | None:
         own = {name: x.shape for name, x in self.weights.items() if name not in head}
@@ -118,7 +118,7 @@ class StartingWeights:
         ours = "our " if spec.name in BUILT_IN else ""
         return f"it is another network than {ours}{spec.name}: {problem}"
 
-    def _group_misfit(self, architecture: Architecture) -> str | None:
+    def _group_mismatch(self, architecture: Architecture) -> str | None:
         grouped = _norm_kind(self.weights) == "group norm"
         if grouped and self.norm_layer not in (None, architecture.norm_layer):
             return (
@@ -126,7 +126,7 @@ class StartingWeights:
             )
         return None
 
-    def _head_misfit(
+    def _head_mismatch(
         self, shapes: Mapping[str, Sequence[int]], architecture: Architecture
     ) -> str | None:
         name = next((name for name in shapes if len(shapes[name]) == 2), "")

@@ -1,4 +1,4 @@
-"""What `data.images.pictures` does to an image file, in TensorFlow's operations, for serving."""
+"""What `data.images.decoding` does to an image file, in TensorFlow's operations, for serving."""
 
 from __future__ import annotations
 

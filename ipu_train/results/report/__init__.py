@@ -20,7 +20,7 @@ from ipu_train.results.report import charts
 from ipu_train.results.report.gallery import MOST_SHOWN, Card, Galleries
 from ipu_train.runs.choice import Validation
 from ipu_train.runs.directory import RunDirectory
-from ipu_train.runs.journal import Event, read_events
+from ipu_train.runs.metrics_log import Event, read_events
 from ipu_train.tasks.base import Evaluation, Mistakes, Task
 
 _CONFUSIONS_SHOWN = 24

@@ -14,8 +14,8 @@ from PIL import Image
 
 from ipu_train.cpu import usable_cores
 from ipu_train.data.examples import Examples
+from ipu_train.data.images.decoding import read_image
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pictures import read_picture
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.label_table import LabelTable, path_cell
 from ipu_train.data.pipeline import plain_batches
@@ -99,16 +99,16 @@ class Galleries:
         inputs = []
         for index in order:
             path = str(answers.names[index])
-            picture = read_picture(path, preprocessing)
-            if {picture.digest, picture.pixel_digest} & known:
+            decoded = read_image(path, preprocessing)
+            if {decoded.digest, decoded.pixel_digest} & known:
                 continue
-            known.add(picture.pixel_digest)
+            known.add(decoded.pixel_digest)
             card = self._card(path, predicted[index], math.nan)
             blanks = [""] * len(card.suggested)
             row = [path_cell(path, self._root), *blanks, "train", f"new{len(cards) + 1}"]
             cards.append(replace(card, new_row=row))
-            photos.append(self._fitted(picture.image, picture.pixels.shape))
-            inputs.append(preprocessing.prepare(picture.pixels))
+            photos.append(self._fitted(decoded.image, decoded.pixels.shape))
+            inputs.append(preprocessing.prepare(decoded.pixels))
             if len(cards) == _MOST_OFFERED:
                 break
         return self._illustrated(cards, photos, np.array(inputs[: _MOST_EXPLAINED // 3]))
@@ -137,8 +137,8 @@ class Galleries:
         def photo(name: str, pixels: np.ndarray) -> tuple[Image.Image, tuple[float, ...]]:
             if self.table:
                 with contextlib.suppress(UnreadableError):
-                    picture = read_picture(name, preprocessing)
-                    return self._fitted(picture.image, picture.pixels.shape)
+                    decoded = read_image(name, preprocessing)
+                    return self._fitted(decoded.image, decoded.pixels.shape)
             image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
             return overlays.shown(image, _SIDE), (0, 0, 1, 1)
 

@@ -91,7 +91,7 @@ class Labels(NamedTuple):
 class TargetReader(abc.ABC):
     """Reads one task's targets from tables, writes them back, and sums them up."""
 
-    #: What an image that is left aside lacks.
+    #: What an image lacks if it is skipped as unlabelled.
     one_label = "a label"
 
     @abc.abstractmethod

@@ -155,7 +155,7 @@ def _refuse_odd_marks(cells: Cells) -> None:
         line, title, cell = min(odd)
         raise UserError(
             f"line {line}: {cell!r} in column {title} is neither 0 nor 1. Correct it, or write NA "
-            "to leave the image aside."
+            "to skip the image."
         )
 
 

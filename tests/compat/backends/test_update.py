@@ -34,12 +34,12 @@ def numbers(structure):
 
 
 def test_the_same_state_gives_the_same_result_and_stays_as_it_is():
-    state, verdict = take(start(), 16.0)
-    assert not verdict.is_due
+    state, result = take(start(), 16.0)
+    assert not result.should_apply
     before = numbers(state)
     for _ in range(2):
-        after, verdict = take(state, 64.0, weight=0.5)
-        assert numbers(verdict) == [True, (2 + 8 * 0.5) / 1.5]
+        after, result = take(state, 64.0, weight=0.5)
+        assert numbers(result) == [True, (2 + 8 * 0.5) / 1.5]
         assert numbers(after.accumulation) == [0, 0, 0]
     assert numbers(flush(SETTINGS, state)[1]) == [True, 2]
     assert numbers(state) == before
@@ -50,6 +50,6 @@ def test_the_same_state_gives_the_same_result_and_stays_as_it_is():
     [(1.0, 5, [8, 0, 0, 6]), (1.0, 1999, [16, 0, 0, 0]), (np.inf, 1999, [4, 1, 1, 0])],
 )
 def test_the_loss_scale_follows_the_updates(gradient, good_updates, expected):
-    state, verdict = flush(SETTINGS, take(start(good_updates), gradient)[0])
+    state, result = flush(SETTINGS, take(start(good_updates), gradient)[0])
     assert numbers(state.loss_scale) == expected
-    assert bool(verdict.is_due) == np.isfinite(gradient)
+    assert bool(result.should_apply) == np.isfinite(gradient)

@@ -47,7 +47,7 @@ def test_masks_are_left_aside_and_counted(photos, masks):
     write(f"data/{{a,b}}/{masks}")
     data = load()
     assert sorted(labelled(data, ".")[0]) == kept
-    assert data.provenance.left_aside["a mask or another image made from the photo"] == 4
+    assert data.provenance.skipped["a mask or another image made from the photo"] == 4
 
 
 def test_masks_may_be_a_class():
@@ -257,10 +257,10 @@ def test_a_huge_png_is_read_or_called_too_large(gigabytes, said):
     )
     code = f"""
 import resource
-from ipu_train.data.images.pictures import Preprocessing, read_picture
+from ipu_train.data.images.decoding import Preprocessing, read_image
 resource.setrlimit(resource.RLIMIT_AS, (int({gigabytes} * 2**30),) * 2)
 try:
-    print(read_picture("x.png", Preprocessing(8, 8)).pixels.shape)
+    print(read_image("x.png", Preprocessing(8, 8)).pixels.shape)
 except Exception as error:
     print(error)
 """

@@ -260,7 +260,7 @@ def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
         assert [train, validation] in expected, seed
         used = len(train) + len(validation) + download.has_table
         assert (
-            0 <= count_files() - used - sum(data.provenance.left_aside.values()) <= download.lists
+            0 <= count_files() - used - sum(data.provenance.skipped.values()) <= download.lists
         ), seed
         assert labelled(load(known=data.classes)) == [{} if validation else train, validation], seed
 

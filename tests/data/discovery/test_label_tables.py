@@ -77,7 +77,7 @@ def test_a_competitions_download(name, suffix):
     table("id,width / 1,4 / 2,4 / 3,4 / 4,4", "data/test.csv")
     data = load()
     assert labelled(data) == [{"train/1.png": "2", "train/2.png": "1", "train/3.png": "2"}, {}]
-    assert data.provenance.left_aside["in data/test, where nothing gives them a class"] == 4
+    assert data.provenance.skipped["in data/test, where nothing gives them a class"] == 4
 
 
 def test_a_one_hot_table_in_each_split():
@@ -90,7 +90,7 @@ def test_a_one_hot_table_in_each_split():
     table("filename, cat, dog / a.png, 1, 1", "data/test/_classes.csv")
     data = load()
     assert labelled(data) == [{"train/a.png": "dog", "train/b.png": "cat"}, {"valid/a.png": "cat"}]
-    assert data.provenance.left_aside["without a class in the table"] == 1
+    assert data.provenance.skipped["without a class in the table"] == 1
 
 
 def test_validation_images_that_a_text_file_labels():

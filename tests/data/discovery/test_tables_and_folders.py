@@ -39,7 +39,7 @@ def test_scoring_says_which_splits_it_leaves_aside(has_table):
         table(listing("123", "{0}_{1},{0}"), f"data/{split}/labels.csv")
     lines = overview(load(known=["cat", "dog"], split="test"), None)
     assert lines[1].startswith("Scored: 6 images (3 a class) from data/test")
-    assert all(x.startswith("Left aside: 6") for x in lines[2:4])
+    assert all(x.startswith("Skipped 6") for x in lines[2:4])
     assert sorted(x.split()[-2] for x in lines[2:4]) == ["training", "validation"]
 
 
@@ -86,7 +86,7 @@ def test_lists_split_a_table_of_all_images():
     tables({"train.txt": "a.png / b.png", "val.txt": "c.png"})
     data = load()
     assert labelled(data) == [{"a.png": "x", "b.png": "y"}, {"c.png": "y"}]
-    assert data.provenance.left_aside["in no split's list"] == 1
+    assert data.provenance.skipped["in no split's list"] == 1
 
 
 def test_a_table_for_training_and_validation_together():
@@ -148,7 +148,7 @@ def test_placeholders_are_no_labels(folders, name, labels):
     table("id,label / c,{} / d,{}".format(*labels), f"data/{name}.csv")
     data = load()
     assert counts(data) == (["0", "1"], 2, 0)
-    assert 3 + sum(data.provenance.left_aside.values()) == count_files()
+    assert 3 + sum(data.provenance.skipped.values()) == count_files()
 
 
 @pytest.mark.parametrize("rows", ["cat/1.png,dog", listing("123").replace(".png", ".png,dog", 3)])

@@ -180,5 +180,5 @@ def test_cvats_folder_of_images_with_no_label_is_left_aside():
     write("data/{cat,dog,no_label}/a.png", "bottles/{label,no_label}/a.png")
     data = load()
     assert data.classes == ["cat", "dog"]
-    assert data.provenance.left_aside["in data/no_label, which is no class"] == 1
+    assert data.provenance.skipped["in data/no_label, which is no class"] == 1
     assert load("bottles").classes == ["label", "no_label"]

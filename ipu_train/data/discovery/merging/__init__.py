@@ -1,1 +1,1 @@
-"""The one step that merges what the folders and the tables claim, or refuses where they differ."""
+"""Merging the labels that the folders and the tables give, or refusing where they differ."""

@@ -1,4 +1,4 @@
-"""Merging the classes that the folders and the tables claim, for each split."""
+"""Merging the classes that the folders and the tables give, for each split."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Collection, Sequence
 
 from ipu_train.data.discovery import names
-from ipu_train.data.discovery.claims import Claim, Expected, Report, UnclearError
 from ipu_train.data.discovery.merging.splits import merged_splits, stating_splits
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.reports import Expected, LabelRow, Report, UnclearError
 from ipu_train.data.discovery.settings import NONE, FolderSettings
 from ipu_train.errors import UserError
 from ipu_train.tasks import DEFAULT_TASK, Task
@@ -37,7 +37,7 @@ class Part:
 
 
 class Merger:
-    """Merges the folders' and the tables' claims into a `Part` for each split.
+    """Merges the folders' and the tables' reports into a `Part` for each split.
 
     It does so only on demand, so that a fault in an unused split stops nothing. `known` are the
     classes of a model that is to be scored. `used` has the tables that were heeded.
@@ -55,7 +55,7 @@ class Merger:
         self.used = {x.path for x in tables if x.names_subjects or x.ids}
         self._folders = folders
         self._settings = settings
-        self._by_folder = {x.images[0]: x for x in folders.claims}
+        self._by_folder = {x.images[0]: x for x in folders.rows}
         is_asked = bool(settings.label_column or (settings.labels and tables[0].columns))
         is_asked = is_asked or any(x.task == expected.task != folders.task for x in tables)
         self._tables = list(map(_less_placeholders, tables))
@@ -64,8 +64,8 @@ class Merger:
             self._tables = [replace(x, columns="") for x in self._tables if is_heeded]
         labelled = [x for x in self._tables if x.columns]
         self._labelled = [x for x in labelled if x.is_sure] or labelled
-        trained = {x.label for x in folders.claims if x.label and not x.split}
-        scored = {loosely(x.label) for x in folders.claims if x.label and x.split}
+        trained = {x.label for x in folders.rows if x.label and not x.split}
+        scored = {loosely(x.label) for x in folders.rows if x.label and x.split}
         self._classes = {loosely(name): name for name in (*trained, *(known or ()))}
         # Folders that differ between the splits, as those of patients do, are no classes.
         are_apart = labelled and len(scored) > 1 and scored.isdisjoint(self._classes)
@@ -78,7 +78,7 @@ class Merger:
             self._tables = [_beside_folders(x, folders) for x in self._tables]
             self._labelled = [x for x in self._labelled if x.task == folders.task]
         if self.tables_give_classes and not known:
-            names = (claim.label for table in labelled for claim in table.claims)
+            names = (row.label for table in labelled for row in table.rows)
             self._classes = {loosely(name): name for name in names if name}
         self._stating = stating_splits(self._tables, settings.split_column)
         self._splits = merged_splits(folders, self._tables, settings.split_column)
@@ -98,7 +98,7 @@ class Merger:
             return None
         if self._expected.task and part.task != self._expected.task:
             part = _read_for(self._expected.task, part, self._expected.names)
-        lists = {x.path: None for x in self._stating if any(y.split == split for y in x.claims)}
+        lists = {x.path: None for x in self._stating if any(y.split == split for y in x.rows)}
         self.used.update(lists)
         others = " and ".join(x for x in lists if x not in part.source)
         return replace(part, source=f"{part.source}, as listed in {others}") if others else part
@@ -109,9 +109,9 @@ class Merger:
             if table.split_fault:
                 raise table.split_fault
 
-    def left_aside(self, used: Collection[str]) -> dict[str, str]:
+    def skipped(self, used: Collection[str]) -> dict[str, str]:
         """The reason for each image that is not `used`, and for each table with a fault."""
-        rows = {path: x for table in self._labelled for x in table.claims for path in x.images}
+        rows = {path: x for table in self._labelled for x in table.rows for path in x.images}
         reasons = {
             x.path: f"named {x.path}{str(x.label_fault)[len(x.path) :].rstrip('.')}"
             for x in self._tables
@@ -122,7 +122,7 @@ class Merger:
             own = self._by_folder[path]
             if (path in rows and rows[path].label) or (own.label and not self.tables_give_classes):
                 reason = f"in the {split} split" if split else "in no split's list"
-            elif own.split in (VALIDATION, TEST) and path not in self._folders.left_aside:
+            elif own.split in (VALIDATION, TEST) and path not in self._folders.skipped:
                 place = self._folders.places.get(own.split, f"the {own.split} split")
                 reason = f"in {place}, where nothing gives them a class"
             elif self.tables_give_classes and path in rows:
@@ -130,13 +130,13 @@ class Merger:
             elif self.tables_give_classes:
                 reason = "not in the label table"
             else:
-                reason = self._folders.left_aside.get(path, "in no class folder")
+                reason = self._folders.skipped.get(path, "in no class folder")
             reasons[path] = reason
         return reasons
 
     def unlabelled(self, used: Collection[str]) -> list[str]:
         """The images that nothing gives a label, and that no reader has ruled out."""
-        rows = {path: x for table in self._labelled for x in table.claims for path in x.images}
+        rows = {path: x for table in self._labelled for x in table.rows for path in x.images}
         root = os.path.commonpath([os.path.abspath(x) for x in self._by_folder] or [os.sep])
 
         def is_ruled_out(path: str) -> bool:
@@ -147,7 +147,7 @@ class Merger:
             path
             for path, own in self._by_folder.items()
             if path not in used
-            and not (path in self._folders.left_aside and is_ruled_out(path))
+            and not (path in self._folders.skipped and is_ruled_out(path))
             and not (path in rows and rows[path].label)
             and not (own.label and not self.tables_give_classes)
         ]
@@ -155,14 +155,14 @@ class Merger:
     def _from_folders(self, split: str) -> Part:
         part = Part()
         places = set()
-        for path, claim in self._by_folder.items():
-            if claim.label and self._splits[path] == split:
+        for path, row in self._by_folder.items():
+            if row.label and self._splits[path] == split:
                 # A split's folder that is trained on after all may spell a class in its own way.
-                is_pooled = claim.split and split == TRAIN
-                name = (is_pooled and self._classes.get(loosely(claim.label))) or claim.label
+                is_pooled = row.split and split == TRAIN
+                name = (is_pooled and self._classes.get(loosely(row.label))) or row.label
                 part.labels[path] = name
                 part.origins.setdefault(name, path)
-                places.add(self._folders.places[claim.split or TRAIN])
+                places.add(self._folders.places[row.split or TRAIN])
         return replace(part, source=" and ".join(sorted(places)))
 
     def _from_tables(self, split: str) -> Part | None:
@@ -173,32 +173,30 @@ class Merger:
                 raise table.label_fault
         part = Part()
         sources = {}
-        first_seen: dict[str, tuple[Report, Claim]] = {}
-        for table, claim in ((x, y) for x in self._labelled for y in x.claims if y.label):
-            unmatched = claim.split or table.split if self._settings.split_column != NONE else None
-            own = self._splits[claim.images[0]] if len(claim.images) == 1 else unmatched or TRAIN
-            if own != split or not claim.label:
+        first_seen: dict[str, tuple[Report, LabelRow]] = {}
+        for table, row in ((x, y) for x in self._labelled for y in x.rows if y.label):
+            unmatched = row.split or table.split if self._settings.split_column != NONE else None
+            own = self._splits[row.images[0]] if len(row.images) == 1 else unmatched or TRAIN
+            if own != split or not row.label:
                 continue
             if table.label_fault:
                 raise table.label_fault
-            where = f"{table.path}, line {claim.line}"
+            where = f"{table.path}, line {row.line}"
             sources[table.path] = table.columns
             part.task = _same_task(table, part if len(sources) > 1 else None)
-            if not claim.images:
-                part.missing[where] = f"there is no image {claim.cell!r} in {self._folders.path}"
+            if not row.images:
+                part.missing[where] = f"there is no image {row.cell!r} in {self._folders.path}"
                 continue
-            if len(claim.images) > 1:
-                raise table.ambiguity(claim, self._folders.path)
-            first_table, first = first_seen.setdefault(claim.images[0], (table, claim))
-            label: str | None = claim.label
+            if len(row.images) > 1:
+                raise table.ambiguity(row, self._folders.path)
+            first_table, first = first_seen.setdefault(row.images[0], (table, row))
+            label: str | None = row.label
             if first_table is table:
-                before = part.labels.get(claim.images[0], claim.label)
-                label = (
-                    before if before == label else table.task.reader.combined(before, claim.label)
-                )
+                before = part.labels.get(row.images[0], row.label)
+                label = before if before == label else table.task.reader.combined(before, row.label)
             if not label or (first_table is not table and first.label != label):
-                raise _contradiction(table, claim, first_table, first)
-            part.labels[claim.images[0]] = label
+                raise _contradiction(table, row, first_table, first)
+            part.labels[row.images[0]] = label
             part.origins.setdefault(label, where)
         self.used.update(sources)
         part.source = " and ".join(f"{path} ({columns})" for path, columns in sources.items())
@@ -206,7 +204,7 @@ class Merger:
 
     def _exports_give_classes(self) -> bool:
         """Whether a labelling tool's classes overrule the folders, which may be cameras."""
-        folders = {loosely(x.label) for x in self._folders.claims if x.label}
+        folders = {loosely(x.label) for x in self._folders.rows if x.label}
         exports = [x for x in self._tables if x.categories]
         categories = {loosely(name) for x in exports for name in x.categories or ()}
         if len(categories) < 2 or categories & folders or self._settings.folder_layout == "classes":
@@ -229,9 +227,9 @@ class Merger:
             # Such an export would have given the classes, if it had any to give.
             if table.categories is not None and categories.isdisjoint(classes.values()):
                 continue
-            if claim := _first_disagreement(table, classes):
+            if row := _first_disagreement(table, classes):
                 raise UserError(
-                    f"{table.path}, line {claim.line}: the table's classes are not those of the "
+                    f"{table.path}, line {row.line}: the table's classes are not those of the "
                     f"folders. Give --labels {shlex.quote(table.path)} for the table's, or "
                     "--folder-layout classes for the folders'."
                 )
@@ -251,12 +249,12 @@ def _same_task(table: Report, part: Part | None) -> Task:
     return table.task
 
 
-def _contradiction(table: Report, claim: Claim, first_table: Report, first: Claim) -> UserError:
+def _contradiction(table: Report, row: LabelRow, first_table: Report, first: LabelRow) -> UserError:
     remedy = "Name one table with --labels"
     if first_table is table:
         remedy = "Keep one or, if each row adds a tag, give --task multi-label"
     return UserError(
-        f"{table.path}, line {claim.line}: {claim.cell} is {claim.label} here, but {first.label} "
+        f"{table.path}, line {row.line}: {row.cell} is {row.label} here, but {first.label} "
         f"in {first_table.path}, line {first.line}. {remedy}."
     )
 
@@ -269,8 +267,8 @@ def _beside_folders(table: Report, folders: Report) -> Report:
         f"{table.path}, which gives {table.task.label_title}: to learn those in place of the "
         "folders' classes, give it as --labels."
     )
-    claims = [x._replace(label=None) for x in table.claims]
-    return replace(table, claims=claims, columns="", label_fault=fault)
+    rows = [x._replace(label=None) for x in table.rows]
+    return replace(table, rows=rows, columns="", label_fault=fault)
 
 
 def _read_for(task: Task, part: Part, known: Sequence[str]) -> Part:
@@ -285,9 +283,9 @@ def _read_for(task: Task, part: Part, known: Sequence[str]) -> Part:
     return replace(part, labels=by_path, origins=origins, task=task)
 
 
-def _first_disagreement(table: Report, classes: dict[str, str]) -> Claim | None:
+def _first_disagreement(table: Report, classes: dict[str, str]) -> LabelRow | None:
     """Finds a row which shows that a table's classes are not `classes` under other names."""
-    rows = [x for x in table.claims if x.label and len(x.images) == 1 and x.images[0] in classes]
+    rows = [x for x in table.rows if x.label and len(x.images) == 1 and x.images[0] in classes]
     labels = {loosely(x.label or "") for x in rows}
     shared = labels.intersection(classes.values())
     # Numbers may count the folders from another start.
@@ -306,16 +304,16 @@ def _first_disagreement(table: Report, classes: dict[str, str]) -> Claim | None:
 
 def _less_placeholders(table: Report) -> Report:
     """Drops the one class, such as -1, that competitions give all their test images."""
-    claims = table.claims
+    rows = table.rows
     for split in (VALIDATION, TEST):
-        labels = [x.label for x in claims if (x.split or table.split) == split and x.label]
+        labels = [x.label for x in rows if (x.split or table.split) == split and x.label]
         is_constant = len(set(labels)) == 1 < len(labels) and not table.splits_by_column
-        is_class = any(x.label == "-1" and x.split == TRAIN for x in claims)
+        is_class = any(x.label == "-1" and x.split == TRAIN for x in rows)
         if is_constant or (set(labels) == {"-1"} and not is_class):
             log.warning(
                 "%s gives every %s image the class %s, so it is taken for a placeholder. If that "
                 "is their class, give the split in a column.",
                 *(table.path, split, labels[0]),
             )
-            claims = [x._replace(label=None) if x.split in (split, None) else x for x in claims]
-    return replace(table, claims=claims)
+            rows = [x._replace(label=None) if x.split in (split, None) else x for x in rows]
+    return replace(table, rows=rows)

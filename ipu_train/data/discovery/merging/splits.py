@@ -1,4 +1,4 @@
-"""Merging the splits that the folders and the tables claim."""
+"""Merging the splits that the folders and the tables give."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import collections
 import shlex
 from typing import Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Report, UnclearError
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION
+from ipu_train.data.discovery.reports import Report, UnclearError
 from ipu_train.data.discovery.settings import NONE
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
 from ipu_train.errors import UserError
@@ -26,11 +26,11 @@ def merged_splits(
     Where tables list the training images too, an image in no list is in no split.
     """
     stated = _stated(stating_splits(tables, chosen), folders.path)
-    claims = [claim for report in (folders, *tables) for claim in report.claims]
-    labelled = {path for claim in claims if claim.label for path in claim.images}
+    rows = [row for report in (folders, *tables) for row in report.rows]
+    labelled = {path for row in rows if row.label for path in row.images}
     are_held_out = {bool(stated[path].keys() - {TRAIN}) for path in labelled & stated.keys()}
     unlisted = None if are_held_out == {True, False} else TRAIN
-    by_folder = {x.images[0]: x.split for x in folders.claims if chosen != NONE}
+    by_folder = {x.images[0]: x.split for x in folders.rows if chosen != NONE}
 
     def split_of(path: str) -> str | None:
         said = stated.get(path, {})
@@ -40,7 +40,7 @@ def merged_splits(
         is_firm = split in said and (split != TRAIN or said[TRAIN].splits_by_column)
         return split if is_firm or own in (None, TRAIN) else own
 
-    return {path: split_of(path) for claim in claims for path in claim.images}
+    return {path: split_of(path) for row in rows for path in row.images}
 
 
 def _stated(tables: Sequence[Report], root: str) -> dict[str, dict[str, Report]]:
@@ -49,20 +49,20 @@ def _stated(tables: Sequence[Report], root: str) -> dict[str, dict[str, Report]]
     for table in tables:
         if table.split_fault and not isinstance(table.split_fault, UnclearError):
             raise table.split_fault
-        for claim in table.claims:
-            if claim.split and len(claim.images) == 1:
-                stated[claim.images[0]].setdefault(claim.split, table)
-            elif claim.images and not claim.label and claim.split in (VALIDATION, TEST):
-                raise table.ambiguity(claim, root)
+        for row in table.rows:
+            if row.split and len(row.images) == 1:
+                stated[row.images[0]].setdefault(row.split, table)
+            elif row.images and not row.label and row.split in (VALIDATION, TEST):
+                raise table.ambiguity(row, root)
     _refuse_folds(tables, stated)
     return stated
 
 
 def _refuse_folds(tables: Sequence[Report], stated: Mapping[str, Mapping[str, Report]]) -> None:
     """Refuses tables that give several splits, as shown by images that change sides."""
-    training = sorted(x.path for x in tables if any(y.split == TRAIN for y in x.claims))
+    training = sorted(x.path for x in tables if any(y.split == TRAIN for y in x.rows))
     for split in (VALIDATION, TEST):
-        lists = {frozenset(y.cell for y in x.claims if y.split == split) for x in tables}
+        lists = {frozenset(y.cell for y in x.rows if y.split == split) for x in tables}
         listed = [path for path, said in stated.items() if split in said]
         twice = [path for path in listed if TRAIN in stated[path]]
         if not twice:

@@ -1,4 +1,4 @@
-"""Merging the columns of all tables, and the folders' claims, into candidates for subjects."""
+"""Merging the columns of all tables, and the folders' names, into candidates for subjects."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import re
 import unicodedata
 from typing import Iterable, Sequence
 
-from ipu_train.data.discovery.claims import Column, Metadata, Report, Subjects
 from ipu_train.data.discovery.names import header_key, names_ids, names_subjects
+from ipu_train.data.discovery.reports import Column, Metadata, Report, Subjects
 from ipu_train.data.discovery.settings import NONE
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.errors import UserError

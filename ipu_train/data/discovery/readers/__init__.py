@@ -1,1 +1,1 @@
-"""Each reader reports what one source claims about the images, and decides nothing else."""
+"""Each reader reports what one source says about the images, and decides nothing else."""

@@ -1,4 +1,4 @@
-"""What files' paths claim: the subject in a user's pattern, or a tool's source image."""
+"""Reading subjects from files' paths: by a user's pattern, or by a tool's source image."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import re
 from typing import Collection, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Subjects
 from ipu_train.data.discovery.names import stem
+from ipu_train.data.discovery.reports import Subjects
 from ipu_train.errors import UserError
 
 SOURCE_IMAGES = "their source image's name"

@@ -1,4 +1,4 @@
-"""What the folders claim: each image's class and split, its subject, and which are masks."""
+"""Reading each image's class, split and subject from its folders, and finding masks."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 import re
 from typing import Collection, Iterator, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Report, Subjects, UnclearError
 from ipu_train.data.discovery.names import TRAIN, is_container, is_derived, stem
 from ipu_train.data.discovery.readers.shapes import are_subjects, splits_by_folder
 from ipu_train.data.discovery.readers.structure import Place, Structure
+from ipu_train.data.discovery.reports import LabelRow, Report, Subjects, UnclearError
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.errors import UserError
 from ipu_train.tasks.reading.spelling import loosely
@@ -22,37 +22,37 @@ _HOLDERS = "the folders that hold them"
 
 
 def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Report:
-    """Makes a claim for each image, with no class if its folders give none.
+    """Makes a row for each image, with no class if its folders give none.
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
     """
     report = Report(root.path)
     by_names = splits_by_folder(root)
-    claims = {x: Claim([x], None, by_names[os.path.dirname(x)]) for x in root.all_images()}
+    rows = {x: LabelRow([x], None, by_names[os.path.dirname(x)]) for x in root.all_images()}
     try:
         structure = Structure(root, layout, known)
     except UnclearError as error:
-        keys = {path: os.path.dirname(path) for path in claims}
+        keys = {path: os.path.dirname(path) for path in rows}
         holders = Subjects(_HOLDERS, keys, is_certain=False, is_likely=True)
-        return Report(root.path, list(claims.values()), label_fault=error, holders=[holders])
+        return Report(root.path, list(rows.values()), label_fault=error, holders=[holders])
     report.places = {split: place.path for split, place in structure.places.items()}
     report.label_fault = _lack_of_classes(structure.places, root.path, known)
-    for folder, reason in structure.left_aside.items():
-        report.left_aside.update(dict.fromkeys(folder.all_images(), reason))
+    for folder, reason in structure.skipped.items():
+        report.skipped.update(dict.fromkeys(folder.all_images(), reason))
     subjects: dict[str, str] = {}
     for split, place in structure.places.items():
         repeated = _repeated_by_links(place)
-        report.left_aside.update(dict.fromkeys(repeated, "in a folder that a link leads to again"))
+        report.skipped.update(dict.fromkeys(repeated, "in a folder that a link leads to again"))
         for name, folder in ((x, y) for x, folders in place.classes.items() for y in folders):
             masks = _masks(folder)
-            report.left_aside.update(dict.fromkeys(masks, _MASK))
+            report.skipped.update(dict.fromkeys(masks, _MASK))
             for path, subject in _subjects(folder, structure.subjects.get(folder), masks):
                 label = None if path in masks or path in repeated else name
-                claims[path] = Claim([path], label, None if split == TRAIN else split)
+                rows[path] = LabelRow([path], label, None if split == TRAIN else split)
                 subjects[path] = subject
-    report.claims = list(claims.values())
+    report.rows = list(rows.values())
     report.subjects = [_by_folders("their folders", subjects, bool(structure.subjects))]
-    names = {path: claim.label or "" for path, claim in claims.items()}
+    names = {path: row.label or "" for path, row in rows.items()}
     report.holders = [_by_folders(_HOLDERS, names, is_given=False)]
     return report
 

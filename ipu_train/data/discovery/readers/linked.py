@@ -7,8 +7,8 @@ import itertools
 import os
 from typing import Collection, Iterator, Sequence
 
-from ipu_train.data.discovery.claims import Column, Metadata, Report
 from ipu_train.data.discovery.names import header_key, names_images, names_splits, suggests_subjects
+from ipu_train.data.discovery.reports import Column, Metadata, Report
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import read_sheets
 from ipu_train.data.discovery.tables.damage import garbled_text, located, spreadsheet_error
@@ -45,9 +45,9 @@ def without_chance_matches(reports: Sequence[Report], others: Sequence[Report]) 
 def _fits_by_chance(report: Report, tables: Sequence[Metadata]) -> bool:
     """Whether another table has the column of its images, and gives those numbers to others."""
     title = report.metadata.image_title if report.metadata else ""
-    if not title or names_images(title) or not all(is_number(x.cell) for x in report.claims):
+    if not title or names_images(title) or not all(is_number(x.cell) for x in report.rows):
         return False
-    named = {x.cell: x.images for x in report.claims}
+    named = {x.cell: x.images for x in report.rows}
     return any(
         images and named.get(cell, images) != images
         for table in tables

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Collection, Dict, List, Sequence
 
 from ipu_train.data.discovery import names
-from ipu_train.data.discovery.claims import UnclearError
 from ipu_train.data.discovery.names import TEST, TRAIN, UNLABELLED, VALIDATION, plain_split
 from ipu_train.data.discovery.readers.shapes import (
     are_splits,
@@ -21,6 +20,7 @@ from ipu_train.data.discovery.readers.shapes import (
     train_is_a_class,
     unwrapped,
 )
+from ipu_train.data.discovery.reports import UnclearError
 from ipu_train.data.discovery.walking import Folder
 from ipu_train.errors import listed
 from ipu_train.tasks.reading.spelling import loosely
@@ -45,13 +45,13 @@ class Structure:
     """Finds the `places` of a folder's splits and classes. Unsplit data is all under `TRAIN`.
 
     `layout` is the option `folder-layout`. `known` are the classes of a model that is to be scored.
-    `left_aside` gives the reason for some folders that are no part of any place. `subjects` has the
+    `skipped` gives the reason for some folders that are no part of any place. `subjects` has the
     folder above each class folder, where those are patients or folds.
     """
 
     def __init__(self, root: Folder, layout: str, known: Collection[str] | None) -> None:
         self.places: dict[str, Place] = {}
-        self.left_aside: dict[Folder, str] = {}
+        self.skipped: dict[Folder, str] = {}
         self.subjects: dict[Folder, str] = {}
         self._layout = layout
         self._known = {loosely(name) for name in known or ()}
@@ -118,7 +118,7 @@ class Structure:
             if folder not in chosen.values():
                 unlabelled = split_of(folder) == UNLABELLED or not has_classes(folder)
                 reason = "which has no class folders" if unlabelled else "which is no split in use"
-                self.left_aside[folder] = f"in {folder.path}, {reason}"
+                self.skipped[folder] = f"in {folder.path}, {reason}"
         train = chosen.pop(TRAIN)
         if train:
             inner = self._below_wrappers(train, in_split=True)
@@ -202,22 +202,22 @@ class Structure:
         return _as_classes(self._labelled(list(inside), 2))
 
     def _labelled(self, folders: list[Folder], least: int) -> list[Folder]:
-        """Leaves aside a folder `Unlabeled` or `no_label`, if `least` or more folders remain."""
+        """Skips a folder `Unlabeled` or `no_label`, if `least` or more folders remain."""
         kept = [x for x in folders if not names.holds_no_class(x.name) or self._are_known([x])]
         if len(kept) < least:
             return folders
         for folder in set(folders).difference(kept):
-            self.left_aside[folder] = f"in {folder.path}, which is no class"
+            self.skipped[folder] = f"in {folder.path}, which is no class"
         return kept
 
     def _without_copies(self, folders: list[Folder]) -> list[Folder]:
-        """Leaves aside a folder that holds the class folders again, as some archives have."""
+        """Skips a folder that holds the class folders again, as some archives have."""
         beside = {loosely(x.name) for x in folders}
         for folder in folders:
             inner = subfolder_names(folder) - {loosely(folder.name)}
             if len(inner & beside) > max(len(inner) / 2, 1):
-                self.left_aside[folder] = f"in {folder.path}, which repeats the class folders"
-        return [x for x in folders if x not in self.left_aside]
+                self.skipped[folder] = f"in {folder.path}, which repeats the class folders"
+        return [x for x in folders if x not in self.skipped]
 
 
 def _choose(folders: Sequence[Folder], split: str) -> Folder | None:

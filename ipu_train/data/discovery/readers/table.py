@@ -1,4 +1,4 @@
-"""What one table claims: each image's class, split and subject."""
+"""Reading each image's label, split and subject from one table."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import re
 from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
-from ipu_train.data.discovery.claims import Claim, Column, Expected, Metadata, Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex, has_image_suffix
 from ipu_train.data.discovery.names import (
     TEST,
@@ -18,6 +17,14 @@ from ipu_train.data.discovery.names import (
     plain_split,
     stem,
     suggests_subjects,
+)
+from ipu_train.data.discovery.reports import (
+    Column,
+    Expected,
+    LabelRow,
+    Metadata,
+    Report,
+    UnclearError,
 )
 from ipu_train.data.discovery.settings import FolderSettings
 from ipu_train.data.discovery.tables import read_sheets
@@ -116,7 +123,7 @@ class TableReader:
         rows = zip(grid.numbers, names, values, splits.values or blank)
         for line, name, label, split in rows:
             images = ids.get(name) or self._index.find(name, path, split or named, label)
-            report.claims.append(Claim(images, label, split or named, line, name))
+            report.rows.append(LabelRow(images, label, split or named, line, name))
         if labels:
             images_in = grid.name_of(grid.image_column)
             what = labels.task.cells_title
@@ -127,10 +134,10 @@ class TableReader:
             if labels.is_sure or self._needs_classes or is_given:
                 taken += labels.columns
         elif numbering:
-            report.ids = {x: claim.images for x, claim in zip(grid.columns[0], report.claims)}
+            report.ids = {x: row.images for x, row in zip(grid.columns[0], report.rows)}
         report.categories = _categories(grid)
         report.splits_by_column = splits.values is not None
-        is_guessed = file.is_guessed and not _confirm_encoding(report.claims)
+        is_guessed = file.is_guessed and not _confirm_encoding(report.rows)
         self._add_metadata(report, grid, subjects, taken, is_guessed)
         self._add_faults(report, grid, splits, is_guessed)
         return report
@@ -151,15 +158,15 @@ class TableReader:
         self, report: Report, grid: Grid, splits: SplitColumns, is_guessed: bool
     ) -> None:
         """Notes what is wrong with the images' names, the classes' names and the splits."""
-        lost = [None if x.images else x.cell for x in report.claims]
+        lost = [None if x.images else x.cell for x in report.rows]
         in_images = grid.error_in([grid.image_column])
         in_images = in_images or garbled_text(lost, grid.numbers, is_guessed)
-        labels = [x.label for x in report.claims]
+        labels = [x.label for x in report.rows]
         in_labels = in_images or garbled_text(labels, grid.numbers, is_guessed, self._confirmed)
         if in_labels and report.columns:
             report.label_fault = located(report.path, in_labels)
         in_splits = UserError(grid.fault) if splits.values and grid.fault else splits.fault
-        if any(x.split for x in report.claims):
+        if any(x.split for x in report.rows):
             in_splits = in_splits or in_images
         report.split_fault = in_splits and located(report.path, in_splits)
 
@@ -207,7 +214,7 @@ class TableReader:
                 fault = fault or garbled_text(cells, grid.numbers, is_guessed, self._confirmed)
             fault = fault and located(report.path, fault)
             columns.append(Column(grid.name_of(column), cells, column == chosen, fault))
-        images = [x.images for x in report.claims]
+        images = [x.images for x in report.rows]
         report.metadata = Metadata(images, columns, grid.titles[grid.image_column])
         has_chosen = chosen is not None
         report.names_subjects = has_chosen if self._settings.group_column else bool(subjects)
@@ -230,9 +237,9 @@ def _categories(grid: Grid) -> set[str] | None:
     return {tag for cell in cells for tag in list_items(cell) or [cell] if tag and cell != "[]"}
 
 
-def _confirm_encoding(claims: Sequence[Claim]) -> bool:
+def _confirm_encoding(rows: Sequence[LabelRow]) -> bool:
     """Whether some images' names are not ASCII, and all of those are found as they were decoded."""
-    telling = [x for x in claims if not stem(x.cell.replace("\\", "/")).isascii()]
+    telling = [x for x in rows if not stem(x.cell.replace("\\", "/")).isascii()]
     return bool(telling) and all(x.images for x in telling)
 
 

@@ -8,7 +8,6 @@ import re
 from dataclasses import replace
 from typing import Collection, Sequence
 
-from ipu_train.data.discovery.claims import Expected, Report, UnclearError
 from ipu_train.data.discovery.matching import ImageIndex
 from ipu_train.data.discovery.names import (
     TEST,
@@ -22,6 +21,7 @@ from ipu_train.data.discovery.names import (
 )
 from ipu_train.data.discovery.readers.linked import read_linked, without_chance_matches
 from ipu_train.data.discovery.readers.table import TableReader
+from ipu_train.data.discovery.reports import Expected, Report, UnclearError
 from ipu_train.data.discovery.settings import NONE, FolderSettings, Rows
 from ipu_train.data.discovery.tables import FORMATS, cvat
 from ipu_train.data.discovery.tables.split_columns import OR_NONE
@@ -93,14 +93,12 @@ def _given_and_found(
         and not given[0].splits_by_column
     ]
     given += [report for other in kin for report in reader.read(other)]
-    states_split = given[0].splits_by_column or any(x.claims for x in given[1:])
+    states_split = given[0].splits_by_column or any(x.rows for x in given[1:])
     rest = [x for x in paths if x != path and x not in kin]
     for report in _found(reader, rest, tree.unread_tables, given):
-        claims = [] if states_split else [x._replace(label=None) for x in report.claims]
+        rows = [] if states_split else [x._replace(label=None) for x in report.rows]
         fault = None if states_split else report.split_fault
-        given.append(
-            replace(report, claims=claims, columns="", label_fault=None, split_fault=fault)
-        )
+        given.append(replace(report, rows=rows, columns="", label_fault=None, split_fault=fault))
     return given
 
 
@@ -147,7 +145,7 @@ def _found(
     reports = without_chance_matches(reports, given)
     if any(x.columns and not _SAMPLE.search(stem(x.path)) for x in reports):
         reports = [x for x in reports if not _SAMPLE.search(stem(x.path))]
-    understood = {x.path for x in reports if x.claims and not is_split_file(x.path)}
+    understood = {x.path for x in reports if x.rows and not is_split_file(x.path)}
     understood |= {x.path for x in reports if x.splits_by_column or x.split_fault}
     others = [x for x in (*paths, *unread) if x not in understood and os.path.getsize(x)]
     for path in others:

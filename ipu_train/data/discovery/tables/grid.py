@@ -9,9 +9,9 @@ import re
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
-from ipu_train.data.discovery.claims import UnclearError
 from ipu_train.data.discovery.matching import has_image_suffix
 from ipu_train.data.discovery.names import names_files, names_images, plain_split
+from ipu_train.data.discovery.reports import UnclearError
 from ipu_train.data.discovery.tables.damage import is_error, spreadsheet_error
 from ipu_train.data.discovery.tables.sheets import SAMPLED_ROWS, Find, Line, Sheet
 from ipu_train.errors import UserError

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Collection, NamedTuple, Sequence
 
-from ipu_train.data.discovery.claims import Expected, UnclearError
 from ipu_train.data.discovery.names import names_images
+from ipu_train.data.discovery.reports import Expected, UnclearError
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.errors import UserError, listed, suggestion
 from ipu_train.tasks import DEFAULT_TASK, TASKS, Task

@@ -7,8 +7,8 @@ import re
 import shlex
 from typing import Collection, NamedTuple, Sequence
 
-from ipu_train.data.discovery.claims import UnclearError
 from ipu_train.data.discovery.names import TEST, TRAIN, VALIDATION, names_splits, plain_split
+from ipu_train.data.discovery.reports import UnclearError
 from ipu_train.data.discovery.tables.damage import is_error
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.data.discovery.tables.label_columns import are_one_hot

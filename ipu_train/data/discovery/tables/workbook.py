@@ -11,7 +11,7 @@ import zipfile
 from typing import TYPE_CHECKING, Iterable, Iterator
 from xml.etree import ElementTree
 
-from ipu_train.data.discovery.claims import UnclearError
+from ipu_train.data.discovery.reports import UnclearError
 from ipu_train.data.discovery.tables.damage import RECALCULATE, UNCALCULATED
 from ipu_train.data.discovery.tables.sheets import (
     MAX_BYTES,

@@ -20,10 +20,10 @@ class Expected(NamedTuple):
     names: Sequence[str] = ()
 
 
-class Claim(NamedTuple):
-    """The label and split that one row or folder gives an image.
+class LabelRow(NamedTuple):
+    """The label and split that a table's row, or a folder, gives one image.
 
-    `images` are all that a table's `cell` may mean, so a sound claim has one.
+    `images` are all that a table's `cell` may mean, so a sound row has one.
     """
 
     images: Sequence[str]
@@ -91,11 +91,11 @@ class Report:
         split_fault: Why its split cannot be read. An unclear one matters if there is no other.
         places: For the folders, where each split's classes are.
         holders: For the folders, the subjects that they may be if a table gives the classes.
-        left_aside: The reason for each file that it rules out.
+        skipped: The reason for each file that it rules out.
     """
 
     path: str
-    claims: list[Claim] = field(default_factory=list)
+    rows: list[LabelRow] = field(default_factory=list)
     subjects: list[Subjects] = field(default_factory=list)
     metadata: Metadata | None = None
     names_subjects: bool = False
@@ -110,11 +110,11 @@ class Report:
     split_fault: UserError | None = None
     places: dict[str, str] = field(default_factory=dict)
     holders: list[Subjects] = field(default_factory=list)
-    left_aside: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
 
-    def ambiguity(self, claim: Claim, root: str) -> UserError:
+    def ambiguity(self, row: LabelRow, root: str) -> UserError:
         return UserError(
-            f"{self.path}, line {claim.line}: {claim.cell} could be {claim.images[0]} or "
-            f"{claim.images[1]}. Write its path from {root} on, or give one folder as "
+            f"{self.path}, line {row.line}: {row.cell} could be {row.images[0]} or "
+            f"{row.images[1]}. Write its path from {root} on, or give one folder as "
             "--dataset-path."
         )

@@ -15,14 +15,14 @@ from ipu_train.errors import RunError, UserError
 from ipu_train.files import reporting_write_errors, write_bytes
 from ipu_train.lazy import tf
 from ipu_train.runs.directory import RunDirectory
-from ipu_train.runs.settings import MirrorSettings
+from ipu_train.runs.settings import SinkSettings
 
 log = logging.getLogger(__name__)
 
 Event = Dict[str, Any]
 
 
-def check_extras(settings: MirrorSettings) -> None:
+def check_extras(settings: SinkSettings) -> None:
     for extra in ("tensorboard", "wandb"):
         # Weights & Biases leaves a folder of its own name, which Python takes for a package.
         found = importlib.util.find_spec(extra) if getattr(settings, extra) else None
@@ -62,13 +62,13 @@ def _without_nan(event: Event) -> Event:
     return {name: value if math.isfinite(value) else None for name, value in event.items()}
 
 
-class Journal(contextlib.ExitStack):
-    """Writes a run's log events to `metrics.jsonl` and to each mirror that is asked for."""
+class MetricsLogger(contextlib.ExitStack):
+    """Writes a run's log events to `metrics.jsonl` and to each sink that is asked for."""
 
     def __init__(
         self,
         directory: RunDirectory,
-        settings: MirrorSettings,
+        settings: SinkSettings,
         options: Mapping[str, object],
         last_logged: int,
     ) -> None:
@@ -79,17 +79,17 @@ class Journal(contextlib.ExitStack):
         self._rewrite(
             [line for line, event in lines if not event or event["update"] <= last_logged]
         )
-        self._mirrors: list[Callable[[Event], None]] = []
+        self._sinks: list[Callable[[Event], None]] = []
         if settings.tensorboard:
-            self._mirrors.append(self._tensorboard(directory.path / "tensorboard"))
+            self._sinks.append(self._tensorboard(directory.path / "tensorboard"))
         if settings.wandb:
-            self._mirrors.append(self._wandb(directory, settings, options))
+            self._sinks.append(self._wandb(directory, settings, options))
 
     def write(self, event: Event) -> None:
         event = _without_nan(event)
         with reporting_write_errors(self._path), self._path.open("a") as file:
             file.write(f"{json.dumps(event)}\n")
-        self._mirror(event)
+        self._send(event)
 
     def amend(self, late: Iterable[Event]) -> None:
         """Adds figures to the events of their updates. An update without an event gets one."""
@@ -102,16 +102,16 @@ class Journal(contextlib.ExitStack):
             if news:
                 # TensorBoard would take an earlier point of the epochs' curve for a restart.
                 news.pop("epoch", None)
-                self._mirror({**news, "update": event["update"]})
+                self._send({**news, "update": event["update"]})
         foreign = [line for line, event in lines if not event]
         self._rewrite([*(json.dumps(events[x]).encode() for x in sorted(events)), *foreign])
 
     def _rewrite(self, lines: Iterable[bytes]) -> None:
         write_bytes(self._path, b"".join(line + b"\n" for line in lines))
 
-    def _mirror(self, event: Event) -> None:
-        for mirror in self._mirrors:
-            mirror({name: value for name, value in event.items() if value is not None})
+    def _send(self, event: Event) -> None:
+        for sink in self._sinks:
+            sink({name: value for name, value in event.items() if value is not None})
 
     def _tensorboard(self, folder: Path) -> Callable[[Event], None]:
         writer = tf.summary.create_file_writer(str(folder))
@@ -126,7 +126,7 @@ class Journal(contextlib.ExitStack):
         return write
 
     def _wandb(
-        self, directory: RunDirectory, settings: MirrorSettings, options: Mapping[str, object]
+        self, directory: RunDirectory, settings: SinkSettings, options: Mapping[str, object]
     ) -> Callable[[Event], None]:
         import wandb
 

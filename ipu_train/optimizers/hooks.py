@@ -1,4 +1,4 @@
-"""Follows a model through training, for what its optimizers cannot tell from the gradients."""
+"""Hooks on a model's `call`, `train_step` and `fit`, for what gradients cannot tell."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from ipu_train.normalization.recording import Recorder, recorder_of
 from ipu_train.optimizers import review, stateless
 from ipu_train.optimizers.originals import check_originals
 
-_ATTRIBUTE = "_training_watch"
+_ATTRIBUTE = "_training_hooks"
 # The gradients of a sum, or of an unreduced loss, are already in proportion to the examples.
 _SUMMED = ("sum", "none", None)
 _TOO_LATE = (
@@ -37,8 +37,8 @@ _TOO_LATE = (
 )
 
 
-class Watch:
-    """Knows a model's batch norms, the size of its latest micro-batch, and when `fit` ends."""
+class ModelHooks:
+    """Tracks a model's batch norms, the size of its latest micro-batch, and when `fit` ends."""
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
@@ -76,11 +76,11 @@ class Watch:
                 override(model, "compute_loss", _compute_loss)
 
     @classmethod
-    def of(cls, model: keras.Model) -> Watch:
+    def of(cls, model: keras.Model) -> ModelHooks:
         return vars(model).get(_ATTRIBUTE) or cls(model)
 
-    def serve(self, fit_review: review.FitReview) -> None:
-        """Takes on an optimizer. Once one has several micro-batches an update, the model pools."""
+    def register(self, fit_review: review.FitReview) -> None:
+        """Registers an optimizer. Once one has several micro-batches an update, the model pools."""
         self._reviews.add(fit_review)
         self._momentum = fit_review.options.bn_momentum
         self._batch = fit_review.batch
@@ -89,28 +89,30 @@ class Watch:
             self._records_moments = True
             for layer in all_layers(self.model):
                 forget_traces(layer)
-        self.take_charge()
+        self.configure_layers()
 
     @backend.untraced
-    def take_charge(self) -> None:
+    def configure_layers(self) -> None:
         """Gives the layers this model's settings, as a part of it may have been prepared too."""
-        for recorder in self.find_batch_norms() if self._records_moments else ():
-            self._configure(recorder)
+        if self._records_moments:
+            for recorder in self.find_batch_norms():
+                self._configure(recorder)
 
     @backend.untraced
     def find_batch_norms(self, warn_of_new: bool = False) -> list[Recorder]:
         """Returns the recorders of the built batch norms. In a prepared model, new ones get one."""
         layers = all_layers(self.model)
-        for layer in layers if self._records_moments else ():
-            if layer not in self._seen:
+        for layer in layers:
+            if self._records_moments and layer not in self._seen:
                 self._seen.add(layer)
-                self._meet(layer, warn_of_new)
+                self._register_layer(layer, warn_of_new)
         recorders = [recorder for recorder in map(recorder_of, layers) if recorder]
         may_build = not keras_api.calls_leave_no_trace()
-        for recorder in recorders if self._records_moments else ():
-            recorder.pools |= self._pools
-            if recorder.layer.built and may_build:
-                recorder.build()
+        if self._records_moments:
+            for recorder in recorders:
+                recorder.pools |= self._pools
+                if recorder.layer.built and may_build:
+                    recorder.build()
         return [recorder for recorder in recorders if recorder.layer.built]
 
     def weight(self, batch: BatchConfig) -> Array:
@@ -143,7 +145,7 @@ class Watch:
             loss = loss - excess * (penalty - ops.stop_gradient(penalty))
         return loss
 
-    def _meet(self, layer: keras.layers.Layer, is_late: bool) -> None:
+    def _register_layer(self, layer: keras.layers.Layer, is_late: bool) -> None:
         if in_place.can_defer(layer):
             if recorder_of(layer) is None:
                 self._configure(in_place.start_recording(layer))
@@ -264,67 +266,67 @@ def _reductions(model: keras.Model | None) -> list[str | None]:
 
 
 def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> object:
-    watch = Watch.of(model)
-    starts_step = watch._note_call(args, kwargs)
+    hooks = ModelHooks.of(model)
+    starts_step = hooks._note_call(args, kwargs)
     outputs = call(*args, **kwargs)
     if starts_step and any(reduction in _SUMMED for reduction in _reductions(model)):
-        watch.has_unshared_penalties = bool(model.losses)
+        hooks.has_unshared_penalties = bool(model.losses)
     return outputs
 
 
 def _train_step(model: keras.Model, train_step: Method, args: Args, kwargs: Kwargs) -> object:
-    watch = Watch.of(model)
-    watch.take_charge()
-    watch._note_examples((args, kwargs), watch._largest_step)
+    hooks = ModelHooks.of(model)
+    hooks.configure_layers()
+    hooks._note_examples((args, kwargs), hooks._largest_step)
     return train_step(*args, **kwargs)
 
 
 def _stateless_step(
     model: keras.Model, train_step: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> object:
-    watch = Watch.of(model)
-    watch.take_charge()
+    hooks = ModelHooks.of(model)
+    hooks.configure_layers()
     state, data = inspect.signature(train_step).bind(*args, **kwargs).args
     (non_trainable,) = stateless.run_on(
-        lambda: watch._note_examples(data, watch._largest_step),
+        lambda: hooks._note_examples(data, hooks._largest_step),
         (model.non_trainable_variables, state[1]),
     )
     state = (state[0], non_trainable, state[2], state[3])
     update = getattr(model.optimizer, "weight_update", None)
-    if update and update.review in watch._reviews:
+    if update and update.review in hooks._reviews:
         return stateless.step_with_update(model, train_step, state, data)
     return stateless.step_with_plain_optimizer(
-        model, watch.find_batch_norms(), train_step, state, data
+        model, hooks.find_batch_norms(), train_step, state, data
     )
 
 
 def _compute_loss(model: keras.Model, compute_loss: Method, args: Args, kwargs: Kwargs) -> object:
-    watch = Watch.of(model)
-    watch._note_loss(*args, **kwargs)
-    return watch.with_penalties_shared(compute_loss(*args, **kwargs))
+    hooks = ModelHooks.of(model)
+    hooks._note_loss(*args, **kwargs)
+    return hooks.with_penalties_shared(compute_loss(*args, **kwargs))
 
 
 def _fit(model: keras.Model, fit: Method, args: Args, kwargs: Kwargs) -> object:
     check_originals(model)
-    watch = Watch.of(model)
-    review.review_optimizer(getattr(model, "optimizer", None), watch.superseded)
-    reviews = list(watch._reviews)
+    hooks = ModelHooks.of(model)
+    review.review_optimizer(getattr(model, "optimizer", None), hooks.superseded)
+    reviews = list(hooks._reviews)
     norms = [layer for layer in all_layers(model) if recorder_of(layer) and layer.trainable]
     for each in reviews:
         each.start(norms)
     given = inspect.signature(fit).bind(*args, **kwargs)
     review.add_schedule_check(getattr(model, "optimizer", None), given.arguments)
-    watch._take_batch_sizes()
-    watch.is_fitting = True
+    hooks._take_batch_sizes()
+    hooks.is_fitting = True
     try:
         with backend.fitting(model):
             history = fit(*given.args, **given.kwargs)
     finally:
-        watch.is_fitting = False
-    sizes = watch._take_batch_sizes()
+        hooks.is_fitting = False
+    sizes = hooks._take_batch_sizes()
     used = [each for each in reviews if each.has_advanced()]
     for each in used:
         each.finish(sizes)
     if not used:
-        review.review_fit_by_another_optimizer(watch.find_batch_norms())
+        review.review_fit_by_another_optimizer(hooks.find_batch_norms())
     return history

@@ -30,7 +30,7 @@ _NO_MEMORY = "it is too large for the memory that is free. Save it at a smaller 
 _one_huge_image = threading.Lock()
 
 
-class Picture(NamedTuple):
+class DecodedImage(NamedTuple):
     """An image upright, in sRGB and on white, with what is known of its file.
 
     Attributes:
@@ -51,9 +51,9 @@ class Picture(NamedTuple):
     time: int
 
 
-def read_picture(
+def read_image(
     path: str, preprocessing: Preprocessing, resizes: bool = False, stretches: bool = False
-) -> Picture:
+) -> DecodedImage:
     """Decodes a file, or raises `UnreadableError`.
 
     If it `resizes`, a large image comes at the input size, which leaves no room to crop. If it
@@ -104,7 +104,9 @@ def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
     log.warning("%s\nThey are left out.", message)
 
 
-def _decode(path: str, preprocessing: Preprocessing, resizes: bool, stretches: bool) -> Picture:
+def _decode(
+    path: str, preprocessing: Preprocessing, resizes: bool, stretches: bool
+) -> DecodedImage:
     with _as_unreadable(), open(path, "rb") as file:
         image, size, values = preprocessing.open_image(file)
         kind = "mended" if "was_mended" in image.info else str(image.format)
@@ -128,7 +130,7 @@ def _decode(path: str, preprocessing: Preprocessing, resizes: bool, stretches: b
     pixel_digest = digest([b"%d" % len(content), content])
     if is_large and resizes and preprocessing.decoder_may_resize:
         pixels = _at_input_size(shown, preprocessing)
-    return Picture(shown, pixels, file_digest, pixel_digest, size, levels, kind, time)
+    return DecodedImage(shown, pixels, file_digest, pixel_digest, size, levels, kind, time)
 
 
 @contextlib.contextmanager
@@ -143,10 +145,10 @@ def _as_unreadable() -> Iterator[None]:
         raise UnreadableError(getattr(error, "strerror", None) or str(error).strip()) from None
 
 
-def _decode_past_pillows_limit(task: tuple[str, Preprocessing, bool, bool]) -> Picture:
+def _decode_past_pillows_limit(task: tuple[str, Preprocessing, bool, bool]) -> DecodedImage:
     Image.MAX_IMAGE_PIXELS = None
-    picture = _decode(*task)
-    return picture._replace(image=picture.image.copy())
+    decoded = _decode(*task)
+    return decoded._replace(image=decoded.image.copy())
 
 
 def _time_taken(image: Image.Image) -> int:
