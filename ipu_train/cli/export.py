@@ -12,9 +12,9 @@ def main(argv: Sequence[str]) -> None:
     parser = FlagParser.for_stored_run(
         "export",
         "--output PATH ",
-        "Writes a model from `images` in 0-255 to `probabilities` or `values`, and checks it\n"
-        "against the trained one. With --device ipu, it is a SavedModel that serves on IPUs, and\n"
-        "the options after that one apply. They default to the run's own.",
+        "Writes a run's model as ONNX, LiteRT or a SavedModel, and checks it against the trained\n"
+        "one. It takes `images` from 0 to 255, and gives `probabilities` or `values`. The options\n"
+        "below --device are for --device ipu, and default to the run's own.",
         "ipu-train export runs/finetune --output model.onnx",
     )
     parser.add_argument(

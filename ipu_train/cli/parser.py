@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any, Collection, NoReturn, Sequence
@@ -118,12 +119,14 @@ class FlagParser(argparse.ArgumentParser):
 
 
 def describe(option: Option, with_default: bool = True) -> str:
-    """The option's help, with its choices, abbreviation and default."""
+    """Gives an option's help with any choices that it leaves out, its abbreviation and default."""
     parts = [option.help]
-    if isinstance(option.parse, Choice):
+    named = set(re.findall(r"[\w-]+", option.help))
+    if isinstance(option.parse, Choice) and not named.issuperset(option.parse.names):
         parts.append(f"One of {', '.join(option.parse.names)}.")
     parts += [f"Also --{short}." for short, name in ABBREVIATIONS.items() if name == option.name]
-    if with_default and option.default is not None and option.default != ():
+    is_unset = option.default is None or option.default is False or option.default == ()
+    if with_default and not is_unset:
         default = option.default if isinstance(option.default, str) else json.dumps(option.default)
         parts.append(f"Default: {default}")
     return " ".join(parts)

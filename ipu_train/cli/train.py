@@ -23,11 +23,11 @@ ipu-train [train] [--config NAME_OR_FILE] [--OPTION VALUE ...]
        ipu-train export RUN_DIR --output PATH
        ipu-train doctor [--device NAME]"""
 _DESCRIPTION = """\
-Trains an image classifier by a recipe. Flags override the recipe's options. Results go to
-runs/RECIPE, and the same command resumes a run that was stopped. Each command has a --help."""
+Trains an image classifier by a recipe, which is a file of options. Flags override those. Results
+go to runs/RECIPE, and the same command resumes a stopped run. Each command has its own --help."""
 _EXAMPLES = """\
 examples:
-  ipu-train                                            a first run, on embedded images
+  ipu-train                                            a first run, on images that come with it
   ipu-train --config finetune --dataset-path photos    your images, in a folder for each class
   ipu-train --config cifar10_resnet20 --num-epochs 5   one of our recipes, with a change
   ipu-train --model-name mine.py:build                 your own Keras model
@@ -36,10 +36,11 @@ examples:
 _COMMON = {
     "dataset": ("NAME", "folder for your own images, or cifar10, fashion_mnist and others."),
     "dataset-path": ("DIR", "The folder that holds the data."),
-    "labels": ("FILE", "A table of the images' classes, if no folders give them."),
+    "labels": ("FILE", "A table of each image's class, tags or numbers."),
+    "effort": ("LEVEL", "quick, normal or best: how many models finetune tries."),
     "image-size": ("PIXELS", "The size to train at, such as 224 or 32x512."),
     "model-name": ("NAME", "One of ours such as resnet18, keras:NAME, or FILE.py:FUNCTION."),
-    "init-from": ("SOURCE", "Starting weights: a run directory, a file, or imagenet."),
+    "init-from": ("SOURCE", "Starting weights: a run directory, a file, or pretrained."),
     "freeze-backbone": (None, "Train only the last layer."),
     "num-epochs": ("N", "The number of passes over the data."),
     "global-batch-size": ("N", "The images in one weight update."),
@@ -47,9 +48,8 @@ _COMMON = {
     "optimizer": ("NAME", "The update rule, such as sgd or adamw."),
     "learning-rate": ("RATE", "The peak learning rate."),
     "lr-schedule": ("NAME", "How the learning rate changes, such as const or cosine."),
-    "weight-decay": ("DECAY", "Decoupled weight decay, as in AdamW."),
     "device": ("NAME", "auto, cpu, gpu or ipu."),
-    "precision": ("BITS", "auto, 32.32, bf16.32, 16.32 or 16.16: compute, then weights."),
+    "precision": ("BITS", "auto, 32.32, bf16.32, 16.32 or 16.16: arithmetic, then weights."),
     "seed": ("N", "Fixes the initial weights, the order and the augmentation."),
     "run-dir": ("DIR", "Where the results go."),
 }
@@ -72,7 +72,7 @@ def main(argv: Sequence[str]) -> None:
 def _parser(all_options: bool) -> FlagParser:
     parser = FlagParser("train", usage=_USAGE, description=_DESCRIPTION, epilog=_EXAMPLES)
     add = parser.add_argument
-    add("--help-all", action="help", help="Show every option, with its default.")
+    add("--help-all", action="help", help="Show every option. Switches are off by default.")
     add("--version", action="version", version=__version__, help="Show the version.")
     add("--config", metavar="NAME_OR_FILE", help="A recipe: one of ours, or a YAML file.")
     add("--config-path", metavar="FILE", type=path, help="A YAML file of many named recipes.")

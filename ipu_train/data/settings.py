@@ -35,62 +35,54 @@ class DataSettings:
     dataset: str = option(
         "cifar10",
         Choice(*SOURCES),
-        "The data set. Use folder for your own images, in a folder for each class or with a "
-        "table of labels.",
+        "The data set. folder is your own images, with class folders or a table of labels.",
     )
-    dataset_path: str = option(
-        ".", text, "The folder that holds the data set's files, or its parent.", may_change=True
-    )
+    dataset_path: str = option(".", text, "The data set's folder, or its parent.", may_change=True)
     task: str = option(
         "auto",
         Choice("auto", *TASKS),
-        "What the model learns for each image: one class, any number of tags, or numbers. auto "
-        "goes by the labels.",
+        "What to learn for each image: one class, any tags, or numbers. auto goes by the labels.",
     )
     folders: FolderSettings = part(FolderSettings)
     synthetic_data: str | None = option(
         None,
         Choice("host", "ipu"),
-        "Train on random images of the data set's shape, made on the host or on the IPU. This "
-        "needs no files.",
+        "Train without files, on random images made on the host or the ipu.",
     )
     image_size: int | str | None = option(
         None,
         _image_size,
-        "The size in pixels to train at: one number for a square, or HEIGHTxWIDTH, such as 32x512. "
-        "The default is the data set's own.",
+        "Pixels to train at: a square's side, or HEIGHTxWIDTH, such as 32x512. By default the "
+        "data set's own.",
     )
     fit_shape: bool = option(
         False,
         boolean,
-        "If the images are typically over twice as wide as high, or the reverse, take their shape "
-        "at image-size's number of pixels, unless a head on the published weights does worse with "
-        "it. Giving image-size turns this off.",
+        "Keep the shape of images that are over twice as long as wide, at image-size's pixel "
+        "count, unless that scores worse. Giving image-size turns this off.",
     )
     image_fit: str | None = option(
         None,
         Choice("crop", "squeeze"),
-        "How an image gets that shape. squeeze resizes all of it, and crop takes its centre. The "
-        "default is crop for imagenet, and squeeze for all other data.",
+        "squeeze resizes the whole image, and crop takes its centre. By default only imagenet is "
+        "cropped.",
     )
-    shuffle: bool = option(True, boolean, "Shuffle the training images for each epoch.")
+    shuffle: bool = option(True, boolean, "Shuffle the training images each epoch.")
     validation_share: float = option(
         0.2,
         number(below=1),
-        "The fraction of each class that is held out for validation, if a folder of images has no "
-        "validation part.",
+        "The fraction of each class to hold out, if a folder has no validation images.",
     )
-    skip_unreadable: bool = option(False, boolean, "Leave out files that cannot be read as images.")
+    skip_unreadable: bool = option(False, boolean, "Skip files that cannot be read as images.")
     pixel_range: tuple[float, ...] | None = option(
         None,
         ListOf(number(-math.inf)),
-        "For images of more than 8 bits, the two values that become black and white. By default "
-        "they are measured over the data set.",
+        "The values of black and white in images of over 8 bits. By default they are measured.",
     )
     pipeline_num_parallel: int | None = option(
         None,
         integer(1, 1024),
-        "The number of host threads that decode images. The default is one per core.",
+        "Threads that decode images, by default one per core.",
         may_change=True,
     )
     transforms: tuple[Transform, ...] = parts(*TRANSFORMS)

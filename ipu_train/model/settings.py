@@ -52,15 +52,15 @@ class NoiseSettings:
     noise_injector: NoiseOptions | None = option(
         None,
         mapping(**_NOISE, absolute=boolean),
-        "Add noise in training. The keys and their defaults are scale (1), uniform (false), "
-        "absolute (false), forwards (true) and backwards (false). The key after lists the layers "
-        "that the noise follows; by default it comes just before the head.",
+        "Add noise in training. Keys: scale (1), uniform (false), absolute (false), forwards "
+        "(true), backwards (false), and after, the layers that it follows (by default it precedes "
+        "the head).",
     )
     noise_multiplier: NoiseOptions | None = option(
         None,
         mapping(**_NOISE),
-        "Multiply by noise in training. The keys and their defaults are scale (1), uniform "
-        "(false), forwards (true) and backwards (true). The key after is as in noise-injector.",
+        "Multiply by noise in training. Keys: scale (1), uniform (false), forwards (true), "
+        "backwards (true), and after, as in noise-injector.",
     )
 
 
@@ -71,10 +71,9 @@ class ModelSettings:
     model_name: str = option(
         "toy_model",
         model_name,
-        "The network: a built-in one, hf:OWNER/NAME from Hugging Face, hf:FOLDER for such a model "
-        "on disk, keras:NAME from keras.applications, or your own as "
-        "FILE.py:FUNCTION or MODULE:FUNCTION. auto leaves the choice to effort, or to the run that "
-        f"init-from names. The built-in ones are {', '.join(BUILT_IN)}.",
+        "The network: hf:OWNER/NAME or hf:FOLDER from Hugging Face, keras:NAME from "
+        "keras.applications, your own FILE.py:FUNCTION or MODULE:FUNCTION, auto to let effort or "
+        f"init-from decide, or one of {', '.join(BUILT_IN)}.",
     )
     family_parameters: tuple[Any, ...] = parts(*_FAMILIES)
     norm_layer: NormLayer = option(
@@ -85,73 +84,66 @@ class ModelSettings:
             num_groups=integer(),
             channels_per_group=integer(),
         ),
-        "The normalization layer of a built-in network. The key name is custom_batch_norm (one "
-        "momentum step per weight update), batch_norm (the effect of one per micro-batch, as in "
-        "Keras) or group_norm. The batch norms take the key momentum, and group_norm takes "
-        "num_groups or channels_per_group.",
+        "A built-in network's normalization. Its name is custom_batch_norm (one momentum step per "
+        "update), batch_norm (one per micro-batch, as in Keras) or group_norm. Batch norms take "
+        "momentum; group_norm takes num_groups or channels_per_group.",
     )
     pixel_norm: str | None = option(
         None,
         Choice("unit", "per_image", "imagenet", "none"),
-        "How pixels are normalized. unit divides by 255, per_image standardizes each image, "
-        "imagenet uses ImageNet's mean and standard deviation (grey images get unit), and none "
-        "leaves them from 0 to 255. The default is none for a model of your own that scales its "
-        "pixels, and otherwise depends on the data set.",
+        "unit divides pixels by 255, per_image standardizes each image, imagenet uses ImageNet's "
+        "statistics (unit for grey images), and none keeps 0 to 255. By default the data set's, "
+        "or none if your own model scales its pixels.",
     )
     recalibrate_batches: int | None = option(
         None,
         integer(0, 1_000_000),
-        "After training, measure the batch-norm statistics again over this many micro-batches; 0 "
-        "turns that off. By default it is done only if the run was too short for the statistics "
-        "to settle.",
+        "Measure batch norm's statistics again after training, on this many micro-batches; 0 "
+        "never does. By default only a short run does.",
     )
     init_from: str | None = option(
         None,
         text,
-        "The weights to start from: a run directory, a checkpoint, a Keras file, or pretrained for "
-        "the model's published weights, which imagenet also names.",
+        "Starting weights: a run directory, checkpoint or Keras file, or pretrained (also "
+        "imagenet) for the published ones.",
     )
     fit_head: bool = option(
         False,
         boolean,
-        "If init-from needs a new head, or your own function loads trained weights, fit the head "
-        "to the frozen features before training, so that it does not start at random.",
+        "Before training, fit a new head (last layer) to the frozen features of init-from, or of "
+        "your own pretrained model.",
     )
     tune_below: float | None = option(
         None,
         number(most=1),
-        "With fit-head, fit and calibrate the head on all training images, and train further only "
-        "if its cross-validated accuracy, mean average precision or gain over the baseline is "
-        "below this. That training is kept only if it beats the head on training images that it "
-        "has not seen. 0 never tries it, 1 always does, and null trains with no such test.",
+        "With fit-head, train the whole network only if the head's cross-validated score (0 to 1) "
+        "is below this. The result is kept only if it beats the head on unseen training images. 0 "
+        "never trains, 1 always does, and null trains without that test.",
     )
     effort: str | None = option(
         None,
         Choice("quick", "normal", "best"),
-        "How many candidates finetune tries. quick fits a head to DINOv2-small alone. normal adds "
-        "a head on SigLIP 2 and a ResNet-18 that is trained whole, and best adds more. With a "
-        "model-name, quick is tune-below 0 and best is tune-below 1.",
+        "How many models finetune tries. quick fits a head to DINOv2-small. normal adds a head on "
+        "SigLIP 2 and a fully trained ResNet-18, and best adds more. With model-name, quick means "
+        "tune-below 0 and best 1.",
     )
     distill: str | None = option(
         None,
         Choice(*_PUBLISHED_MODELS),
-        "Deliver this network, trained on the outputs of the model that finetune selects.",
+        "Deliver this network, trained to imitate the model that finetune selects.",
     )
-    freeze_backbone: bool = option(
-        False, boolean, "Train only the head, which is the layer that makes the logits."
-    )
+    freeze_backbone: bool = option(False, boolean, "Train only the head, the last layer.")
     freeze_batch_norm: bool | None = option(
         None,
         boolean,
-        "Keep the statistics, scales and offsets that the batch norms start with. This suits few "
-        "images and a low learning rate. By default it is on only with fit-head, for a function of "
-        "your own that loads trained statistics.",
+        "Keep batch norm's starting statistics, scales and offsets. By default on only with "
+        "fit-head and your own pretrained model.",
     )
     layer_decay: float = option(
         1.0,
         number(most=1),
-        "Multiply the learning rate by this for each block from the head down, so that earlier "
-        "layers change less. 1 gives all layers the same rate.",
+        "Multiply the learning rate by this for each block below the head, so early layers change "
+        "less.",
     )
     noise: NoiseSettings = part(NoiseSettings)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Union
 
 import tensorflow as tf
 
@@ -14,6 +14,8 @@ from ipu_train.optimizers.rules import RULES
 from ipu_train.optimizers.rules.base import AVERAGE, Parameter, UpdateRule
 
 LearningRate = Union[float, keras.optimizers.schedules.LearningRateSchedule]
+#: Gives the same values as some tensors of one shape, by a quicker way.
+Fusion = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 _SETTINGS = "l2 decoupled_decay rounding saturate seed kernel_penalty weight_ema".split()
 
 
@@ -31,6 +33,7 @@ class _Untracked:
         self.hidden_kernels: set[str] = set()
         self.rate_factors: dict[str, float] = {}
         self.overall: tf.Tensor | None = None
+        self.fusion: Fusion = list
 
 
 class RuleOptimizer(optimizer_api.RuleHooks):
@@ -76,6 +79,10 @@ class RuleOptimizer(optimizer_api.RuleHooks):
         """Sets what the learning rate is multiplied by for each of these weights."""
         self._untracked.rate_factors = {backend.key(x): factor for x, factor in factors}
 
+    def set_fusion(self, fusion: Fusion) -> None:
+        """Has each weight and its slots pass through `fusion` before they are written."""
+        self._untracked.fusion = fusion
+
     def create_slots(self, variables: Sequence[Variable]) -> None:
         states = self._untracked.states
         for variable in variables:
@@ -113,7 +120,7 @@ class RuleOptimizer(optimizer_api.RuleHooks):
             average = tf.where(tf.equal(parameter.updates, 0), parameter.weight, state.slots[-1])
             gap = average - tf.cast(weight, tf.float32)
             slots = [*slots, average - (1 - self.weight_ema) * gap]
-        written = zip([variable, *state.slots], [weight, *slots])
+        written = zip([variable, *state.slots], self._untracked.fusion([weight, *slots]))
         return tf.group([target.assign(value) for target, value in written])
 
     def get_config(self) -> dict[str, object]:

@@ -43,7 +43,7 @@ class OptimizerSettings:
     optimizer_params: dict[str, Any] = option(
         _PLAIN_SGD,
         mapping(**{key: x for rule in RULES.values() for key, x in rule.parsers.items()}),
-        "The update rule's parameters. The keys of each rule are these. "
+        "Each rule's keys are "
         + "; ".join(f"{name}: {', '.join(rule.parsers)}" for name, rule in RULES.items())
         + ".",
     )
@@ -51,26 +51,19 @@ class OptimizerSettings:
         0.0, number(), "Add this coefficient times each weight to its gradient."
     )
     weight_decay: float = option(
-        0.0,
-        number(),
-        "Decoupled weight decay, as in AdamW: each update shrinks a weight by this fraction times "
-        "the learning rate.",
+        0.0, number(), "Decoupled weight decay, as in AdamW, scaled by the learning rate."
     )
-    clip_norm: float = option(
-        0.0,
-        number(),
-        "Clip the norm of all gradients together to this value; 0 turns clipping off.",
-    )
+    clip_norm: float = option(0.0, number(), "Clip the gradients' global norm to this; 0 is off.")
     weight_ema: float = option(
         0.0,
         number(below=1),
-        "Score and save a moving average of the weights, with this decay for each update; 0 turns "
-        "it off. Its batch-norm statistics are measured afresh.",
+        "Score and save a moving average of the weights, with this decay per update and fresh "
+        "batch-norm statistics; 0 is off.",
     )
     l1l2_avg: dict[str, float] | None = option(
         None,
         mapping(l1=number(), l2=number()),
-        "Penalize each kernel's mean absolute value (the key l1) and its mean square (the key l2).",
+        "Penalize each kernel's mean absolute value (key l1) and mean square (key l2).",
     )
 
     @staticmethod
@@ -111,32 +104,28 @@ class ScheduleSettings:
     title = "Learning rate"
 
     learning_rate: float | None = option(
-        None, number(), "The peak learning rate. It overrides the schedule's own."
+        None, number(), "The peak learning rate, overriding the schedule's."
     )
-    lr_schedule: str = option(
-        "const", Choice(*_SCHEDULE_KEYS), "How the learning rate changes during the run."
-    )
+    lr_schedule: str = option("const", Choice(*_SCHEDULE_KEYS), "How the learning rate changes.")
     lr_schedule_params: dict[str, Any] = option(
         {"initial_learning_rate": 0.0001},
         _schedule_params,
-        "The schedule's parameters. const, cosine and polynomial take initial_learning_rate, "
-        "which is multiplied by the global batch size. cosine and polynomial take "
-        "epochs_to_total_decay (by default the rest of the run), and polynomial also "
-        "end_learning_rate_ratio (0) and power (1). stepped takes boundaries, in epochs, and "
-        "values, a list of learning rates that is longer by one. lookup takes rates, a learning "
-        "rate for each epoch, and lerp (false), which interpolates between them.",
+        "const, cosine and polynomial take initial_learning_rate, which is multiplied by the "
+        "global batch size. cosine and polynomial take epochs_to_total_decay (the rest of the "
+        "run), and polynomial end_learning_rate_ratio (0) and power (1). stepped takes "
+        "boundaries, in epochs, and values, with one more entry. lookup takes rates, one per "
+        "epoch, and lerp (false) to interpolate.",
     )
     lr_warmup_params: dict[str, Any] | None = option(
         None,
         mapping(
             warmup_mode=Choice("shift", "mask"), warmup_epochs=number(), warmup_share=number(most=1)
         ),
-        "Raise the learning rate linearly over the first warmup_epochs, or over the fraction "
-        "warmup_share of the run. With warmup_mode shift the schedule starts after the warm-up, "
-        "and with mask it runs during it.",
+        "Raise the learning rate linearly for warmup_epochs, or for warmup_share of the run. "
+        "warmup_mode shift delays the schedule meanwhile; mask does not.",
     )
     lr_staircase: bool = option(
-        False, boolean, "Change the learning rate only between epochs, during the warm-up too."
+        False, boolean, "Change the learning rate only between epochs, in the warm-up too."
     )
 
     @staticmethod

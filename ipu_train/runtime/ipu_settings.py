@@ -20,22 +20,18 @@ class PipelineSettings:
     title = "Pipeline"
 
     pipeline_splits: tuple[str, ...] = option(
-        (),
-        ListOf(text),
-        "The names of the layers at which a new pipeline stage starts.",
-        may_change=True,
+        (), ListOf(text), "The layers at which a new pipeline stage starts.", may_change=True
     )
     pipeline_stages: int | None = option(
         None,
         integer(1, 64),
-        "Cut the model into this many stages of similar compute and memory, in place of giving "
-        "pipeline-splits.",
+        "Cut the model into this many balanced stages, in place of pipeline-splits.",
         may_change=True,
     )
     device_mapping: tuple[int, ...] = option(
         (),
         ListOf(integer(0)),
-        "The index of the IPU for each stage. By default each stage has its own.",
+        "Each stage's IPU, by index. By default each has its own.",
         may_change=True,
     )
     pipeline_schedule: str = option(
@@ -47,17 +43,17 @@ class PipelineSettings:
     recomputation: bool = option(
         False,
         boolean,
-        "Save memory by computing each stage's activations again in the backward pass.",
+        "Save memory by recomputing activations in the backward pass.",
         may_change=True,
     )
     pipeline_validation_model: bool = _poplar(
-        False, boolean, "Use the pipeline, if there is one, for validation too."
+        False, boolean, "Use the pipeline for validation too."
     )
     available_memory_proportion: tuple[float, ...] = _poplar(
         (),
         ListOf(number(most=100)),
-        "The percentage of tile memory for temporary values. Give one value, or two for each "
-        "stage: one for convolutions and one for matrix multiplications.",
+        "The percentage of tile memory for temporary values. Give one value, or two per stage: "
+        "for convolutions and matrix multiplications.",
     )
 
     @property
@@ -138,22 +134,18 @@ class PoplarSettings:
     title = "Poplar (applied on an IPU; listed in the log elsewhere)"
 
     half_partials: bool = _poplar(
-        False,
-        boolean,
-        "Keep the partial sums of convolutions and matrix multiplications in float16.",
+        False, boolean, "Keep partial sums of convolutions and matrix multiplications in float16."
     )
     stable_norm: bool = _poplar(
-        False,
-        boolean,
-        "Compute the mean before the variance in normalization layers, which is more stable.",
+        False, boolean, "Compute a norm's mean before its variance, which is more stable."
     )
     optimizer_state_offloading: bool = _poplar(
-        True, boolean, "Let the optimizer's state be stored off the chip, in remote memory."
+        True, boolean, "Allow the optimizer's state in remote memory."
     )
     internal_exchange_optimization_target: str | None = _poplar(
         None,
         Choice("cycles", "memory", "balanced"),
-        "What the code that exchanges data between tiles is optimized for.",
+        "What data exchange between tiles is optimized for.",
     )
     scheduling_algorithm: str = _poplar(
         "CHOOSE_BEST",
@@ -161,65 +153,50 @@ class PoplarSettings:
         "How the compiler orders operations.",
     )
     max_cross_replica_buffer_size: int = _poplar(
-        0,
-        integer(0, 2**62),
-        "The most bytes of all-reduce operations that the compiler may merge into one.",
+        0, integer(0, 2**62), "The most bytes of all-reduces to merge into one."
     )
     max_reduce_many_buffer_size: int = _poplar(
-        0, integer(0, 2**62), "The most bytes of reductions that the compiler may merge into one."
+        0, integer(0, 2**62), "The most bytes of reductions to merge into one."
     )
     min_remote_tensor_size: int = _poplar(
-        128, integer(0, 2**62), "A tensor of fewer bytes than this always stays on the chip."
+        128, integer(0, 2**62), "Tensors of fewer bytes stay on the chip."
     )
     conv_dithering: bool = _poplar(
-        False, boolean, "Vary the tiles on which convolutions are placed, to even out memory use."
+        False, boolean, "Vary the convolutions' tiles, to even out memory use."
     )
     gather_conv_output: bool = _poplar(
-        False, boolean, "Lay out the output of each convolution contiguously."
+        False, boolean, "Lay out each convolution's output contiguously."
     )
     on_demand: bool = _poplar(
-        True, boolean, "Attach to IPUs only after compiling, and wait until they are free."
+        True, boolean, "Attach to IPUs after compiling, waiting until they are free."
     )
     compile_only: bool = _poplar(
-        False, boolean, "Compile into executable-cache-path and stop. This needs no IPUs."
+        False, boolean, "Compile into executable-cache-path and stop, without IPUs."
     )
     executable_cache_path: str | None = _poplar(
-        None, text, "A folder in which compiled programs are kept for later runs."
+        None, text, "A folder that keeps compiled programs for later runs."
     )
     ipu_version: str = option(
         "ipu2",
         Choice("ipu2", "ipu21", "ipu1"),
-        "The IPU generation that memory is estimated for, and that is compiled for when no IPU is "
-        "attached.",
+        "The IPU generation for memory estimates, and for compiling without IPUs.",
         may_change=True,
     )
     prefetch_depth: int = _poplar(
-        1, integer(1, 4096), "The number of micro-batches that the host keeps ready for the IPU."
+        1, integer(1, 4096), "Micro-batches that the host keeps ready for the IPU."
     )
     accelerator_side_reduction: bool = _poplar(
-        False, boolean, "Sum a pipeline's metrics on the IPU, once per weight update."
+        False, boolean, "Sum a pipeline's metrics on the IPU, once per update."
     )
     validation_num_replicas: int | None = _poplar(
-        None,
-        integer(),
-        "The number of replicas for validation. The default is as many as fit on the training "
-        "IPUs.",
+        None, integer(), "Replicas for validation, by default as many as fit on the training IPUs."
     )
     eight_bit_transfer: bool = option(
-        False,
-        boolean,
-        "Accepted for Graphcore's recipes. Images always reach the device as 8 bits.",
-        may_change=True,
+        False, boolean, "For Graphcore's recipes; always in effect.", may_change=True
     )
     accelerator_side_preprocess: bool = option(
-        False,
-        boolean,
-        "Accepted for Graphcore's recipes. The device always normalizes the pixels.",
-        may_change=True,
+        False, boolean, "For Graphcore's recipes; always in effect.", may_change=True
     )
     fused_preprocessing: bool = option(
-        False,
-        boolean,
-        "Accepted for Graphcore's recipes. Normalizing the pixels is always part of the model.",
-        may_change=True,
+        False, boolean, "For Graphcore's recipes; always in effect.", may_change=True
     )

@@ -25,35 +25,30 @@ class BatchSettings:
     micro_batch_size: int = option(
         1,
         integer(1, _MAX_MICRO_BATCH),
-        "The number of images in one forward pass. Batch norm normalizes them together.",
+        "Images in one forward pass. Batch norm normalizes them together.",
     )
     num_replicas: int = option(
         1,
         integer(1, _MAX_REPLICAS),
-        "The number of copies of the model that train in parallel, over all workers. A CPU or GPU "
-        "emulates those that it has no device for.",
+        "Copies of the model that train in parallel, over all workers. A CPU or GPU emulates "
+        "missing devices.",
         may_change=True,
     )
     gradient_accumulation_count: int = option(
-        1,
-        integer(),
-        "The number of micro-batches that each replica processes for one weight update.",
-        may_change=True,
+        1, integer(), "Micro-batches per replica in one weight update.", may_change=True
     )
     global_batch_size: int = option(
-        None,
-        integer(),
-        "The number of images in one weight update. Give this or gradient-accumulation-count.",
+        None, integer(), "Images in one weight update. Give this or gradient-accumulation-count."
     )
     dbn_replica_group_size: int = option(
         1,
         integer(),
-        "Distributed batch norm: the number of replicas whose micro-batches are normalized as one.",
+        "Distributed batch norm: how many replicas' micro-batches are normalized together.",
     )
     validation_micro_batch_size: int | None = option(
         None,
         integer(1, _MAX_MICRO_BATCH),
-        "The number of images that are scored together. The default is micro-batch-size.",
+        "Images scored together, by default micro-batch-size.",
         may_change=True,
     )
 
@@ -109,29 +104,24 @@ class PrecisionSettings:
     precision: str = option(
         "auto",
         Choice("auto", "32.32", "bf16.32", "16.32", "16.16"),
-        "The number format for computing, then that of the weights: 16.32 computes in float16 and "
-        "keeps float32 weights. auto picks the fastest safe one for the device.",
+        "The format for arithmetic, then for weights: 16.32 computes in float16 with float32 "
+        "weights. auto picks the device's fastest safe one.",
     )
     loss_scaling: float = option(
         0.0,
         number(),
-        "A fixed factor on the loss, which keeps float16 gradients from underflowing; 0 means "
-        "none.",
+        "A fixed factor on the loss, against underflow of float16 gradients; 0 is off.",
     )
     auto_loss_scaling: bool = option(
-        False,
-        boolean,
-        "Adapt the loss scale during training, in place of a fixed one. This implies nanoo.",
+        False, boolean, "Adapt the loss scale during training. This implies nanoo."
     )
     stochastic_rounding: str = option(
         "ON",
         Choice("ON", "OFF", "REPLICA_IDENTICAL_ONLY", synonyms={"true": "ON", "false": "OFF"}),
-        "Whether updates to float16 weights are rounded stochastically.",
+        "Round updates to float16 weights stochastically.",
     )
     nanoo: bool = option(
-        False,
-        boolean,
-        "NaN on overflow: a float16 overflow gives NaN instead of the largest finite value.",
+        False, boolean, "A float16 overflow gives NaN, not the largest finite value."
     )
     fp_exceptions: bool = option(False, boolean, "Stop at the first overflow or invalid value.")
 
@@ -168,7 +158,7 @@ class RuntimeSettings:
         "auto",
         Choice("auto", "ipu", "ipu-model", "gpu", "cpu"),
         "Where to run. auto takes the best device present, and ipu-model is the Poplar SDK's "
-        "simulator. It is an error if a named device is missing.",
+        "simulator.",
         may_change=True,
     )
     deterministic: bool = option(
@@ -177,15 +167,15 @@ class RuntimeSettings:
     xla: str = option(
         "auto",
         Choice("auto", "on", "off", synonyms={"true": "on", "false": "off"}),
-        "Whether XLA compiles the training step on a GPU. auto does without it where the model "
-        "draws random numbers or does not compile. deterministic and recomputation turn it off.",
+        "Compile the training step with XLA on a GPU: on, off, or auto, unless the model draws "
+        "random numbers or does not compile. deterministic and recomputation turn it off.",
         may_change=True,
     )
     cpu_kernels: str = option(
         "auto",
         Choice("auto", "native", "tensorflow"),
-        "Which kernels a CPU runs for convolutions, dense layers, attention, norms and pooling. "
-        "native means ours, which need a C++ compiler. auto takes them if they can be built.",
+        "Whose kernels a CPU runs: native (ours, which need a C++ compiler) or tensorflow. auto "
+        "takes ours if they can be built.",
         may_change=True,
     )
     batch: BatchSettings = part(BatchSettings)

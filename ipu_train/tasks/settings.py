@@ -13,20 +13,16 @@ class LossSettings:
     title = "Loss"
 
     label_smoothing: float = option(
-        0.0,
-        number(most=1),
-        "The fraction of each label's probability that is spread over all classes.",
+        0.0, number(most=1), "The fraction of each label that is spread over all classes."
     )
     class_balance: str = option(
         "none",
         Choice("none", "logits", "weights"),
-        "How rare classes get their weight. logits adds the logarithm of each class's size to its "
-        "logit in the loss, and weights divides each image's loss by its class's relative size.",
+        "Favour rare classes. logits adds each class's log size to its logit in the loss, weights "
+        "divides each image's loss by its class's relative size, and none does neither.",
     )
     confidence_penalty: float = option(
-        0.0,
-        number(),
-        "Add this coefficient times the model's confidence, from 0 to 1, to the loss.",
+        0.0, number(), "Add this times the model's confidence (0 to 1) to the loss."
     )
 
     @property

@@ -25,31 +25,26 @@ class RunSettings:
     title = "Run"
 
     run_dir: str | None = option(
-        None, text, "The folder for the results. The default is runs/RECIPE.", may_change=True
+        None, text, "The folder for the results, by default runs/RECIPE.", may_change=True
     )
     num_epochs: int | str = option(
         1,
         or_auto(integer()),
-        "The number of passes over the data. You may raise it to continue a run. auto gives fewer "
-        "to more images: 30 up to 80 images, 6 for 2,000, and 2 from 12,000 on.",
+        "Passes over the data. Raise it to continue a run. auto gives 30 for up to 80 images, 6 "
+        "for 2,000, and 2 from 12,000 on.",
     )
     fit_batch: bool = option(
-        False,
-        boolean,
-        "Shrink the micro-batch if the global batch is larger than the training data.",
-        may_change=True,
+        False, boolean, "Shrink the batch if it is larger than the training data.", may_change=True
     )
     weight_updates_per_epoch: int = option(
-        -1,
-        integer(-1),
-        "The length of an epoch in weight updates; -1 means as many as the data fills.",
+        -1, integer(-1), "An epoch's length in updates; -1 is one pass over the data."
     )
     training: bool = option(True, boolean, "Train the model. If false, only validate it.")
     seed: int | None = option(
         None,
         integer(0, 2**32 - 1),
-        "Fixes the initial weights, the order of the images, the augmentation and dropout. By "
-        "default a random seed is drawn.",
+        "Fixes the initial weights, image order, augmentation and dropout. By default it is "
+        "random.",
     )
 
     @property
@@ -77,40 +72,33 @@ class ValidationSettings:
     tta: bool = option(
         False,
         boolean,
-        "Also score each validation image by its mean logits over three shifts, and with flip over "
-        "their sink images too. This score stands beside the plain one.",
+        "Test-time augmentation: also score the mean logits of three shifts, and with flip of "
+        "their mirror images.",
         may_change=True,
     )
     patience: int | None = option(
         None,
         integer(),
-        "Stop after this many validations in a row without a gain in the main score, such as "
-        "the accuracy. With class-balance, that is the balanced accuracy.",
+        "Stop after this many validations without a better main score (with class-balance, "
+        "balanced accuracy).",
         may_change=True,
     )
     target_accuracy: float = option(
-        0.759,
-        number(most=1),
-        "The validation accuracy that sweep and mlperf-logging report on.",
-        may_change=True,
+        0.759, number(most=1), "The validation accuracy that sweep reports on.", may_change=True
     )
     sweep: bool = option(
         False,
         boolean,
-        "Report how many epochs and seconds it took to reach target-accuracy.",
+        "Report the epochs and seconds needed to reach target-accuracy.",
         may_change=True,
     )
     mlperf_logging: bool = option(
-        False,
-        boolean,
-        "Do what sweep does, and also print an MLLOG line for each validation.",
-        may_change=True,
+        False, boolean, "As sweep, with an MLLOG line for each validation.", may_change=True
     )
     checkpoint_input_dir: str | None = option(
         None,
         text,
-        "Validate each checkpoint in this folder. A run that trains takes only its own "
-        "checkpoint-output-dir.",
+        "Validate each checkpoint in this folder. When training, it must be checkpoint-output-dir.",
         may_change=True,
     )
 
@@ -144,20 +132,16 @@ class LogSettings:
     title = "Logs and checkpoints"
 
     logs_per_epoch: float = option(
-        1.0,
-        number(),
-        "How often per epoch to log the metrics. It may be a fraction such as 1/4, or 0 for never.",
-        may_change=True,
+        1.0, number(), "Log lines per epoch, such as 2 or 1/4; 0 is none.", may_change=True
     )
     ckpts_per_epoch: float = option(
         1.0,
         number(),
-        "How often per epoch to save a checkpoint and validate it. It may be a fraction such as "
-        "1/4, or 0 for never.",
+        "Checkpoints per epoch, each validated, such as 2 or 1/4; 0 is none.",
         may_change=True,
     )
     first_ckpt_epoch: float = option(
-        0.0, number(), "The epoch at which the regular checkpoints begin.", may_change=True
+        0.0, number(), "The epoch at which checkpoints begin.", may_change=True
     )
     checkpoint_output_dir: str | None = option(
         None, text, "Also keep every checkpoint in this folder.", may_change=True
@@ -165,16 +149,16 @@ class LogSettings:
     ckpt_all_instances: bool = option(
         False,
         boolean,
-        "Make every worker write to checkpoint-output-dir, not only the first.",
+        "Every worker writes to checkpoint-output-dir, not only the first.",
         may_change=True,
     )
     clean_dir: bool = option(
-        False, boolean, "Delete this run's checkpoints once it is finished.", may_change=True
+        False, boolean, "Delete the run's checkpoints when it finishes.", may_change=True
     )
     profile: bool = option(
         False,
         boolean,
-        "Before training, show where the time of an update goes, and save that as profile.txt.",
+        "Before training, show where an update's time goes, also in profile.txt.",
         may_change=True,
     )
     sinks: SinkSettings = part(SinkSettings)

@@ -71,63 +71,60 @@ class FolderSettings:
     labels: str | None = option(
         None,
         _table,
-        "A table of the images and their labels, splits or groups: CSV, TSV, JSON or xlsx, with "
-        "paths relative to dataset-path. An obvious one is found without this option.",
+        "A CSV, TSV, JSON or xlsx table of images and their labels, splits or groups. Its paths "
+        "start at dataset-path. An obvious table is found automatically.",
         may_change=True,
     )
     label_column: str | None = option(
         None,
         _columns,
-        "The header, or the number from 1, of the table's column that holds the label. Several, "
-        "with commas, are columns of tags or of numbers.",
+        "The label column's header, or its number from 1. Name several, with commas, for tags or "
+        "numbers.",
         may_change=True,
     )
     tag_separator: str | None = option(
         None,
         _separator,
-        "What joins the tags in a cell, such as space or /. A comma, semicolon or bar is found "
-        "without this option.",
+        "What joins tags in a cell, such as space or /. A comma, semicolon or bar is found "
+        "automatically.",
         may_change=True,
     )
     group_column: str | None = option(
         None,
         text,
-        "The table's column that names each image's subject, such as a patient. A subject is held "
-        "out whole. By default subjects are found by how alike their images are. none turns off "
-        "all groups but copies.",
+        "The column that names each image's subject, such as a patient. A subject is held out "
+        "whole. By default subjects are found by similarity. none groups only copies.",
     )
     group_pattern: str | None = option(
         None,
         _pattern,
-        "A regular expression whose first group, found in an image's path below dataset-path, is "
-        "its subject. person(\\d+)_ takes 7 from person7_virus_31.jpeg.",
+        "A regular expression whose first group is the subject in an image's path below "
+        "dataset-path. person(\\d+)_ takes 7 from person7_virus_31.jpeg.",
     )
     split_column: str | None = option(
         None,
         text,
-        "NAME=VALUE validates on the rows that have this value in that column, as for a column of "
-        "folds. NAME=VALUE,test=OTHER also keeps the rows of another value for testing. none "
-        "ignores every split that the folders and tables give.",
+        "NAME=VALUE validates on the rows with this value in that column. NAME=VALUE,test=OTHER "
+        "also names the test rows. none ignores every given split.",
         may_change=True,
     )
     encoding: str | None = option(
         None,
         _encoding,
-        "The tables' encoding, such as windows-1252 or cp932, if it is not UTF-8 or UTF-16.",
+        "The tables' encoding, such as windows-1252 or cp932, unless UTF-8 or UTF-16.",
         may_change=True,
     )
     folder_layout: str = option(
         "auto",
         Choice("auto", "classes", "splits", "groups"),
-        "Settles what the folders in dataset-path are. classes makes each one a class, whatever "
-        "its name. splits makes those with names such as train and test splits. groups makes each "
-        "one a subject or a fold, with the classes inside.",
+        "What the folders in dataset-path are: classes, whatever their names; splits, such as "
+        "train and test; or groups, with the classes inside. auto works it out.",
         may_change=True,
     )
     validation_path: str | None = option(
         None,
         text,
-        "A folder of validation images, in place of any that dataset-path holds.",
+        "A folder of validation images, in place of any in dataset-path.",
         may_change=True,
     )
 

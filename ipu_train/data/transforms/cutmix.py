@@ -20,9 +20,8 @@ class CutMix(Mix):
     cutmix: float = option(
         0.0,
         number(),
-        "Paste a box from another image into each training image, with a share of the area drawn "
-        "from Beta(alpha, alpha). This is alpha, such as 1, and 0 turns it off. With mixup, each "
-        "image gets one of the two.",
+        "CutMix's alpha, such as 1: paste in a box from another image. With mixup, each image "
+        "gets one of the two. 0 is off.",
     )
 
     def partner_weights(

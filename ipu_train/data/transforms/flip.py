@@ -15,14 +15,12 @@ class Flip(BatchTransform):
     flip: bool | None = option(
         None,
         boolean,
-        "Mirror half of the training images from left to right. By default this is on only for "
-        "CIFAR and imagenet.",
+        "Mirror half the training images left to right. By default on only for CIFAR and imagenet.",
     )
     alternate_flips: bool = option(
         False,
         boolean,
-        "With flip, mirror each image in every second epoch, and not at random. A short run then "
-        "sees both sides of every image.",
+        "With flip, mirror each image every second epoch, so a short run sees both sides.",
     )
 
     @property

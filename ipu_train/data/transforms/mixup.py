@@ -18,8 +18,7 @@ class Mixup(Mix):
     mixup: float = option(
         0.0,
         number(),
-        "Blend each training image and its target with another's, by a weight drawn from "
-        "Beta(alpha, alpha). This is alpha, such as 0.2, and 0 turns it off.",
+        "Mixup's alpha, such as 0.2: blend pairs of images and their targets. 0 is off.",
     )
 
     def partner_weights(

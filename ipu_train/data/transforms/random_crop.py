@@ -21,11 +21,11 @@ class RandomCrop(Crop):
     random_crop: bool | None = option(
         None,
         boolean,
-        "Train on a random part of each image, resized to the input size. By default this is on "
-        "only for imagenet, unless image-fit is squeeze.",
+        "Train on a random part of each image. By default on only for imagenet, unless image-fit "
+        "is squeeze.",
     )
     min_crop_area: float = option(
-        0.05, number(0.001, 1), "The smallest fraction of an image's area that random-crop keeps."
+        0.05, number(0.001, 1), "The smallest fraction of an image that random-crop keeps."
     )
 
     def crop(self, image: tf.Tensor, draws: tf.Tensor, preprocessing: Preprocessing) -> tf.Tensor:

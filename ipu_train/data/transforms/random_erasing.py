@@ -26,10 +26,7 @@ class RandomErasing(BatchTransform):
     distorts = True
 
     random_erasing: float = option(
-        0.0,
-        number(0, 1),
-        "The probability, such as 0.25, that a random box of a training image is filled with "
-        "noise.",
+        0.0, number(0, 1), "The probability of filling a random box with noise, such as 0.25."
     )
 
     def apply(

@@ -17,13 +17,12 @@ class Shift(BatchTransform):
     crop_padding: int | None = option(
         None,
         integer(0, 1024),
-        "Shift each training image at random by up to this many pixels. The default is 4 for "
-        "CIFAR and 0 for other data.",
+        "Shift training images by up to this many pixels. By default 4 for CIFAR, otherwise 0.",
     )
     crop_fill: str = option(
         "black",
         Choice("black", "reflect"),
-        "What crop-padding shifts in: black, or the image reflected at its border.",
+        "What crop-padding shifts in: black, or with reflect the mirrored border.",
     )
 
     def apply(

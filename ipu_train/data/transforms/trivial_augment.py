@@ -27,8 +27,8 @@ class TrivialAugment(BatchTransform):
     auto_augment: str = option(
         "none",
         Choice("none", "trivial"),
-        "With trivial, change each training image by one of TrivialAugment's 14 operations on "
-        "geometry and colour, at a random magnitude.",
+        "trivial changes each training image by one of TrivialAugment's 14 operations; none does "
+        "not.",
     )
 
     def is_on(self) -> bool:

@@ -68,8 +68,7 @@ class HuggingFaceSettings:
     hf_params: dict[str, object] | None = option(
         None,
         _parse,
-        "The family, sizes and pixel normalization of an hf: model. They are read from its config, "
-        "so there is no need to give them.",
+        "An hf: model's family, sizes and pixel normalization. They are read from its config.",
     )
 
     def check(self) -> None:

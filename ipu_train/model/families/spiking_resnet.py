@@ -34,7 +34,7 @@ class SpikingSettings:
             threshold=positive,
             decay=number(most=1),
         ),
-        "For spiking_resnet: widths (64 128 256), blocks in a stage (2), time_steps (6), threshold "
+        "For spiking_resnet: widths (64 128 256), blocks per stage (2), time_steps (6), threshold "
         "(1) and decay (0.5).",
     )
 
