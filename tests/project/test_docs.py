@@ -78,10 +78,12 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     """As written, but with a tiny network in place of the download."""
     write_pictures(Path("photos"), ("cat", "dog"), count=20)
     journey = block_with("finetune", "README.md", "sh")
-    train, *others, export = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())
+    commands = (shlex.split(line, comments=True)[1:] for line in journey.splitlines())
+    train, predict, export = commands
     small = flags(model_name=Network("dinov2").save("tiny"), device="cpu")
     assert "The fitted head" in cli.ok(*train, *small).err
-    scores, table = (cli.ok(*command).out for command in others)
+    scores = cli.ok("evaluate", "runs/finetune").out
+    table = cli.ok(*predict).out
     assert list(json.loads(scores)["per_class"]) == ["cat", "dog"]
     assert np.shape([row.split(",") for row in table.splitlines()]) == (21, 4)
     if not KERAS_3:
@@ -91,7 +93,7 @@ def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     run, names = ipu_train.load_run("runs/finetune"), {}
     photo = Image.open("photos/dog/0.png")
     photo.resize((16, 16)).save("photo.jpg")
-    exec(block_with("load_export", "README.md"), names)
+    exec(block_with("load_export", "docs/serving.md"), names)
     assert names["row"]["label"] == run.predict_rows("photo.jpg")[0]["label"]
     exec(block_with("onnxruntime", "docs/serving.md"), names)
     assert names["classes"] == ["cat", "dog"]
