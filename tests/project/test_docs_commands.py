@@ -18,6 +18,7 @@ QUOTED = [" ".join(x.split()) for x in re.findall(r"`([^`]+)`", FENCED.sub("", M
 SCRIPT = "".join(text for language, text in FENCED.findall(MANUAL) if language == "sh")
 LINES = [*SCRIPT.replace("\\\n", " ").splitlines(), *QUOTED]
 PLACEHOLDERS = {"SEED": "1", "RECIPE": "quickstart"}
+MOST_WORDS = 22_000
 
 
 def found(pattern):
@@ -101,3 +102,18 @@ def test_the_architecture_names_only_files_and_folders_that_exist():
     names = re.findall(r"`([\w/]+(?:\.py|\.cc|/))`", page)
     assert "api/" in names
     assert [x for x in names if not any(y.endswith(f"/{x.rstrip('/')}") for y in paths)] == []
+
+
+def test_the_architecture_names_only_classes_and_functions_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    source = "\n".join(path.read_text("utf-8") for path in (ROOT / "ipu_train").rglob("*.py"))
+    defined = set(re.findall(r"^(?:class |def )?(\w+)", source, re.MULTILINE))
+    walk = page.partition("## Following `finetune`")[2].partition("\n## ")[0]
+    names = set(re.findall(r"`(\w+)`", walk))
+    assert "Plan" in names
+    assert names - defined == set()
+
+
+def test_the_manual_stays_short():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= MOST_WORDS
