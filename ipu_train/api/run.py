@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Callable, Union
 
-from ipu_train.api.arguments import Images, PathLike, WantedAlarm, check_split, wanted_alarm
-from ipu_train.config.recipes import Given, Overrides, from_python
+from ipu_train.api.arguments import Images, PathLike, check_split, wanted_alarm
+from ipu_train.api.loader import ModelLoader
+from ipu_train.config.recipes import Given, from_python
 from ipu_train.config.resolve import resolve
-from ipu_train.cpu import has_bfloat16
 from ipu_train.errors import UserError
-from ipu_train.logs import log, logging_to_stderr
+from ipu_train.logs import logging_to_stderr
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.metrics_log import read_events
-from ipu_train.runtime.host import compile_kernels, start_tensorflow
-from ipu_train.tasks import Task, task_of
+from ipu_train.runtime.host import start_tensorflow
 from ipu_train.training import stored_options
 from ipu_train.training.settings import Settings
 
@@ -23,13 +22,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ipu_train.compat import keras
-    from ipu_train.results.alarms import Alarm
-    from ipu_train.results.heatmaps import Explainer
-    from ipu_train.results.prediction import Predictor
-    from ipu_train.results.trained_model import TrainedModel
 
 ModelName = Union[str, Callable[..., "keras.Model"], Given]
-_Built = TypeVar("_Built")
 
 
 def load_run(path: PathLike, model_name: ModelName | None = None) -> Run:
@@ -70,10 +64,9 @@ class Run:
         self.path = path
         # The program may change its working directory later.
         self._directory = RunDirectory(path.absolute())
-        self._model_name = model_name
+        self._loader = ModelLoader(self._directory, model_name)
         # A worker that writes no files, and a run that only compiles, have none stored.
         self._summary = summary
-        self._built: dict[str, tuple[object, Any]] = {}
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -86,12 +79,12 @@ class Run:
     @property
     def classes(self) -> list[str]:
         """The names of the classes, tags or columns, in the order of the model's outputs."""
-        return list(self._directory.read_manifest().architecture["classes"])
+        return self._loader.classes
 
     @property
     def task(self) -> str:
         """What the model answers: `single-label`, `multi-label` or `regression`."""
-        return self._task.name
+        return self._loader.task.name
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -118,7 +111,7 @@ class Run:
             labels = [run.classes[i] for i in run.predict(["a.jpg", "b.jpg"]).argmax(axis=1)]
         """
         with logging_to_stderr():
-            return predictor_of(self, checkpoint, precision).predict(images).values
+            return self._loader.predictor(checkpoint, precision).predict(images).values
 
     def predict_rows(
         self,
@@ -141,9 +134,9 @@ class Run:
         Example:
             table = pandas.DataFrame(run.predict_rows("photos"))
         """
-        task = task_with_alarm(self, wanted_alarm(positive, false_alarm_rate, checkpoint))
+        task = self._loader.task_with_alarm(wanted_alarm(positive, false_alarm_rate, checkpoint))
         with logging_to_stderr():
-            predictor = predictor_of(self, checkpoint, precision)
+            predictor = self._loader.predictor(checkpoint, precision)
             return predictor.rows(predictor.predict(images), task or predictor.task)
 
     def explain(self, images: Images, checkpoint: PathLike | None = None) -> np.ndarray:
@@ -161,7 +154,7 @@ class Run:
             row, column = np.unravel_index(run.explain("part.jpg")[0].argmax(), (224, 224))
         """
         with logging_to_stderr():
-            explainer = explainer_of(self, checkpoint)
+            explainer = self._loader.explainer(checkpoint)
             from ipu_train.model.architecture import Architecture
 
             stored = self._directory.read_manifest().architecture
@@ -202,7 +195,7 @@ class Run:
             features = run.embed("photos/cat")
         """
         with logging_to_stderr():
-            return predictor_of(self, checkpoint, precision, embeds=True).predict(images).values
+            return self._loader.predictor(checkpoint, precision, embeds=True).predict(images).values
 
     def evaluate(
         self,
@@ -227,19 +220,20 @@ class Run:
         """
         check_split(split)
         wanted = wanted_alarm(positive, false_alarm_rate, checkpoint)
-        self._alarm(wanted, is_logged=False)  # A mistake is named before TensorFlow loads.
+        # A mistake is named before TensorFlow loads.
+        self._loader.alarm(wanted, is_logged=False)
         given = from_python(options, "Run.evaluate")
         with logging_to_stderr():
             settings = stored_options.evaluation_settings(self._directory, given)
             start_tensorflow(settings.runtime, None, settings.data.synthetic_data)
             from ipu_train.training.scoring import Scoring, score_run
 
-            trained = self._open(given, checkpoint)
+            trained = self._loader.trained_model(given, checkpoint)
             scoring = Scoring(
                 split=split,
                 checkpoint=checkpoint,
                 fastest=stored_options.wants_fastest(given),
-                alarm_without=functools.partial(self._alarm, wanted),
+                alarm_without=functools.partial(self._loader.alarm, wanted),
             )
             return score_run(self._directory, trained, settings, scoring)
 
@@ -279,23 +273,20 @@ class Run:
             raise UserError("--quantize needs an --output that ends in .onnx or .tflite.")
         with logging_to_stderr():
             settings = stored_options.export_settings(self._directory, given)
-            alarm = self._alarm(wanted_alarm(positive, false_alarm_rate, checkpoint))
+            alarm = self._loader.alarm(wanted_alarm(positive, false_alarm_rate, checkpoint))
             start_tensorflow()
             from ipu_train.results.export import ExportRequest, export
             from ipu_train.training.scoring import own_examples, training_sample
 
-            trained = self._open(given, checkpoint)
+            trained = self._loader.trained_model(given, checkpoint)
             if alarm:
-                trained = trained.with_task(alarm.applied_to(self._task, self.classes))
+                trained = trained.with_task(alarm.applied_to(self._loader.task, self.classes))
             data = None
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
                 data = own_examples(self._directory, trained, scoring)
-            export(
-                ExportRequest(
-                    trained, path, settings.runtime, data, alarm, training_sample(self._directory)
-                )
-            )
+            sample = training_sample(self._directory)
+            export(ExportRequest(trained, path, settings.runtime, data, alarm, sample))
         return path
 
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:
@@ -310,79 +301,12 @@ class Run:
             run.keras_model().summary()
         """
         with logging_to_stderr():
-            trained = self._open({}, checkpoint)
+            trained = self._loader.trained_model({}, checkpoint)
             from ipu_train.rewrites.classifier import with_final_layers
 
             return with_final_layers(trained.keras_model(for_user=True), trained.architecture.task)
 
-    @property
-    def _task(self) -> Task:
-        return task_of(self._directory.read_manifest().architecture)
 
-    def _alarm(
-        self, wanted: WantedAlarm | None, scored: np.ndarray | None = None, is_logged: bool = True
-    ) -> Alarm | None:
-        if wanted is None:
-            return None
-        from ipu_train.results.alarms import alarm_for
-        from ipu_train.results.predictions import Predictions
-
-        predictions = Predictions.read(self._directory)
-        alarm = alarm_for(predictions, self._task, self.classes, *wanted, scored)
-        if is_logged:
-            log.info("%s is named from a probability of %.4g on.", alarm.positive, alarm.threshold)
-        return alarm
-
-    def _kept(self, kind: str, key: object, build: Callable[[], _Built]) -> _Built:
-        """Builds something anew only if its `key` has changed, or the run has gone on."""
-        folders = self._directory.path, self._directory.checkpoints
-        version = key, [x.stat().st_mtime_ns for x in folders if x.exists()]
-        if kind not in self._built or self._built[kind][0] != version:
-            self._built.pop(kind, None)
-            self._built[kind] = version, build()
-        return self._built[kind][1]
-
-    def _open(self, given: Overrides, checkpoint: PathLike | None) -> TrainedModel:
-        start_tensorflow()
-        from ipu_train.results.trained_model import TrainedModel
-
-        name = self._model_name
-        if "model-name" in given:
-            name = resolve(Settings, [{"model-name": given["model-name"]}]).model.model_name
-        return TrainedModel.open(self._directory, name, checkpoint)
-
-
-def predictor_of(
-    run: Run, checkpoint: PathLike | None, precision: str | Given, embeds: bool = False
-) -> Predictor:
-    """Gives the run's model, ready to answer. It is kept for the next call."""
-    fastest = stored_options.wants_fastest(from_python({"precision": precision}, "Run.predict"))
-
-    def build() -> Predictor:
-        kernels = stored_options.prediction_kernels(run._directory)
-        compile_kernels(kernels, in_bfloat16=fastest and has_bfloat16())
-        trained = run._open({}, checkpoint)
-        from ipu_train.results.run_predictor import RunPredictor
-
-        return RunPredictor(trained, kernels, embeds, fastest)
-
-    return run._kept("predictor", (checkpoint, embeds, fastest), build)
-
-
-def explainer_of(run: Run, checkpoint: PathLike | None, task: Task | None = None) -> Explainer:
-    """Gives what makes the run's heat maps, for the answers of `task` or else of its own."""
-
-    def build() -> Explainer:
-        trained = run._open({}, checkpoint)
-        from ipu_train.results.heatmaps import Explainer
-
-        kernels = stored_options.prediction_kernels(run._directory)
-        return Explainer(trained.keras_model(), task or trained.architecture.task, kernels)
-
-    return run._kept("explainer", (checkpoint, task), build)
-
-
-def task_with_alarm(run: Run, wanted: WantedAlarm | None) -> Task | None:
-    """Gives the run's task with the threshold that is wanted, if one is."""
-    alarm = run._alarm(wanted)
-    return alarm.applied_to(run._task, run.classes) if alarm else None
+def loader_of(run: Run) -> ModelLoader:
+    """Gives the command what `Run` keeps from its users, so that it can stream its answers."""
+    return run._loader

@@ -29,8 +29,14 @@ class FlagParser(argparse.ArgumentParser):
     def __init__(self, command: str, usage: str, description: str, epilog: str) -> None:
         self._command = command
         self._flags: list[str] = []
-        texts = f"ipu-train {command}", usage, description, epilog
-        super().__init__(*texts, allow_abbrev=False, formatter_class=_FORMATTER)
+        super().__init__(
+            f"ipu-train {command}",
+            usage,
+            description,
+            epilog,
+            allow_abbrev=False,
+            formatter_class=_FORMATTER,
+        )
 
     @classmethod
     def for_stored_run(
@@ -150,8 +156,10 @@ def refuse_for_export(arguments: argparse.Namespace, options: Collection[str] = 
             "An exported file holds its threshold. Give --positive to ipu-train export."
         )
     flags = [name for name in ("checkpoint", "heatmaps") if getattr(arguments, name, None)]
-    for name in (*flags, *options):
-        raise UserError(f"--{name} applies to a run, and not to an exported file. Name RUN_DIR.")
+    if refused := [*flags, *options]:
+        raise UserError(
+            f"--{refused[0]} applies to a run, and not to an exported file. Name RUN_DIR."
+        )
 
 
 def _arity(option: Option) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ipu_train.config.recipes import Overrides
 from ipu_train.config.resolve import resolve
 from ipu_train.config.values import integer
 from ipu_train.errors import UserError
-from ipu_train.tasks import TASKS, Task
+from ipu_train.tasks import Task
 from ipu_train.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,17 +31,17 @@ def main(argv: Sequence[str]) -> None:
         _check_top_k(arguments.top_k, task)
         answers = predictor.stream(arguments.images, skips)
     else:
-        run = runs.load_run(arguments.run, given.get("model-name"))
-        _check_top_k(arguments.top_k, TASKS[run.task])
+        loader = runs.loader_of(runs.load_run(arguments.run, given.get("model-name")))
+        _check_top_k(arguments.top_k, loader.task)
         wanted = wanted_alarm(arguments.positive, arguments.false_alarm_rate, arguments.checkpoint)
-        with_alarm = runs.task_with_alarm(run, wanted)
-        predictor = runs.predictor_of(run, arguments.checkpoint, given.get("precision", "32.32"))
+        with_alarm = loader.task_with_alarm(wanted)
+        predictor = loader.predictor(arguments.checkpoint, given.get("precision", "32.32"))
         task = with_alarm or predictor.task
         answers = predictor.stream(arguments.images, skips)
         if arguments.heatmaps:
             from ipu_train.results.overlays import with_heatmaps
 
-            explainer = runs.explainer_of(run, arguments.checkpoint, task)
+            explainer = loader.explainer(arguments.checkpoint, task)
             answers = with_heatmaps(answers, explainer, predictor.preprocessing, arguments.heatmaps)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

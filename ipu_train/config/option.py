@@ -107,7 +107,8 @@ def values_of(settings: Any) -> dict[str, Any]:
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if "parts" in field.metadata:
-            for inner in (value,) if "single" in field.metadata else value:
+            inner_parts = (value,) if "single" in field.metadata else value
+            for inner in inner_parts:
                 values.update(values_of(inner))
         else:
             values[_flag(field)] = _plain(value)

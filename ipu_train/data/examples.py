@@ -37,6 +37,7 @@ class Provenance:
         seeks_subjects: Whether to look for more of them, since the user has not settled them.
         notes: What was grouped, for the log.
         warnings: What qualifies a score on these images.
+        units: Each column's currency or unit, if the table of numbers states any.
         is_held_out: Whether we chose the validation images, since the data gave none.
     """
 
@@ -47,6 +48,7 @@ class Provenance:
     seeks_subjects: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    units: Sequence[str] = ()
     is_held_out: bool = False
 
 
@@ -171,6 +173,10 @@ class Examples:
         """How many images each of the `classes` has."""
         return self.task.reader.counts(self.targets, len(self.classes))
 
+    def check_units(self, task: Task) -> None:
+        """Refuses targets in other units than those of a model's `task`."""
+        task.in_units(self.provenance.units, self.classes)
+
     def label_text(self, index: int) -> str:
         return self.task.describe(self.targets[index], self.classes)
 
@@ -198,7 +204,7 @@ class Examples:
         """A digest of the images that are trained on and scored, whatever their names and order."""
         parts = self.subset(np.isin(self.splits, [TRAIN, SELECTION])), self.validation
         state = hashlib.sha256(json.dumps([list(self.classes), len(parts[0])]).encode())
-        if self.task != DEFAULT_TASK:  # Runs that name no task have stored theirs without.
+        if not self.task.is_implied:
             state.update(self.task.name.encode())
         for part in parts:
             order = np.lexsort((*np.atleast_2d(part.targets.T), part.digests))

@@ -47,7 +47,7 @@ def load_examples(request: DataRequest) -> Examples:
 def request_for(
     settings: DataSettings, preprocessing: Preprocessing | None = None, **wanted: Any
 ) -> DataRequest:
-    """`preprocessing` is a stored run's, and `wanted` has optional fields of `DataRequest`."""
+    """Makes a request with a stored run's `preprocessing`, if any, and the `wanted` fields."""
     return DataRequest(
         name=settings.dataset,
         root=Path(settings.dataset_path).expanduser(),

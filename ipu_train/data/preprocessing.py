@@ -17,6 +17,7 @@ LUMA = (19595, 38470, 7471)
 #: Averaging blocks down to this many times the wanted size changes the result very little.
 REDUCING_GAP = 3
 
+_MOST_IN_12_BITS = 4095
 _LEAST_ROUGH_SIDE = 224
 _LEAST_PREDICTED_SIDE = 1024
 
@@ -125,6 +126,15 @@ class Preprocessing:
         opened = formats.open_image(file, self.rough_side)
         formats.refuse_extra_bands(opened.image, file)
         return opened
+
+    def range_problem(self, brightest: float) -> str | None:
+        """Says why an image with this greatest value would come out black or white, if it would."""
+        if self.pixel_range or not 255 < brightest <= _MOST_IN_12_BITS:
+            return None
+        return (
+            f"its values reach {brightest:g}, but the model was trained on images of 8 bits, and "
+            "has no pixel range for more. Save it with 8 bits"
+        )
 
     def averaging_factor(self, size: tuple[int, int]) -> int:
         """The side of the blocks that the decoder first averages in an image of this size."""

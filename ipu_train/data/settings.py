@@ -15,7 +15,7 @@ from ipu_train.data.sources.base import Source
 from ipu_train.data.transforms import TRANSFORMS
 from ipu_train.data.transforms.base import Transform
 from ipu_train.errors import UserError
-from ipu_train.tasks import DEFAULT_TASK, TASKS, Task
+from ipu_train.tasks import TASKS, Task
 
 
 def _image_size(raw: object) -> int | str:
@@ -106,7 +106,7 @@ class DataSettings:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """A new run's, but for the pixel range, which is measured."""
+        """A new run's preprocessing, less the pixel range, which is measured later."""
         height, width, channels = self.input_shape
         return Preprocessing(height, width, self.centre_share, channels)
 
@@ -140,7 +140,7 @@ class DataSettings:
         if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
             raise UserError("pixel-range needs two rising values, as in --pixel-range 0 4095.")
         has_own_labels = self.source.reads_folders and not self.synthetic_data
-        if self.chosen_task not in (None, DEFAULT_TASK) and not has_own_labels:
+        if self.chosen_task and not (self.chosen_task.has_class_targets or has_own_labels):
             raise UserError(
                 f"task {self.task} needs your own images and labels, but {self.description} has "
                 "one class an image. Give --dataset folder, or leave it out."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import zipfile
 from pathlib import Path
 from typing import Iterator
 
@@ -14,12 +13,11 @@ import numpy as np
 from ipu_train.digests import digest
 from ipu_train.errors import RunError
 from ipu_train.files import cache_folder, write_bytes
-from ipu_train.runs.formats import as_archive
+from ipu_train.runs.formats import ARCHIVE_ERRORS, as_archive
 
 log = logging.getLogger(__name__)
 
 MAX_CACHE_BYTES = 2 << 30
-_UNREADABLE = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile)
 
 
 class FeatureCache:
@@ -39,7 +37,7 @@ class FeatureCache:
         wanted = set(digests.tolist())
         found = {}
         for path in self._folder.glob(f"{self._prefix}-*.npz"):
-            with contextlib.suppress(*_UNREADABLE), np.load(path) as file:
+            with contextlib.suppress(*ARCHIVE_ERRORS), np.load(path) as file:
                 own = file["digests"].tolist()
                 if not wanted.isdisjoint(own):
                     found.update({x: row for x, row in zip(own, file["rows"]) if x in wanted})

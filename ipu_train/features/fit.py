@@ -13,7 +13,8 @@ from ipu_train.data.examples import Examples
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.extraction import Extractor
 from ipu_train.heads.base import Solver, is_scorable
-from ipu_train.tasks.base import Mistakes, Score, Task
+from ipu_train.tasks.base import Score, Task
+from ipu_train.tasks.evaluation import Mistakes
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,12 @@ from ipu_train.tasks import DEFAULT_TASK, Task, task_from_mapping
 _RARE_CONVENTIONS = ("strided_groups", "first_block_projects")
 _OPTIONAL = (
     *_RARE_CONVENTIONS,
-    *("undoes_sigmoid", "pixel_range", "pixels_of_format", "task", "working_size", "members"),
+    "undoes_sigmoid",
+    "pixel_range",
+    "pixels_of_format",
+    "task",
+    "working_size",
+    "members",
 )
 
 
@@ -60,11 +65,17 @@ def build_model(
     return keras.Model(images, logits, name=name)
 
 
+def doubled_if_alone(images: tf.Tensor) -> tf.Tensor:
+    """Repeats a batch of one image, for which oneDNN has only a very slow convolution."""
+    if images.shape[0] not in (None, 1):
+        return images
+    return tf.tile(images, [tf.where(tf.equal(tf.shape(images)[0], 1), 2, 1), 1, 1, 1])
+
+
 def logits_of(classifier: Callable[..., tf.Tensor], images: tf.Tensor) -> tf.Tensor:
-    """Runs inference. A lone image runs twice, since oneDNN is slow for a batch of one."""
+    """Runs a model in inference mode, and gives its outputs in float32."""
     count = tf.shape(images)[0]
-    batch = tf.tile(tf.cast(images, tf.float32), [tf.where(tf.equal(count, 1), 2, 1), 1, 1, 1])
-    outputs = classifier(batch, training=False)
+    outputs = classifier(doubled_if_alone(tf.cast(images, tf.float32)), training=False)
     return tf.nest.map_structure(lambda x: tf.cast(x[:count], tf.float32), outputs)
 
 
@@ -130,7 +141,7 @@ class Architecture:
         parameters = stored.pop("parameters")
         del stored["gives_features"]
         stored["members"] = [member._member_mapping() for member in self.members]
-        stored["task"] = None if self.task == DEFAULT_TASK else self.task.to_mapping()
+        stored["task"] = None if self.task.is_implied else self.task.to_mapping()
         if self.spec.parameters:
             stored[_parameters_key(self.spec)] = parameters
         return {key: x for key, x in stored.items() if x or key not in _OPTIONAL}
@@ -157,7 +168,7 @@ class Architecture:
         return dataclasses.replace(self, task=task)
 
     def uncalibrated(self) -> Architecture:
-        """Without the numbers that belong to one set of weights."""
+        """Drops the task's calibration, which belongs to one set of weights."""
         return self.with_task(self.task.uncalibrated())
 
     @property

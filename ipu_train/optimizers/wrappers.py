@@ -168,10 +168,10 @@ def prepare(
             if backend.has_strategy():  # The default strategy counts as none.
                 return prepare(model, optimizer, batch_config, loss_scaling, bn_momentum)
     if is_ipu_strategy():
-        for layer in _trainable_stock_norms(model):
+        if stock := _trainable_stock_norms(model):
             raise ValueError(
-                f"On an IPU, layer {layer.name!r} has to be an ipu_train.BatchNormIPU. Write that "
-                "in the model's code, or use model = ipu_train.defer_batch_norm(model) first."
+                f"On an IPU, layer {stock[0].name!r} has to be an ipu_train.BatchNormIPU. Write "
+                "that in the model's code, or use model = ipu_train.defer_batch_norm(model) first."
             )
         return wrap_optimizer(model, optimizer, batch_config, loss_scaling, bn_momentum)
     optimizer = _optimizer_from(optimizer)

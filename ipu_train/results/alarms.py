@@ -11,7 +11,8 @@ import numpy as np
 from ipu_train.errors import UserError, listed, suggestion
 from ipu_train.results.predictions import Predictions
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import PerImage, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import PerImage
 
 _MOST_CLASSES_NAMED = 10
 # An export computes in float32, where a higher probability cannot be told from 1.

@@ -11,7 +11,7 @@ from ipu_train.errors import UserError
 from ipu_train.results.predictions import Predictions
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.tasks import Task, task_of
-from ipu_train.tasks.base import PerImage
+from ipu_train.tasks.evaluation import PerImage
 
 _DRAWS = 2_000
 _FEWEST_DRAWS = 200

@@ -16,7 +16,8 @@ from ipu_train.model.weights import Weights
 from ipu_train.results.views import Views
 from ipu_train.runtime.base import Runtime
 from ipu_train.runtime.objective import Objective
-from ipu_train.tasks.base import Evaluation, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,13 @@ prototype is the mean of several training images, and their number has a fixed l
 
 from __future__ import annotations
 
-import zipfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Sequence
 
 from ipu_train.errors import UserError
-from ipu_train.lazy import keras, np
-from ipu_train.runs.formats import as_archive
+from ipu_train.lazy import keras, np, scipy
+from ipu_train.runs.formats import ARCHIVE_ERRORS, as_archive
 
 if TYPE_CHECKING:
     from ipu_train.model.spec import Tensor
@@ -30,6 +29,8 @@ _FEWEST_IN_A_PROTOTYPE = 3
 _ROUNDS = 10
 _FOLDS = 5
 _REJECTED_SHARE = 0.01
+# A stray image among the unseen ones must not lower the limit.
+_LUCK = 0.01
 _EPSILON = 1e-12
 # Rounding must not reject a copy of a prototype.
 _SLACK = 1e-3
@@ -68,15 +69,21 @@ class Familiarity:
         try:
             with np.load(path) as file:
                 return cls(file["scales"], file["prototypes"], float(file["limit"]))
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        except ARCHIVE_ERRORS:
             raise UserError(
                 f"{path} is damaged. Restore it, or delete it to do without `{UNFAMILIAR}`."
             ) from None
 
     def admitting(self, unseen: np.ndarray) -> Familiarity:
-        """Lowers the limit, if over 1% of the features of these unseen images would fail it."""
-        similarities = self.margins(unseen) + self.limit
-        return replace(self, limit=min(self.limit, _limit(similarities)))
+        """Lowers the limit to that of some unseen images' features, if clearly over 1% fail it.
+
+        A network maps the images that it has memorized closer together than new ones.
+        """
+        margins = self.margins(np.nan_to_num(unseen))
+        failing = np.count_nonzero(margins <= 0)
+        if not failing or scipy.special.bdtrc(failing - 1, len(margins), _REJECTED_SHARE) > _LUCK:
+            return self
+        return replace(self, limit=min(self.limit, _limit(margins + self.limit)))
 
     def to_bytes(self) -> bytes:
         return as_archive(asdict(self))
@@ -101,6 +108,15 @@ class Familiarity:
         x = layers.Reshape((1, count, 1), **named("row"))(correlations(x))
         correlations.set_weights([self.prototypes.T / np.sqrt(width), np.full(count, -self.limit)])
         return layers.GlobalMaxPooling2D(**named("margin"))(x)
+
+
+def spliced(images: np.ndarray) -> np.ndarray:
+    """Joins each image's left half with the right half of the one before it in the batch.
+
+    No network has memorized these, so they can stand for unseen images where a run has none.
+    """
+    middle = images.shape[2] // 2
+    return np.concatenate([images[:, :, :middle], np.roll(images, 1, 0)[:, :, middle:]], axis=2)
 
 
 def _directions(features: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How much each place of an image speaks for a model's answer.
+"""Heat maps: how much each place of an image contributes to a model's answer.
 
 A place's share is the gradient of the answer, times how the features there differ from their mean
 over the image. It is taken where the network last has places: before each pooling, or for a class
@@ -25,10 +25,12 @@ from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 from ipu_train.kernels.binding import Filters, open_kernels
+from ipu_train.model.architecture import doubled_if_alone
 from ipu_train.model.spec import Tensor
 from ipu_train.results.inputs import Inputs
 from ipu_train.rewrites.accelerated import accelerated
 from ipu_train.rewrites.prepared import prepared_filters
+from ipu_train.runtime.host import has_gpu
 from ipu_train.tasks import Task
 
 # A grid of fewer places says too little.
@@ -70,11 +72,7 @@ class Explainer:
         self._flat = [own for tap in self._taps for own in (tap, *tap.finer)]
         tensors = [tap.tensor for tap in self._flat]
         model = keras.Model(classifier.input, [classifier.output, *tensors])
-        self._kernels = (
-            None
-            if tf.config.get_visible_devices("GPU")
-            else open_kernels(cpu_kernels, 1, is_quiet=True)
-        )
+        self._kernels = None if has_gpu() else open_kernels(cpu_kernels, 1, is_quiet=True)
         self._model = accelerated(model, self._kernels, training=False, fuse=False)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -101,9 +99,7 @@ class Explainer:
         return np.concatenate([self(np.zeros(0)), *maps])
 
     def _maps(self, images: np.ndarray) -> np.ndarray:
-        if len(images) == 1:  # oneDNN is slow for a batch of one.
-            return self._maps(images.repeat(2, axis=0))[:1]
-        pixels = tf.constant(images, tf.float32)
+        pixels = doubled_if_alone(tf.constant(images, tf.float32))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(pixels)
             logits, *features = self._model(pixels, training=False)
@@ -111,7 +107,7 @@ class Explainer:
         zero = tf.UnconnectedGradients.ZERO
         gradients = tape.gradient(logits, features, direction, unconnected_gradients=zero)
         terms = iter(map(_terms, self._flat, features, gradients))
-        total = np.zeros((len(images), *self._size), np.float32)
+        total = np.zeros((len(pixels), *self._size), np.float32)
         for tap in self._taps:
             shares = next(terms).sum(axis=-1)
             finer = [next(terms) for _ in tap.finer]
@@ -119,7 +115,7 @@ class Explainer:
                 shares += finer[0].sum(axis=-1)
             focus = [_scaled(self._spread(np.abs(own).sum(axis=-1))) for own in finer]
             total += self._spread(shares) * (np.mean(focus, axis=0) if focus else 1)
-        return _scaled(np.nan_to_num(np.maximum(total, 0)))
+        return _scaled(np.nan_to_num(np.maximum(total[: len(images)], 0)))
 
     def _spread(self, grids: np.ndarray) -> np.ndarray:
         """Spreads each place's number smoothly over its pixels."""
@@ -150,8 +146,8 @@ class _Graph:
         """Yields the last tensor with places on each path, unless an earlier one stands for it."""
         found = list(filter(None, map(self._as_tap, self._before(self._output, True))))
         for tap in found:
-            earlier = {id(x) for x in self._before(tap.tensor) if x is not tap.tensor}
-            if not any(id(other.tensor) in earlier for other in found):
+            upstream = {id(x) for x in self._before(tap.tensor) if x is not tap.tensor}
+            if not any(id(other.tensor) in upstream for other in found):
                 yield tap._replace(finer=self._finer(tap))
 
     def _before(self, last: Tensor, stops_at_places: bool = False) -> Iterator[Tensor]:

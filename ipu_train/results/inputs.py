@@ -79,6 +79,8 @@ class Inputs:
         if not isinstance(item, str):
             return preprocessing.prepare(_with_channels(item, preprocessing.channels))
         decoded = read_image(item, preprocessing.for_prediction())
+        if problem := preprocessing.range_problem(decoded.levels.most):
+            raise UnreadableError(problem)
         self._levels.append(decoded.levels)
         return preprocessing.prepare(decoded.pixels)
 

@@ -8,15 +8,13 @@ from typing import Iterable, Iterator
 
 import numpy as np
 
-from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 from ipu_train.results.alarms import Alarm
 from ipu_train.results.familiarity import UNFAMILIAR
+from ipu_train.results.onnx_session import open_session
 from ipu_train.results.prediction import Predictor
-from ipu_train.tasks import DEFAULT_TASK, task_from_mapping
-
-_ERRORS_ONLY = 3
+from ipu_train.tasks import task_from_mapping
 
 
 class OnnxPredictor(Predictor):
@@ -28,19 +26,12 @@ class OnnxPredictor(Predictor):
     """
 
     def __init__(self, path: Path) -> None:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise UserError(f"{path} needs ONNX Runtime: pip install onnxruntime") from None
         if not path.is_file():
             raise UserError(f"There is no file {path}.")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = usable_cores()
-        options.log_severity_level = _ERRORS_ONLY
-        # A thread that spins between two batches would take its core from the decoder.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._session = open_session(path)
+        except ImportError:
+            raise UserError(f"{path} needs ONNX Runtime: pip install onnxruntime") from None
         except Exception:  # The library has no class for its errors.
             raise UserError(
                 f"{path} is damaged, or is no ONNX file. Export the run again."
@@ -64,9 +55,7 @@ class OnnxPredictor(Predictor):
 
     def _read_metadata(self, texts: dict[str, str]) -> None:
         self.classes = json.loads(texts["classes"])
-        self.task = (
-            task_from_mapping(json.loads(texts["task"])) if "task" in texts else DEFAULT_TASK
-        )
+        self.task = task_from_mapping(json.loads(texts.get("task", "null")))
         self.training_sample = {int(x, 16) for x in json.loads(texts.get("training_sample", "[]"))}
         self.alarm = Alarm(**json.loads(texts["alarm"])) if "alarm" in texts else None
         steps = json.loads(texts["preprocessing"])

@@ -26,6 +26,7 @@ def score_export(predictor: OnnxPredictor, settings: DataSettings, split: str) -
         split=split,
         keeps_pixels=False,
     )
+    found.check_units(task)
     examples = holdout.for_scoring(found, None, Lineage())
     holdout.check_scorable(examples, settings.dataset_path)
     scored = examples.validation

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import zipfile
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -14,8 +13,9 @@ from ipu_train.data.examples import Examples
 from ipu_train.errors import UserError
 from ipu_train.files import as_cell, replacing, write_bytes
 from ipu_train.runs.directory import RunDirectory
-from ipu_train.runs.formats import as_archive
-from ipu_train.tasks.base import PerImage, Task
+from ipu_train.runs.formats import ARCHIVE_ERRORS, as_archive
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import PerImage
 
 _COLUMNS = ("digests", "groups", "is_held_out", "is_own")
 
@@ -24,8 +24,8 @@ _COLUMNS = ("digests", "groups", "is_held_out", "is_own")
 class Predictions:
     """A row for each held-out image, and for each training image with an output out of fold.
 
-    A row `is_own` if it comes from the model that the run delivers, or from one made in the same
-    way without that image. The others come from a part of a blend, or from a student's teacher.
+    `is_own` marks the rows from the model that the run delivers, or from one made in the same way
+    without that image. The others come from a part of a blend, or from a student's teacher.
     """
 
     results: PerImage
@@ -57,7 +57,7 @@ class Predictions:
             with np.load(path) as file:
                 results = PerImage(*(file[name] for name in PerImage._fields))
                 return cls(results, *(file[name] for name in _COLUMNS))
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        except ARCHIVE_ERRORS:
             raise UserError(f"{path} is damaged. Restore it, or use another run.") from None
 
     def __len__(self) -> int:

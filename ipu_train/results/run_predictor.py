@@ -16,7 +16,7 @@ from ipu_train.runtime.portable.inference import Inference
 
 
 class RunPredictor(Predictor):
-    """Gives the task's answers, or if it `embeds`, the features that the head takes."""
+    """Gives the task's answers or, with `embeds`, the features that the head takes."""
 
     def __init__(
         self,

@@ -7,9 +7,10 @@ import logging
 from pathlib import Path
 
 from ipu_train.data.examples import Examples
+from ipu_train.errors import counted
 from ipu_train.files import as_cell, replacing
 from ipu_train.model.architecture import Architecture
-from ipu_train.tasks.base import Mistakes
+from ipu_train.tasks.evaluation import Mistakes
 
 log = logging.getLogger(__name__)
 
@@ -26,4 +27,4 @@ def write_suspects(
             names = examples.name(image), *(task.describe(x, classes) for x in (label, suggested))
             writer.writerow([*map(as_cell, names), task.format_number(probability)])
     if len(suspects.images):
-        log.info("%d training labels may be wrong: see %s.", len(suspects.images), path)
+        log.info("%s may be wrong: see %s.", counted(len(suspects.images), "training label"), path)

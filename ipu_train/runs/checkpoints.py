@@ -30,10 +30,7 @@ _SMALL_BYTES = 2 << 20
 # Just the names that `path_in` gives. A file such as update-1.npz is the user's.
 NAME = re.compile(r"update-(\d{8}|[1-9]\d{8,})\.npz")
 _HEADER = "header.npy"
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError),
-    *(TypeError, ValueError, RuntimeError, MemoryError),
-)
+_DAMAGE = (*formats.ARCHIVE_ERRORS, zlib.error, TypeError, RuntimeError, MemoryError)
 
 
 class DamagedCheckpointError(UserError):
@@ -89,9 +86,15 @@ class Checkpoint:
             formats.check_version(name, header["format_version"])
             members = (x for x in archive.namelist() if x != _HEADER)
             state = {member[: -len(".npy")]: _array(archive, member) for member in members}
-            position = header["update"], header["epoch"], header["history"]
-            run = header.get("run_id"), header.get("run_path")
-            return cls(header["architecture"], *position, state, *run)
+            return cls(
+                architecture=header["architecture"],
+                update=header["update"],
+                epoch=header["epoch"],
+                history=header["history"],
+                state=state,
+                run_id=header.get("run_id"),
+                run_path=header.get("run_path"),
+            )
 
     @classmethod
     def read(cls, path: Path) -> Checkpoint:
@@ -186,8 +189,10 @@ def newest_whole(folder: Path, passed_over: Container[Path] = ()) -> Checkpoint 
 
 def to_resume_from(folder: Path, run_id: str | None) -> Checkpoint | None:
     """Reads the newest whole checkpoint, if it can be resumed. Refuses strays in its way."""
-    for path in of_other_runs(folder, run_id):
-        raise UserError(f"{path} is another run's checkpoint. Move it out of this run's folder.")
+    if foreign := of_other_runs(folder, run_id):
+        raise UserError(
+            f"{foreign[0]} is another run's checkpoint. Move it out of this run's folder."
+        )
     newest = newest_whole(folder)
     for update, path in list_checkpoints(folder).items():
         if update > (newest.update if newest else 0) and is_renamed(path, update):

@@ -33,8 +33,14 @@ log = logging.getLogger(__name__)
 DEFAULT_PARENT = Path("runs")
 MODEL_FILES = ("model.keras", "model.h5")
 _RESULTS = (
-    *("summary.json", "report.html", *MODEL_FILES, "final-weights.npz", "familiarity.npz"),
-    *("predictions.csv", "predictions.npz", "suspect-labels.csv"),
+    "summary.json",
+    "report.html",
+    *MODEL_FILES,
+    "final-weights.npz",
+    "familiarity.npz",
+    "predictions.csv",
+    "predictions.npz",
+    "suspect-labels.csv",
 )
 
 
@@ -264,16 +270,16 @@ class RunDirectory:
         """Why a new run cannot be written here, for a path that holds none."""
         if os.path.lexists(self.path) and not self.path.is_dir():
             return f"{self.path} is a file, not a run directory."
-        spared = [] if profiles else [self.profile]
+        allowed = [] if profiles else [self.profile]
         if self._has_manifest():  # The run was killed before it wrote its config.yml.
-            spared += [self.manifest, self.data_record, self.labels]
-        paths = [x for x in (*self._own_files(), self.checkpoints) if x not in spared]
-        for path in filter(os.path.lexists, paths):
+            allowed += [self.manifest, self.data_record, self.labels]
+        paths = [x for x in (*self._own_files(), self.checkpoints) if x not in allowed]
+        if path := next(filter(os.path.lexists, paths), None):
             return f"{self.path} is not a run, and its {path.name} would be overwritten."
         return None
 
     def lock(self) -> None:
-        """The system releases the lock when the process ends, however that happens."""
+        """Locks the directory, until `release` or until the process ends in any way."""
         self._lock = lock_folder(self.path)
 
     def _own_files(self) -> list[Path]:

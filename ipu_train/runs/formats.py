@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import zipfile
 from typing import Mapping
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
 
 FORMAT_VERSION = 4
+#: What reading a missing or damaged `.npz` file raises.
+ARCHIVE_ERRORS = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile)
 
 
 def as_archive(arrays: Mapping[str, np.ndarray]) -> bytes:

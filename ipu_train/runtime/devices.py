@@ -16,6 +16,13 @@ from ipu_train.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
+_PRECISIONS = {
+    "32.32": "float32",
+    "bf16.32": "bfloat16 arithmetic, float32 weights",
+    "16.32": "float16 arithmetic, float32 weights",
+    "16.16": "float16",
+}
+
 _FIRST_BFLOAT16_GPU = (8, 0)
 
 
@@ -33,8 +40,10 @@ def open_devices(settings: RuntimeSettings, trains: bool = True) -> Devices:
     devices = _open_ipu(settings) if settings.device in ("auto", "ipu", "ipu-model") else None
     devices = devices or _open_portable(settings, trains)
     decided = devices.settings
-    emulated = ", emulated" if not decided.on_ipu and decided.numerics.computes_in_float16 else ""
-    log.info("Device: %s. Precision: %s%s.", decided.device, decided.precision, emulated)
+    meaning = _PRECISIONS[decided.precision]
+    if not decided.on_ipu and decided.numerics.computes_in_float16:
+        meaning = f"emulated {meaning}"
+    log.info("Device: %s. Precision: %s (%s).", decided.device, decided.precision, meaning)
     return devices
 
 

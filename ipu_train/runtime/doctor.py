@@ -56,7 +56,7 @@ class CheckResult(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """A device, and in `lacks` the reason for each check that cannot run on it."""
+    """A device. `lacks` gives the reason for each check that cannot run on it."""
 
     device: str
     description: str

@@ -38,6 +38,11 @@ def software_versions() -> list[str]:
     ]
 
 
+def has_gpu() -> bool:
+    """Whether TensorFlow places work on a GPU in this process. Calling it loads TensorFlow."""
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 def poprun_options() -> Overrides:
     """The replicas that `poprun` has started. They override a recipe's, but not a flag."""
     try:

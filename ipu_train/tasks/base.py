@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Iterator, Mapping, NamedTuple, 
 
 from ipu_train.heads.base import CrossValidation
 from ipu_train.lazy import np, tf
-from ipu_train.tasks.estimates import Estimate
+from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
 from ipu_train.tasks.reading.base import TargetReader
 from ipu_train.tasks.settings import LossSettings
 
@@ -68,132 +68,11 @@ class Score(NamedTuple):
         return self.merit > other.merit and self.loss < other.loss
 
 
-class Mistakes(NamedTuple):
-    """The images on which a model and the labels disagree, worst first.
-
-    Each has its index, its target, the target that the model suggests, and the probability that
-    the model gives to that, which is NaN for a task without probabilities.
-    """
-
-    images: np.ndarray
-    labels: np.ndarray
-    suggested: np.ndarray
-    probabilities: np.ndarray
-
-    def take(self, chosen: np.ndarray | slice) -> Mistakes:
-        return Mistakes(*(column[chosen] for column in self))
-
-
-class PerImage(NamedTuple):
-    """What a model answered for each image, beside the image's target.
-
-    `predicted` is in the form of the targets, and `probabilities` is how sure the model is of that,
-    or NaN. `log_odds` has a column for each class or tag, or none at all.
-    """
-
-    targets: np.ndarray
-    predicted: np.ndarray
-    probabilities: np.ndarray
-    log_odds: np.ndarray
-
-    def take(self, chosen: np.ndarray) -> PerImage:
-        return PerImage(*(column[chosen] for column in self))
-
-
-class Scatter(NamedTuple):
-    """One output's true and predicted values, and whether each lies within its interval."""
-
-    true: np.ndarray
-    predicted: np.ndarray
-    is_covered: np.ndarray
-    is_logarithmic: bool
-
-
-class Evaluation(abc.ABC):
-    """A model's results on some images, and the scores that they come to."""
-
-    #: The task, with the calibration under which the images were scored.
-    task: Task
-    #: For each image, the plain loss. It is NaN where the logits are not finite.
-    loss: np.ndarray
-    #: For each image, the loss that training minimizes, if that was asked for.
-    objective: np.ndarray | None = None
-
-    @abc.abstractmethod
-    def merit(self, is_balanced: bool = False) -> float:
-        """What models are compared by. More is better, and 1 is perfect."""
-
-    @abc.abstractmethod
-    def tracked(self) -> dict[str, float | None]:
-        """The scores that a run logs at each validation, starting with the main one."""
-
-    @abc.abstractmethod
-    def estimates(self) -> dict[str, Estimate]:
-        """Every score, with its interval."""
-
-    @abc.abstractmethod
-    def baseline(self) -> float | None:
-        """The main score of the best constant answer."""
-
-    @abc.abstractmethod
-    def beats_baseline(self) -> bool:
-        """Whether the model is better than that answer by more than luck."""
-
-    @abc.abstractmethod
-    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
-        """The scores of each output, by its name."""
-
-    @abc.abstractmethod
-    def per_image(self) -> PerImage: ...
-
-    @abc.abstractmethod
-    def mistakes(self) -> Mistakes: ...
-
-    def warnings(self, classes: Sequence[str]) -> list[str]:
-        """What the scores hide, and the user should know."""
-        return []
-
-    def confusions(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Each image's true and predicted class, if it has exactly one of each."""
-        return None
-
-    def scatters(self) -> list[Scatter]:
-        """What to plot for each output, if the answers are values."""
-        return []
-
-    @property
-    def not_finite(self) -> int:
-        return int(np.isnan(self.loss).sum())
-
-    @property
-    def mean_loss(self) -> float | None:
-        return None if self.not_finite else float(np.mean(self.loss, dtype=np.float64))
-
-    @property
-    def mean_objective(self) -> float | None:
-        if self.objective is None or self.not_finite:
-            return None
-        return float(np.mean(np.asarray(self.objective, np.float64)))
-
-    def scores(self) -> dict[str, Any]:
-        """The summary's entries: each score followed by its 95% interval, then the baseline."""
-        scores: dict[str, object] = {}
-        for name, (value, interval) in self.estimates().items():
-            scores[f"validation_{name}"] = value
-            scores[f"validation_{name}_interval"] = interval
-        return {
-            **scores,
-            "validation_baseline": self.baseline(),
-            "validation_beats_baseline": self.beats_baseline(),
-            "validation_examples": len(self.loss),
-        }
-
-
 @dataclass(frozen=True)
 class Task(abc.ABC):
     """A kind of answer, with the numbers that it has been fitted to.
 
-    Its fields are tuples with a number for each output. `for_targets` sets those that training
+    Its fields are tuples with an entry for each output. `for_targets` sets those that training
     needs, and `calibrated` those that belong to one set of weights.
     """
 
@@ -238,9 +117,16 @@ class Task(abc.ABC):
     without_calibration: ClassVar[str] = ""
     #: Whether logarithms of probabilities serve as its logits.
     takes_log_probabilities: ClassVar[bool] = False
+    #: Whether a target is the index of one class, as in the published data sets.
+    has_class_targets: ClassVar[bool] = False
 
     def to_mapping(self) -> dict[str, Any]:
         return {"name": self.name, **{key: list(x) for key, x in asdict(self).items() if x}}
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether stored files leave it out, since it is the task of those that name none."""
+        return False
 
     @property
     def lacks_calibration(self) -> bool:
@@ -265,6 +151,10 @@ class Task(abc.ABC):
 
     def for_targets(self, targets: np.ndarray) -> Task:
         """The task as a new run trains it on these targets."""
+        return self
+
+    def in_units(self, units: Sequence[str], classes: Sequence[str]) -> Task:
+        """Notes the units that `TargetReader.units` found. Refuses others than those it has."""
         return self
 
     @abc.abstractmethod

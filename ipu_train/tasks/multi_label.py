@@ -17,8 +17,9 @@ from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate_sigmoids
 from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import FIRST_FINAL_LAYER, Evaluation, Metric, Mistakes, PerImage, Task
+from ipu_train.tasks.base import FIRST_FINAL_LAYER, Metric, Task
 from ipu_train.tasks.estimates import Estimate, ratio
+from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
 from ipu_train.tasks.reading.tags import TagReader
 from ipu_train.tasks.settings import LossSettings
 
@@ -35,9 +36,10 @@ _MOST_PROBABILITIES_RESAMPLED = 200_000
 
 @dataclass(frozen=True)
 class MultiLabel(Task):
-    """A tag's probability is `sigmoid(scale * logit + offset)`. It is named from its threshold on.
+    """Predicts each tag whose probability reaches its threshold.
 
-    Until the task is calibrated, these are 1, 0 and 0.5.
+    A probability is `sigmoid(scale * logit + offset)`. Until the task is calibrated, the scale is
+    1, the offset 0 and the threshold 0.5.
     """
 
     scales: tuple[float, ...] = ()
@@ -126,7 +128,7 @@ class MultiLabel(Task):
         return ridge.cross_validate(features, widths, targets, folds, working_responses)
 
     def calibrated(self, logits: np.ndarray, targets: np.ndarray) -> MultiLabel:
-        """A tag that none of the images has, or all, stays as it is: they tell nothing of it."""
+        """Fits each tag's scale, offset and threshold, unless no image has the tag, or all do."""
         scales, offsets = calibrate_sigmoids(logits, targets)
         thresholds = [_threshold(x) for x in scipy.special.expit(logits * scales + offsets).T]
         is_known = np.ptp(targets, axis=0) > 0
@@ -212,7 +214,7 @@ class MultiLabel(Task):
 
 
 class MultiLabelEvaluation(Evaluation):
-    """A tag that no scored image has is left out of the means over tags."""
+    """Scores tags. One that no scored image has is left out of the means over tags."""
 
     task: MultiLabel
 
@@ -289,7 +291,7 @@ class MultiLabelEvaluation(Evaluation):
         return scores
 
     def per_image(self) -> PerImage:
-        """The probability is that of the least certain decision about a tag."""
+        """Gives each image's tags, with the probability of the least certain decision."""
         sureness = np.where(self._is_named, self._probabilities, 1 - self._probabilities)
         log_odds = self._logits.astype(np.float32)
         return PerImage(self._is_given, self._is_named, sureness.min(axis=1), log_odds)

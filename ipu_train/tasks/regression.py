@@ -10,21 +10,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Iterator, Mapping, Sequence, cast
 
+from ipu_train.errors import UserError
 from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
 from ipu_train.lazy import keras, np, scipy, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import (
-    FIRST_FINAL_LAYER,
-    Evaluation,
-    Metric,
-    Mistakes,
-    PerImage,
-    Scatter,
-    Task,
-)
+from ipu_train.tasks.base import FIRST_FINAL_LAYER, Metric, Task
 from ipu_train.tasks.estimates import Estimate
+from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage, Scatter
 from ipu_train.tasks.reading.numbers import NumberReader
+from ipu_train.tasks.reading.numerals import units_differ
 from ipu_train.tasks.settings import LossSettings
 
 if TYPE_CHECKING:
@@ -41,11 +36,14 @@ _SUSPECT = 2.0
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """A column's logit is `(warped - centre) / spread`, where `warped` is the value itself.
+    """Predicts a value and an interval for each column.
 
-    For a column that `is_logarithmic`, it is `log(value + shift)`. Answers and their intervals
-    stay between the `lowest` and the `highest` training value. An interval reaches a `margin` to
-    each side of the logit, and there are none until the task is calibrated.
+    A column's logit is `(warped - centre) / spread`, where `warped` is the value itself, or
+    `log(value + shift)` where `is_logarithmic` is set.
+
+    Answers and their intervals stay between the `lowest` and the `highest` training value. An
+    interval reaches a `margin` to each side of the logit, and there are none until the task is
+    calibrated. `units` are the currencies or units that the training table states, if any.
     """
 
     is_logarithmic: tuple[bool, ...] = ()
@@ -55,6 +53,7 @@ class Regression(Task):
     lowest: tuple[float, ...] = ()
     highest: tuple[float, ...] = ()
     margins: tuple[float, ...] = ()
+    units: tuple[str, ...] = ()
 
     name = "regression"
     noun = "column"
@@ -116,6 +115,15 @@ class Regression(Task):
         spreads = np.where(np.ptp(warped, axis=0) > 0, warped.std(axis=0), 1)
         centres = warped.mean(axis=0)
         return replace(ranged, centres=tuple(centres.tolist()), spreads=tuple(spreads.tolist()))
+
+    def in_units(self, units: Sequence[str], classes: Sequence[str]) -> Regression:
+        for name, own, other in zip(classes, self.units, units):
+            if units_differ(own, other):
+                raise UserError(
+                    f"The table gives {name} in {other}, but the model was trained on values in "
+                    f"{own}. Convert them to {own}."
+                )
+        return replace(self, units=self.units or tuple(units))
 
     def describe(self, target: np.ndarray, classes: Sequence[str]) -> str:
         return "|".join(map(self.format_number, target))
@@ -238,7 +246,7 @@ class Regression(Task):
         return keras.layers.Add(name="values")([values, unshifted])
 
     def intervals(self, answers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ends are NaN until the task is calibrated."""
+        """Gives each answer's interval, whose ends are NaN until the task is calibrated."""
         logits = self.standardized(answers)
         margins = self.margins or math.nan
         return self.answers(logits - margins), self.answers(logits + margins)
@@ -258,7 +266,7 @@ class Regression(Task):
         return np.format_float_positional(np.float32(number), trim="-")
 
     def export_metadata(self) -> dict[str, object]:
-        """Each end of an interval is `scale * value + offset`, kept within the `range`."""
+        """Describes the intervals: each end is `scale * value + offset`, kept within `range`."""
         if not self.margins:
             return {}
         interval: dict[str, object] = {"range": [self.lowest, self.highest]}
@@ -288,7 +296,7 @@ class Regression(Task):
 
 
 class RegressionEvaluation(Evaluation):
-    """Each score is the mean of the columns' own, as in scikit-learn."""
+    """Scores values. Each score is the mean of the columns' own, as in scikit-learn."""
 
     task: Regression
 

@@ -15,8 +15,9 @@ from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate
 from ipu_train.lazy import np, tf
 from ipu_train.tasks import estimates
-from ipu_train.tasks.base import Evaluation, Metric, Mistakes, PerImage, Score, Task
+from ipu_train.tasks.base import Metric, Score, Task
 from ipu_train.tasks.estimates import Estimate, ratio
+from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
 from ipu_train.tasks.reading.classes import ClassReader
 from ipu_train.tasks.settings import LossSettings
 
@@ -30,7 +31,7 @@ _SUSPECT_ODDS = 10
 
 @dataclass(frozen=True)
 class SingleLabel(Task):
-    """The likeliest class is named, but any `positive` one from its threshold on."""
+    """Predicts the likeliest class, or a `positive` one wherever it reaches its threshold."""
 
     positive: tuple[int, ...] = ()
     thresholds: tuple[float, ...] = ()
@@ -61,6 +62,11 @@ class SingleLabel(Task):
     training_metric_names = ("accuracy", "confidence")
     baseline_title = "always naming the largest class"
     takes_log_probabilities = True
+    has_class_targets = True
+
+    @property
+    def is_implied(self) -> bool:
+        return not self.positive
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
@@ -120,7 +126,7 @@ class SingleLabel(Task):
         return discriminant.cross_validate(features, widths, targets, folds, outputs, is_balanced)
 
     def score(self, logits: np.ndarray, targets: np.ndarray, is_balanced: bool) -> Score:
-        """Its calibration is one factor, which goes into the head's weights."""
+        """Scores logits after temperature scaling, whose factor goes into the head's weights."""
         weights = discriminant.class_weights(targets, is_balanced)
         (factor,), loss = calibrate(logits[None], targets, weights)
         return Score(float(np.average(logits.argmax(1) == targets, weights=weights)), loss, factor)
@@ -164,7 +170,7 @@ class SingleLabel(Task):
         )
 
     def logged(self, tracked: Mapping[str, Any]) -> str:
-        """Graphcore's tools find the accuracy by its label, so no other score may have that."""
+        """Formats the scores. Graphcore's tools find the accuracy by a label that only it has."""
         line = self.metrics["accuracy"].logged(tracked["accuracy"])
         if abs(tracked.get("balanced_accuracy", tracked["accuracy"]) - tracked["accuracy"]) > 0.01:
             line += f" (balanced {100 * tracked['balanced_accuracy']:.2f} %)"
@@ -235,7 +241,7 @@ class SingleLabel(Task):
 
 @dataclass
 class SingleLabelEvaluation(Evaluation):
-    """An entry for each image.
+    """Scores classes, from arrays with an entry for each image.
 
     `rank` is the true class's place among the logits, from 0, or the last if they are not finite.
     `tta_rank` is that with test-time augmentation. `log_odds` has a row for each class, unless
@@ -297,7 +303,7 @@ class SingleLabelEvaluation(Evaluation):
         return low > self.baseline()
 
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
-        """A share of no images is None, and `accuracy` is the recall."""
+        """Gives each class's scores. `accuracy` is the recall, and a share of no images is None."""
         counts = (x.tolist() for x in self._counts(len(classes)))
         return {
             name: {

@@ -11,6 +11,7 @@ import numpy as np
 
 from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
+from ipu_train.errors import counted
 from ipu_train.model import weights as model_weights
 from ipu_train.model.settings import ModelSettings
 from ipu_train.model.weights import Weights
@@ -19,7 +20,8 @@ from ipu_train.results.evaluation import calibrate, evaluate
 from ipu_train.runs.formats import as_archive
 from ipu_train.runtime.base import Devices, Runtime
 from ipu_train.runtime.cluster import on_every_worker
-from ipu_train.tasks.base import Evaluation, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation
 from ipu_train.training.plan import Plan
 from ipu_train.training.timetable import learning_rate_schedule
 
@@ -50,7 +52,7 @@ class Job:
         return evaluate(runtime, architecture, weights, examples, plan.views, runtime.objective)
 
     def calibrate(self, weights: Weights) -> Task:
-        """Calibrates the task for weights that were trained without the spared images."""
+        """Calibrates the task for weights that were trained without the `spared` images."""
         architecture = self.plan.architecture
         unseen = self.plan.spared
         if not (architecture.task.calibration_fields and len(unseen)):
@@ -69,9 +71,9 @@ def build(plan: Plan, devices: Devices) -> Job:
     job = Job(plan, devices.runtime(plan.runtime.batch, sizes), schedule)
     on_every_worker(devices.cluster, lambda: _build_model(job))
     if plan.first_weights:
-        _load_the_chiefs(job, lambda _: plan.first_weights)
+        _load_from_chief(job, lambda _: plan.first_weights)
     if plan.architecture.spec.first_weights and not (plan.start or plan.resumed):
-        _load_the_chiefs(job, _first_weights)
+        _load_from_chief(job, _first_weights)
     return job
 
 
@@ -86,9 +88,9 @@ def _build_model(job: Job) -> None:
             log.info("norm-layer is not applied: each batch norm keeps its own momentum.")
     elif model.norm_layer["name"] == "batch_norm":
         log.info(
-            "batch_norm trains as the deferred layer with momentum %.6g, for %d step(s) an update.",
+            "batch_norm's statistics move once an update, with momentum %.6g to stand for %s.",
             architecture.norm_layer["momentum"],
-            plan.runtime.batch.gradient_accumulation_count,
+            counted(plan.runtime.batch.gradient_accumulation_count, "step"),
         )
     rule, arguments = plan.optimizer.rule(plan.stream.global_batch_size)
     arguments["learning_rate"] = job.schedule
@@ -98,8 +100,8 @@ def _build_model(job: Job) -> None:
     weights = plan.start.fitted_to(runtime.model, architecture, may_replace_head=True)
     model_weights.load(runtime.model, weights)
     is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
-    head = "its own head" if is_whole else "a new head"
-    log.info("Starting from %s, with %s.", plan.start.source, head)
+    head = "its own last layer" if is_whole else "a new last layer"
+    log.info("Starting from the weights of %s, with %s.", plan.start.source, head)
 
 
 def _first_weights(job: Job) -> Weights:
@@ -115,7 +117,7 @@ def _first_weights(job: Job) -> Weights:
     return dict(architecture.spec.first_weights(job.weights(), normalized))
 
 
-def _load_the_chiefs(job: Job, compute: Callable[[Job], Weights]) -> None:
+def _load_from_chief(job: Job, compute: Callable[[Job], Weights]) -> None:
     """Computes weights on the chief, and loads them on every worker, so that all are equal."""
     cluster = job.runtime.cluster
     archive = cluster.broadcast(as_archive(compute(job)) if cluster.is_chief else b"")

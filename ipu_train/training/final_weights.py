@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras_api
 from ipu_train.data.pipeline import TrainingStream
+from ipu_train.errors import counted
 from ipu_train.model import weights as model_weights
 from ipu_train.model.weights import Weights
 from ipu_train.normalization.batch_norm import BatchNormIPU
@@ -28,7 +29,7 @@ _NOTICEABLE = 0.01
 def final_weights(
     job: Job, stream: TrainingStream, update: int, applied: int, midway: Weights | None
 ) -> Weights:
-    """The saved model's weights, after `update` updates on `stream`, of which `applied` counted.
+    """Gives the weights to save after `update` updates, of which `applied` were not skipped.
 
     `midway` is what `midway_weights` gave for this update, and saves doing that work again.
     """
@@ -42,27 +43,30 @@ def final_weights(
         log.warning(
             "After %d updates at weight-ema %g, the average is still %.0f%% the initial weights. "
             "Lower weight-ema, or train for longer.",
-            *(applied, decay, 100 * decay**applied),
+            applied,
+            decay,
+            100 * decay**applied,
         )
     if batches:
-        log.info("The statistics are recalibrated over %d micro-batch(es).", batches)
+        images = counted(batches * job.plan.runtime.batch.normalized_together, "training image")
+        log.info("Batch norm's statistics are recalibrated for the final weights, on %s.", images)
     elif notice:
         log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
-    return midway or _settled(job, stream, applied, batches)
+    return midway or _for_inference(job, stream, applied, batches)
 
 
 def midway_weights(job: Job, stream: TrainingStream, update: int, applied: int) -> Weights | None:
-    """The weights that a run would save if it ended here, unless they are the latest ones."""
+    """Gives the weights that a run would save if it ended here, or None for the latest ones."""
     plan = job.plan
     batches = _recalibration_batches(job, update, applied)
     recalibrates = batches and (plan.manifest.recalibrates_checkpoints or plan.scoring.patience)
     if not (recalibrates or plan.optimizer.weight_ema):
         return None
     if not plan.runtime.on_ipu:
-        return _settled(job, stream, applied, batches)
+        return _for_inference(job, stream, applied, batches)
     # Training is inside the IPU's scope, which takes over data sets. A new thread is outside.
     with ThreadPoolExecutor(1) as host:
-        return host.submit(_settled, job, stream, applied, batches).result()
+        return host.submit(_for_inference, job, stream, applied, batches).result()
 
 
 def has_stale_statistics(job: Job, applied: int) -> bool:
@@ -70,12 +74,12 @@ def has_stale_statistics(job: Job, applied: int) -> bool:
     return _stale_notice(job, applied) is not None
 
 
-def _settled(job: Job, stream: TrainingStream, applied: int, batches: int) -> Weights:
+def _for_inference(job: Job, stream: TrainingStream, applied: int, batches: int) -> Weights:
     """Returns the weights, averaged if the run averages, with statistics from these `batches`."""
     weights = job.weights()
     state = job.runtime.state()
-    for name in weights if applied else ():
-        if f"slots/{name}/{AVERAGE}" in state:
+    for name in weights:
+        if applied and f"slots/{name}/{AVERAGE}" in state:
             weights[name] = state[f"slots/{name}/{AVERAGE}"].numpy().astype(weights[name].dtype)
     if not batches:
         return weights

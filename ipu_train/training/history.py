@@ -10,12 +10,12 @@ from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.runtime.base import Progress
 
 _RECENT_REPORTS = 5
-_TALLIES = ("whole_run", "since_log")
+_TOTALS = ("whole_run", "since_log")
 
 
 @dataclass
-class Tally:
-    """Sums over some updates. Those that also compiled the program are not timed."""
+class Totals:
+    """Running totals over some updates. Those that also compiled the program are not timed."""
 
     updates: int = 0
     loss: float = 0.0
@@ -24,12 +24,12 @@ class Tally:
     timed_seconds: float = 0.0
 
     @classmethod
-    def from_mapping(cls, stored: dict[str, Any]) -> Tally:
+    def from_mapping(cls, stored: dict[str, Any]) -> Totals:
         own = {name: x for name, x in stored.items() if name in cls.__dataclass_fields__}
         return cls(**own, metrics={name: x for name, x in stored.items() if name not in own})
 
     def to_mapping(self) -> dict[str, Any]:
-        """The task's metrics are stored beside the loss."""
+        """Gives the stored form, in which the task's metrics stand beside the loss."""
         stored = asdict(self)
         metrics = stored.pop("metrics")
         return {**stored, **metrics}
@@ -42,8 +42,8 @@ class History:
     `is_trial` is as in `Plan`.
     """
 
-    whole_run: Tally = field(default_factory=Tally)
-    since_log: Tally = field(default_factory=Tally)
+    whole_run: Totals = field(default_factory=Totals)
+    since_log: Totals = field(default_factory=Totals)
     training_seconds: float = 0.0
     validations: list[Validation] = field(default_factory=list)
     first_loss: float | None = None
@@ -53,21 +53,21 @@ class History:
 
     @classmethod
     def from_mapping(cls, stored: dict[str, Any]) -> History:
-        return cls(**{**stored, **{name: Tally.from_mapping(stored[name]) for name in _TALLIES}})
+        return cls(**{**stored, **{name: Totals.from_mapping(stored[name]) for name in _TOTALS}})
 
     def to_mapping(self) -> dict[str, Any]:
-        return {**asdict(self), **{name: getattr(self, name).to_mapping() for name in _TALLIES}}
+        return {**asdict(self), **{name: getattr(self, name).to_mapping() for name in _TOTALS}}
 
     def add(self, progress: Progress, updates: int, seconds: float, timed: bool) -> None:
         self.training_seconds += seconds
-        for tally in (self.whole_run, self.since_log):
-            tally.updates += updates
-            tally.loss += progress.loss * updates
+        for totals in (self.whole_run, self.since_log):
+            totals.updates += updates
+            totals.loss += progress.loss * updates
             for name, mean in progress.metrics.items():
-                tally.metrics[name] = tally.metrics.get(name, 0.0) + mean * updates
+                totals.metrics[name] = totals.metrics.get(name, 0.0) + mean * updates
             if timed:
-                tally.timed_updates += updates
-                tally.timed_seconds += seconds
+                totals.timed_updates += updates
+                totals.timed_seconds += seconds
         loss = float(progress.loss)
         self.recent_losses = [*self.recent_losses, loss][-_RECENT_REPORTS:]
         if math.isfinite(loss):

@@ -69,7 +69,8 @@ def _traced(
     traced = training_graph(model, architecture.name)
     known = set(map(keras_api.variable_key, model.variables))
     unlisted = [x for x in traced.variables if keras_api.variable_key(x) not in known]
-    for variable in (x for x in unlisted if x.trainable):
+    variable = next((x for x in unlisted if x.trainable), None)
+    if variable is not None:
         raise UserError(
             f"{architecture.name} uses the variable {variable.name}, which is no weight of the "
             "model, and so would be neither trained nor saved. Make it with add_weight."

@@ -20,8 +20,10 @@ from ipu_train.runs.directory import MODEL_FILES, RunDirectory
 class Origin:
     """What is known of the run that some starting weights come from.
 
-    They may be known to be `is_ours` even where that run's `directory` is not found. A checkpoint
-    `is_unmarked` if it does not name its run.
+    Attributes:
+        directory: That run, if it is found.
+        is_ours: Whether ipu-train wrote the weights, which a checkpoint tells by itself.
+        is_unmarked: Whether they are a checkpoint that does not name its run.
     """
 
     source: str | None = None

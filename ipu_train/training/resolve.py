@@ -143,6 +143,7 @@ def _plan(
             data = finder.for_new_run(seed, origin, state.record)
         settings = _sized(settings, data.examples)
         task = data.examples.task.for_targets((data.examples.train or data.examples).targets)
+        task = task.in_units(data.examples.provenance.units, data.examples.classes)
         if settings.model.spec.is_users_code:
             settings, loaded = _suited_to_own_model(settings, data.examples.classes, task)
         pixel_range = _pixel_range(settings, data.examples, origin)
@@ -154,7 +155,7 @@ def _plan(
     examples = data.examples
     batch = settings.runtime.batch
     applied = suited_to_task(settings, architecture.task, flags)
-    overlap, warnings = _announced(settings, data, architecture.pixel_range)
+    overlap, warnings = _log_data(settings, data, architecture.pixel_range)
     if architecture.spec.is_users_code and settings.run.training:
         check_forward_pass(architecture)
     chosen_by = state.manifest.chosen_by if state.manifest else _chosen_by(examples)
@@ -254,7 +255,7 @@ def _sized(settings: Settings, examples: Examples) -> Settings:
     decided = sized(settings, len(examples.train))
     size = decided.runtime.batch.micro_batch_size
     if size != settings.runtime.batch.micro_batch_size:
-        log.info("With %d training images, a micro-batch has %d.", len(examples.train), size)
+        log.info("With only %d training images, micro-batch-size is %d.", len(examples.train), size)
     return decided
 
 
@@ -264,10 +265,10 @@ def _pixel_range(settings: Settings, examples: Examples, origin: Origin) -> Pixe
     return measured_range(settings.data, examples, origin.pixel_range)
 
 
-def _announced(
+def _log_data(
     settings: Settings, data: RunData, pixel_range: PixelRange | None
 ) -> tuple[int | None, list[str]]:
-    """Logs what was made of the data. Gives what `overlap_and_warnings` does."""
+    """Logs an overview of the data, and returns its `overlap_and_warnings`."""
     examples = data.examples
     if settings.scoring.validation:
         holdout.check_scorable(examples, settings.data.dataset_path)
@@ -282,7 +283,7 @@ def _announced(
 
 
 def _chosen_by(examples: Examples) -> str:
-    """Which images choose the best checkpoint and the stop. A folder's test images never do."""
+    """Names the split that picks the best checkpoint and the early stop. It is never `TEST`."""
     if examples.scored_split != TEST:
         return "validation"
     return "training" if SELECTION in examples.provenance.sources else "none"

@@ -142,10 +142,10 @@ def _stored_state(directory: RunDirectory, asked: Settings) -> ResumeState:
         )
     if checkpoint is None:
         if asked.model.searches or asked.model.distill:
-            log.info("%s was stopped. Each stage goes on where it was.", directory.path)
+            log.info("%s was stopped, and is resumed. Finished work is reused.", directory.path)
         else:
             log.info(
-                "%s was stopped before its first checkpoint. No weight update is resumed.",
+                "%s was stopped before its first checkpoint, so training starts again.",
                 directory.path,
             )
         return replace(afresh, run_id=manifest.run_id or afresh.run_id)
@@ -167,10 +167,10 @@ def _inherited(directory: RunDirectory, stored: Settings) -> dict[str, object]:
 
 
 class _Mismatch(NamedTuple):
-    """Why a directory is not the command's.
+    """How a stored run differs from the one that the command asks for.
 
-    A run with the same options but other inputs has a `remark`. If it `may_be_meant`, the user may
-    not know that its inputs have changed.
+    `remark` describes a run with the same options but other inputs. `may_be_meant` is true if the
+    user may want to resume it, not knowing that its inputs have changed.
     """
 
     refusal: str
@@ -313,7 +313,9 @@ def _default_directory(name: str, comparison: _Comparison, epochs: int) -> RunDi
             break
         if mismatch.remark:
             others.append((directory, mismatch))
-    for other, mismatch in () if directory.holds_run else others:
+    if directory.holds_run:
+        return directory
+    for other, mismatch in others:
         # The user means to resume that run, and should not find a new one begun in silence.
         resumes = epochs > stored_settings(other).run.epochs or not other.summary.is_file()
         if resumes and mismatch.may_be_meant:

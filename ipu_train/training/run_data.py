@@ -42,7 +42,7 @@ class RunData(NamedTuple):
 
 
 class DataChange(NamedTuple):
-    """How data differs from a run's. It `is_edit` if it is the run's folder, changed in part."""
+    """How data differs from a run's. `is_edit` means the run's own folder, changed in part."""
 
     description: str
     is_edit: bool

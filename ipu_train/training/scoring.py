@@ -11,10 +11,11 @@ import numpy as np
 from ipu_train.compat import releasing_gradients
 from ipu_train.data import holdout
 from ipu_train.data.examples import Examples
-from ipu_train.data.images.pixel_range import warn_of_lost_levels
+from ipu_train.data.images.pixel_range import Levels, warn_of_lost_levels
 from ipu_train.data.lineage import Lineage
 from ipu_train.data.loading import absolute_paths, data_folder, load_data, request_for
 from ipu_train.data.overview import overview
+from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 from ipu_train.results.alarms import Alarm
 from ipu_train.results.evaluation import evaluate
@@ -35,7 +36,7 @@ _SAMPLED_DIGESTS = 128
 
 @dataclass(frozen=True)
 class Scoring:
-    """How to score. `alarm_without` gives any threshold, set without the images of some digests."""
+    """The options of `evaluate`. `alarm_without` sets any threshold, less the given digests."""
 
     split: str
     checkpoint: object
@@ -128,7 +129,7 @@ def training_sample(directory: RunDirectory) -> list[int]:
 def _scored_examples(
     directory: RunDirectory, trained: TrainedModel, settings: Settings, split: str
 ) -> tuple[Examples, DataRecord | None]:
-    """The images to score, and the record that has kept the run's held-out ones apart."""
+    """Loads the images to score, and the run's record of its own images."""
     architecture = trained.architecture
     if settings.data.synthetic_data:
         return load_data(settings.data, settings.run.seed or 0), None
@@ -147,14 +148,24 @@ def _scored_examples(
         raise UserError(
             f"{directory.path} knows {len(architecture.classes)} classes, not {len(found.classes)}."
         )
+    found.check_units(architecture.task)
     if recorded is None:
         _check_without_record(directory, settings, found, damage)
     elif len(recorded.validation):
         found = _noting_missing_images(directory, settings, found, recorded, split)
     examples = holdout.for_scoring(found, recorded, record.lineage if record else Lineage())
     holdout.check_scorable(examples, settings.data.dataset_path)
+    _check_levels(examples.validation, architecture.preprocessing)
     warn_of_lost_levels(examples.levels(), architecture.pixel_range)
     return examples, record
+
+
+def _check_levels(scored: Examples, preprocessing: Preprocessing) -> None:
+    """Refuses images that the run has no pixel range for, unless they fill their number type's."""
+    brightest = np.nan_to_num(scored.levels()[:, Levels._fields.index("most")])
+    problem = preprocessing.range_problem(brightest.max(initial=0))
+    if problem:
+        raise UserError(f"{scored.name(int(brightest.argmax()))}: {problem}.")
 
 
 def _has_chosen(

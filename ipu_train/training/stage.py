@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from dataclasses import dataclass
 from typing import Iterator
 
 import numpy as np
 
+from ipu_train.errors import counted
 from ipu_train.files import write_text
 from ipu_train.model.weights import Weights
 from ipu_train.runs import checkpoints
 from ipu_train.runs.metrics_log import MetricsLogger
 from ipu_train.runtime.base import Devices
-from ipu_train.tasks.base import Evaluation, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation
 from ipu_train.training.build import Job, build
 from ipu_train.training.divergence import diverged
 from ipu_train.training.plan import Plan
@@ -60,8 +63,9 @@ def gradient_stage(plan: Plan, devices: Devices) -> Iterator[Trained]:
         _announce(plan, trainer.update)
         trainer.train()
         yield _finished(job, trainer)
-    for folder in trainer.checkpoint_folders if plan.logs.clean_dir else ():
-        checkpoints.delete(folder, plan.manifest.run_id)
+    if plan.logs.clean_dir:
+        for folder in trainer.checkpoint_folders:
+            checkpoints.delete(folder, plan.manifest.run_id)
     if trainer.stop.signal is not None and cluster.size == 1:
         raise Interrupted(trainer.stop.signal, trainer.update)
 
@@ -79,17 +83,20 @@ def compile_programs(plan: Plan, devices: Devices) -> dict[str, object]:
 
 def _announce(plan: Plan, update: int) -> None:
     log.info(
-        "%s %s on %s in %s: %d updates of %d images, seed %d.",
+        "%s %s on %s for %s: %d updates of %d images, seed %d. The run is in %s.",
         f"Resuming from update {update}:" if plan.resumed else "Training",
         plan.architecture.name,
         plan.data_name,
-        plan.directory.path,
+        counted(math.ceil(plan.timetable.epoch(plan.timetable.total_updates)), "epoch"),
         plan.timetable.total_updates,
         plan.stream.global_batch_size,
         plan.stream.seed,
+        plan.directory.path,
     )
     if len(plan.spared) and not plan.is_trial:
-        log.info("%d of the training images only calibrate the model.", len(plan.spared))
+        log.info(
+            "%d training images are held out to calibrate the model's answers.", len(plan.spared)
+        )
 
 
 def _finished(job: Job, trainer: Trainer) -> Trained:
@@ -107,8 +114,8 @@ def _finished(job: Job, trainer: Trainer) -> Trained:
 
 
 def _check_finite(job: Job, weights: Weights, evaluation: Evaluation | None) -> None:
-    for name, values in weights.items() if job.runtime.returns_results else ():
-        if not np.isfinite(values).all():
+    for name, values in weights.items():
+        if job.runtime.returns_results and not np.isfinite(values).all():
             raise diverged(f"{name} is not finite")
     if evaluation and evaluation.not_finite:
         raise diverged(f"the outputs for {evaluation.not_finite} validation images are not finite")

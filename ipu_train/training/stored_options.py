@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from typing import Collection
 
@@ -16,8 +15,6 @@ from ipu_train.errors import UserError
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.training.settings import OPTIONS, Settings
 
-log = logging.getLogger(__name__)
-
 _ON_IPUS = """precision micro-batch-size pipeline-splits pipeline-stages device-mapping
     pipeline-schedule available-memory-proportion half-partials stable-norm ipu-version""".split()
 _FOLDERS = list(options_of(FolderSettings))
@@ -25,7 +22,7 @@ _FOLDERS = list(options_of(FolderSettings))
 #: The options that each command heeds. It refuses the others.
 HEEDED = {
     "evaluate": [
-        *"""model-name dataset dataset-path synthetic-data validation-share seed skip-unreadable
+        *"""model-name dataset dataset-path synthetic-data seed skip-unreadable
         pipeline-num-parallel device cpu-kernels deterministic validation-micro-batch-size
         num-replicas validation-num-replicas pipeline-validation-model on-demand
         executable-cache-path tta""".split(),
@@ -81,15 +78,15 @@ def evaluation_settings(directory: RunDirectory, given: Overrides) -> Settings:
         own.update(
             labels=_table_within(folder, paths.get("labels"), trained_on), validation_path=None
         )
-    if "validation-share" in given:
-        log.warning("validation-share has no effect: the images that the run held out are scored.")
     return _resolve(directory, own, given)
 
 
 def export_data_settings(given: Overrides, task: str) -> DataSettings:
     """Gives the folder on which an exported file is scored. It has no data of its own."""
-    for name in set(given) - {"dataset-path", "skip-unreadable", *_FOLDERS}:
-        raise UserError(f"--{name} applies to a run, and not to an exported file. Leave it out.")
+    if unheeded := set(given) - {"dataset-path", "skip-unreadable", *_FOLDERS}:
+        raise UserError(
+            f"--{min(unheeded)} applies to a run, and not to an exported file. Leave it out."
+        )
     if "dataset-path" not in given:
         raise UserError("To score an exported file, name a folder of images with --dataset-path.")
     own = from_python({"dataset": "folder", "task": task}, "the export")
@@ -123,8 +120,11 @@ def export_settings(directory: RunDirectory, given: Overrides) -> Settings:
             "export takes --device ipu for serving on IPUs, which needs no hardware. Leave it out "
             "for a model that runs on CPUs and GPUs."
         )
-    for name in set(given) & set(_ON_IPUS) if not settings.runtime.on_ipu else ():
-        raise UserError(f"--{name} shapes an export for IPUs: add --device ipu, or leave it out.")
+    for_ipus = set(given) & set(_ON_IPUS)
+    if for_ipus and not settings.runtime.on_ipu:
+        raise UserError(
+            f"--{min(for_ipus)} shapes an export for IPUs: add --device ipu, or leave it out."
+        )
     return settings
 
 

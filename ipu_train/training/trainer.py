@@ -1,4 +1,4 @@
-"""Following a run as it trains: log events, validation and checkpoints."""
+"""The training loop, with its log events, validations and checkpoints."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import ContextManager, Iterator
 
 import numpy as np
 
-from ipu_train.errors import RunError, UserError
+from ipu_train.errors import RunError, UserError, counted
 from ipu_train.model import weights as model_weights
 from ipu_train.optimizers.loss_scale import MAX_CONSECUTIVE_SKIPS, NEVER_FINITE
 from ipu_train.runs import checkpoints
@@ -18,11 +18,12 @@ from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation
 from ipu_train.runs.metrics_log import Event, MetricsLogger
 from ipu_train.runtime.base import Progress
-from ipu_train.tasks.base import Evaluation, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation
 from ipu_train.training import divergence
 from ipu_train.training.build import Job
 from ipu_train.training.final_weights import final_weights, has_stale_statistics, midway_weights
-from ipu_train.training.history import History, Tally
+from ipu_train.training.history import History, Totals
 from ipu_train.training.progress import ProgressDisplay
 from ipu_train.training.signals import Abandoned, Interrupted, StopRequest
 
@@ -96,9 +97,8 @@ class Trainer:
             raise Interrupted(self.stop.signal, self.update)
         with self.saving_if_stopped():
             if self.update < timetable.total_updates:
-                log.info(
-                    "Stopping: %d validation(s) have brought no gain.", job.plan.scoring.patience
-                )
+                waited = counted(self.history.validations_without_gain, "validation")
+                log.info("Stopping early: the score has not improved in %s.", waited)
             self._check_convergence()
             if timetable.checkpoint_period and self._saved_update != self.update:
                 with self.abandoning():
@@ -169,9 +169,9 @@ class Trainer:
     def counter(self, name: str) -> int:
         return int(self._state[f"optimizer/{name}"].numpy())
 
-    def images_per_second(self, tally: Tally) -> float:
-        updates = tally.timed_updates
-        seconds = tally.timed_seconds
+    def images_per_second(self, totals: Totals) -> float:
+        updates = totals.timed_updates
+        seconds = totals.timed_seconds
         if not updates:  # So far there is only the first execution to go by.
             updates = self.history.whole_run.updates
             seconds = self.history.training_seconds
@@ -297,7 +297,7 @@ class Trainer:
         return evaluation
 
     def _merit(self, weights: model_weights.Weights, validated: Evaluation) -> float | None:
-        """What decides the best checkpoint and the stop, or None if no images may decide."""
+        """Gives the score for the best checkpoint and early stopping, if any images may choose."""
         plan = self._plan
         chosen = None
         if plan.selection is plan.examples.validation:
@@ -307,14 +307,14 @@ class Trainer:
         return None if chosen is None else chosen.merit(plan.runtime.loss.is_balanced)
 
     def _log(self) -> None:
-        tally = self.history.since_log
-        self.history.since_log = Tally()
-        speed = self.images_per_second(tally)
+        totals = self.history.since_log
+        self.history.since_log = Totals()
+        speed = self.images_per_second(totals)
         event = {
             "update": self.update,
             "epoch": self._plan.timetable.epoch(self.update),
-            "loss": tally.loss / tally.updates,
-            **{name: total / tally.updates for name, total in tally.metrics.items()},
+            "loss": totals.loss / totals.updates,
+            **{name: total / totals.updates for name, total in totals.metrics.items()},
             "learning_rate": float(self._job.schedule(max(self.counter("iterations") - 1, 0))),
             "loss_scale": float(self._state["optimizer/scale"].numpy()),
             "skipped_updates": self.counter("skipped_updates"),
@@ -346,7 +346,7 @@ class Trainer:
         log.info("Epoch %.4g: validation %s", scores["epoch"], self._task.logged(scores))
 
     def _midway_weights(self) -> model_weights.Weights | None:
-        """`midway_weights`, worked out once for each update."""
+        """Computes `midway_weights` once for each update."""
         if self.update not in self._midway:
             applied = self.counter("iterations")
             weights = midway_weights(self._job, self._stream, self.update, applied)

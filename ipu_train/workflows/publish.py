@@ -33,7 +33,8 @@ from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import Validation, best_validation
 from ipu_train.runtime.cluster import Cluster
-from ipu_train.tasks.base import Evaluation, Mistakes, PerImage, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
 from ipu_train.training.plan import Plan
 from ipu_train.training.trainer import Trainer
 from ipu_train.workflows import surveying
@@ -70,6 +71,12 @@ class Decision:
     def suspects(self) -> Mistakes:
         return self.outputs.suspects(self.task)
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether any backbone of the delivered model has been trained on the run's images."""
+        has_network = any(x["weight"] and x.get("trained") == "network" for x in self.candidates)
+        return has_network or self.chosen == "student"
+
     def for_another_model(self, chosen: str, reason: str) -> Decision:
         return replace(self, chosen=chosen, reason=reason, own_images=self.own_images[:0])
 
@@ -103,8 +110,8 @@ class Result:
         trainer: Trainer | None = None,
     ) -> Result:
         """Finishes a model whose features may be cached. Every worker must call this."""
-        familiarity = surveying.cached_familiarity(plan, model, extractor)
         evaluation = _evaluation_of(plan, model, extractor)
+        familiarity = surveying.cached_familiarity(plan, model, extractor, decision.is_trained)
         return cls(model.architecture, model.weights, evaluation, trainer, decision, familiarity)
 
 
@@ -141,7 +148,8 @@ def publish(plan: Plan, cluster: Cluster, result: Result) -> dict[str, object]:
     if decision:
         path = plan.directory.suspect_labels
         write_suspects(path, decision.suspects, plan.stream.examples, architecture)
-    familiarity = result.familiarity or surveying.measured_familiarity(plan, model)
+    head = architecture.spec.head
+    familiarity = result.familiarity or surveying.measured_familiarity(plan, model, head)
     if familiarity:
         write_bytes(plan.directory.familiarity, familiarity.to_bytes())
     _write_predictions(plan, result)

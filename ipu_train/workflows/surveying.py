@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -30,16 +30,28 @@ _MOST_UNLABELLED = 2_000
 _PIXELS_AT_ONCE = 2**17
 
 
-def cached_familiarity(plan: Plan, model: Classifier, extractor: Extractor) -> Familiarity | None:
-    """Fits it to the features that the head was fitted to. Every worker must call this."""
+def cached_familiarity(
+    plan: Plan, model: Classifier, extractor: Extractor, is_trained: bool
+) -> Familiarity | None:
+    """Fits it to the features that the head was fitted to. Every worker must call this.
+
+    A network that `is_trained` needs validation images here, or else `measured_familiarity`.
+    """
+    held_out = _held_out(plan, familiarity.MOST_IMAGES)
+    if is_trained and held_out is None:
+        return None
     examples = _sample(plan.stream.examples, familiarity.MOST_IMAGES)
     features = extractor.features(model, examples, is_quiet=True)
-    return _fitted(features.values, model.head.widths, examples)
+    found = _fitted(features.values, model.head.widths, examples)
+    if found is None or held_out is None:
+        return found
+    exact = Extractor(extractor.runtime, exact=True)  # Validation has cached these.
+    return found.admitting(exact.features(model, held_out, is_quiet=True).values)
 
 
-def measured_familiarity(plan: Plan, model: keras.Model) -> Familiarity | None:
+def measured_familiarity(plan: Plan, model: keras.Model, head: str | None) -> Familiarity | None:
     """Runs the trained model on some training images, unless its features cannot be had."""
-    features = features_in(model, plan.architecture.spec.head)
+    features = features_in(model, head)
     if features is None or plan.examples.images.is_synthetic:
         return None
     trained_on = plan.timetable.total_updates * plan.stream.global_batch_size
@@ -48,19 +60,35 @@ def measured_familiarity(plan: Plan, model: keras.Model) -> Familiarity | None:
     )
     examples = _sample(plan.stream.examples, int(count))
     backbone = keras.Model(model.input, features)
-    found = _fitted(_features(plan, backbone, examples), part_widths(model, features), examples)
-    # A network's own training images lie closer together than new ones. Test images choose nothing.
-    held_out = _sample(plan.examples.of_split(VALIDATION), int(count))
-    if not (found and plan.scoring.validation and len(held_out) > 1):
+    batches = _batches(plan, examples)
+    values = _features(backbone, (images for images, _ in batches), len(examples))
+    found = _fitted(values, part_widths(model, features), examples)
+    if found is None:
+        return None
+    held_out = _held_out(plan, int(count))
+    if held_out is not None:
+        unseen = (images for images, _ in _batches(plan, held_out))
+        return found.admitting(_features(backbone, unseen, len(held_out)))
+    if plan.model.freeze_backbone:
         return found
-    return found.admitting(np.nan_to_num(_features(plan, backbone, held_out)))
+    stand_ins = (familiarity.spliced(images.numpy()) for images, _ in batches)
+    return found.admitting(_features(backbone, stand_ins, len(examples)))
 
 
-def _features(plan: Plan, backbone: keras.Model, examples: Examples) -> np.ndarray:
+def _held_out(plan: Plan, most: int) -> Examples | None:
+    """Samples the validation images, if the run scores any. Test images choose nothing."""
+    examples = _sample(plan.examples.of_split(VALIDATION), most)
+    return examples if plan.scoring.validation and len(examples) > 1 else None
+
+
+def _batches(plan: Plan, examples: Examples) -> tf.data.Dataset:
     count = len(examples)
-    size = min(max(_PIXELS_AT_ONCE // math.prod(backbone.input.shape[1:3]), 2), count)
-    batches = plain_batches(examples, plan.architecture.preprocessing, np.arange(count), size)
-    rows = [tf.reshape(logits_of(backbone, images), (size, -1)) for images, _ in batches]
+    size = min(max(_PIXELS_AT_ONCE // math.prod(plan.architecture.input_shape[:2]), 2), count)
+    return plain_batches(examples, plan.architecture.preprocessing, np.arange(count), size)
+
+
+def _features(backbone: keras.Model, batches: Iterable[tf.Tensor], count: int) -> np.ndarray:
+    rows = [tf.reshape(logits_of(backbone, images), (len(images), -1)) for images in batches]
     return np.concatenate(rows)[:count]
 
 

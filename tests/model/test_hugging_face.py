@@ -176,7 +176,7 @@ def test_a_run_takes_its_options_from_the_config_and_then_needs_the_model_no_mor
     assert cli.options("--model-name", name, "--init-from=null")["init-from"] is None
     write_pictures(Path("data"))
     own = {"dataset": "folder", "dataset_path": "data", "validation": True, "num_epochs": 1}
-    assert "Starting from tiny, with a new head" in cli.train(model_name=name, **own).err
+    assert "weights of tiny, with a new last layer" in cli.train(model_name=name, **own).err
     shutil.rmtree("tiny")
     resumed = cli.ok("--config=run/config.yml", "--run-dir=run", "--num-epochs=2")
     assert "Resuming from update 3" in resumed.err

@@ -13,15 +13,17 @@ import ipu_train
 from ipu_train.compat.common import KERAS_3
 from ipu_train.data.images.decoding import read_image
 from ipu_train.data.preprocessing import Preprocessing
+from ipu_train.errors import UserError
 from ipu_train.results.export import ExportRequest, metadata
 from ipu_train.results.export.decoding import decoded
+from ipu_train.results.inputs import Inputs
 from ipu_train.results.run_predictor import RunPredictor
 from ipu_train.results.trained_model import TrainedModel
 from tests.project.test_docs import block_with
 from tests.results.test_exports import answers, exported, untrained
 
 
-def awkward_photos():
+def awkward_photos(bits=12):
     """Writes them, and gives their names."""
     generator = np.random.default_rng(0)
 
@@ -36,7 +38,7 @@ def awkward_photos():
     photo((40, 70)).convert("L").save("grey.png")
     photo((50, 31), 4).save("transparent.png")
     photo((90, 45)).save("turned.jpg", exif=turned)
-    Image.fromarray(np.uint16(photo((60, 33)).convert("L")) * 16).save("deep.png")
+    Image.fromarray(np.uint16(photo((60, 33)).convert("L")) << bits - 8).save("deep.png")
     return sorted(path.name for path in Path().iterdir())
 
 
@@ -63,7 +65,8 @@ def as_the_manual_says(name, architecture):
     ids=["whole", "cropped", "grey"],
 )
 def test_every_way_to_classify_agrees(cli, fields):
-    names, model = awkward_photos(), untrained("toy_model_bn", pixels_of_format=None, **fields)
+    names = awkward_photos(bits=12 if "pixel_range" in fields else 16)
+    model = untrained("toy_model_bn", pixels_of_format=None, **fields)
     expected = RunPredictor(model, "tensorflow").predict(names)[1]
     assert np.ptp(expected, axis=0).max() > 0.1
     # The manual's lines take a pixel range only for deep grey images.
@@ -118,6 +121,18 @@ def test_a_served_file_in_other_colours_than_srgb_is_refused(cli, suffix):
     assert np.abs(decoded(tf.constant(files["srgb"]), 3, None) - (200, 90, 10)).max() < 4
     with pytest.raises(tf.errors.InvalidArgumentError, match="Convert it to sRGB"):
         tf.function(decoded, autograph=False)(tf.constant(files["p3"]), 3, None)
+
+
+def test_a_model_of_8_bits_refuses_an_image_of_12_that_would_be_nearly_black(cli):
+    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    for bits in (12, 16):
+        Image.fromarray(grey << bits - 8).save(f"{bits}.png")
+    inputs = Inputs(["12.png", "16.png"], Preprocessing(16, 16))
+    ((names, pixels),) = inputs.batches()
+    assert names == ["16.png"]
+    assert np.abs(pixels[0, ..., 0].astype(int) - grey).max() <= 1
+    with pytest.raises(UserError, match=r"12\.png: its values reach .* Save it with 8 bits"):
+        inputs.report(skip_unreadable=False)
 
 
 def test_the_manual_refuses_colour_where_it_may_be_deep(cli):

@@ -7,10 +7,10 @@ import scipy.stats
 from ipu_train.compat import keras
 from ipu_train.results.alarms import alarm_for
 from ipu_train.results.comparison import p_value
-from ipu_train.results.familiarity import Familiarity
+from ipu_train.results.familiarity import Familiarity, spliced
 from ipu_train.results.predictions import Predictions
 from ipu_train.tasks import TASKS
-from ipu_train.tasks.base import PerImage
+from ipu_train.tasks.evaluation import PerImage
 
 SINGLE = TASKS["single-label"]
 
@@ -96,3 +96,30 @@ def test_unseen_images_lower_a_limit_that_memorized_ones_have_set():
     new = clustered(rng, 2000, centres)
     assert np.mean(memorized.margins(new) <= 0) > 0.5
     assert np.mean(memorized.admitting(clustered(rng, 300, centres)).margins(new) <= 0) < 0.03
+
+
+def test_a_stray_among_the_unseen_images_leaves_the_limit():
+    rng = np.random.default_rng(3)
+    centres = 2 * rng.normal(size=(2, 96))
+    familiarity = Familiarity.fit(clustered(rng, 300, centres), [96], np.arange(300))
+    stray = rng.normal(size=(1, 96))
+    admitted = familiarity.admitting(np.r_[np.repeat(centres, 10, axis=0), stray])
+    assert admitted.margins(stray) < 0
+    assert admitted.limit == familiarity.limit
+
+
+def test_spliced_images_stand_for_unseen_ones_where_a_network_knows_its_images_by_heart():
+    rng = np.random.default_rng(4)
+    images, new = rng.integers(0, 256, (2, 200, 4, 4, 1))
+    known = {image.tobytes() for image in images}
+    centre = rng.normal(size=96)
+
+    def features(batch):
+        spreads = [[0.1 if image.tobytes() in known else 1] for image in batch]
+        return centre + spreads * rng.normal(size=(len(batch), 96))
+
+    memorized = Familiarity.fit(features(images), [96], np.arange(200))
+    assert np.mean(memorized.margins(features(new)) <= 0) > 0.9
+    admitted = memorized.admitting(features(spliced(images)))
+    assert np.mean(admitted.margins(features(new)) <= 0) < 0.05
+    assert np.mean(admitted.margins(rng.normal(size=(200, 96))) <= 0) > 0.95

@@ -147,7 +147,9 @@ def test_rows_come_before_the_last_image_is_read_and_a_cut_file_is_named(factory
         RunPredictor, "over", lambda x, y: over(x, (taken.append(z) or z for z in y))
     )
     monkeypatch.setattr("ipu_train.runtime.portable.inference.usable_cores", lambda: 1)
-    predictor = ipu_train.api.run.predictor_of(ipu_train.load_run(factory.path), None, "32.32")
+    predictor = ipu_train.api.run.loader_of(ipu_train.load_run(factory.path)).predictor(
+        None, "32.32"
+    )
     next(predictor.stream("new"))
     assert sum(map(len, taken)) < 50
 

@@ -52,9 +52,12 @@ def test_a_class_that_is_never_predicted_leads_the_report_with_the_mistaken_file
     )
     assert outcome.out.splitlines() == [
         "Balanced accuracy: 50.00% (95% interval 43.77% to 78.07%).",
+        "Validation accuracy 90.00% on 30 images (95% interval 74.38% to 96.54%).",
         "Baseline: 90.00%, by always naming the largest class. The model does "
         "not clearly beat that.",
-        "Validation accuracy 90.00% on 30 images (95% interval 74.38% to 96.54%). Results: run",
+        "This run has 1 warning: see above, or run/summary.json.",
+        "Results: run (open report.html in a browser)",
+        "Next, to see the scores of each class: ipu-train evaluate run",
     ]
     assert "never predicted, though they have scored images: red." in outcome.err
     assert events()[-1]["validation_loss"] == summary()["validation_loss"]

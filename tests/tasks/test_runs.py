@@ -266,9 +266,10 @@ def test_finetune_fits_a_head_and_finds_the_wrong_label(cli, data):
     outcome = cli.ok(*command, "--run-dir=run")
     assert re.search(f"not applied to {data.task}: .*class-balance", outcome.err)
     main = "mean absolute error" if data.task == "regression" else "mean average precision"
-    *_, baseline, last = outcome.out.splitlines()
+    score, baseline = re.findall("^(?:Validation|Baseline).*", outcome.out, re.M)
     assert re.fullmatch(r"Baseline: [\d.,%]+, by [a-z ]+\.", baseline)
-    assert re.match(rf"Validation {main} \S+ on 60 images \(95% interval \S+ to \S+\)", last)
+    assert re.match(rf"Validation {main} \S+ on 60 images \(95% interval \S+ to \S+\)", score)
+    assert outcome.out.endswith("ipu-train predict run IMAGE_OR_FOLDER\n")
     assert summary()["weight_updates"] == 0
     _, first, *_ = csv.reader(Path("run/suspect-labels.csv").read_text().splitlines())
     assert first[0] == data.paths[3]

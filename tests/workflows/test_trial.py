@@ -76,7 +76,7 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
     assert (Path(row[0]).name, *row[1:3]) == ("=wrong.png", "b", "a")
     assert "=wrong.png" in Path("run/report.html").read_text("utf-8")
     scored = cli.ok("evaluate", "run", "--checkpoint=best", "--device=cpu")
-    assert "Precision: 32.32." in scored.err
+    assert "Precision: 32.32 (float32)." in scored.err
     best = json.loads(scored.out)
     assert best["validation_loss"] == pytest.approx(result["validation_loss"])
     fastest = ipu_train.load_run("run").evaluate(precision="auto", device="cpu")

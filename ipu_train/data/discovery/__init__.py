@@ -1,1 +1,1 @@
-"""The inventory of a folder of images: their classes, splits and groups."""
+"""Reading a folder of images: their labels, splits and subjects."""

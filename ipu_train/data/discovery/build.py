@@ -87,7 +87,8 @@ def scan_images(
     if request.known_classes is None:
         _check_readable(examples, task.reader.counts(ordered[TRAIN][1], len(classes)))
     counts = {**examples.provenance.skipped, "named in the table, but not there": len(missing)}
-    return replace(examples, provenance=replace(examples.provenance, skipped=counts))
+    units = task.reader.units((x for part in needed for x in part.origins.items()), classes)
+    return replace(examples, provenance=replace(examples.provenance, skipped=counts, units=units))
 
 
 def _labelled(request: DataRequest) -> _Labelled:
@@ -97,11 +98,11 @@ def _labelled(request: DataRequest) -> _Labelled:
     found anyway, as a stored run does, so changes nothing.
     """
     expected = Expected(request.task, request.known_classes or ())
-    unled = expected._replace(task=None)
+    unconstrained = expected._replace(task=None)
     try:
-        own = _own_folder(request, unled)
+        own = _own_folder(request, unconstrained)
         expected = _with_training_names(request, own, expected)
-        return _splits(request, own, expected, unled)
+        return _splits(request, own, expected, unconstrained)
     except UserError:
         if expected.task is None:
             raise
@@ -127,9 +128,9 @@ def _with_training_names(request: DataRequest, own: ImageFolder, expected: Expec
 
 
 def _splits(
-    request: DataRequest, own: ImageFolder, expected: Expected, told: Expected
+    request: DataRequest, own: ImageFolder, expected: Expected, hint: Expected
 ) -> _Labelled:
-    """Gathers the splits, which must be as `expected`. The tables' readers know what is `told`."""
+    """Gathers the splits, which must be as `expected`. The tables' readers are given `hint`."""
     settings = request.folders
     classes = expected.names
     folders = [own]
@@ -140,7 +141,7 @@ def _splits(
             raise request.no_test_split()
     elif settings.validation_path:
         other = os.path.expanduser(settings.validation_path)
-        folders.append(ImageFolder(other, _for_validation_folder(settings), classes, told))
+        folders.append(ImageFolder(other, _for_validation_folder(settings), classes, hint))
         parts[VALIDATION] = folders[1].required(VALIDATION, TEST, TRAIN)
     elif validation := own.merger.part(VALIDATION):
         parts[VALIDATION] = validation
@@ -183,7 +184,7 @@ def _check_readable(examples: Examples, named: np.ndarray) -> None:
 
 
 def _for_validation_folder(settings: FolderSettings) -> FolderSettings:
-    """`labels` is the training folder's table. The validation folder may hold one of its own."""
+    """Keeps the options that apply to the validation folder, which `labels` does not."""
     return FolderSettings(
         label_column=settings.label_column,
         tag_separator=settings.tag_separator,

@@ -93,7 +93,8 @@ class ImageFolder:
 
 def _about_archives(paths: Collection[str]) -> str:
     for suffixes, how in _UNPACKING.items():
-        for path in (x for x in paths if x.lower().endswith(suffixes)):
+        path = next((x for x in paths if x.lower().endswith(suffixes)), None)
+        if path:
             return (
                 f" {path} is an archive, which is not read. Unpack it, and give FOLDER as "
                 f"--dataset-path:\n  {how.format(shlex.quote(path))}"

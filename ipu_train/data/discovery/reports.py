@@ -34,10 +34,13 @@ class LabelRow(NamedTuple):
 
 
 class Subjects(NamedTuple):
-    """One reason to group images: `keys` by path, which the images of a subject share.
+    """A way to group images by subject, such as a table's column or the folders.
 
-    It `is_certain` if the user or a header such as `patient` says that these are subjects, and
-    else `is_likely` if its name suggests it. `column` is the table's that gives the keys.
+    Attributes:
+        keys: Each image's subject, by its path.
+        is_certain: Whether the user, or a header such as `patient`, says that these are subjects.
+        column: The header of the column that gives the keys, if one does.
+        is_likely: Whether its name only suggests subjects.
     """
 
     name: str
@@ -48,7 +51,7 @@ class Subjects(NamedTuple):
 
 
 class Column(NamedTuple):
-    """A table's column. It `is_chosen` if the option `group-column` names it.
+    """A table's column. `is_chosen` tells whether the option `group-column` names it.
 
     `fault` tells of a cell that cannot be read. It matters if the column names subjects.
     """
@@ -73,7 +76,7 @@ class Metadata(NamedTuple):
 
 @dataclass
 class Report:
-    """All that one table, or the names of the folders, say.
+    """The labels, splits and subjects that one table, or the folders' names, give the images.
 
     Attributes:
         path: The table or the top folder.

@@ -56,8 +56,8 @@ def read_image(
 ) -> DecodedImage:
     """Decodes a file, or raises `UnreadableError`.
 
-    If it `resizes`, a large image comes at the input size, which leaves no room to crop. If it
-    `stretches`, a deep image fills 0-255 by itself, in place of a pixel range.
+    With `resizes`, a large image comes at the input size, which leaves no room to crop. With
+    `stretches`, an image of over 8 bits is scaled by its own range, in place of the run's.
     """
     if not os.path.isfile(path) and os.path.exists(path):
         raise UnreadableError("not a regular file")

@@ -50,7 +50,8 @@ class StartingWeights:
     def with_own_task(self, architecture: Architecture) -> Architecture:
         """Gives `architecture` the numbers that the weights' head was fitted with, to score it."""
         if self.task and self.task.name == architecture.task.name:
-            return architecture.with_task(self.task)
+            units = architecture.task.to_mapping().get("units", ())
+            return architecture.with_task(self.task.in_units(units, architecture.classes))
         return architecture
 
     def fitted_to(

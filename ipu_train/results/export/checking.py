@@ -59,7 +59,11 @@ def check(trained: TrainedModel, model: keras.Model, *served: Classify) -> None:
             (x[UNFAMILIAR] == (margins > 0))[is_clear].any() for x in results
         ):
             raise RunError(f"The export was not kept: its `{UNFAMILIAR}` is not the model's.")
-        log.info("On %d test images, it is within %.1g of the trained model.", len(images), gaps[0])
+        log.info(
+            "The export passed its check: on %d images, it is within %.1g of the trained model.",
+            len(images),
+            gaps[0],
+        )
         return
     # A model with thresholds, such as a spiking one, turns a rounding error into a jump.
     factors = np.random.default_rng(0).normal(1, _NUDGE, (_NUDGES, *inputs.shape))

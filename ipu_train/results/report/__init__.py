@@ -21,7 +21,8 @@ from ipu_train.results.report.gallery import MOST_SHOWN, Card, Galleries
 from ipu_train.runs.choice import Validation
 from ipu_train.runs.directory import RunDirectory
 from ipu_train.runs.metrics_log import Event, read_events
-from ipu_train.tasks.base import Evaluation, Mistakes, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import Evaluation, Mistakes
 
 _CONFUSIONS_SHOWN = 24
 _MISTAKES_NAMED = 10_000

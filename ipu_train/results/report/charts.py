@@ -12,7 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ipu_train.tasks.base import PerImage, Scatter, Task
+from ipu_train.tasks.base import Task
+from ipu_train.tasks.evaluation import PerImage, Scatter
 
 _COLOURS = ("#1f6fb2", "#d1590a", "#2e8b57")
 _MOST_CURVES = 10

@@ -25,7 +25,7 @@ from ipu_train.results import overlays
 from ipu_train.results.heatmaps import Explainer
 from ipu_train.results.prediction import Answers
 from ipu_train.results.report import charts
-from ipu_train.tasks.base import Mistakes
+from ipu_train.tasks.evaluation import Mistakes
 
 #: A gallery shows this many images, and the first of them have heat maps.
 MOST_SHOWN = 96

@@ -58,6 +58,9 @@ class Format2Preprocessing(Preprocessing):
 
         return formats.load_image(formats.identify(file), file, self.rough_side)
 
+    def range_problem(self, brightest: float) -> str | None:
+        return None  # Such a run may have been trained on deep images without a range.
+
     def averaging_factor(self, size: tuple[int, int]) -> int:
         return 1
 

@@ -16,8 +16,10 @@ from ipu_train.compat import keras, keras_api
 from ipu_train.cpu import has_bfloat16, has_int8, usable_cores
 from ipu_train.kernels.binding import Filters, open_kernels
 from ipu_train.model import weights as model_weights
+from ipu_train.model.architecture import doubled_if_alone
 from ipu_train.rewrites.accelerated import accelerated
 from ipu_train.rewrites.prepared import prepared_filters, quantized_filters
+from ipu_train.runtime.host import has_gpu
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Inference:
         cpu_kernels: str,
         fastest: bool = False,
     ) -> None:
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        on_gpu = has_gpu()
         fastest = fastest and not on_gpu
         in_bfloat16 = fastest and has_bfloat16() and keras_api.TRAINS_IN_BFLOAT16
         policy = "mixed_bfloat16" if in_bfloat16 else "float32"
@@ -99,14 +101,12 @@ class Inference:
         images = tf.TensorSpec((None, *self.model.input.shape[1:]))
         filters = dict.fromkeys(self._keys, tf.TensorSpec(None))
         graph = tf.function(self._logits, autograph=False).get_concrete_function(images, filters)
-        # For one image, oneDNN has only a very slow convolution.
-        least = 2 if _has_convolutions(graph.graph) else 1
+        uses_onednn = _has_convolutions(graph.graph)
 
         def run(images: tf.Tensor | np.ndarray, filters: Filters) -> np.ndarray:
-            pixels = np.asarray(images, np.float32)
-            count = len(pixels)
-            batch = tf.constant(pixels if count >= least else pixels.repeat(least, axis=0))
-            return graph(batch, filters).numpy()[:count]
+            pixels = tf.constant(np.asarray(images, np.float32))
+            batch = doubled_if_alone(pixels) if uses_onednn else pixels
+            return graph(batch, filters).numpy()[: len(pixels)]
 
         return run
 

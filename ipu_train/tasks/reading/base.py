@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import enum
 from dataclasses import dataclass
-from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
@@ -67,17 +67,26 @@ class Cells:
 class Values(str):
     """A label with a number for each of some names. Its text serves to compare and to show it.
 
-    It `has_columns` if it has a number for all that its table knows of, and not only for some.
+    `has_columns` tells whether it has a number for every column of its table. `units` has the
+    currency or unit of those columns that state one.
     """
 
     numbers: Mapping[str, float]
     has_columns: bool
+    units: Mapping[str, str]
 
     @classmethod
-    def of(cls, text: str, numbers: Mapping[str, float], has_columns: bool = True) -> Values:
+    def of(
+        cls,
+        text: str,
+        numbers: Mapping[str, float],
+        has_columns: bool = True,
+        units: Mapping[str, str] | None = None,
+    ) -> Values:
         label = cls(text)
         label.numbers = numbers
         label.has_columns = has_columns
+        label.units = units or {}
         return label
 
 
@@ -112,6 +121,10 @@ class TargetReader(abc.ABC):
     @abc.abstractmethod
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
         """The target of each distinct label. `origins` tells where each stands, for a refusal."""
+
+    def units(self, origins: Iterable[tuple[str, str]], names: Sequence[str]) -> tuple[str, ...]:
+        """Gives each output's unit, if any has one. `origins` pairs labels with their places."""
+        return ()
 
     def unscored(self, labels: Collection[str], names: Sequence[str]) -> list[str]:
         """What these labels name that is no output, and that `targets` passes over."""

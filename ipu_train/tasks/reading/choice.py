@@ -14,6 +14,12 @@ def possible_tasks(cells: Cells) -> list[Task]:
     return tasks if Fit.YES in fits.values() else [*tasks, DEFAULT_TASK]
 
 
+def likely_tasks(cells: Cells) -> list[Task]:
+    """Lists the tasks that the cells fit, if nothing says that they are labels at all."""
+    are_classes = DEFAULT_TASK.reader.fit(cells) == Fit.YES
+    return [x for x in possible_tasks(cells) if x != DEFAULT_TASK or are_classes]
+
+
 def suited_task(cells: Cells) -> Task:
     """The one task that the cells are for. Refuses those that could be for several."""
     tasks = possible_tasks(cells)

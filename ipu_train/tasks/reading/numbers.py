@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Collection, Counter, Iterator, Mapping, Sequence
+from typing import Collection, Counter, Iterable, Iterator, Mapping, Sequence
 
 from ipu_train.errors import UserError
 from ipu_train.lazy import np
@@ -54,10 +54,12 @@ class NumberReader(TargetReader):
         for column in cells.written:
             values = numerals.read_numbers(cells.first_lines(column))
             columns.append([values.get(cell) for cell in column])
-        rows = [
-            None if None in row else Values.of(", ".join(map(_text, row)), dict(zip(names, row)))
-            for row in zip(*columns)
-        ]
+        units = {x: unit for x, unit in zip(names, map(numerals.unit_of, cells.written)) if unit}
+
+        def label(row: Sequence[float]) -> Values:
+            return Values.of(", ".join(map(_text, row)), dict(zip(names, row)), units=units)
+
+        rows = [None if None in row else label(row) for row in zip(*columns)]
         blanks = (x for column in cells.written for x in set(column) if numerals.is_missing(x))
         return Labels(rows, text.less(blanks))
 
@@ -68,6 +70,22 @@ class NumberReader(TargetReader):
 
     def targets(self, origins: Mapping[str, str], names: Sequence[str]) -> np.ndarray:
         return OutputNames(names, "column", "columns").rows(origins)
+
+    def units(self, origins: Iterable[tuple[str, str]], names: Sequence[str]) -> tuple[str, ...]:
+        """Refuses tables that give one column in different units."""
+        outputs = OutputNames(names, "column", "columns")
+        units = [""] * len(names)
+        for label, origin in origins:
+            assert isinstance(label, Values)
+            for name, unit in label.units.items():
+                index = outputs.index(name, origin)
+                if numerals.units_differ(units[index], unit):
+                    raise UserError(
+                        f"{origin}: {name} is in {unit} here, but in {units[index]} in another "
+                        "table. Write all values in one unit."
+                    )
+                units[index] = unit
+        return tuple(units) if any(units) else ()
 
     def columns(self, targets: np.ndarray, names: Sequence[str]) -> dict[str, list[str]]:
         return {name: list(map(_text, column)) for name, column in zip(names, targets.T)}
@@ -144,7 +162,7 @@ def _fit_of_column(title: str, column: Sequence[str]) -> Fit:
 
 
 def _fit_of_whole_numbers(counts: Counter[float], title: str, is_quantity: bool) -> Fit:
-    """Class ids are few, or fill their range. Measured values leave gaps, or thin out."""
+    """Tells measurements, which leave gaps or thin out, from class ids, which fill a range."""
     are_repeated = 2 * len(counts) <= sum(counts.values())
     density = len(counts) / (max(counts) - min(counts) + 1)
     if len(counts) <= _FEW_VALUES:

@@ -93,6 +93,17 @@ def read_numbers(lines: Mapping[str, int]) -> dict[str, float]:
     return {cell: x.values[decimal] for cell, x in numerals.items()}
 
 
+def unit_of(cells: Iterable[str]) -> str:
+    """Finds a column's currency or unit, which is empty if its numbers have none."""
+    found = filter(None, map(numeral, dict.fromkeys(cells)))
+    return next((x.unit for x in found if x.unit and x.likely_value), "")
+
+
+def units_differ(first: str, second: str) -> bool:
+    """Whether two tables' units contradict each other. Plain numbers may be in any unit."""
+    return bool(first and second) and first.lower() != second.lower()
+
+
 def _check_units(numerals: Mapping[str, Numeral], lines: Mapping[str, int]) -> None:
     units = {x.unit.lower(): cell for cell, x in reversed(list(numerals.items())) if x.likely_value}
     # 0.5 beside 50% may be either, but 1200 beside $900 is plain.

@@ -47,7 +47,7 @@ class TagReader(TargetReader):
         return Labels(rows, columns[0].remark)
 
     def combined(self, first: str, second: str) -> str | None:
-        """A table may have a row for each of an image's tags."""
+        """Joins two rows' tags, since a table may have a row for each of an image's tags."""
         has_columns = isinstance(first, Values) and first.has_columns
         return super().combined(first, second) if has_columns else _united([first, second])
 
@@ -66,7 +66,7 @@ class TagReader(TargetReader):
         return OutputNames(names, "tag", "tags").rows(origins, set(self.unscored(origins, names)))
 
     def unscored(self, labels: Collection[str], names: Sequence[str]) -> list[str]:
-        """A rare tag may be on no training image."""
+        """Lists the tags that no training image has, if they are rare."""
         outputs = OutputNames(names, "tag", "tags")
         given = [tag for x in labels if isinstance(x, Values) for tag in x.numbers]
         unknown = [tag for tag in given if tag not in outputs]
@@ -216,8 +216,8 @@ def _separator(names: Sequence[str], cells: Cells) -> str | None:
     if cells.tag_separator:
         return _SPACE if cells.tag_separator == "space" else re.escape(cells.tag_separator)
     known = set(cells.known)
-    for separator in (None, *_SEPARATORS, _SLASH) if known else ():
-        if all(known.issuperset(_split(x, separator)) for x in names):
+    for separator in (None, *_SEPARATORS, _SLASH):
+        if known and all(known.issuperset(_split(x, separator)) for x in names):
             return separator
     evident = _evident_separator(names, _are_tags(cells))
     present = [x for x in _SEPARATORS[:3] if any(re.search(x, name) for name in names)]

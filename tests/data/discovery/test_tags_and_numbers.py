@@ -12,6 +12,7 @@ from ipu_train.data.inspection import inspect_folder
 from ipu_train.data.lineage import Lineage
 from ipu_train.errors import UserError
 from ipu_train.runs.data_record import DataRecord
+from ipu_train.tasks import task_from_mapping
 from ipu_train.tasks.reading.base import Cells
 from ipu_train.tasks.reading.choice import possible_tasks
 from tests.commands import settings_of
@@ -149,6 +150,27 @@ def test_an_unclear_number_is_refused_with_its_line(cells, message):
     rows("price", *cells)
     with pytest.raises(UserError, match=message):
         load()
+
+
+def test_two_splits_in_different_currencies_are_refused():
+    rows("price", "$1.5", "$2.5", "$4.5", path="data/train.csv")
+    rows("price", "€1.5", "€2.5", path="data/val.csv", first=3)
+    with pytest.raises(UserError, match=r"val\.csv, line 2: price is in € here, but in \$"):
+        load()
+
+
+def test_a_stored_model_is_scored_only_in_its_own_currency_or_in_plain_numbers():
+    def in_currency(sign):
+        rows("price", *(f"{sign}{x}" for x in (1.5, 2.5, 4.5)))
+        return load()
+
+    trained = in_currency("$")
+    stored = trained.task.in_units(trained.provenance.units, trained.classes).to_mapping()
+    task = task_from_mapping(json.loads(json.dumps(stored)))
+    in_currency("$").check_units(task)
+    in_currency("").check_units(task)
+    with pytest.raises(UserError, match=r"gives price in €, but .* trained on values in \$"):
+        in_currency("€").check_units(task)
 
 
 @pytest.mark.parametrize(

@@ -313,7 +313,9 @@ def _less_placeholders(table: Report) -> Report:
             log.warning(
                 "%s gives every %s image the class %s, so it is taken for a placeholder. If that "
                 "is their class, give the split in a column.",
-                *(table.path, split, labels[0]),
+                table.path,
+                split,
+                labels[0],
             )
             rows = [x._replace(label=None) if x.split in (split, None) else x for x in rows]
     return replace(table, rows=rows)

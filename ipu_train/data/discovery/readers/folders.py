@@ -58,7 +58,7 @@ def read_folders(root: Folder, layout: str, known: Collection[str] | None) -> Re
 
 
 def _by_folders(name: str, keys: dict[str, str], is_given: bool) -> Subjects:
-    """Folders are subjects for certain if the layout or their names say so, else likely ones."""
+    """Groups images by folder: certainly if the layout or the names say so, else as a guess."""
     is_certain = is_given or are_subjects(set(keys.values()) - {""})
     return Subjects(name, keys, is_certain, is_likely=not is_certain)
 

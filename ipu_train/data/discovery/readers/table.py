@@ -46,7 +46,7 @@ _BYTES_BESIDES = 1 << 20
 class TableReader:
     """Reads the tables of one folder of images. `ids` stand for images in tables of splits.
 
-    It `needs_classes` if the folders give none. `known` are those of a model to be scored.
+    `needs_classes` is true if the folders give none. `known` are those of a model to be scored.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Which of a data set's tables and lists are heeded."""
+"""Choosing which of a data set's tables and lists to use."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def read_tables(
 ) -> list[Report]:
     """Reports on the table that `labels` names, and on those that are found in the folder.
 
-    It `needs_classes` if the folders give none. `known` are those of a model to be scored.
+    `needs_classes` is true if the folders give none. `known` are those of a model to be scored.
     """
     paths = _without_other_xml(tree.tables)
     if not (paths or tree.unread_tables or settings.labels):
@@ -75,7 +75,7 @@ def settles_groups(reports: Sequence[Report]) -> bool:
 def _given_and_found(
     reader: TableReader, paths: list[str], tree: Tree, index: ImageIndex, settings: FolderSettings
 ) -> list[Report]:
-    """Reads the table that `labels` names, its kin, and what the other tables add to those."""
+    """Reads the table that `labels` names, its siblings, and what the other tables add to those."""
     given = _given(reader, settings, tree.root.path)
     path = given[0].path
     if given[0].splits_by_column and settles_groups(given):
@@ -85,16 +85,16 @@ def _given_and_found(
     beside = [os.path.join(folder, name) for name in os.listdir(folder or ".")]
     covered = {given[0].split or TRAIN, None, UNLABELLED}
     covered |= {VALIDATION} if _TRAIN_AND_VALIDATION.search(stem(path)) else set()
-    kin = [
+    siblings = [
         other
         for other in sorted({*paths, *([] if isinstance(settings.labels, Rows) else beside)})
         if _less_split(other) == _less_split(path)
         and (named_split(other) or index.split_of(other)) not in covered
         and not given[0].splits_by_column
     ]
-    given += [report for other in kin for report in reader.read(other)]
+    given += [report for other in siblings for report in reader.read(other)]
     states_split = given[0].splits_by_column or any(x.rows for x in given[1:])
-    rest = [x for x in paths if x != path and x not in kin]
+    rest = [x for x in paths if x != path and x not in siblings]
     for report in _found(reader, rest, tree.unread_tables, given):
         rows = [] if states_split else [x._replace(label=None) for x in report.rows]
         fault = None if states_split else report.split_fault

@@ -13,7 +13,7 @@ from ipu_train.tasks.reading.cells import as_list
 class Record(NamedTuple):
     """One image of an export. `labels` has its classes for each question that was asked of it.
 
-    If it `is_finished`, an image without classes has no tag. Otherwise it has not been looked at.
+    `is_finished` tells whether it has been annotated, so that no class means no tag.
     """
 
     image: object

@@ -26,7 +26,7 @@ _TEXT_MARK = re.compile(r"^'(?=\s*[=+@-])")
 class Grid:
     """A table by its columns. Each has a title, which is empty without a header.
 
-    `numbers` are those of the rows' lines. Unless it `is_header_sure`, the header may be a title
+    `numbers` are those of the rows' lines. `is_header_sure` is false if the header may be a title
     that happens to have as many words. `fault` tells of a row that has other columns. `written`
     has the columns before their numbers were spelled plainly. An export has `class_columns`.
     """

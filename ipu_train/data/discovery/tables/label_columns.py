@@ -10,10 +10,10 @@ from ipu_train.data.discovery.names import names_images
 from ipu_train.data.discovery.reports import Expected, UnclearError
 from ipu_train.data.discovery.tables.grid import Grid
 from ipu_train.errors import UserError, listed, suggestion
-from ipu_train.tasks import DEFAULT_TASK, TASKS, Task
-from ipu_train.tasks.reading.base import Cells, Fit
+from ipu_train.tasks import TASKS, Task
+from ipu_train.tasks.reading.base import Cells
 from ipu_train.tasks.reading.cells import are_marks, is_marked, list_items
-from ipu_train.tasks.reading.choice import possible_tasks, suited_task
+from ipu_train.tasks.reading.choice import likely_tasks, suited_task
 from ipu_train.tasks.reading.spelling import is_number, names_classes, words
 
 _MEASURE_TITLE = re.compile(r"(?:roi|bbox|box|image|img)?(?:[xy](?:min|max|\d)|width|height)")
@@ -21,7 +21,7 @@ _MOST_COLUMNS_SHOWN = 8
 
 
 class LabelColumns(NamedTuple):
-    """A label or None for each row. A column that was merely the last one left is not `is_sure`."""
+    """Each row's label or None. `is_sure` is false if the column was only the last one left."""
 
     values: Sequence[str | None]
     task: Task
@@ -109,15 +109,13 @@ class LabelFinder:
         try:
             return self._read(choices, free)._replace(is_sure=bool(named))
         except UserError as error:
-            if named or self._tasks_of(choices[0]) == [DEFAULT_TASK]:
+            tasks = [] if named else self._tasks_of(choices[0])
+            if named or (len(tasks) == 1 and tasks[0].has_class_targets):
                 raise
             raise UnclearError(str(error)) from None  # It may be no column of labels at all.
 
     def _tasks_of(self, column: int) -> list[Task]:
-        """The tasks that a column could be for, if nothing says that it holds labels."""
-        cells = self._cells([column])
-        are_classes = DEFAULT_TASK.reader.fit(cells) == Fit.YES
-        return [x for x in possible_tasks(cells) if x != DEFAULT_TASK or are_classes]
+        return likely_tasks(self._cells([column]))
 
     def _from_export(self, columns: Sequence[int]) -> LabelColumns | None:
         filled = [x for x in columns if any(self.grid.columns[x])]

@@ -54,7 +54,8 @@ def _agreed_answers(task: dict[str, Any]) -> tuple[dict[str, list[str]], dict[st
     annotations = _annotations(task)
     choices, regions = _answers(annotations)
     for own, _ in (_answers([x]) for x in annotations):
-        for name in (x for x in own if set(own[x]) != set(choices[x])):
+        name = next((x for x in own if set(own[x]) != set(choices[x])), None)
+        if name is not None:
             raise UserError(
                 f"the annotations of task {task.get('id', task['data'])} disagree on {name}: "
                 f"{' or '.join(sorted(set(choices[name])))}. Keep one, or mark it as ground truth."

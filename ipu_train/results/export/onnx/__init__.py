@@ -17,6 +17,7 @@ from ipu_train.results.export import fixed_size, int8, metadata
 from ipu_train.results.export.checking import Classify, check
 from ipu_train.results.export.request import ExportRequest
 from ipu_train.results.export.serving import served_model
+from ipu_train.results.onnx_session import open_session
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -62,9 +63,7 @@ def _converted(request: ExportRequest, trained: keras.Model) -> ModelProto:
 
 
 def _load(content: bytes) -> Classify:
-    from ipu_train.results.export.onnx.calibration import session_of
-
-    session = session_of(content)
+    session = open_session(content, keeps_memory=False)
     names = [output.name for output in session.get_outputs()]
 
     def run(images: np.ndarray) -> dict[str, np.ndarray]:

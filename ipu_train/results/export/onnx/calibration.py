@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 
 from ipu_train.results.export.onnx.graph import GraphBuilder
+from ipu_train.results.onnx_session import open_session
 
 
 class Range(NamedTuple):
@@ -57,14 +58,6 @@ def measure(
     return ranges, sizes
 
 
-def session_of(content: bytes) -> onnxruntime.InferenceSession:
-    """Loads a model so that it holds neither memory nor cores between its runs."""
-    options = onnxruntime.SessionOptions()
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-
-
 def _session_with(
     model: onnx.ModelProto, probes: GraphBuilder, outputs: Iterable[str]
 ) -> onnxruntime.InferenceSession:
@@ -75,4 +68,4 @@ def _session_with(
     probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     content = probed.SerializeToString()
     del probed
-    return session_of(content)
+    return open_session(content, keeps_memory=False)
