@@ -137,7 +137,7 @@ def test_copies_of_validation_images_are_not_trained_on_and_the_run_resumes(cli)
     write_pictures(Path("data/val"), count=2, seed=1)
     shutil.copy("data/train/red/1.png", "data/val/red/copy.png")
     Image.open("data/train/blue/2.png").save("data/val/red/converted.bmp")
-    log, said = cli.train(**OWN).err, "2 file(s) kept out of training, as copies of validation"
+    log, said = cli.train(**OWN).err, "2 files: kept out of training, as copies of validation"
     assert "1 image(s) have copies with different labels" in log
     assert said in log
     assert said in Path("run/report.html").read_text()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import CandidateKey
-from ipu_train.data.grouping.components import Partition, crossed, without
+from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
 
@@ -65,6 +66,21 @@ def with_runs(examples: Examples, previous: Examples | None) -> Examples:
     return with_subjects(examples, runs, order.name, order.evidence.explained(_NEAR))
 
 
+def take_turns(examples: Examples, sets: Partition) -> bool:
+    """Whether the sets alternate in an order of subjects, as the exposures of each part do."""
+    sample = _Sample.of(replace(examples, strata=crossed(examples.strata, sets)))
+    order = _best_order(sample)
+    if order is None:
+        return False
+    paths = paths_of(sample.examples)
+    # Numbers that start again in each set are no order in which the images were taken.
+    keys = by_key(map(order.candidate.key_of, paths))
+    is_running = np.mean(set_sizes(crossed(keys, sample.examples.labels)) == 1) > 0.5
+    indices = _sorted(order.candidate, paths)
+    indices = indices[np.argsort(sample.examples.labels[indices], kind="stable")]
+    return bool(is_running and np.mean(np.diff(sets[sample.indices[indices]]) != 0) > 0.5)
+
+
 def _best_order(sample: _Sample) -> _Order | None:
     paths = paths_of(sample.examples)
     orders = []
@@ -75,7 +91,10 @@ def _best_order(sample: _Sample) -> _Order | None:
             evidence = sample.neighbours.of_order(order, spans_classes).among(_ORDERS_TESTED)
             orders.append(_Order(candidate, spans_classes, evidence))
     passed = [order for order in orders if order.evidence.is_significant]
-    return max(passed, key=lambda x: (x.spans_classes, x.evidence.surprise), default=None)
+    if not passed:
+        return None
+    strongest = max(passed, key=lambda order: order.evidence.surprise).candidate
+    return max((x for x in passed if x.candidate is strongest), key=lambda x: x.spans_classes)
 
 
 def _sorted(candidate: CandidateKey, paths: Sequence[str]) -> np.ndarray:

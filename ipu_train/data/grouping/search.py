@@ -10,7 +10,7 @@ import numpy as np
 
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
-from ipu_train.data.grouping import candidates, looks
+from ipu_train.data.grouping import candidates, looks, orders
 from ipu_train.data.grouping.candidates import CandidateKey
 from ipu_train.data.grouping.components import (
     Partition,
@@ -26,6 +26,7 @@ from ipu_train.data.grouping.sets import (
     FIFTH,
     THIRD,
     class_shares,
+    cuts_groups,
     fixes_targets,
     paths_of,
     tells_labels,
@@ -197,12 +198,23 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
     name, sets = _with_example(examples, finding), finding.sets
     reason = finding.evidence.explained("share it") or finding.candidate.reason
-    if finding.role in (_Role.KINDS, _Role.CAMERAS):
+    if finding.role in (_Role.KINDS, _Role.CAMERAS) or _are_views(examples, sets):
         return with_strata(examples, sets, name, reason)
     within_splits = _across_splits(examples, sets, sample)
     if within_splits is not sets:
         reason += " Each split seems to number its own, since those of one name look unlike."
     return with_subjects(examples, within_splits, name, reason)
+
+
+def _are_views(examples: Examples, sets: Partition) -> bool:
+    """Whether a few sets are the ways in which every subject is shown, such as its exposures.
+
+    Holding one of them out would put each subject on both sides.
+    """
+    are_few = len(np.unique(sets[set_sizes(sets) > 1])) < _MANY_SETS
+    if not are_few or tells_labels(examples, sets):
+        return False
+    return cuts_groups(examples, sets) or orders.take_turns(examples, sets)
 
 
 def _with_example(examples: Examples, finding: _Finding) -> str:
@@ -222,4 +234,8 @@ def _across_splits(examples: Examples, sets: Partition, sample: np.ndarray) -> P
     apart = crossed(sets, is_trained.astype(int))
     grouped = replace(examples, groups=joined(examples.groups, apart))
     neighbours = NearestNeighbours(grouped.subset(sample), across_splits=True)
-    return sets if neighbours.of_partition(sets[sample]).surprise > _SUGGESTIVE else apart
+    if neighbours.of_partition(sets[sample]).surprise > _SUGGESTIVE:
+        return sets
+    # A training image with a scored copy leaves alone, and does not take its whole set with it.
+    has_scored_copy = is_trained & np.isin(examples.groups, examples.groups[~is_trained])
+    return without(apart, has_scored_copy)

@@ -40,6 +40,14 @@ def tells_labels(examples: Examples, sets: Partition) -> bool:
     return bool(in_class > mates * (1 + chance) / 2)
 
 
+def cuts_groups(examples: Examples, sets: Partition) -> bool:
+    """Whether most groups have images in several of the sets, as parts have several exposures."""
+    sizes = set_sizes(examples.groups)
+    is_cut = set_sizes(crossed(examples.groups, sets)) < sizes
+    are_many = len(np.unique(examples.groups[is_cut])) >= _FEWEST_REPEATS
+    return bool(are_many and is_cut.mean() > FIFTH and is_cut[sizes > 1].mean() > 0.5)
+
+
 def fixes_targets(examples: Examples, sets: Partition) -> bool:
     """Whether small sets each have one of many values, as the photos of a house have its price.
 

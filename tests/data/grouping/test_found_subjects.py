@@ -1,5 +1,6 @@
 """Subjects that nothing declares are found by their likeness, under default settings."""
 
+import functools
 import itertools
 import random
 import string
@@ -173,6 +174,43 @@ def test_patients_are_groups_within_cameras_that_are_strata():
     assert_held_out_whole(examples, owners)
     scored = set(owners_by_side(examples, owners)[1])
     assert sorted(s % 4 for s in scored) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def exposures(seed, count, cut):
+    """Each is darker than the one before, by the same factors for every subject."""
+    images = enumerate(cut(seed, count))
+    return [Image.fromarray(np.uint8(np.asarray(x) * 0.9**number)) for number, x in images]
+
+
+def one_view(seed, count):
+    return views(seed, 1) * count
+
+
+@pytest.mark.parametrize("cut", [one_view, views], ids=["near copies", "other views"])
+def test_the_exposures_of_each_part_are_no_subjects(cut):
+    def path_of(s, v):
+        return f"{label(s)}/exp{v}_num_{100 * s + 7 * v}.png"
+
+    owners = write_subjects(path_of, 40, 6, functools.partial(exposures, cut=cut))
+    assert_held_out_whole(split(), owners)
+
+
+def test_a_given_split_loses_only_the_parts_that_it_cuts_and_no_whole_exposure():
+    def path_of(s, v):
+        side = "val" if 6 * s + v >= 6 * 28 + 3 else "train"
+        return f"{side}/{label(s)}/exp{v}_num_{100 * s + 7 * v}.png"
+
+    owners = write_subjects(path_of, 40, 6, functools.partial(exposures, cut=one_view))
+    trained, _ = owners_by_side(split(), owners)
+    assert sorted(trained) == sorted(6 * list(range(28)))
+
+
+def test_a_few_people_who_each_show_every_class_are_held_out_whole():
+    def path_of(s, v):
+        return f"{'ab'[v % 2]}/person{s}_{v}.png"
+
+    owners = write_subjects(path_of, 6, 20)
+    assert_held_out_whole(split(), owners)
 
 
 def test_evidence_goes_before_a_header_that_only_suggests_a_subject():

@@ -162,7 +162,10 @@ def test_copies_of_scored_images_leave_training_and_are_counted(cli, scored):
     train, validation = sides()
     assert train == {f"train/{'ab'[x % 2]}/{x}.png" for x in range(2, 20)}
     assert len(validation) == (6 if scored == "val" else 4)
-    assert f"2 file(s) kept out of training, as copies of {scored}" in cli.ok("inspect", "data").out
+    assert (
+        f"Skipped 2 files: kept out of training, as copies of {scored}"
+        in cli.ok("inspect", "data").out
+    )
 
 
 def test_a_validation_folder_that_repeats_all_of_training_is_refused():
