@@ -2,7 +2,6 @@
 dataset: cifar10
 model-name: speedrun
 pixel-norm: imagenet
-precision: "32.32"
 num-epochs: 9
 micro-batch-size: 125
 global-batch-size: 1000

@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -74,6 +75,7 @@ class OpCall {
   }
 
   int input_count() const { return TF_NumInputs(context_); }
+  int output_count() const { return TF_NumOutputs(context_); }
 
   // Holds no reference, which would keep `output_over` from reusing the input.
   Dimensions dimensions(int index) {
@@ -124,6 +126,17 @@ class OpCall {
                                                         shape.size(), &reused, status_.get());
     T* data = static_cast<T*>(TF_TensorData(hold(tensor)));
     return {reused == source ? data : input<T>(source, shape), data};
+  }
+
+  // An output, in the array of any input from `first` on that nothing else needs.
+  float* output_over_any(int first, int index, Dimensions shape) {
+    std::vector<int> sources(input_count() - first);
+    std::iota(sources.begin(), sources.end(), first);
+    int reused = -1;
+    TF_Tensor* tensor =
+        TF_ForwardInputOrAllocateOutput(context_, sources.data(), sources.size(), index,
+                                        shape.data(), shape.size(), &reused, status_.get());
+    return static_cast<float*>(TF_TensorData(hold(tensor)));
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "batch_norm.h"
 #include "dense.h"
+#include "elementwise.h"
 #include "grouped.h"
 #include "layer_norm.h"
 #include "op_call.h"
@@ -311,6 +312,38 @@ void attend_backward(OpCall& call) {
                       {dquery, dkey, dvalue}, call.resources);
 }
 
+// Elementwise arithmetic.
+
+// The inputs are the steps, the values that are wanted, and the operands, of which the first is an
+// array.
+void run_elementwise(OpCall& call) {
+  constexpr int kFirstOperand = 2;
+  const Dimensions shape = call.dimensions(kFirstOperand), program = call.dimensions(0);
+  const Index given = call.input_count() - kFirstOperand, outputs = call.output_count();
+  require(program.size() == 2, "The steps need two axes.");
+  const auto* first = call.input<elementwise::Step>(0, {program[0], 3});
+  const std::vector<elementwise::Step> steps(first, first + program[0]);
+  Index values = given;
+  for (const auto [operation, left, right] : steps) {
+    require(std::min({operation, left, right}) >= 0 && operation < elementwise::kCount &&
+                std::max(left, right) < values++,
+            "A step is not known, or reads a later one.");
+  }
+  const std::int32_t* wanted = call.input<std::int32_t>(1, {outputs});
+  std::vector<elementwise::Result> results;
+  for (int index = 0; index < outputs; ++index) {
+    require(wanted[index] >= given && wanted[index] < values, "A result is not that of a step.");
+    results.push_back({wanted[index], call.output_over_any(kFirstOperand, index, shape)});
+  }
+  std::vector<elementwise::Operand> operands;
+  for (int index = kFirstOperand; index < call.input_count(); ++index) {
+    const bool is_scalar = call.dimensions(index).empty();
+    operands.push_back({call.input<float>(index, is_scalar ? Dimensions{} : shape), is_scalar});
+  }
+  const auto [rows, columns] = rows_of(shape);
+  elementwise::run(rows * columns, operands, steps, results, call.resources);
+}
+
 // Registration.
 
 using Specs = std::initializer_list<const char*>;
@@ -388,6 +421,10 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
   register_op<attend>("Attend", {"query: T", "key: T", "value: T"}, {"y: T"}, {"scale: float"});
   register_op<attend_backward>("AttendBackward", {"query: T", "key: T", "value: T", "dy: T"},
                                {"dquery: T", "dkey: T", "dvalue: T"}, {"scale: float"});
+  if constexpr (kIsFloat)
+    register_op<run_elementwise>("Elementwise",
+                                 {"steps: int32", "wanted: int32", "operands: N * float"},
+                                 {"results: M * float"}, {"N: int >= 1", "M: int >= 1"});
   return true;
 }();
 

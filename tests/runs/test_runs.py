@@ -149,7 +149,7 @@ def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
     signal_at(monkeypatch, 2, signal.SIGTERM)
     cli(*short_run())
     cli.devices = 2
-    assert "2 device(s)" in cli.train(num_replicas=4).err
+    assert "2 devices" in cli.train(num_replicas=4).err
     assert_all_close(final_state(), final_state("unbroken"))
 
 

@@ -34,10 +34,10 @@ SIX_MICRO_BATCHES = settings_of(micro_batch_size=2, global_batch_size=12).runtim
 def test_accumulation_replicas_lanes_and_stages_agree(cli):
     cli.train(**RESNET)
     cli.cores = 3
-    assert "in 3 lane(s)" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
+    assert "with 3 steps at a time" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
     cli.devices = 2
     log = cli.train(**RESNET, **PIPELINE, num_replicas=4, half_partials=True, run_dir="staged").err
-    assert "2 device(s) x 4 step(s)" in log
+    assert "2 devices x 4 steps" in log
     # 56,458 weights with their gradients, and 4,096 values for each of four images.
     assert re.search(r"Stage 2 on IPU 2, from conv3_block1_post_addition_relu: .* 0\.49 MiB", log)
     assert log.count("not applied on this device: half-partials") == 1

@@ -6,6 +6,8 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
+from ipu_train.kernels.binding import shaped
+
 Step = Callable[..., Sequence[tf.Tensor]]
 
 
@@ -16,13 +18,16 @@ def run_lane(step: Step, batches: tf.data.Iterator, count: int) -> Sequence[tf.T
     outputs = step.get_concrete_function(*batches.element_spec).outputs  # type: ignore[attr-defined]
 
     def add_next(taken: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        return taken + 1, [total + value for total, value in zip(totals, step(*next(batches)))]
+        values = step(*next(batches))
+        return taken + 1, [total + value for total, value in zip(totals, values)]
 
-    zeros = [tf.zeros(output.shape, output.dtype) for output in outputs]
+    # A zero of full size would cost two more passes over each gradient.
+    zeros = [tf.zeros((), output.dtype) for output in outputs]
+    shapes = (tf.TensorShape(()), [tf.TensorShape(None)] * len(outputs))
     _, totals = tf.while_loop(
-        lambda taken, _: taken < count, add_next, (0, zeros), parallel_iterations=1
+        lambda taken, _: taken < count, add_next, (0, zeros), shapes, parallel_iterations=1
     )
-    return list(totals)
+    return [shaped(total, output.shape) for total, output in zip(totals, outputs)]
 
 
 class Packing:

@@ -14,11 +14,14 @@ from ipu_train.compat import Variable, all_layers, keras, keras_api
 from ipu_train.config.option import options_of, values_of
 from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
+from ipu_train.errors import counted
 from ipu_train.kernels.binding import NativeKernels, open_kernels
+from ipu_train.kernels.elementwise_ops import fused
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
 from ipu_train.normalization.batch_norm import BatchNormIPU
+from ipu_train.optimizers.rule_optimizer import Fusion
 from ipu_train.rewrites.accelerated import accelerated, uses_kernels
 from ipu_train.rewrites.classifier import deferred_classifier, stock_classifier
 from ipu_train.rewrites.float16 import Float16Rounding
@@ -185,6 +188,9 @@ class PortableRuntime(Runtime):
             for replica in range(local_replicas)
         ]
 
+        fusion: Fusion = functools.partial(fused, self._kernels) if self._kernels else list
+        self.optimizer.set_fusion(fusion)
+
         def apply(*gradients: tf.Tensor) -> None:
             self.optimizer.apply_gradients(zip(gradients, variables))
 
@@ -197,7 +203,7 @@ class PortableRuntime(Runtime):
                 step = xla.compiled(step, use_xla, own[0][0].element_spec)
                 lanes = [run_lane(step, *x) for x in own]
             share = 1 / batch.gradient_accumulation_count
-            means = [tf.add_n(list(totals)) * share for totals in zip(*lanes)]
+            means = [fusion([tf.add_n(list(totals)) * share])[0] for totals in zip(*lanes)]
             metrics, *gradients = packing.unpack(means)
             # Replicas exchange their gradients inside the update, where XLA cannot follow.
             in_xla = use_xla != "off" and batch.num_replicas == 1
@@ -242,17 +248,17 @@ class PortableRuntime(Runtime):
 
     def _log_emulation(self) -> None:
         settings, batch = self.settings, self.batch
-        log.info(
-            "%d replica(s) x %d accumulation step(s) x %d images run as %d device(s) x %d step(s) "
-            "x %d images, in %d lane(s) each.",
-            settings.batch.num_replicas,
-            settings.batch.gradient_accumulation_count,
-            settings.batch.micro_batch_size,
-            batch.num_replicas,
-            batch.gradient_accumulation_count,
-            batch.micro_batch_size,
-            self.layout.lanes,
-        )
+        if max(settings.batch.num_replicas, batch.num_replicas) > 1:
+            log.info(
+                "%s x %s x %d images run as %s x %s x %d images, with %s at a time on each device.",
+                counted(settings.batch.num_replicas, "replica"),
+                counted(settings.batch.gradient_accumulation_count, "accumulation step"),
+                settings.batch.micro_batch_size,
+                counted(batch.num_replicas, "device"),
+                counted(batch.gradient_accumulation_count, "step"),
+                batch.micro_batch_size,
+                counted(self.layout.lanes, "step"),
+            )
         given, usual = values_of(settings), values_of(RuntimeSettings())
         unapplied = [
             name
