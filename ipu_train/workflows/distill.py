@@ -9,9 +9,12 @@ import numpy as np
 
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
+from ipu_train.data.grouping.copies import have_copies
 from ipu_train.data.images.store import FolderImages
+from ipu_train.data.variants import with_variants
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.fit import Outputs
+from ipu_train.heads.discriminant import class_weights
 from ipu_train.training.plan import Plan
 from ipu_train.workflows.inner_runs import train_within
 from ipu_train.workflows.workbench import Workbench
@@ -19,6 +22,9 @@ from ipu_train.workflows.workbench import Workbench
 log = logging.getLogger(__name__)
 
 _MOST_UNLABELLED = 20_000
+# On its own training images a teacher says little more than their labels do. So variants of them
+# make up this many (Beyer et al., 2022).
+_LEAST_IMAGES = 2_400
 
 
 def distilled(bench: Workbench, teacher: Classifier, name: str) -> Classifier:
@@ -27,11 +33,22 @@ def distilled(bench: Workbench, teacher: Classifier, name: str) -> Classifier:
     labelled = plan.stream.without(plan.spared).examples
     examples = _with_unlabelled(plan, labelled)
     unlabelled = len(examples) - len(labelled)
-    log.info("Distilling into %s, on %d images and %d unlabelled.", name, len(labelled), unlabelled)
+    count = max(_LEAST_IMAGES - len(examples), 0)
+    odds = np.ones(len(examples))
+    if bench.is_balanced:
+        weights = class_weights(labelled.labels, is_balanced=True)
+        odds[: len(labelled)] = weights / weights.mean()
+    examples = with_variants(examples, count, odds, plan.stream.seed)
+    log.info(
+        "Distilling into %s, on %d training images, %d unlabelled ones and %d crops and mixtures.",
+        *(name, len(labelled), unlabelled, count),
+    )
     logits, _ = bench.extractor.logits(teacher, examples)
     taught = replace(examples, targets=teacher.task.answers(logits).astype(np.float32))
     frozen, start = bench.published(name)
-    student = train_within(bench, f"{name}-distilled", frozen, start, taught)
+    # The teacher's answers are balanced and calibrated already.
+    plain = bench.with_loss(replace(plan.runtime.loss, class_balance="none", label_smoothing=0.0))
+    student = train_within(plain, f"{name}-distilled", frozen, start, taught)
     if not len(plan.spared):
         return student
     spared = plan.stream.examples.subset(plan.spared)
@@ -53,5 +70,8 @@ def _with_unlabelled(plan: Plan, labelled: Examples) -> Examples:
     splits = [TRAIN] * len(paths)
     examples = Examples.of(labelled.classes, images, placeholders, splits, task=labelled.task)
     is_new = ~examples.are_among(plan.examples.all_digests)
+    others = plan.examples.subset(plan.examples.splits != TRAIN)
+    thumbnails = labelled.images.facts["thumbnail"][others.rows]
+    is_new &= ~have_copies(images.facts["thumbnail"], thumbnails)
     is_readable = np.array([path not in images.problems for path in paths])
     return examples.subset((np.arange(len(paths)) < count) | (is_new & is_readable))

@@ -26,15 +26,14 @@ from ipu_train.training.stage import gradient_stage
 from ipu_train.training.timetable import Timetable
 from ipu_train.workflows.workbench import Workbench
 
-# What a small convolutional network needs, in place of the recipe's values for a transformer. A
-# fitted head would not suit it, since its batch norms change the features at once.
-_LEARNING_RATE = 4e-3
-_RECIPE = {"layer-decay": 1.0, "freeze-batch-norm": False, "fit-head": False}
+# What a network with batch norms needs, in place of the recipe's values for a transformer.
+_WITH_BATCH_NORMS = {"learning-rate": 4e-3, "layer-decay": 1.0, "freeze-batch-norm": False}
 # The outer run scores, selects and keeps what it needs.
 _OF_AN_INNER_RUN = {
     **dict.fromkeys(("effort", "distill", "tune-below", "checkpoint-output-dir", "patience")),
     **dict.fromkeys(("validation", "tta", "sweep", "mlperf-logging", "clean-dir"), False),
     "checkpoint-input-dir": None,
+    "fit-head": False,  # Training changes the features at once.
     "ckpt-all-instances": False,
     "first-ckpt-epoch": 0.0,
 }
@@ -109,12 +108,13 @@ def _inner_plan(
 
 
 def _inner_settings(outer: Plan, frozen: Classifier, count: int) -> Settings:
-    options = {**outer.options, **_OF_AN_INNER_RUN, **_RECIPE}
+    options = {**outer.options, **_OF_AN_INNER_RUN}
+    if any(name.endswith("/moving_mean") for name in frozen.weights):
+        options.update(_WITH_BATCH_NORMS)
     options["model-name"] = frozen.architecture.name
     options["init-from"] = "pretrained"
     options.update({"hf-params": None, "fit-shape": False})
     options["image-size"] = "{}x{}".format(*frozen.architecture.input_shape)
-    options["learning-rate"] = _LEARNING_RATE
     options["num-epochs"] = automatic_epochs(count)
     options["ckpts-per-epoch"] = 1 / math.ceil(_IMAGES_PER_CHECKPOINT / count)
     if not (options["crop-padding"] or options["random-crop"]):

@@ -110,12 +110,12 @@ Step = Union[FrozenHead, TrainedNetwork]
 EFFORTS: Mapping[str, Sequence[Step]] = {
     "normal": (
         FrozenHead(),
-        FrozenHead("siglip2_base"),
+        FrozenHead("siglip2_base_multipool"),
         TrainedNetwork("resnet18", scale=4 / 7, least_side=128, tested_folds=1),
     ),
     "best": (
         FrozenHead(),
-        FrozenHead("siglip2_base"),
+        FrozenHead("siglip2_base_multipool"),
         FrozenHead("convnext_tiny"),
         TrainedNetwork("resnet18", scale=1, least_side=224, tested_folds=_FOLDS),
     ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ipu_train.config.option import values_of
 from ipu_train.errors import UserError
 from ipu_train.features.classifier import Classifier
 from ipu_train.features.extraction import Extractor
@@ -14,6 +15,7 @@ from ipu_train.model.starting.reading import read_starting_weights
 from ipu_train.model.starting.repository import UnreachableError
 from ipu_train.runtime.base import Devices
 from ipu_train.runtime.cluster import on_every_worker
+from ipu_train.tasks.settings import LossSettings
 from ipu_train.training.plan import Plan
 
 
@@ -28,6 +30,13 @@ class Workbench:
     @property
     def is_balanced(self) -> bool:
         return self.plan.runtime.loss.is_balanced
+
+    def with_loss(self, loss: LossSettings) -> Workbench:
+        """Gives the workbench whose networks are trained with another loss."""
+        options = {**self.plan.options, **values_of(loss)}
+        plan = replace(self.plan, options=options, runtime=replace(self.plan.runtime, loss=loss))
+        devices = replace(self.devices, settings=replace(self.devices.settings, loss=loss))
+        return replace(self, plan=plan, devices=devices)
 
     def published(
         self, name: str, scale: float = 1.0, least_side: int = 0

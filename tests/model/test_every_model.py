@@ -28,7 +28,14 @@ LONG = (
     "keras:ConvNeXtTiny",
 )
 # These take minutes, so tests/model trains tiny ones of their families.
-LARGE = ("convnext_tiny", "vit_small", "dinov2_small", "dinov2_small_multipool", "siglip2_base")
+LARGE = (
+    "convnext_tiny",
+    "vit_small",
+    "dinov2_small",
+    "dinov2_small_multipool",
+    "siglip2_base",
+    "siglip2_base_multipool",
+)
 # These only repeat the blocks of a shallower one more often.
 DEEPER = ("cifar_resnet32", "cifar_resnet44", "cifar_resnet56", "resnet34")
 TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in (*LARGE, *DEEPER)]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import ipu_train
 from ipu_train.compat import keras, keras_api
@@ -47,11 +48,14 @@ def test_heads_that_know_different_things_are_blended_into_one_plain_model(cli, 
     write_tints([2, 2, 0], count=300)
     monkeypatch.setattr("ipu_train.workflows.stages.TrainedNetwork.candidate", lambda *_: None)
     run = finetune()
-    assert 0.3 < weights_of(run)["siglip2_base"] < 0.7
+    assert 0.3 < weights_of(run)["siglip2_base_multipool"] < 0.7
     first, second = run.summary["candidates"]
     assert run.summary["tuning"]["cross_validated_accuracy"] > max(first["score"], second["score"])
-    assert second["published_weights"]["source"] == "siglip2_base"
-    assert "siglip2_base" in Path("run/report.html").read_text("utf-8").partition("Candidates")[2]
+    assert second["published_weights"]["source"] == "siglip2_base_multipool"
+    assert (
+        "siglip2_base_multipool"
+        in Path("run/report.html").read_text("utf-8").partition("Candidates")[2]
+    )
 
     # The summary's score comes from cached features, and this one from the stored model.
     scored = json.loads(cli.ok("evaluate", "run", "--device=cpu").out)
@@ -78,7 +82,11 @@ def test_a_network_that_learns_what_no_head_sees_is_tested_on_unseen_images(monk
 
     monkeypatch.setattr(PortableRuntime, "train", noting)
     run = finetune()
-    assert weights_of(run) == {"dinov2_small_multipool": 0, "siglip2_base": 0, "resnet18": 1}
+    assert weights_of(run) == {
+        "dinov2_small_multipool": 0,
+        "siglip2_base_multipool": 0,
+        "resnet18": 1,
+    }
     assert (seen, run.summary["candidates"][2]["examples"]) == ([96, 128], 32)
     assert run.summary["validation_accuracy"] == run.evaluate(device="cpu")["validation_accuracy"]
     assert run.summary["validation_accuracy"] == 1
@@ -154,9 +162,11 @@ def test_without_a_network_the_error_names_the_effort_that_needs_no_more(monkeyp
         raise UnreachableError("Cannot download it.")
 
     write_tints([1, 0, 0], count=40)
-    spec = replace(BUILT_IN["siglip2_base"], pretrained=unreachable)
-    monkeypatch.setitem(BUILT_IN, "siglip2_base", spec)
-    with pytest.raises(ipu_train.UserError, match="--effort quick does without siglip2_base"):
+    spec = replace(BUILT_IN["siglip2_base_multipool"], pretrained=unreachable)
+    monkeypatch.setitem(BUILT_IN, "siglip2_base_multipool", spec)
+    with pytest.raises(
+        ipu_train.UserError, match="--effort quick does without siglip2_base_multipool"
+    ):
         finetune()
 
 
@@ -167,19 +177,22 @@ def test_a_student_learns_from_its_teacher_on_unlabelled_images_too(cli, monkeyp
     Path("data/test").mkdir()
     for path in [*Path("new").rglob("*.png"), Path("data/val/a/0.png")]:
         shutil.copy(path, f"data/test/{path.parent.parent.name}-{path.name}")
+    Image.open("data/val/a/2.png").point(lambda x: x + 9).save("data/test/brightened.png")
     streams = []
     train = PortableRuntime.train
 
     def noting(self, stream, *arguments):
+        assert self.objective.settings.label_smoothing == 0
         streams.append(stream.examples)
         train(self, stream, *arguments)
 
     monkeypatch.setattr(PortableRuntime, "train", noting)
     run = finetune(distill="mobilenetv3_large")
     (taught,) = streams
-    assert len(taught) == 70
+    assert len(taught) == 70 + 50
     numbers = [int(Path(taught.name(x)).stem.rpartition("-")[2]) for x in range(70)]
-    assert taught.targets.argmax(axis=1).tolist() == [number % 2 for number in numbers]
+    assert taught.targets[:70].argmax(axis=1).tolist() == [number % 2 for number in numbers]
+    assert "brightened" not in "".join(map(taught.name, range(len(taught))))
     assert run.keras_model().name == "mobilenetv3_large"
     assert (run.summary["tuning"]["chosen"], run.summary["validation_accuracy"]) == ("student", 1)
 

@@ -11,14 +11,14 @@ from ipu_train.compat import keras
 from ipu_train.model.families import BUILT_IN
 from ipu_train.model.families.published import HEAD, in_colour
 from ipu_train.model.spec import PublishedWeights
-from ipu_train.workflows import stages
+from ipu_train.workflows import inner_runs, stages
 
 SIDE = 8
 RED, GREEN, BLUE = range(3)
 # The one channel that each network's published weights see.
 SEEN = {
     "dinov2_small_multipool": RED,
-    "siglip2_base": GREEN,
+    "siglip2_base_multipool": GREEN,
     "resnet18": RED,
     "mobilenetv3_large": RED,
 }
@@ -54,7 +54,8 @@ def install(monkeypatch):
     small = first, replace(second, least_side=0), replace(network, scale=0.5, least_side=0)
     monkeypatch.setitem(stages.EFFORTS, "normal", small)
     monkeypatch.setattr("ipu_train.workflows.inner_runs.automatic_epochs", lambda _: 6)
-    monkeypatch.setattr("ipu_train.workflows.inner_runs._LEARNING_RATE", 0.1)
+    monkeypatch.setitem(inner_runs._WITH_BATCH_NORMS, "learning-rate", 0.1)
+    monkeypatch.setattr("ipu_train.workflows.distill._LEAST_IMAGES", 120)
 
 
 def write_tints(gaps, count=160, folder="data", seed=0):

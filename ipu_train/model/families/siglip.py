@@ -6,7 +6,8 @@ too.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ipu_train.lazy import keras, np
 from ipu_train.model.families import vit
@@ -18,6 +19,7 @@ from ipu_train.model.starting.pytorch import Layers, converted
 if TYPE_CHECKING:
     from ipu_train.model.layers.factory import LayerFactory
 
+MULTIPOOL = "siglip2_base_multipool"
 #: How the names start of the tensors that only compare images with text.
 TEXT_TENSORS = ("text_model", "logit")
 _BASE_HEADS = 12
@@ -51,18 +53,36 @@ def siglip(
     mlp_width: int = 3072,
     patch: int = 16,
     epsilon: float = 1e-6,
+    pooled_block: int | None = None,
 ) -> Tensor:
-    """Builds the tower. The defaults are those of the base size."""
+    """Builds the tower. The defaults are those of the base size.
+
+    The head also sees the strongest and the mean patch after any `pooled_block`. The middle of the
+    tower has the textures and plain shapes that its end abstracts from.
+    """
     x = vit.embedding(factory, x, width, patch, has_class_token=False)
+    early: list[Tensor] = []
     for number in range(depth):
         x = vit.block(factory, x, f"block{number}", heads, mlp_width, epsilon, tanh_gelu=True)
+        if number == pooled_block:
+            early = _pooled_patches(factory, x, epsilon)
     tokens = factory.layer_norm(x, "final_norm", epsilon)
     x = _attention_pool(factory, tokens, heads)
     y = factory.layer_norm(x, "pool_mlp_norm", epsilon)
     pooled = factory.add(x, factory.mlp(y, "pool", mlp_width, tanh_gelu=True), "pool_add")
     mean = factory.layer(keras.layers.GlobalAveragePooling2D, "mean_patch")(tokens)
-    features = factory.layer(keras.layers.Concatenate, "features")([pooled, mean])
+    features = factory.layer(keras.layers.Concatenate, "features")([pooled, mean, *early])
     return factory.dense(features, HEAD, num_classes)
+
+
+def _pooled_patches(factory: LayerFactory, tokens: Tensor, epsilon: float) -> list[Tensor]:
+    layers = keras.layers
+    plain = {"epsilon": epsilon, "center": False, "scale": False}
+    tokens = factory.layer(layers.LayerNormalization, "tap_norm", **plain)(tokens)
+    return [
+        factory.layer(layers.GlobalMaxPooling2D, "strongest_early_patch")(tokens),
+        factory.layer(layers.GlobalAveragePooling2D, "mean_early_patch")(tokens),
+    ]
 
 
 def _attention_pool(factory: LayerFactory, tokens: Tensor, heads: int) -> Tensor:
@@ -118,6 +138,11 @@ def _pool_weights(
 
 
 _SOURCE = "google/siglip2-base-patch16-224@75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2"
+_BUILDERS: dict[str, Callable[..., Tensor]] = {
+    "siglip2_base": siglip,
+    MULTIPOOL: partial(siglip, pooled_block=6),
+}
 SPECS = [
-    published_spec("siglip2_base", siglip, 16, _SOURCE, from_pytorch, HALVES, HALVES, TEXT_TENSORS)
+    published_spec(name, build, 16, _SOURCE, from_pytorch, HALVES, HALVES, TEXT_TENSORS)
+    for name, build in _BUILDERS.items()
 ]
