@@ -24,12 +24,12 @@ _PEERS = {
 _COLUMNS = ("Set", *_PEERS, "`finetune`", "Seconds", "Of the peers' together", "Peak MiB")
 
 
-def row(folder: Path, flags: Sequence[str]) -> list[str]:
+def row(folder: Path, flags: Sequence[str], peer_flags: Sequence[str]) -> list[str]:
     has_table = (folder / "labels.csv").is_file()
     peers: dict[str, Measured] = {}
     for name, (module, *arguments) in _PEERS.items():
         if arguments or not has_table:
-            peers[name] = run_peer(["-m", module, str(folder), *arguments])
+            peers[name] = run_peer(["-m", module, str(folder), *arguments, *peer_flags])
     with tempfile.TemporaryDirectory() as scratch:
         places = [f"--dataset-path={folder}", f"--run-dir={scratch}/run", "--seed=1"]
         ours = run_python(
@@ -52,10 +52,13 @@ def row(folder: Path, flags: Sequence[str]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to finetune.")
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER")
+    parser.add_argument("--bfloat16-peers", action="store_true", help="For large sets.")
     arguments, flags = parser.parse_known_args()
+    peer_flags = ["--bfloat16"] if arguments.bfloat16_peers else []
     print(f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
     for folder in arguments.folders:
-        print(f"| {' | '.join(row(folder.resolve(), flags))} |", flush=True)
+        cells = row(folder.resolve(), flags, peer_flags)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

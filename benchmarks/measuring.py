@@ -21,6 +21,12 @@ from ipu_train.files import cache_folder
 ROOT = Path(__file__).resolve().parents[1]
 #: PyTorch may be installed in another environment than TensorFlow.
 PEER_PYTHON = os.environ.get("PEER_PYTHON", sys.executable)
+#: By default glibc returns large blocks to the system, and PyTorch faults them in on every step.
+PYTORCH_AT_ITS_BEST = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ def run_python(arguments: Sequence[str], **environment: str) -> Measured:
 
 
 def run_peer(arguments: Sequence[str]) -> Measured:
-    return _run(PEER_PYTHON, arguments, {})
+    return _run(PEER_PYTHON, arguments, PYTORCH_AT_ITS_BEST)
 
 
 def fresh_cache(scratch: str | Path) -> dict[str, str]:

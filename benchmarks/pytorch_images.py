@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Sequence
 
@@ -12,6 +13,11 @@ from PIL import Image, ImageOps
 SIDE = 224
 IMAGENET = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 HALVES = np.full(3, 0.5), np.full(3, 0.5)
+
+
+def precision() -> torch.autocast:
+    """Computes in float32, or in bfloat16 if the script is given `--bfloat16`."""
+    return torch.autocast("cpu", torch.bfloat16, enabled="--bfloat16" in sys.argv)
 
 
 def folder_examples(folder: Path) -> tuple[list[Path], np.ndarray]:

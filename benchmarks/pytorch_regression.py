@@ -29,7 +29,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from transformers import Dinov2Model, SiglipVisionModel
 
-from benchmarks.pytorch_images import HALVES, IMAGENET, folder_examples, normalized, pixels_of
+from benchmarks.pytorch_images import (
+    HALVES,
+    IMAGENET,
+    folder_examples,
+    normalized,
+    pixels_of,
+    precision,
+)
 
 _BACKBONES = {
     "dinov2": (Dinov2Model, "facebook/dinov2-small", IMAGENET),
@@ -46,10 +53,10 @@ def features_of(backbone: str, paths: Sequence[Path]) -> np.ndarray:
     model = kind.from_pretrained(repository, use_kernels=False).eval()
     features = []
     for start in range(0, len(paths), _BATCH):
-        with torch.inference_mode():
+        with torch.inference_mode(), precision():
             outputs = model(normalized(pixels_of(paths[start : start + _BATCH]), moments))
         mean_patch = outputs.last_hidden_state[:, _PATCHES[backbone]].mean(1)
-        features.append(torch.cat([outputs.pooler_output, mean_patch], 1).numpy())
+        features.append(torch.cat([outputs.pooler_output, mean_patch], 1).float().numpy())
     return np.concatenate(features)
 
 

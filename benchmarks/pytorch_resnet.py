@@ -15,7 +15,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 from torch.nn import functional
 
-from benchmarks.pytorch_images import SIDE, folder_examples, normalized, pixels_of
+from benchmarks.pytorch_images import SIDE, folder_examples, normalized, pixels_of, precision
 
 _EPOCHS = 8
 _BATCH = 16
@@ -37,7 +37,8 @@ def train(model: torch.nn.Module, pixels: np.ndarray, labels: torch.Tensor) -> N
     class_weights = 1 / labels.bincount().float()
     for _ in range(_EPOCHS):
         for batch in torch.randperm(len(labels)).split(_BATCH)[:steps]:
-            logits = model(shifted(normalized(pixels[batch])))
+            with precision():
+                logits = model(shifted(normalized(pixels[batch]))).float()
             optimizer.zero_grad()
             functional.cross_entropy(logits, labels[batch], class_weights).backward()
             optimizer.step()
@@ -54,7 +55,7 @@ def main() -> None:
     train(model, pixels_of(paths), torch.from_numpy(labels))
     paths, names = folder_examples(folder / "val")
     model.eval()
-    with torch.inference_mode():
+    with torch.inference_mode(), precision():
         logits = torch.cat([model(x) for x in normalized(pixels_of(paths)).split(_BATCH)])
     print(balanced_accuracy_score(names, classes[logits.argmax(1)]))
 

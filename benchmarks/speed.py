@@ -18,16 +18,10 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from benchmarks import speed_report
-from benchmarks.measuring import PEER_PYTHON, ROOT, Measured, run_python, train
+from benchmarks.measuring import PEER_PYTHON, PYTORCH_AT_ITS_BEST, ROOT, Measured, run_python, train
 from benchmarks.speed_report import Result
 from ipu_train.cpu import has_bfloat16, usable_cores
 
-_PYTORCH_AT_ITS_BEST = {
-    # By default glibc returns large blocks to the system, and PyTorch faults them in on every step.
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**33),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
 # Eight epochs of CIFAR-10.
 _IMAGES_OF_THE_RECORD = 400_000
 
@@ -204,7 +198,7 @@ def _pytorch(case: Case, seconds: float) -> Iterator[Callable[[], dict[str, floa
     with subprocess.Popen(
         [PEER_PYTHON, "-m", "benchmarks.pytorch_fit", *flags],
         cwd=ROOT,
-        env={**os.environ, **_PYTORCH_AT_ITS_BEST},
+        env={**os.environ, **PYTORCH_AT_ITS_BEST},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
