@@ -10,7 +10,8 @@ from typing import Iterable, Iterator, Sequence
 # Below this similarity, difflib's matches are mostly coincidence.
 _ALIKE = 0.8
 # One wrong character is a slip in a name as short as bn_1 too.
-_SHORT_NAME, _ONE_SLIP = 4, 0.75
+_SHORT_NAME = 4
+_ONE_SLIP = 0.75
 
 
 class UserError(ValueError):

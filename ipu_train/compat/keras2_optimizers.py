@@ -61,7 +61,8 @@ class Keras2WrapperHooks(keras.optimizers.Optimizer):
         self.weight_update.build(var_list)
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        hooks, loss = self.weight_update.hooks, super()._transform_loss(loss)
+        hooks = self.weight_update.hooks
+        loss = super()._transform_loss(loss)
         # This generation's models have no `compute_loss` to do so in.
         if hooks and hooks.is_fitting and type(hooks.model).train_step is keras.Model.train_step:
             loss = hooks.with_penalties_shared(loss)
@@ -72,8 +73,8 @@ class Keras2WrapperHooks(keras.optimizers.Optimizer):
         variables = tf.nest.flatten(params)
         gradients = tf.gradients(self.weight_update.scale_loss(loss), variables)
         unreached = [v for g, v in zip(gradients, variables) if g is None]
-        for variable in self.weight_update.trained(unreached):
-            raise ValueError(f"{variable.name} has no gradient: the loss does not depend on it.")
+        if unused := self.weight_update.trained(unreached):
+            raise ValueError(f"{unused[0].name} has no gradient: the loss does not depend on it.")
         filled = [
             tf.zeros(v.shape, v.dtype) if g is None else g for g, v in zip(gradients, variables)
         ]

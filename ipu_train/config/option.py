@@ -44,8 +44,8 @@ def option(
 ) -> Any:
     """Declares an option as a dataclass field.
 
-    If it `may_change`, a resumed run may differ in it. If it is `poplar_only`, emulation cannot
-    apply it.
+    With `may_change`, a resumed run may differ in it. With `poplar_only`, it applies only on an
+    IPU.
     """
     metadata = {"option": Option(default, parse, help, may_change or poplar_only, poplar_only)}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)

@@ -95,7 +95,9 @@ class BatchNormIPU(keras.layers.BatchNormalization):
             kwargs.pop(name, None)
         # We derive from the stock layer for the sake of `isinstance`, and use none of its code.
         keras.layers.Layer.__init__(self, **kwargs)
-        self.renorm, self.virtual_batch_size, self.adjustment = False, None, None
+        self.renorm = False
+        self.virtual_batch_size = None
+        self.adjustment = None
         if epsilon < 0:
             raise ValueError(f"epsilon cannot be negative, but is {epsilon}.")
         self.axis = axis if isinstance(axis, int) else tuple(axis)
@@ -218,7 +220,8 @@ class BatchNormIPU(keras.layers.BatchNormalization):
             self.moments_observer(moments)
             return outputs
         carriers = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
-        recorder, may_write = recorder_of(self), not keras_api.calls_leave_no_trace()
+        recorder = recorder_of(self)
+        may_write = not keras_api.calls_leave_no_trace()
         if may_write and recorder is not None:
             recorder.record(moments)
             return send_nothing(outputs, *carriers)
@@ -248,7 +251,8 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         return tf.cast(outputs, self.compute_dtype)
 
     def scale_and_offset(self) -> tuple[tf.Tensor, tf.Tensor]:
-        shape, dtype = self.moving_mean.shape, self.moving_mean.dtype
+        shape = self.moving_mean.shape
+        dtype = self.moving_mean.dtype
         return (
             tf.convert_to_tensor(self.gamma) if self.scale else tf.ones(shape, dtype),
             tf.convert_to_tensor(self.beta) if self.center else tf.zeros(shape, dtype),
@@ -285,7 +289,8 @@ class BatchNormIPU(keras.layers.BatchNormalization):
         if not (buffer.is_open and self.built) or is_ipu_strategy():
             return None
         if buffer.sums is None:
-            shape, dtype = (3, *self.moving_mean.shape), self.moving_mean.dtype
+            shape = (3, *self.moving_mean.shape)
+            dtype = self.moving_mean.dtype
             buffer.sums = backend.hidden_variable(self, "moments_buffer", shape, dtype, 0)
         return buffer.sums
 

@@ -123,8 +123,9 @@ def moments_among(pairs: GradientPairs, batch: BatchConfig, averaged: int) -> li
         carrier = carrier_of(variable)
         if carrier and gradient is not None and not recorder_of(carrier.layer):
             found.setdefault(carrier.layer, {})[carrier.is_mean] = gradient
-    for layer in (layer for layer, own in found.items() if len(own) != 2):
-        raise ValueError(f"Pass both moving statistics of layer {layer.name!r}, or neither.")
+    for layer, own in found.items():
+        if len(own) != 2:
+            raise ValueError(f"Pass both moving statistics of layer {layer.name!r}, or neither.")
     return [
         CarriedMoments(layer, Statistics(own[True], own[False]), batch, averaged)
         for layer, own in found.items()
@@ -194,19 +195,22 @@ class MomentChannel(threading.local):
     ) -> tf.Tensor:
         """Returns `outputs`, such that differentiating them gives the carriers `moments`."""
         self._note_forward()
-        call, earlier = _Call(current_graph()), self._last_call
-        earlier_link: Sequence[tf.Tensor] = ()
-        if earlier is not None and earlier.graph is call.graph:
-            earlier.followed, earlier_link = True, earlier.link
+        call = _Call(current_graph())
+        previous = self._last_call
+        previous_link: Sequence[tf.Tensor] = ()
+        if previous is not None and previous.graph is call.graph:
+            previous.followed = True
+            previous_link = previous.link
         shifted = Shifted(*map(tf.stop_gradient, _shift(moments, moving_mean)))
 
         def pool(*gradients: tf.Tensor) -> list[tf.Tensor]:
-            own, later = Shifted(*gradients[:3]), Shifted(*gradients[3:])
+            own = Shifted(*gradients[:3])
+            later = Shifted(*gradients[3:])
             change, pooled = _merge(own, later) if call.followed else (own[:2], own)
             self._last_count = (current_graph(), pooled.count)
             # The SDK's mean takes apart a gradient that ends in a sum, even behind an identity.
             first, second = map(tf.stop_gradient, change)
-            return [first, second, *(pooled if earlier_link else ())]
+            return [first, second, *(pooled if previous_link else ())]
 
         def report(upstream: tf.Tensor) -> list[tf.Tensor]:
             self._note_backward(call)
@@ -215,8 +219,9 @@ class MomentChannel(threading.local):
         def dummies(*_: tf.Tensor) -> list[tf.Tensor]:
             return [tf.zeros(x.shape, x.dtype) for x in (*shifted, *shifted)]
 
-        ports = _with_gradient(dummies, pool, moving_mean, moving_variance, *earlier_link)
-        call.link, self._last_call = ports[3:], call
+        ports = _with_gradient(dummies, pool, moving_mean, moving_variance, *previous_link)
+        call.link = ports[3:]
+        self._last_call = call
         return _with_gradient(lambda x, *_: x, report, outputs, *ports[:3])
 
     def last_count(self) -> tf.Tensor | None:
@@ -231,7 +236,8 @@ class MomentChannel(threading.local):
                 raise self._cannot_pool("in more than one tf.recompute_grad segment")
             return
         if self._in_backward_pass:
-            self._in_backward_pass, self._calls_in_forward_pass = [], 0
+            self._in_backward_pass = []
+            self._calls_in_forward_pass = 0
         self._calls_in_forward_pass += 1
 
     def _note_backward(self, call: _Call) -> None:
@@ -287,7 +293,8 @@ def _merge(own: Shifted, later: Shifted) -> tuple[Sequence[tf.Tensor], Shifted]:
     """Returns what `own` changes in the weighted mean of the later calls, and the new mean."""
     count = own.count + later.count
     share = tf.math.divide_no_nan(own.count, count)
-    first, second = share * (own.first - later.first), share * (own.second - later.second)
+    first = share * (own.first - later.first)
+    second = share * (own.second - later.second)
     return (first, second), Shifted(later.first + first, later.second + second, count)
 
 

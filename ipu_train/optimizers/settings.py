@@ -136,10 +136,12 @@ class ScheduleSettings:
             _keep_keys(values, "lr-schedule-params", _SCHEDULE_KEYS[given["lr-schedule"]])
 
     def check(self) -> None:
-        kind, parameters = self.lr_schedule, self.lr_schedule_params
+        kind = self.lr_schedule
+        parameters = self.lr_schedule_params
         check_keys("lr-schedule-params", parameters, kind, _SCHEDULE_KEYS[kind])
         if kind == "stepped":
-            boundaries, rates = parameters.get("boundaries", ()), parameters.get("values", ())
+            boundaries = parameters.get("boundaries", ())
+            rates = parameters.get("values", ())
             if len(rates) != len(boundaries) + 1 or list(boundaries) != sorted(set(boundaries)):
                 raise UserError(
                     "lr-schedule-params: stepped needs rising boundaries, and one more of values."

@@ -12,7 +12,8 @@ from typing import NamedTuple, Sequence
 from ipu_train.compat import Array, backend, ops, tree
 from ipu_train.normalization.pooling import MomentSource, Pool, Statistics
 
-_SMALLEST_SCALE, _LARGEST_SCALE = 1.0, 2.0**24
+_SMALLEST_SCALE = 1.0
+_LARGEST_SCALE = 2.0**24
 _UPDATES_BEFORE_DOUBLING = 2000
 
 

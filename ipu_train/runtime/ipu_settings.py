@@ -75,7 +75,8 @@ class PipelineSettings:
             return
         before = values["pipeline-stages"] or len(values["pipeline-splits"]) + 1
         stages = given.get("pipeline-stages") or len(given["pipeline-splits"]) + 1
-        values["pipeline-splits"], values["pipeline-stages"] = (), None
+        values["pipeline-splits"] = ()
+        values["pipeline-stages"] = None
         if stages != before:
             values["device-mapping"] = ()
             if len(values["available-memory-proportion"]) not in (1, 2 * stages):
@@ -84,7 +85,8 @@ class PipelineSettings:
                 values["recomputation"] = values["pipeline-validation-model"] = False
 
     def check(self) -> None:
-        stages, devices = self.num_stages, self.stage_devices
+        stages = self.num_stages
+        devices = self.stage_devices
         if self.pipeline_stages and self.pipeline_splits:
             raise UserError("pipeline-stages chooses the pipeline-splits: give only one of them.")
         if self.recomputation and stages == 1:
@@ -108,7 +110,9 @@ class PipelineSettings:
 
     def check_training(self, batch: BatchConfig) -> None:
         """The rules that hold only for a pipeline with a backward pass."""
-        stages, devices, schedule = self.num_stages, self.stage_devices, self.pipeline_schedule
+        stages = self.num_stages
+        devices = self.stage_devices
+        schedule = self.pipeline_schedule
         accumulation_count = batch.gradient_accumulation_count
         images_per_step = batch.micro_batch_size * batch.num_replicas
         if stages == 1:

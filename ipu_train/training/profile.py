@@ -78,7 +78,8 @@ def _pipeline_speed(job: Job) -> float:
         job.plan.stream.micro_batches(size, range(job.plan.stream.global_batch_size // size))
     )
     next(batches)
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while time.perf_counter() - start < _PIPELINE_SECONDS:
         next(batches)
         count += size

@@ -83,13 +83,13 @@ def compile_programs(plan: Plan, devices: Devices) -> dict[str, object]:
 
 def _announce(plan: Plan, update: int) -> None:
     log.info(
-        "%s %s on %s for %s: %d updates of %d images, seed %d. The run is in %s.",
+        "%s %s on %s for %s: %s of %s, seed %d. The run is in %s.",
         f"Resuming from update {update}:" if plan.resumed else "Training",
         plan.architecture.name,
         plan.data_name,
         counted(math.ceil(plan.timetable.epoch(plan.timetable.total_updates)), "epoch"),
-        plan.timetable.total_updates,
-        plan.stream.global_batch_size,
+        counted(plan.timetable.total_updates, "update"),
+        counted(plan.stream.global_batch_size, "image"),
         plan.stream.seed,
         plan.directory.path,
     )

@@ -10,7 +10,8 @@ from ipu_train.data.transforms.base import Stream, pick
 from ipu_train.data.transforms.mixing import Mix, symmetric_beta
 from ipu_train.lazy import tf
 
-ROW, COLUMN = 3, 4
+ROW = 3
+COLUMN = 4
 
 
 @dataclass(frozen=True)

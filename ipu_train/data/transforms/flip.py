@@ -31,6 +31,7 @@ class Flip(BatchTransform):
         self, images: tf.Tensor, targets: tf.Tensor, draws: tf.Tensor, num_classes: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         # Choosing between whole images is much faster than gathering pixels.
-        both, count = tf.concat([images, tf.reverse(images, [2])], 0), images.shape[0]
+        both = tf.concat([images, tf.reverse(images, [2])], 0)
+        count = images.shape[0]
         chosen = tf.range(count) + tf.where(draws[:, FLIP] < 0.5, count, 0)
         return tf.gather(both, chosen), targets

@@ -69,7 +69,8 @@ def spiking_resnet(
         if size == 1 and x.shape[-1] < _AVX2_CHANNELS:
             # With a stride, oneDNN's AVX2 kernel gets this filter's gradient wrong.
             pool = keras.layers.AveragePooling3D
-            x, stride = factory.layer(pool, f"{name}_subsample", 1, (1, stride, stride))(x), 1
+            x = factory.layer(pool, f"{name}_subsample", 1, (1, stride, stride))(x)
+            stride = 1
         kind = TimeFoldedConv2D if len(x.shape) == 5 else keras.layers.Conv2D
         x = factory.conv(x, f"{name}_conv", width, size, stride, kind=kind)
         return factory.batch_norm(TdBatchNorm, f"{name}_bn", alpha, threshold)(x)
@@ -79,7 +80,8 @@ def spiking_resnet(
     x = fire(factory.layer(RepeatOverTime, "conv1_repeat", time_steps)(x), "conv1_lif")
     for stage, width in enumerate(widths, 2):
         for block in range(1, arguments.count("blocks", blocks) + 1):
-            name, stride = f"conv{stage}_block{block}", 2 if block == 1 else 1
+            name = f"conv{stage}_block{block}"
+            stride = 2 if block == 1 else 1
             y = fire(current(x, f"{name}_1", width, 3, stride, 1.0), f"{name}_1_lif")
             y = current(y, f"{name}_2", width, 3, 1, _ARM_ALPHA)
             if block == 1:

@@ -30,8 +30,8 @@ class LayerFactory:
     """Makes the named layers of a built-in network.
 
     Recipes split pipelines at those names, and checkpoints store weights under them. The three
-    flags are conventions of `Architecture`. For weights that are about to be replaced, a factory
-    that `is_blank` saves the time of drawing them, but for the head's.
+    flags are conventions of `Architecture`. With `is_blank`, all weights but the head's start at
+    zero, which saves time where they are about to be replaced.
     """
 
     def __init__(

@@ -29,6 +29,7 @@ _CELLS = (8, 2, 4, 16, 32, 256)
 # As much, relative to a value, as float32 rounding adds up to in a deep network.
 _NUDGE = 1e-5
 _NUDGES = 4
+# An export may differ by this many times what such nudges do to the model itself.
 _MARGIN = 4
 # Nearer to the limit of familiarity than this, rounding may decide.
 _CLEAR_MARGIN = 1e-3
