@@ -13,8 +13,8 @@ _INTRODUCTION = """\
 # Options
 
 Each is a flag (`--num-epochs 3`) and a [recipe](recipes.md) key (`num-epochs: 3`). Switches are off
-unless a default is given. A resumed run may differ in those marked *. `python -m scripts.options_page`
-writes this page.
+unless a default is given. A resumed run may differ in those marked *.
+`python -m scripts.options_page` writes this page.
 """
 
 

@@ -48,8 +48,8 @@ def final_weights(
             100 * decay**applied,
         )
     if batches:
-        images = counted(batches * job.plan.runtime.batch.normalized_together, "training image")
-        log.info("Batch norm's statistics are recalibrated for the final weights, on %s.", images)
+        amount = counted(batches, "batch", "batches")
+        log.info("Batch norm's statistics are recalibrated for the final weights, on %s.", amount)
     elif notice:
         log.warning("%s Train for longer, lower the momentum, or set recalibrate-batches.", notice)
     return midway or _for_inference(job, stream, applied, batches)
