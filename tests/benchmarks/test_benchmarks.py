@@ -1,13 +1,33 @@
 """The benchmark's arithmetic and its peer's networks. Nothing here is timed."""
 
+import importlib.util
+import json
 import math
+import os
+import subprocess
 
 import pytest
 
 from benchmarks import speed, speed_report
+from benchmarks.measuring import PEER_PYTHON
 from ipu_train.compat import keras
 from ipu_train.model.architecture import build_model
 from ipu_train.normalization.carriers import carrier_of
+from tests import deadlines
+from tests.support import ROOT, needs_keras_3
+
+CASES = {case.model_name: case for case in (*speed.CASES, speed.SPEEDRUN)}
+SHAPES = """
+import json, sys, torch
+from benchmarks import pytorch_networks
+
+def shapes(name):
+    with torch.device("meta"):
+        network = getattr(pytorch_networks, name)()
+    return [list(x.shape) for x in network.parameters() if x.requires_grad]
+
+print(json.dumps({name: shapes(name) for name in sys.argv[1:]}))
+"""
 
 
 def test_ratios_are_taken_within_rounds_against_the_faster_pytorch(tmp_path):
@@ -27,26 +47,35 @@ def test_every_core_gets_as_many_micro_batches(monkeypatch, cores, batch):
     assert speed.CASES[1].global_batch_size == batch
 
 
-@pytest.mark.parametrize("case", [*speed.CASES, speed.SPEEDRUN], ids=lambda case: case.name)
-def test_pytorchs_networks_have_our_weights(case):
-    pytest.importorskip("torch")
-    from benchmarks import pytorch_networks
+@pytest.fixture(scope="module")
+def pytorch_shapes():
+    """For each network, the shapes of its trained weights. `PEER_PYTHON` may have the PyTorch."""
+    if "PEER_PYTHON" not in os.environ and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch, here or in the interpreter that PEER_PYTHON names")
+    command = [PEER_PYTHON, "-c", SHAPES, *{case.network for case in CASES.values()}]
+    printed = subprocess.check_output(command, cwd=ROOT, timeout=deadlines.SECONDS)
+    return json.loads(printed)
 
+
+@pytest.mark.slow
+@needs_keras_3
+@pytest.mark.parametrize("model_name", CASES)
+def test_pytorchs_networks_have_our_weights(pytorch_shapes, model_name):
+    case = CASES[model_name]
     size, classes = (32, 10) if case.image_size == 32 else (224, 1000)
-    if case.model_name.startswith("keras:"):
-        build = getattr(keras.applications, case.model_name[len("keras:") :])
+    if model_name.startswith("keras:"):
+        build = getattr(keras.applications, model_name[len("keras:") :])
         model = build(input_shape=(size, size, 3), weights=None, classes=classes)
     else:
-        model = build_model(case.model_name, (size, size, 3), classes)
+        model = build_model(model_name, (size, size, 3), classes)
+    weights = [x for x in model.trainable_weights if not carrier_of(x)]
     # The scale of a ViT's position embedding has no counterpart.
-    ours = [
-        x for x in model.trainable_weights if not carrier_of(x) and x.path != "positions/kernel"
-    ]
-    theirs = [x for x in getattr(pytorch_networks, case.network)().parameters() if x.requires_grad]
-    assert sum(math.prod(x.shape) for x in ours) == sum(math.prod(x.shape) for x in theirs)
+    ours = [x.shape for x in weights if x.path != "positions/kernel"]
+    theirs = pytorch_shapes[case.network]
+    assert sum(map(math.prod, ours)) == sum(map(math.prod, theirs))
     if case.network != "dinov2_small":  # Its three projections are one there.
         assert sorted(map(long_axes, ours)) == sorted(map(long_axes, theirs))
 
 
-def long_axes(weight):
-    return sorted(length for length in weight.shape if length > 1)
+def long_axes(shape):
+    return sorted(length for length in shape if length > 1)
