@@ -19,9 +19,11 @@ RUN_POPLAR := $(POPLAR_VENV)/bin/python
 READY := $(VENV)/.requirements
 READY_TO_TEST := $(VENV)/.requirements-dev
 POPLAR_READY := $(POPLAR_VENV)/.requirements
+PEER_READY := $(BACKENDS_VENV)/.requirements
 endif
 
-.PHONY: train test test-poplar test-backends test-jax test-torch test-ipu doctor lint benchmark sdk-packages
+.PHONY: train test test-slow test-poplar test-backends test-jax test-torch test-ipu
+.PHONY: test-cache test-cache-poplar doctor lint benchmark sdk-packages
 
 train: $(READY)
 	$(RUN) train.py $(ARGS)
@@ -29,11 +31,23 @@ train: $(READY)
 test: $(READY_TO_TEST)
 	$(RUN) -m pytest -p xdist -n 2 --dist worksteal $(ARGS)
 
+# What `test` leaves out. The benchmark's networks need the PyTorch of the backends' environment.
+test-slow: export PEER_PYTHON ?= $(abspath $(BACKENDS_VENV))/bin/python
+test-slow: $(READY_TO_TEST) $(PEER_READY)
+	$(RUN) -m pytest -p xdist -n 2 --dist worksteal --slow -m slow $(ARGS)
+
 test-poplar: $(POPLAR_READY)
 	$(RUN_POPLAR) -m pytest -p xdist -n 2 --dist worksteal $(ARGS)
 
 test-ipu: $(POPLAR_READY)
 	$(RUN_POPLAR) -m pytest -m ipu $(ARGS)
+
+# These compile the kernels once, where each worker of the tests would.
+test-cache: $(READY_TO_TEST)
+	$(RUN) -m tests.cache
+
+test-cache-poplar: $(POPLAR_READY)
+	$(RUN_POPLAR) -m tests.cache
 
 doctor: $(READY)
 	$(RUN) train.py doctor $(ARGS)
@@ -47,7 +61,7 @@ test-jax test-torch: $(BACKENDS_VENV)/.requirements
 		--confcutdir tests/compat/backends tests/compat/backends $(ARGS)
 
 # The plugin that setuptools bundles cannot load beside the SDK's old typing-extensions.
-test test-poplar test-ipu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+test test-slow test-poplar test-ipu: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 
 lint: $(VENV)/.requirements-dev
 	$(VENV)/bin/ruff check .
