@@ -49,10 +49,9 @@ def test_the_sanitizers_find_nothing(tmp_path, lanes, storage, monkeypatch):
 @pytest.mark.skipif(
     not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and g++-aarch64-linux-gnu"
 )
-@pytest.mark.parametrize(
-    "storage", ["FLOAT32", pytest.param("BFLOAT16", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("storage", DEFINITIONS)
 def test_the_neon_build_under_emulation(tmp_path, storage):
     compiler, emulator = ARM_TOOLS
-    output = output_of_check(tmp_path, compiler, ["-O2", "-static", f"-D{storage}"], 40, [emulator])
-    assert output == "40 cases agree in vectors of 4.\n"
+    # Each of the seven activations comes twice.
+    output = output_of_check(tmp_path, compiler, ["-O2", "-static", f"-D{storage}"], 14, [emulator])
+    assert output == "14 cases agree in vectors of 4.\n"

@@ -16,17 +16,10 @@ from ipu_train.rewrites.classifier import deferred_classifier, flat_classifier
 from ipu_train.runs.checkpoints import Checkpoint
 from tests.commands import final_state, rewind, short_run
 from tests.support import assert_all_close, needs_keras_3
+from tests.thinning import thin_out
 
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
 QUICK = ("toy_model", "cifar_resnet8")
-# Each of these takes most of a minute.
-LONG = (
-    "resnet50",
-    "mobilenetv3_large",
-    "spiking_resnet",
-    "keras:EfficientNetB0",
-    "keras:ConvNeXtTiny",
-)
 # These take minutes, so tests/model trains tiny ones of their families.
 LARGE = (
     "convnext_tiny",
@@ -43,8 +36,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3)).astype(np.flo
 
 
 def case(name, *marks):
-    lengths = [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.exhaustive] * (name in LONG)
-    return pytest.param(name, marks=[*marks, *lengths])
+    return pytest.param(name, marks=marks if name in QUICK else [*marks, pytest.mark.slow])
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -61,10 +53,13 @@ def test_it_builds_as_its_spec_says(name):
     "name",
     [*map(case, TRAINED), case("keras:ConvNeXtTiny", needs_keras_3)],
 )
-def test_it_takes_updates_resumes_and_is_served(cli, name):
+def test_it_takes_updates_resumes_and_is_served(cli, monkeypatch, name):
+    thin_out(monkeypatch, name)
     options = {"model_name": name, "dataset": "cifar10", "synthetic_data": "host", "image_size": 32}
     options.update(weight_updates_per_epoch=1, global_batch_size=4, lr_schedule="const")
     options.update(lr_warmup_params="null", learning_rate=1e-3)
+    if name == "spiking_resnet":
+        options["spiking_params"] = {"widths": [8], "blocks": 2, "time_steps": 3}
     cli.train(**options, checkpoint_output_dir="kept")
     unbroken = final_state()
     rewind(1)

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from ipu_train.compat.common import KERAS_3
-from ipu_train.model.families import cifar_resnet, resnet
 from tests.commands import flags, summary
 from tests.support import SHARED, needs_shared
+from tests.thinning import thin_resnets
 
 pytestmark = needs_shared
 
@@ -31,32 +31,17 @@ def replicas_of(recipe):
     return min(recipe.get("num-replicas", 1), 2)
 
 
-def leave_out_repeated_blocks(monkeypatch, splits):
-    """Keeps the first block of each stage, and those at which the pipeline is split."""
-
-    def thinned(block):
-        def build(factory, x, name, *args):
-            is_kept = name.endswith("_block1") or any(s.startswith(f"{name}_") for s in splits)
-            return block(factory, x, name, *args) if is_kept else x
-
-        return build
-
-    monkeypatch.setattr(resnet, "_block", thinned(resnet._block))
-    monkeypatch.setattr(cifar_resnet, "_cifar_block", thinned(cifar_resnet._cifar_block))
-
-
-def with_length(name):
-    """Of the recipes for ResNet-50, the slow tests take one with a pipeline and one with LARS."""
-    is_repeat = name.startswith("resnet50") and not name.endswith(("8k_bn_pipeline", "pod16_lars"))
-    return pytest.param(name, marks=[pytest.mark.exhaustive] * is_repeat)
+def blocks_to_keep(splits):
+    """Those at which the pipeline is split, and the first."""
+    return lambda block: block == "conv2_block1" or any(x.startswith(f"{block}_") for x in splits)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [with_length(name) for name in distinct_recipes()])
+@pytest.mark.parametrize("name", distinct_recipes())
 def test_takes_an_update(cli, monkeypatch, name):
     recipe = RECIPES[name]
     if name != WHOLE:
-        leave_out_repeated_blocks(monkeypatch, recipe.get("pipeline-splits", ()))
+        thin_resnets(monkeypatch, blocks_to_keep(recipe.get("pipeline-splits", ())))
     shrunk = flags(
         config_path=COLLECTION,
         config=name,

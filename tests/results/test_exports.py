@@ -28,12 +28,12 @@ from ipu_train.runs.legacy.preprocessing import Format2Preprocessing
 from tests import own_models
 from tests.commands import SHORT_RUN, settings_of, write_pictures
 from tests.support import ROOT, needs_keras_2, needs_keras_3
+from tests.thinning import thin_out
 
 CLASSES = ['a "b", é', "red\nline"]
 ONNX = pytest.param("m.onnx", marks=needs_keras_3)
 FILES = [ONNX, "m.tflite"]
 slow = pytest.mark.slow
-exhaustive = pytest.mark.exhaustive
 layers = keras.layers
 
 
@@ -190,19 +190,21 @@ def case(name, *marks, **arguments):
         case("cifar_resnet8", slow, size=224, norm="group_norm", pixel_norm="per_image"),
         case("resnet18", slow, size=224, pixel_norm="imagenet", symmetric_padding=True),
         case("cifar_resnet8", slow, norm="group_norm", strided_groups=True),
-        case("resnet50", slow, exhaustive, size=64, norm="group_norm", strided_groups=True),
+        case("resnet50", slow, size=64, norm="group_norm", strided_groups=True),
         case("wide_resnet16_4", slow, channels=1),
         # Among many more neurons, rounding would flip a spike.
         case("spiking_resnet", slow, channels=1, parameters={"widths": (8, 8), "blocks": 1}),
         case("keras:MobileNetV2", slow, size=96, pixel_norm="none"),
-        case("keras:EfficientNetB0", slow, exhaustive, size=64, channels=1, pixel_norm="none"),
-        case("keras:ConvNeXtTiny", slow, exhaustive, size=32, pixel_norm="none"),
+        case("keras:EfficientNetB0", slow, size=64, channels=1, pixel_norm="none"),
+        case("keras:ConvNeXtTiny", slow, size=32, pixel_norm="none"),
         case(own_models.excited, slow),
         case(own_models.nested, slow, channels=1),
         case(own_models.subclassed, slow),
     ],
 )
-def test_other_models_give_predicts_probabilities(cli, name, arguments):
+def test_other_models_give_predicts_probabilities(cli, monkeypatch, name, arguments):
+    if isinstance(name, str):
+        thin_out(monkeypatch, name)
     model = untrained(name, **arguments)
     predictor, shape = RunPredictor(model), model.architecture.input_shape
     for output in ("m.onnx", "m.tflite"):
