@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import faulthandler
 import functools
 import gc
 import gzip
@@ -13,9 +14,9 @@ import pytest
 
 from ipu_train.runtime.host import software_versions
 from ipu_train.runtime.onednn import choose_kernels
-from tests.cache import temporary_cache
+from tests import deadlines
+from tests.cache import STORE, temporary_cache
 from tests.imports import on_import
-from tests.places import ROOT
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Idle threads would spin on the cores that other tests need.
@@ -23,6 +24,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Runs in this process are compared bit for bit with runs of the command.
 choose_kernels()
+# Loading TensorFlow and tracing make millions of objects, of which few are garbage. The fixture
+# `_fresh_keras` collects after each test.
+gc.set_threshold(100_000, 20, 100)
 
 _ONLY_KERAS_2 = "Poplar stack only"
 _STACK_SPECIFIC = tuple(
@@ -32,6 +36,7 @@ _STACK_SPECIFIC = tuple(
     """.split()
 )
 _IPUS = pytest.StashKey()
+_STDERR = pytest.StashKey()
 # Most runs unpack the same four files of the embedded sample.
 _decompress_once = functools.lru_cache(8)(gzip.decompress)
 
@@ -44,9 +49,6 @@ def pytest_addoption(parser):
         help="What the IPU tests run on: IPUs where the SDK is installed, or else its double.",
     )
     parser.addoption("--slow", action="store_true", help="Also run the slower tests.")
-    parser.addoption(
-        "--exhaustive", action="store_true", help="With --slow, also the largest networks."
-    )
     parser.addoption(
         "--stack-specific",
         action="store_true",
@@ -75,10 +77,6 @@ def _has_sdk():
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line(
-        "markers",
-        "exhaustive: repeats a check on a larger network, and runs only with --exhaustive",
-    )
-    config.addinivalue_line(
         "markers", "slow_on_keras_3: as slow, but the Poplar stack always runs it"
     )
     config.addinivalue_line(
@@ -89,9 +87,11 @@ def pytest_configure(config):
         os.environ["TF_POPLAR_FLAGS"] = "--use_ipu_model"
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
+    config.stash[_STDERR] = os.dup(2)  # During a test, pytest captures the descriptor itself.
+    stack.callback(os.close, config.stash[_STDERR])
     if not hasattr(config, "workerinput"):  # Workers of xdist inherit it.
         cache = contextlib.ExitStack()
-        cache.enter_context(temporary_cache(ROOT / ".test-cache"))
+        cache.enter_context(temporary_cache(STORE))
         atexit.register(cache.close)  # By then, a kernel that compiles in the background is done.
     importers = ("tensorflow", "keras", "tests.ipu_double")
     if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
@@ -128,6 +128,31 @@ def _set_up_tensorflow(device):
         from tests import ipu_double
 
         ipu_double.install()
+    _share_one_stack_trace()
+
+
+def _share_one_stack_trace():
+    """Each op of a graph notes the stack that made it, which under pytest is costly.
+
+    An op's error still quotes a stack, but this one. Python's own tracebacks stay true.
+    """
+    from tensorflow.python.util import tf_stack
+
+    if sys.version_info >= (3, 9):
+        trace = tf_stack.extract_stack()
+        tf_stack.extract_stack = lambda stacklevel=1: trace
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ends the process, with each thread's traceback, if a test hangs. Poplar may take longer."""
+    if item.config.getoption("--device") == "double":
+        stderr = item.config.stash[_STDERR]
+        faulthandler.dump_traceback_later(deadlines.SECONDS_OF_A_TEST, exit=True, file=stderr)
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -138,9 +163,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("slow_on_keras_3") and sys.version_info >= (3, 9):
             item.add_marker("slow")
     if not config.getoption("--slow"):
-        _keep(config, items, lambda item: "slow" not in item.keywords)
-    if not config.getoption("--exhaustive"):
-        _keep(config, items, lambda item: not item.get_closest_marker("exhaustive"))
+        _keep(config, items, lambda item: not item.get_closest_marker("slow"))
     if config.getoption("--stack-specific"):
         _keep(config, items, _differs_between_stacks)
 

@@ -3,7 +3,9 @@
 import time
 
 # Far beyond what any one process of a test takes, even on a busy machine.
-SECONDS = 600
+SECONDS = 300
+# Longer, so that a wait fails first, and says what it waited for.
+SECONDS_OF_A_TEST = 400
 
 
 def wait_until(condition, pause=0.002):

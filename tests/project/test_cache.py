@@ -1,5 +1,6 @@
 """The tests keep out of the user's cache."""
 
+import os
 from pathlib import Path
 
 from ipu_train.files import cache_folder, write_text
@@ -8,6 +9,13 @@ from tests.cache import temporary_cache
 
 def test_the_cache_in_use_is_not_the_users():
     assert cache_folder() != Path.home() / ".cache" / "ipu-train"
+
+
+def test_keras_and_matplotlib_keep_their_files_in_it_too():
+    import matplotlib
+
+    folders = os.environ["KERAS_HOME"], matplotlib.get_cachedir(), matplotlib.get_configdir()
+    assert all(cache_folder().parent.resolve() in Path(x).resolve().parents for x in folders)
 
 
 def test_only_the_kernels_outlast_a_run_of_the_tests(tmp_path):
