@@ -94,6 +94,7 @@ def test_mistakes_raise_user_error(cli, call, phrase):
     assert not os.listdir()
 
 
+@pytest.mark.slow_on_keras_3
 def test_a_finished_run_leaves_no_graph_in_memory(cli):
     def graphs_after_a_run(name):
         train(run_dir=name, num_epochs=1, validation=True).evaluate()

@@ -121,6 +121,7 @@ def test_init_from_inherits_the_split_through_any_change(cli, source):
     assert (summary()["validation_examples"], summary()["validation_overlap"]) == (10, 0)
 
 
+@pytest.mark.slow_on_keras_3
 def test_what_any_earlier_stage_trained_on_is_not_scored(cli):
     write_pictures(Path("first"))
     write_pictures(Path("data/train"), seed=1)
@@ -222,6 +223,7 @@ def test_an_image_that_changes_under_a_run_is_named(cli, monkeypatch):
     assert (outcome.status, ".png has changed since" in outcome.err) == (1, True)
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize("name", [keras_api.MODEL_FILE, "checkpoints/update-00000003.npz"])
 def test_overlap_is_unknown_for_weights_without_their_run(cli, name):
     write_pictures(Path("data/train"))

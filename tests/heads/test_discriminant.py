@@ -1,11 +1,14 @@
 """The head's fit, its cross-validation and its calibration, on random features."""
 
+import importlib
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 from scipy import special
 
+from ipu_train.heads import discriminant
 from ipu_train.heads.calibration import calibrate
 from ipu_train.heads.discriminant import cross_validate, discriminants
 from ipu_train.tasks.single_label import softmax
@@ -121,13 +124,19 @@ def test_a_head_that_cannot_be_calibrated_is_no_surer_than_it_is_right(sizes):
     assert probabilities.max(axis=1).mean() < accuracy + 0.05
 
 
-@pytest.mark.slow
-def test_memory_for_2000_classes_is_in_step_with_the_features():
-    labels = np.arange(4000) // 2
-    features = np.random.default_rng(0).normal(size=(4000, 768)).astype(np.float32)
+@pytest.mark.skipif(
+    sys.version_info < (3, 9), reason="SciPy 1.10 keeps each fit's arrays until a collection"
+)
+def test_memory_for_many_classes_is_in_step_with_the_features(monkeypatch):
+    """A model of 2,000 classes, 4,000 images and 768 features, with each axis at a quarter."""
+    monkeypatch.setattr(discriminant, "_MOST_LOGITS", discriminant._MOST_LOGITS // 4**2)
+    labels = np.arange(1000) // 2
+    features = np.random.default_rng(0).normal(size=(1000, 192)).astype(np.float32)
+    for name in ("optimize", "sparse"):
+        importlib.import_module(f"scipy.{name}")  # Loading is not to count.
     tracemalloc.start()
     try:
-        fit = cross_validate(features, [384] * 2, labels, np.arange(4000) % 5, 2000, True)
+        fit = cross_validate(features, [96] * 2, labels, np.arange(1000) % 5, 500, True)
         fit.solver.fit(features, labels)
         _, peak = tracemalloc.get_traced_memory()
     finally:

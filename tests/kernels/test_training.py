@@ -39,10 +39,11 @@ def images_clear_of_kinks(model, rng):
     """A ReLU's input within rounding of zero may fall either way, and its gradient with it."""
     relus = [layer for layer in model.layers if isinstance(layer, keras.layers.Activation)]
     inputs_of_relus = keras.Model(model.input, [layer.input for layer in relus])
-    while True:
+    for _ in range(1000):
         images = rng.uniform(0, 255, (4, *model.input_shape[1:])).astype(np.float32)
         if min(np.abs(x).min() for x in inputs_of_relus(images, training=True)) > 1e-5:
             return tf.constant(images)
+    pytest.fail("Every draw of images came near a kink.")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +149,7 @@ def native_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.slow_on_keras_3
 def test_filters_are_prepared_once_an_update(cli, monkeypatch):
     cli.cores = 2
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "cpu_kernels": "native"}
@@ -175,6 +177,7 @@ def test_no_gradient_is_computed_for_what_frozen_layers_give():
     assert [op.get_attr("input_gradient") for op in ops] == [False, True]
 
 
+@pytest.mark.slow_on_keras_3
 @needs_keras_3
 def test_recalibration_and_predict_run_on_the_kernels_and_agree_with_tensorflows(cli, native_calls):
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recalibrate_batches": 3}

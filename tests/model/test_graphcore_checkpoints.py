@@ -147,6 +147,7 @@ def strided_training():
     return oracle, {**model, "num_epochs": 1, "validation": True}
 
 
+@pytest.mark.slow_on_keras_3
 def test_strided_groups_train_and_evaluate(cli):
     oracle, options = strided_training()
     cli.train(**options)

@@ -197,6 +197,7 @@ def test_a_siglip_is_fine_tuned_in_all_its_layers_and_exported_to_onnx(cli):
     cli.ok("export", "run", "--output=model.onnx")  # It checks the file's answers.
 
 
+@pytest.mark.slow_on_keras_3
 def test_other_weights_in_the_folder_make_a_new_run(cli):
     network = Network("timm_resnet")
     command = short_run(model_name=network.save("tiny"), num_epochs=1, run_dir=None)

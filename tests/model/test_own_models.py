@@ -91,6 +91,7 @@ def test_it_resumes_bit_for_bit_in_any_layout(cli, function):
     assert_all_close(final_state("other"), final_state(), 1e-4)
 
 
+@pytest.mark.slow_on_keras_3
 def test_recomputation_keeps_shared_layers_and_penalties(cli):
     short = {**named("nested"), "num_epochs": 1}
     cli.train(**short, run_dir="whole")
@@ -220,6 +221,7 @@ def test_a_run_that_needs_its_code_names_the_layer(cli):
     cli("evaluate", "run").refused("Could not locate class 'Doubled'")
 
 
+@pytest.mark.slow_on_keras_3
 @needs_keras_3
 def test_plain_keras_loads_the_saved_model(cli):
     cli.train(**named("nested"), num_epochs=1)

@@ -156,6 +156,7 @@ def test_at_full_size_xla_equals_eager_while_neurons_fire():
     np.testing.assert_allclose(compiled, model(images[:1]), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow_on_keras_3
 def test_the_network_learns_in_fit_and_survives_saving(tmp_path):
     labels = np.arange(16) % 2
     images = np.float32(varied((16, 6, 6, 1)) / 8 + 2 * labels[:, None, None, None] - 1)

@@ -77,6 +77,7 @@ def test_evaluate_finds_the_held_out_pictures_from_another_working_directory(cli
         assert scores["validation_examples"] == 4
 
 
+@pytest.mark.slow_on_keras_3
 def test_names_stay_text_in_the_report(cli):
     write_pictures(Path("data/train"), CLASSES)
     write_pictures(Path("data/val"), CLASSES[::-1], count=2)  # Mislabelled, to make mistakes.

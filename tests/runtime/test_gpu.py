@@ -92,12 +92,14 @@ def test_the_step_and_the_update_run_in_xla_on_prefetched_batches(cli, gpu, monk
     assert [call.args[0] for call in reports.call_args_list] == [1, 2, 3, 2, 3]
 
 
+@pytest.mark.slow_on_keras_3
 @needs_keras_3
 def test_dropout_draws_what_it_does_on_a_cpu(cli, gpu):
     assert "--xla on" in assert_equals_a_cpu(cli, model_name="models.py:dropout", num_epochs=1)
     assert in_xla(gpu) == {"apply"}
 
 
+@pytest.mark.slow_on_keras_3
 @needs_keras_3
 def test_a_model_that_xla_cannot_compile_trains_without_it(cli, gpu):
     options = {"model_name": "models.py:warp", "num_epochs": 1}

@@ -116,6 +116,7 @@ def test_a_bad_split(cli, splits, phrase):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow_on_keras_3
 @pytest.mark.parametrize(("device", "phrase"), [("ipu", "Poplar SDK"), ("gpu", "cuda extra")])
 def test_an_absent_device_never_falls_back(tmp_path, request, device, phrase):
     if request.config.getoption("--device") != "double":

@@ -34,6 +34,7 @@ def test_the_search_finds_what_trying_every_split_does(seed):
     assert least == worst(found) == min(map(worst, every))
 
 
+@pytest.mark.slow_on_keras_3
 def test_the_logged_line_is_a_recipe_for_the_same_balanced_run(cli):
     options = {"model_name": "cifar_resnet8", "num_epochs": 1, "recomputation": True}
     options.update(global_batch_size=24, weight_updates_per_epoch=1)

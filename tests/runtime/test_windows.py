@@ -1,5 +1,7 @@
 """A run without what only Unix has. Nothing here runs on Windows itself."""
 
+import pytest
+
 from tests.commands import final_state, run_python, short_run, write_pictures
 
 WITHOUT_UNIX = """
@@ -26,6 +28,7 @@ print(cli.main(sys.argv[1:]), cli.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow_on_keras_3
 def test_a_run_trains_is_stopped_and_resumes(tmp_path):
     write_pictures(tmp_path / "data")
     flags = short_run(dataset="folder", dataset_path=tmp_path / "data", run_dir=tmp_path / "run")

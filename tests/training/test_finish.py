@@ -19,6 +19,7 @@ from tests.support import assert_all_close
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}
 
 
+@pytest.mark.slow_on_keras_3
 def test_a_short_runs_checkpoint_is_scored_as_the_final_model_would_be(cli, monkeypatch):
     write_pictures(Path("data"))
     options = {**OWN, "recalibrate_batches": None, "lr_schedule": "const"}

@@ -27,6 +27,7 @@ def test_a_profile_is_shown_and_leaves_the_run_as_it_was(cli):
     assert "--profile has no effect" in cli.train(profile=True).err
 
 
+@pytest.mark.slow_on_keras_3
 def test_a_stalled_pipeline_is_named(cli, monkeypatch):
     decode = ArrayImages.decode
 
