@@ -19,20 +19,33 @@ def test_one_decomposition_solves_the_normal_equations_at_every_penalty(shape):
         np.testing.assert_allclose(kernel, expected, 1e-7, 1e-9)
 
 
-def test_the_part_that_predicts_gets_the_weight_and_held_out_errors_are_those_on_new_images():
+def draw(count):
+    """Features in two parts, of which only the first, with five columns, tells the targets."""
     generator = np.random.default_rng(0)
-    features = np.float32(generator.normal(1, 1, (2200, 105)))
-    targets = (
-        50 + features[:, :5] @ generator.normal(0, 3, (5, 2)) + generator.normal(size=(2200, 2))
-    )
-    solver, logits, _ = ridge.cross_validate(
-        features[:200], [5, 100], targets[:200], np.arange(200) % 5, np.float64
-    )
-    kernel, bias = solver.fit(features[:200], targets[:200])
+    features = np.float32(generator.normal(1, 1, (count, 105)))
+    signal = features[:, :5] @ generator.normal(0, 3, (5, 2))
+    return features, 50 + signal + generator.normal(size=(count, 2))
+
+
+def cross_validated(features, targets):
+    folds = np.arange(len(features)) % 5
+    return ridge.cross_validate(features, [5, 100], targets, folds, np.float64)
+
+
+def test_the_part_that_predicts_gets_the_weight():
+    # Among a few hundred images, the other part can predict a little by chance.
+    features, targets = draw(20_000)
+    kernel, _ = cross_validated(features, targets).solver.fit(features, targets)
     assert np.linalg.norm(kernel[5:]) < 0.02 * np.linalg.norm(kernel[:5])
-    on_new = np.std(features[200:] @ kernel + bias - targets[200:])
+
+
+def test_held_out_errors_are_those_on_new_images():
+    features, targets = draw(2500)
+    solver, logits, _ = cross_validated(features[:500], targets[:500])
+    kernel, bias = solver.fit(features[:500], targets[:500])
+    on_new = np.std(features[500:] @ kernel + bias - targets[500:])
     assert on_new < 1.1
-    assert np.std(logits - targets[:200]) == pytest.approx(on_new, 0.1)
+    assert np.std(logits - targets[:500]) == pytest.approx(on_new, 0.1)
 
 
 def test_a_held_out_output_is_that_of_the_head_without_its_fold():

@@ -51,6 +51,11 @@ def test_predictions_have_each_unseen_image_and_give_the_score_and_the_suspects(
     assert 0 < len(likely) < len(disputed)
 
 
+def test_the_fastest_precision_gives_nearly_the_same_loss(factory):
+    fastest = ipu_train.load_run(factory.path).evaluate(precision="auto", device="cpu")
+    assert fastest["validation_loss"] == pytest.approx(factory.summary["validation_loss"], 0.05)
+
+
 def test_posters_blank_frames_and_noise_are_unfamiliar_and_new_parts_are_not(factory, cli):
     rng = np.random.default_rng(2)
     poster = np.uint8(rng.integers(0, 256, (4, 4, 3))).repeat(8, 0).repeat(8, 1)

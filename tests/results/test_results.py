@@ -88,7 +88,7 @@ def test_patience_and_the_best_checkpoint(cli):
     assert len(accuracies) == best + 5 == summary()["stopped_at_epoch"]
     assert summary()["best_checkpoint"] == f"checkpoints/update-{3 * best + 3:08}.npz"
     assert summary()["best_validation_accuracy"] == accuracies[best]
-    assert "no gain" in outcome.err
+    assert "has not improved in 4 validations" in outcome.err
 
     def loss(*flags):
         return json.loads(cli.ok("evaluate", "run", "--device=cpu", *flags).out)["validation_loss"]

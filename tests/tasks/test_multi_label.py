@@ -41,7 +41,7 @@ def test_scores_are_scikit_learns():
 
 
 def test_calibration_finds_the_true_probabilities_and_nearly_the_best_thresholds():
-    task = MultiLabel().calibrated(*draw(1000)[:2])
+    task = MultiLabel().calibrated(*draw(10_000)[:2])
     logits, targets, probabilities = draw(20_000, seed=1)
     assert np.abs(task.answers(logits) - probabilities).mean(axis=0).max() < 0.025
 

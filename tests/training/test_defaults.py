@@ -104,6 +104,7 @@ def test_a_function_that_loads_its_weights_is_fine_tuned_as_init_from_is(cli):
         return model
 
     options = {"model_name": build, "init_from": None, "learning_rate": 1e-9, "image_size": 12}
+    options["seed"] = SHORT_RUN["seed"]
     run = ipu_train.train("finetune", **OWN, **options, num_epochs=1, device="cpu", run_dir="run")
     assert (run.summary["validation_accuracy"], stored("freeze-batch-norm")) == (1, True)
     assert run.summary["validation_loss"] < 0.3
