@@ -17,6 +17,7 @@ from ipu_train.cpu import cpu_flags
 from ipu_train.data.examples import UNREAD_LABEL, Examples
 from ipu_train.data.pipeline import plain_batches
 from ipu_train.digests import digest
+from ipu_train.errors import counted
 from ipu_train.features.cache import FeatureCache
 from ipu_train.features.classifier import Classifier
 from ipu_train.model.architecture import Architecture
@@ -78,7 +79,11 @@ class Extractor:
         lacking = [x for x, own in enumerate(examples.digests.tolist()) if own not in known]
         missing = np.array(self.cluster.share(lacking), int)
         if len(missing):
-            log.info("%s: taking the features of %d images.", architecture.name, len(missing))
+            log.info(
+                "%s: extracting features from %s.",
+                architecture.name,
+                counted(len(missing), "image"),
+            )
             taken = self._taken(architecture, weights, examples.subset(missing), cache)
             known.update(zip(examples.digests[missing].tolist(), taken))
         elif not is_quiet:

@@ -61,6 +61,7 @@ class Explainer:
     """Makes the heat maps of a functional classifier, whose layers it puts on our kernels."""
 
     def __init__(self, classifier: keras.Model, task: Task, cpu_kernels: str = "auto") -> None:
+        self.weight_count = classifier.count_params()
         self._task = task
         self._size = tuple(classifier.input.shape[1:3])
         self._taps = list(_Graph(classifier).taps())

@@ -158,6 +158,9 @@ class Runtime(abc.ABC):
         }
         return {**state, **{f"optimizer/{name}": value for name, value in counters.items()}}
 
+    def release_inference(self) -> None:  # noqa: B027 (a runtime may keep nothing)
+        """Frees what `infer` has kept for its next call."""
+
     def for_recalibration(self, model: keras.Model) -> ContextManager[keras.Model]:
         """A model with the same layers, as fast as the host can run it on fixed weights."""
         return contextlib.nullcontext(model)

@@ -112,6 +112,7 @@ class Result:
         """Finishes a model whose features may be cached. Every worker must call this."""
         evaluation = _evaluation_of(plan, model, extractor)
         familiarity = surveying.cached_familiarity(plan, model, extractor, decision.is_trained)
+        extractor.runtime.release_inference()
         return cls(model.architecture, model.weights, evaluation, trainer, decision, familiarity)
 
 

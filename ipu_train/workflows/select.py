@@ -44,7 +44,7 @@ class Candidate:
 
     @property
     def title(self) -> str:
-        return f"{self.name}, trained whole" if self.is_trained else f"a head on {self.name}"
+        return f"{self.name}, fully fine-tuned" if self.is_trained else f"a head on {self.name}"
 
     def summary(self, weight: float, is_balanced: bool) -> dict[str, object]:
         """Its entry of `candidates` in the summary."""

@@ -77,6 +77,9 @@ class TrainedNetwork:
             if not len(images):
                 continue
             others = examples.subset(folds != fold)
+            log.info(
+                "Fine-tuning %s without %d images, to test it on those.", self.name, len(images)
+            )
             trained = train_within(bench, f"{self.name}-fold-{fold + 1}", frozen, start, others)
             parts.append(Outputs(images, *bench.extractor.logits(trained, examples.subset(images))))
         order = np.argsort(np.concatenate([part.images for part in parts]))
@@ -86,6 +89,7 @@ class TrainedNetwork:
 
     def final_model(self, bench: Workbench, candidate: Candidate) -> Classifier:
         frozen, start = bench.published(self.name, self.scale, self.least_side)
+        log.info("Fine-tuning %s again, on all training images.", self.name)
         trained = train_within(bench, self.name, frozen, start, bench.plan.stream.examples)
         return trained.times(candidate.factor)
 

@@ -9,6 +9,7 @@ import pytest
 
 from ipu_train.model.architecture import Architecture
 from ipu_train.results.report import ReportedRun, write_report
+from ipu_train.results.report.gallery import heat_map_count
 from ipu_train.tasks.single_label import SingleLabel
 from tests.arrays import examples_of
 from tests.commands import summary, write_pictures
@@ -66,3 +67,7 @@ def test_confusions_are_named_in_full_for_any_number_of_classes(tmp_path, count)
         assert ["2", classes[2], "", "1", ""] in rows
     else:
         assert rows.index([classes[0], classes[2], "2"]) < rows.index([classes[2], classes[1], "1"])
+
+
+def test_a_larger_model_gets_fewer_heat_maps():
+    assert [heat_map_count(x * 10**6) for x in (0, 25, 50, 1000)] == [24, 24, 12, 6]

@@ -138,11 +138,11 @@ def test_changed_labels_take_no_features_and_new_images_only_their_own(cli, monk
     cli.ok(*command)
     for number in range(0, 10, 2):
         shutil.move(f"data/a/{number}.png", "data/b")
-    assert "taking the features" not in cli.ok(*command).err
+    assert "extracting features" not in cli.ok(*command).err
     assert summary("runs/finetune-2")["candidates"][0]["weight"] == 1
     write_tints([2, 0, 0], count=3, folder="more", seed=6)
     shutil.copy("more/b/1.png", "data/b/new.png")
-    assert cli.ok(*command).err.count("taking the features of 1 images") == 1
+    assert cli.ok(*command).err.count("extracting features from 1 image.") == 1
 
 
 def test_suspects_cover_the_images_that_the_network_was_trained_on(cli):

@@ -148,7 +148,8 @@ def _across_given_split(examples: Examples) -> Examples:
     if sample.neighbours.share_within(bursts[sample.indices]) > 0.5:
         return with_subjects(examples, bursts, order.name, reason)
     warning = (
-        f"The given split goes through {order.name}, so its score may be too high.{reason} "
+        f"Training and validation images are neighbours in {order.name} and look alike, so the "
+        f"score may be too high.{reason} "
         "--split-column none holds out whole runs of images in its place."
     )
     return examples.noting(warnings=[warning])

@@ -100,8 +100,8 @@ def with_strata(examples: Examples, sets: Partition, name: str, reason: str = ""
     firsts = np.flatnonzero(is_member)[np.unique(sets[is_member], return_index=True)[1]]
     such_as = " and of ".join(examples.name(index) for index in np.sort(firsts)[:2])
     note = (
-        f"Spread over both sides by {name}: {len(firsts):,} large set(s), such as those of "
-        f"{such_as}.{reason}"
+        f"Kept in both training and validation, by {name}: {len(firsts):,} large set(s), such as "
+        f"those of {such_as}.{reason}"
     )
     return replace(examples, strata=strata).noting([note])
 

@@ -30,6 +30,9 @@ from ipu_train.tasks.evaluation import Mistakes
 #: A gallery shows this many images, and the first of them have heat maps.
 MOST_SHOWN = 96
 _MOST_EXPLAINED = 24
+# A model with more weights than this gets fewer heat maps, since each takes it longer.
+_WEIGHTS_FOR_ALL = 25_000_000
+_FEWEST_EXPLAINED = 6
 _MOST_OFFERED = 48
 _SIDE = 448
 
@@ -53,6 +56,12 @@ class Card:
     heatmap: str | None = None
 
 
+def heat_map_count(weight_count: int) -> int:
+    """How many of the worst mistakes get a heat map, for a model with so many weights."""
+    affordable = _MOST_EXPLAINED * _WEIGHTS_FOR_ALL // max(weight_count, 1)
+    return min(max(affordable, _FEWEST_EXPLAINED), _MOST_EXPLAINED)
+
+
 class Galleries:
     """Makes the cards of one run. Only a folder's images have a `table`, and can be relabelled."""
 
@@ -62,6 +71,7 @@ class Galleries:
         self._architecture = architecture
         self._examples = examples
         self._explainer = explainer
+        self._explained = heat_map_count(explainer.weight_count) if explainer else 0
         self.table = None
         self._rows: dict[int, int] = {}
         if isinstance(examples.images, FolderImages):
@@ -84,7 +94,7 @@ class Galleries:
         batches = plain_batches(examples, self._architecture.preprocessing, shown, len(shown))
         inputs = next(iter(batches))[0].numpy()
         photos = self._photos([card.name for card in cards[: len(shown)]], inputs)
-        count = _MOST_EXPLAINED if explained else _MOST_EXPLAINED // 3
+        count = self._explained if explained else self._explained // 3
         return self._illustrated(cards, photos, inputs[:count])
 
     def of_unlabelled(self, answers: Answers) -> list[Card]:
@@ -111,7 +121,7 @@ class Galleries:
             inputs.append(preprocessing.prepare(decoded.pixels))
             if len(cards) == _MOST_OFFERED:
                 break
-        return self._illustrated(cards, photos, np.array(inputs[: _MOST_EXPLAINED // 3]))
+        return self._illustrated(cards, photos, np.array(inputs[: self._explained // 3]))
 
     def _card(self, name: str, predicted: np.ndarray, probability: float) -> Card:
         columns = self._architecture.task.reader.columns(

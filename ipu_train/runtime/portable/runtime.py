@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 from typing import Callable, Iterator, Sequence
 
@@ -105,12 +106,17 @@ class PortableRuntime(Runtime):
         if self._classifier and self._classifier[0] == wanted:
             self._classifier[1].load(weights)
         else:
-            self._classifier = None  # Two networks need not be in memory at once.
+            self.release_inference()  # Two networks need not be in memory at once.
             choice = self.settings.cpu_kernels if self._kernels else "tensorflow"
             build = functools.partial(stock_classifier, architecture, weights)
             self._classifier = wanted, Inference(build, choice, fastest)
         dataset = batches(self.settings.batch.validation_size, 1)
         yield from ((logits, targets) for logits, targets in self._classifier[1].over(dataset))
+
+    def release_inference(self) -> None:
+        if self._classifier:
+            self._classifier = None
+            gc.collect()  # A Keras model is full of cycles.
 
     @contextlib.contextmanager
     def for_recalibration(self, model: keras.Model) -> Iterator[keras.Model]:
