@@ -17,10 +17,10 @@ from tests.hub_models import Network
 
 
 def write_lines(count):
-    """Stripes one pixel wide, in two phases, which squeezing turns into the same grey."""
+    """Stripes in two phases, which show at 4x64 and are the same grey at 16x16."""
     generator = np.random.default_rng(0)
     for number in range(count):
-        stripes = 200 * ((np.arange(128) + number) % 2)
+        stripes = 200 * ((np.arange(128) // 2 + number) % 2)
         pixels = np.uint8(stripes[:, None] + generator.uniform(0, 50, (8, 128, 3)))
         save(Image.fromarray(pixels), f"data/{'ab'[number % 2]}/{number}.png")
 

@@ -80,7 +80,7 @@ def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monke
     best = json.loads(scored.out)
     assert best["validation_loss"] == pytest.approx(result["validation_loss"])
     fastest = ipu_train.load_run("run").evaluate(precision="auto", device="cpu")
-    assert fastest["validation_loss"] == pytest.approx(result["validation_loss"], 0.05)
+    assert fastest["validation_accuracy"] == 1
     pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
     assert_all_close([ipu_train.load_run("run").embed(pixels)], [network.features(pixels)], 1e-4)
 
