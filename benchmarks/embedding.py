@@ -18,7 +18,8 @@ def main() -> None:
     parser.add_argument("images", type=int)
     parser.add_argument("--predict", metavar="PRECISION", help="Predict, in place of embed.")
     arguments = parser.parse_args()
-    run, size = ipu_train.load_run(arguments.run_dir), arguments.image_size
+    run = ipu_train.load_run(arguments.run_dir)
+    size = arguments.image_size
     images = np.random.default_rng(0).integers(0, 256, (arguments.images, size, size, 3), np.uint8)
     method = partial(run.predict, precision=arguments.predict) if arguments.predict else run.embed
     method(images[: len(images) // 8])

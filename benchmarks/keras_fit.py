@@ -30,7 +30,8 @@ def main() -> None:
     pairs = (option.split("=", 1) for option in arguments.options)
     flags = {name.replace("_", "-"): Given(value, name) for name, value in pairs}
     settings = resolve(Settings, [*read_recipe("cifar10_resnet20"), flags])
-    batch, updates = settings.runtime.batch.config, settings.run.weight_updates_per_epoch
+    batch = settings.runtime.batch.config
+    updates = settings.run.weight_updates_per_epoch
     count = batch.gradient_accumulation_count
 
     data = load_data(settings.data, seed=1)

@@ -74,14 +74,17 @@ def _step(case: argparse.Namespace, bfloat16: bool, compiled: bool) -> Step:
 
 def _speed(case: argparse.Namespace, step: Step) -> float:
     """The sum of the processes' speeds, which spares a fast one the wait for a slow one."""
-    cores, context = usable_cores(), multiprocessing.get_context("fork")
+    cores = usable_cores()
+    context = multiprocessing.get_context("fork")
     count = case.global_batch_size // case.micro_batch_size // cores
-    speeds, ready = context.Array("d", cores), context.Barrier(cores)
+    speeds = context.Array("d", cores)
+    ready = context.Barrier(cores)
 
     def measure(number: int) -> None:
         step(min(count, 2))  # A forked process has to copy the pages that it writes.
         ready.wait(timeout=600)
-        start, images = time.perf_counter(), 0
+        start = time.perf_counter()
+        images = 0
         while (seconds := time.perf_counter() - start) < case.seconds:
             step(count)
             images += count * case.micro_batch_size

@@ -80,7 +80,8 @@ SPEEDRUN = Case("speedrun", "`cifar10_speedrun`", "speedrun", "speedrun", 32, 12
 
 
 def compare(case: Case, arguments: argparse.Namespace) -> Result:
-    result, options = Result(case.title), case.options(arguments.dataset_path)
+    result = Result(case.title)
+    options = case.options(arguments.dataset_path)
     with _pytorch(case, arguments.seconds) as measure_pytorch:
         # In turns, so that a slow spell of the machine hits all alike.
         for number in range(1, arguments.repeats + 1):
@@ -144,7 +145,8 @@ def main() -> None:
     notes = [result.against_keras() for result in results if result.keras]
     if not arguments.only or SPEEDRUN.name in arguments.only:
         result, note = compare_speedrun(arguments)
-        results, notes = [*results, result], [*notes, note]
+        results = [*results, result]
+        notes = [*notes, note]
         print(result.row())
     speed_report.draw(results, hardware(), arguments.chart)
     print("", *notes, f"The chart is {arguments.chart}.", sep="\n")

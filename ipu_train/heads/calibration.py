@@ -40,7 +40,8 @@ def calibrate(
     spreads = logits.std(axis=(1, 2))
     spreads[spreads < 1e-9] = np.inf  # A set that is the same for every class gets the factor 0.
     logits /= spreads[:, None, None]
-    shares, penalty = weights / weights.sum(), _PENALTY / count
+    shares = weights / weights.sum()
+    penalty = _PENALTY / count
     # As in Platt's method, no label is certain. Otherwise no mistake would mean no doubt at all.
     doubt = 1 / (count + 2)
     targets = np.full(logits.shape[1:], doubt / logits.shape[2])
@@ -52,7 +53,8 @@ def calibrate(
         errors = (np.exp(log_shares) - targets) * shares[:, None]
         return loss, penalty * factors + np.tensordot(logits, errors, 2)
 
-    start, bounds = np.ones(len(logits)) / len(logits), [(0, None)] * len(logits)
+    start = np.ones(len(logits)) / len(logits)
+    bounds = [(0, None)] * len(logits)
     best = scipy.optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds)
     return Calibration(best.x / spreads, float(best.fun))
 
@@ -65,12 +67,14 @@ def calibrate_despite_mislabelling(
     A few wrong labels would make every probability timid. Expectation-maximization finds their
     share, and counts each image by the chance that its label is right.
     """
-    trust, wrong_share = np.ones(len(labels)), _MOST_MISLABELLED / 3
+    trust = np.ones(len(labels))
+    wrong_share = _MOST_MISLABELLED / 3
     for _ in range(_ROUNDS):
         calibration = calibrate(logits, labels, weights * trust, offsets)
         mixed = np.tensordot(calibration.factors, logits, 1) + offsets
         own = np.exp(scipy.special.log_softmax(mixed, axis=1)[np.arange(len(labels)), labels])
-        right, wrong = (1 - wrong_share) * own, wrong_share * (1 - own) / (mixed.shape[1] - 1)
+        right = (1 - wrong_share) * own
+        wrong = wrong_share * (1 - own) / (mixed.shape[1] - 1)
         trust = right / (right + wrong + 1e-30)
         wrong_share = min(1 - trust.mean(), _MOST_MISLABELLED)
     return calibration

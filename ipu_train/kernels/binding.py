@@ -91,7 +91,8 @@ class NativeKernels:
     def sharing(self, filters: Filters, is_training: bool = False) -> Iterator[None]:
         """Meanwhile, layers use these filters and do not prepare their own."""
         before = self.filters, self.is_training
-        self.filters, self.is_training = filters, is_training
+        self.filters = filters
+        self.is_training = is_training
         try:
             yield
         finally:

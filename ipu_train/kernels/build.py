@@ -66,7 +66,8 @@ def leaving_the_cache_alone() -> Iterator[None]:
 
 def library(dtype: str = "float32", extra_flags: Sequence[str] = ()) -> Path:
     """The compiled kernels for activations of this type, from the cache if they are there."""
-    compiler, headers = _compiler(), _tensorflow_headers()
+    compiler = _compiler()
+    headers = _tensorflow_headers()
     wide = ["-mprefer-vector-width=512"] if "avx512f" in cpu_flags() else []
     flags = [*_FLAGS, *_FLAGS_OF_A_LIBRARY, *wide, *_FLAGS_BY_DTYPE[dtype], *extra_flags]
     if dtype == "bfloat16" and has_fast_bfloat16_vectors():

@@ -60,7 +60,8 @@ def gamma_and_beta(layer: keras.layers.Layer, channels: int) -> tuple[tf.Tensor,
 
 def activate(kernels: NativeKernels, images: tf.Tensor, activation: str) -> tf.Tensor:
     """The activation alone, behind a norm that changes nothing."""
-    zeros, ones = tf.zeros(images.shape[-1]), tf.ones(images.shape[-1])
+    zeros = tf.zeros(images.shape[-1])
+    ones = tf.ones(images.shape[-1])
     return _normalize(kernels, images, (zeros, ones, ones, zeros), 0.0, (), activation, True)
 
 
@@ -96,12 +97,14 @@ def _normalize(
     frozen: bool,
 ) -> tf.Tensor:
     """`vectors` are the mean, the variance, gamma and beta."""
-    names, trained = ("mean", "variance", "gamma", "beta"), () if frozen else vectors[2:]
+    names = ("mean", "variance", "gamma", "beta")
+    trained = () if frozen else vectors[2:]
     settings = {"epsilon": epsilon, "activation": ACTIVATIONS.index(activation)}
 
     @tf.custom_gradient
     def run(x: tf.Tensor, *others: tf.Tensor) -> WithGradient:
-        own, added = others[: len(trained)], others[len(trained) :]
+        own = others[: len(trained)]
+        added = others[len(trained) :]
         arguments = {**dict(zip(names, vectors)), **dict(zip(names[2:], own)), **settings}
         y = shaped(kernels.run("Normalize", x.dtype, x=x, shortcuts=added, **arguments), x.shape)
         # What the backward pass does not need, a later op may overwrite.

@@ -123,7 +123,8 @@ def max_pool(
     kernels: NativeKernels, images: tf.Tensor, window: Window, pads_with_zeros: bool = False
 ) -> tf.Tensor:
     """The padding is left out, unless it is made of zeros."""
-    dtype, shape = images.dtype, images.shape
+    dtype = images.dtype
+    shape = images.shape
     attributes = {"size": list(window.size), **window.attributes}
 
     @tf.custom_gradient
@@ -143,7 +144,8 @@ def max_pool(
 
 def average_pool(kernels: NativeKernels, images: tf.Tensor, window: Window) -> tf.Tensor:
     """The padding is left out."""
-    dtype, shape = images.dtype, images.shape
+    dtype = images.dtype
+    shape = images.shape
     attributes = {"size": list(window.size), **window.attributes}
 
     def backward(dy: tf.Tensor) -> tf.Tensor:

@@ -60,9 +60,13 @@ class RuleOptimizer(optimizer_api.RuleHooks):
         **kwargs: object,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
-        self.rule, self.needs_roles = rule, rule.needs_roles
-        self.l2, self.decoupled_decay = l2, decoupled_decay
-        self.rounding, self.saturate, self.seed = rounding, saturate, seed
+        self.rule = rule
+        self.needs_roles = rule.needs_roles
+        self.l2 = l2
+        self.decoupled_decay = decoupled_decay
+        self.rounding = rounding
+        self.saturate = saturate
+        self.seed = seed
         self.kernel_penalty = kernel_penalty and dict(kernel_penalty)
         self.weight_ema = weight_ema
         self._untracked = _Untracked()
@@ -86,7 +90,8 @@ class RuleOptimizer(optimizer_api.RuleHooks):
     def create_slots(self, variables: Sequence[Variable]) -> None:
         states = self._untracked.states
         for variable in variables:
-            key, number = backend.key(variable), len(states)
+            key = backend.key(variable)
+            number = len(states)
             if key not in states:
                 slots = [
                     self.add_float32_slot(f"{name}_{number}", variable.shape)

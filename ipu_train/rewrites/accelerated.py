@@ -78,7 +78,8 @@ def accelerated(
             return partial(_project_without_stride, layer)
         return token_call(layer, kernels, needs_both(layer)) if kernels else None
 
-    result, first = model, _first_trained(model)
+    result = model
+    first = _first_trained(model)
     if fuse and kernels:
         patterns = (
             partial(chains.norm_with_sum_and_activation, takes_norm, normalize),

@@ -42,7 +42,8 @@ def blend_of(
 ) -> tuple[Architecture, Weights]:
     """Gives the model whose logits are the sum of these models' logits times `factors`."""
     joined: Weights = {}
-    kernels, biases = [], []
+    kernels = []
+    biases = []
     for (member, weights), factor in zip(members, factors):
         own = dict(weights)
         kernels.append(np.float32(factor) * own.pop(f"{member.spec.head}/kernel"))

@@ -92,13 +92,18 @@ def norm_with_sum_and_activation(
     """A batch norm, and either or both of a shortcut's sum and an activation."""
     if not (graph.is_only_call(node) and takes_norm(node.operation)):
         return None
-    nodes, inputs, following = [node], list(node.inputs), graph.after(node)
+    nodes = [node]
+    inputs = list(node.inputs)
+    following = graph.after(node)
     add = last = None
     if following and _adds_a_shortcut(following):
         inputs += [x for x in following.inputs if x is not node.outputs[0]]
-        nodes, add, following = [node, following], following.operation, graph.after(following)
+        nodes = [node, following]
+        add = following.operation
+        following = graph.after(following)
     if following and activation_of(following.operation):
-        nodes, last = [*nodes, following], following.operation
+        nodes = [*nodes, following]
+        last = following.operation
     if len(nodes) == 1:
         return None
     return Chain(nodes, FusedNorm(node.operation, add, last, normalize), inputs)
@@ -113,7 +118,8 @@ def padding_with_window(
     last = graph.after(node)
     if not (last and graph.is_only_call(last) and absorbs_padding(last.operation)):
         return None
-    native, zeros = native_call(last.operation), tf.nest.flatten(node.operation.padding)
+    native = native_call(last.operation)
+    zeros = tf.nest.flatten(node.operation.padding)
     if native is None:
         return None
     layer = FusedCall(last.operation, last, lambda images: native(images, zeros))

@@ -46,7 +46,8 @@ def flattened(model: keras.Model) -> keras.Model:
             mode = {"training": kwargs.get("training")} if inherits else {}
             return apply(inner, args, {**own, **{k: v for k, v in mode.items() if v is not None}})
 
-        nodes, values = keras_api.graph_nodes(operation), tf.nest.flatten(args)
+        nodes = keras_api.graph_nodes(operation)
+        values = tf.nest.flatten(args)
         return run_nodes(nodes, operation.inputs, values, operation.outputs, in_mode)
 
     return rebuilt(model, apply)
@@ -66,7 +67,8 @@ def giving_logits(
 ) -> keras.Model:
     """Drops a final softmax or sigmoid. It `takes_logarithm` of other probabilities, if told."""
     nodes = keras_api.graph_nodes(model)
-    readers, last = Readers(model, nodes), nodes[-1]
+    readers = Readers(model, nodes)
+    last = nodes[-1]
     for node in reversed(nodes[:-1]):
         if type(last.operation) in _RESHAPES and readers.sole_reader(node) is last:
             last = node
@@ -79,7 +81,8 @@ def giving_logits(
             )
         activated = (keras.layers.Activation, keras.layers.Dense, keras.layers.Conv2D)
         if type(layer) in activated and is_called_once:
-            activation, kinds = layer.activation, keras.activations
+            activation = layer.activation
+            kinds = keras.activations
             if activation is kinds.softmax or (undoes_sigmoid and activation is kinds.sigmoid):
                 layer.activation = kinds.linear
             # An activation that only casts may follow the one that matters.

@@ -88,7 +88,8 @@ def fused(model: keras.Model, patterns: Sequence[Pattern]) -> keras.Model:
         chain = next(filter(None, chains), None)
         if chain:
             # A chain takes its last node's turn, by when all its inputs are computed.
-            last, inputs = chain.nodes[-1], tf.nest.flatten(chain.inputs)
+            last = chain.nodes[-1]
+            inputs = tf.nest.flatten(chain.inputs)
             graph.replaced.update(dict.fromkeys(map(id, chain.nodes)))
             graph.replaced[id(last)] = Node(chain.layer, [chain.inputs], {}, inputs, last.outputs)
     if not graph.replaced:

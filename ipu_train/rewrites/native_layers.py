@@ -166,7 +166,8 @@ def _convolve(
 ) -> tf.Tensor:
     # The weights are looked up only now, since float16 emulation swaps them during a call.
     window = _window(layer, layer.kernel_size, images, zeros)
-    bias, channels = layer.bias if layer.use_bias else None, images.shape[-1]
+    bias = layer.bias if layer.use_bias else None
+    channels = images.shape[-1]
     if type(layer) is layers.SeparableConv2D:
         x = window_ops.convolve_groups(
             kernels, images, layer.depthwise_kernel, None, window, channels

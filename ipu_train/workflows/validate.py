@@ -19,8 +19,11 @@ log = logging.getLogger(__name__)
 
 def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     """Scores each set of weights that the plan names, and writes the summary."""
-    wanted, scoring, views = plan.architecture, plan.scoring, plan.views
-    built, model = wanted, flat_classifier(wanted, seed=plan.stream.seed)
+    wanted = plan.architecture
+    scoring = plan.scoring
+    views = plan.views
+    built = wanted
+    model = flat_classifier(wanted, seed=plan.stream.seed)
     starts: Iterable[StartingWeights] = map(read_weights_file, plan.scored_files)
     if plan.start:
         starts = [plan.start]
@@ -33,7 +36,8 @@ def validate_only(plan: Plan, runtime: Runtime) -> dict[str, object]:
     for start in starts:
         architecture = start.with_own_task(start.adapt(wanted, given_norm))
         if architecture != built:  # A convention can add layers.
-            built, model = architecture, flat_classifier(architecture)
+            built = architecture
+            model = flat_classifier(architecture)
         weights = start.fitted_to(model, architecture, may_replace_head=False)
         evaluation = evaluate(runtime, architecture, weights, plan.examples.validation, views)
         if evaluation:

@@ -16,7 +16,9 @@ from ipu_train.data.discovery.names import stem
 from ipu_train.data.examples import Examples
 from ipu_train.data.images.store import FolderImages
 
-_MOST_FIELDS, _MOST_LEVELS, _MOST_LABELS = 12, 6, 8
+_MOST_FIELDS = 12
+_MOST_LEVELS = 6
+_MOST_LABELS = 8
 _PARSED_NAMES = 1 << 14
 _WORD = re.compile(r"[^\W_]+")
 _RUN = re.compile(r"\d+|[^\W\d_]+")

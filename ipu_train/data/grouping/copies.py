@@ -12,19 +12,24 @@ from ipu_train.data.images.descriptors import THUMBNAIL_SIDE
 
 _PIXELS = THUMBNAIL_SIDE**2
 # Each image meets its neighbours in this many orders of the hashes, each by shuffled bits.
-_ORDERS, _NEIGHBOURS = 24, 2
-_BITS, _MOST_DIFFERENT_BITS = 64, 14
+_ORDERS = 24
+_NEIGHBOURS = 2
+_BITS = 64
+_MOST_DIFFERENT_BITS = 14
 _BITS_IN_BYTE = np.array([bin(byte).count("1") for byte in range(256)], np.uint8)
 # A thumbnail whose grey levels spread less than this shows nothing to recognize.
 _LEAST_SPREAD = 2.0
 # A distance is the root mean square difference of two standardized thumbnails. Up to the first,
 # a pair is a copy. Different garments on a plain ground come as near as the others, so up to
 # those, copies also have to stand apart from all else by this factor.
-_CERTAIN, _LIKELY, _APART = 0.05, (0.08, 0.13, 0.2), 2.0
+_CERTAIN = 0.05
+_LIKELY = (0.08, 0.13, 0.2)
+_APART = 2.0
 _LABEL_BITS = np.uint64(20)
 _AT_ONCE = 4096
 # More near copies than this, which make up over this share of the images, show a fixed scene.
-_MOST_COPIES, _SCENE_SHARE = 8, 0.2
+_MOST_COPIES = 8
+_SCENE_SHARE = 0.2
 
 
 def _orientations() -> np.ndarray:
@@ -106,7 +111,8 @@ def _candidates(hashes: np.ndarray, labels: np.ndarray) -> ImagePairs:
         # The label takes the place of the highest bits, so that one sort serves.
         order = np.argsort(shuffled.view("<u8")[:, 0] >> _LABEL_BITS | classes, kind="stable")
         for step in range(1, _NEIGHBOURS + 1):
-            one, other = order[:-step], order[step:]
+            one = order[:-step]
+            other = order[step:]
             differing = _BITS_IN_BYTE[hashes[one] ^ hashes[other]].sum(1)
             is_near = (differing <= _MOST_DIFFERENT_BITS) & (labels[one] == labels[other])
             found.append((np.minimum(one, other) * count + np.maximum(one, other))[is_near])

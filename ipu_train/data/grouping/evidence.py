@@ -22,12 +22,15 @@ from ipu_train.data.grouping.components import Partition, crossed
 NEAR_PLACES = 3
 
 # The sample bounds the cost. It takes images in stretches, since subjects often lie together.
-_MOST_IMAGES, _STRETCH, _MOST_QUERIES = 6_000, 50, 600
+_MOST_IMAGES = 6_000
+_STRETCH = 50
+_MOST_QUERIES = 600
 # In nats. Luck gives this to under one in a thousand sets of independent images.
 _SIGNIFICANT = 9.5
 _LEAST_ODDS_RATIO = 2.0
 # A faint likeness in a small set shows only among several neighbours of each image.
-_NEIGHBOURS_IN_SMALL_SET, _SMALL_SET = 4, 2_000
+_NEIGHBOURS_IN_SMALL_SET = 4
+_SMALL_SET = 2_000
 _MOST_USES = 2
 _TIE = 1e-6
 
@@ -149,7 +152,8 @@ class NearestNeighbours:
         is_allowed = ~shared(self._groups)
         if across_splits:
             is_allowed &= self._is_trained
-        in_class, in_cell = shared(self._labels), shared(self._cells)
+        in_class = shared(self._labels)
+        in_cell = shared(self._cells)
         yield is_allowed & in_cell, False
         yield is_allowed & in_class & ~in_cell, False
         yield is_allowed & ~in_class, True

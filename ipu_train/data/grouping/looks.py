@@ -10,13 +10,16 @@ from ipu_train.data.images.store import FolderImages
 
 #: The respects in which images are compared. The last one combines the others but the layout.
 RESPECTS = ("colour", "texture", "layout", "overall")
-_MATCHING_COSINE, _MATCHED_SHARE, _MOST_MATCHED = 0.8, 0.8, 2_000
+_MATCHING_COSINE = 0.8
+_MATCHED_SHARE = 0.8
+_MOST_MATCHED = 2_000
 
 
 def points(examples: Examples, respect: str) -> np.ndarray:
     """Gives a row for each image, centred, and with a mean squared length of 1."""
     assert isinstance(examples.images, FolderImages)
-    facts, rows = examples.images.facts, examples.rows
+    facts = examples.images.facts
+    rows = examples.rows
     if respect == "overall":
         parts = [points(examples, "colour"), points(examples, "texture")]
         return np.concatenate([*parts, _scaled(np.log(facts["size"][rows], dtype=np.float32))], 1)

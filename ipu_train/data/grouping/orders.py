@@ -16,7 +16,8 @@ from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
 
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
-_RUNS_OF_CLASS, _RUNS_OF_ALL = 10, 30
+_RUNS_OF_CLASS = 10
+_RUNS_OF_ALL = 30
 _NEAR = "are neighbours in it"
 _ORDERS_TESTED = 8
 

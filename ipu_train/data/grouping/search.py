@@ -38,8 +38,10 @@ from ipu_train.tasks.reading.spelling import words
 
 _MOST_ROUNDS = 10
 # This many sets are subjects, even if a class has only two, or some are huge.
-_MANY_SETS, _HALF = 12, 0.55
-_TINY, _MOST_OF_CLASS = 0.05, 0.75
+_MANY_SETS = 12
+_HALF = 0.55
+_TINY = 0.05
+_MOST_OF_CLASS = 0.75
 _SEVERAL_SETS = 5
 _SHARED_LOOK = 0.5
 # A large set is one subject's only if it has at most this share of its class's variance.
@@ -196,7 +198,8 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 
 
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
-    name, sets = _with_example(examples, finding), finding.sets
+    name = _with_example(examples, finding)
+    sets = finding.sets
     reason = finding.evidence.explained("share it") or finding.candidate.reason
     if finding.role in (_Role.KINDS, _Role.CAMERAS) or _are_views(examples, sets):
         return with_strata(examples, sets, name, reason)

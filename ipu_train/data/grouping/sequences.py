@@ -60,7 +60,8 @@ def inherited_cuts(gap_before: np.ndarray, sides: np.ndarray, groups: np.ndarray
     """
     starts = np.zeros(len(sides), bool)
     known = np.flatnonzero(sides >= 0)
-    before, after = known[:-1], known[1:]
+    before = known[:-1]
+    after = known[1:]
     if 4 * (groups[before] == groups[after]).sum() <= len(before):
         return starts
     changes = sides[before] != sides[after]

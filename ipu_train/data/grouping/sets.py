@@ -12,7 +12,8 @@ from ipu_train.data.grouping.components import Partition, crossed, joined, set_s
 from ipu_train.errors import UserError
 
 #: The share of its class that a set may have, if there are about five to a class, or three.
-FIFTH, THIRD = 0.22, 0.4
+FIFTH = 0.22
+THIRD = 0.4
 #: A set of fewer images is never large, however small its class is.
 FEWEST_IN_LARGE_SET = 9
 
@@ -20,7 +21,8 @@ FEWEST_IN_LARGE_SET = 9
 _LEEWAY = 1.2
 # A given split is refused if most classes would keep less of their training images than this.
 _LEAST_TRAINED = 0.25
-_FEWEST_REPEATS, _SELDOM = 10, 0.1
+_FEWEST_REPEATS = 10
+_SELDOM = 0.1
 
 
 def paths_of(examples: Examples) -> list[str]:
@@ -129,7 +131,8 @@ def _joinable(examples: Examples, sets: Partition) -> Partition:
 
     Such a group is a blank frame that many clips have, or a patient who is seen in every session.
     """
-    groups, labels = examples.groups, examples.labels
+    groups = examples.groups
+    labels = examples.labels
 
     def coarseness(partition: Partition) -> np.ndarray:
         return np.bincount(labels, class_shares(examples, partition))[labels] / set_sizes(labels)

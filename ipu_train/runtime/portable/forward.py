@@ -38,7 +38,8 @@ class Forward:
         if rounding:
             in_float16(model, rounding)
         self._seed = seed
-        self._model, self._kernels = model, kernels
+        self._model = model
+        self._kernels = kernels
 
     def with_fixed_weights(self) -> ContextManager[None]:
         """The calls inside share the work that depends only on the weights."""
@@ -49,7 +50,9 @@ class Forward:
 
     def __call__(self, images: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The logits and the model's own losses. `key` numbers the micro-batch within the run."""
-        tensors, losses, draws = [tf.cast(images, tf.float32)], [], KeyedDraws(self._seed, key)
+        tensors = [tf.cast(images, tf.float32)]
+        losses = []
+        draws = KeyedDraws(self._seed, key)
         for segment in self._segments:
             run = _function_of(segment, draws)
             # The last stage's backward pass comes at once, so recomputing it would save nothing.

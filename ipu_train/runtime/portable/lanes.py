@@ -43,5 +43,6 @@ class Packing:
         return [tf.concat(vectors, 0), *others]
 
     def unpack(self, packed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        vectors, others = iter(tf.split(packed[0], self._lengths)), iter(packed[1:])
+        vectors = iter(tf.split(packed[0], self._lengths))
+        others = iter(packed[1:])
         return [next(vectors if is_vector else others) for is_vector in self._is_vector]

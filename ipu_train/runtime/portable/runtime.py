@@ -45,8 +45,10 @@ _UPDATES_PER_GPU_REPORT = 16
 class PortableRuntime(Runtime):
     @classmethod
     def attach(cls, settings: RuntimeSettings) -> Devices:
-        kind, workers = settings.device.upper(), configured_workers()
-        on_gpu, (layout, cores) = kind == "GPU", _layout_and_cores(settings)
+        kind = settings.device.upper()
+        workers = configured_workers()
+        on_gpu = kind == "GPU"
+        (layout, cores) = _layout_and_cores(settings)
         local_replicas = layout.batch.num_replicas // workers
         # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
         with contextlib.suppress(RuntimeError):
@@ -58,7 +60,8 @@ class PortableRuntime(Runtime):
         # TensorFlow 2.6 has only the variable that `start_tensorflow` sets, and reads it once.
         if on_gpu and settings.deterministic:
             getattr(tf.config.experimental, "enable_op_determinism", lambda: None)()
-        strategy, cluster = tf.distribute.get_strategy(), Cluster()
+        strategy = tf.distribute.get_strategy()
+        cluster = Cluster()
         if workers > 1:
             log.info("Waiting for all %d workers of TF_CONFIG, on every interface.", workers)
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -90,7 +93,8 @@ class PortableRuntime(Runtime):
         for update, metrics in zip(updates, self._updates(stream, updates)):
             unreported.append(metrics)
             if (update + 1) % period == 0 or (update + 1) % report_period == 0:
-                means, unreported = np.array(unreported, np.float64).mean(axis=0), []
+                means = np.array(unreported, np.float64).mean(axis=0)
+                unreported = []
                 if not listener(self._progress(update + 1, means.tolist())):
                     return
 
@@ -176,10 +180,12 @@ class PortableRuntime(Runtime):
     def _compile_update(
         self, stream: TrainingStream, updates: range, use_xla: str
     ) -> Callable[[], tf.Tensor]:
-        layout, batch = self.layout, self.batch
+        layout = self.layout
+        batch = self.batch
         local_replicas = batch.num_replicas // self.cluster.size
         first_replica = self.cluster.index * local_replicas
-        variables, forward = self.model.trainable_variables, self._forward
+        variables = self.model.trainable_variables
+        forward = self._forward
         packing = Packing([[self.objective.reported], *(v.shape for v in variables)])
 
         def lane(replica: int, index: int) -> tuple[tf.data.Iterator, int]:
@@ -204,7 +210,8 @@ class PortableRuntime(Runtime):
             replica = tf.get_static_value(
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
-            own, step = lanes_by_replica[replica % local_replicas], self._step(variables, packing)
+            own = lanes_by_replica[replica % local_replicas]
+            step = self._step(variables, packing)
             with forward.with_fixed_weights():
                 step = xla.compiled(step, use_xla, own[0][0].element_spec)
                 lanes = [run_lane(step, *x) for x in own]
@@ -253,7 +260,8 @@ class PortableRuntime(Runtime):
         return step
 
     def _log_emulation(self) -> None:
-        settings, batch = self.settings, self.batch
+        settings = self.settings
+        batch = self.batch
         if max(settings.batch.num_replicas, batch.num_replicas) > 1:
             log.info(
                 "%s x %s x %d images run as %s x %s x %d images, with %s at a time on each device.",
@@ -265,7 +273,8 @@ class PortableRuntime(Runtime):
                 batch.micro_batch_size,
                 counted(self.layout.lanes, "step"),
             )
-        given, usual = values_of(settings), values_of(RuntimeSettings())
+        given = values_of(settings)
+        usual = values_of(RuntimeSettings())
         unapplied = [
             name
             for name, option in options_of(RuntimeSettings).items()
