@@ -1,4 +1,4 @@
-"""Finding near copies: one picture resized, recompressed, brightened, flipped or turned.
+"""Finding near copies: one image resized, recompressed, brightened, flipped or turned.
 
 A hash proposes pairs, and thumbnails decide. The cost grows as that of sorting does.
 """
@@ -44,7 +44,7 @@ _ORBITS = np.unique(np.sort(_ORIENTATIONS.T, axis=1), axis=0)
 
 
 def near_copies(thumbnails: np.ndarray, labels: np.ndarray) -> ImagePairs:
-    """Finds the pairs of images that show one picture, and have one label.
+    """Finds the pairs of images that show one image, and have one label.
 
     With another label, a likeness cannot raise a score: it is a mirrored sign, or a small defect.
     """
