@@ -276,7 +276,7 @@ class Run:
             alarm = self._loader.alarm(wanted_alarm(positive, false_alarm_rate, checkpoint))
             start_tensorflow()
             from ipu_train.results.export import ExportRequest, export
-            from ipu_train.training.scoring import own_examples, training_sample
+            from ipu_train.training.scoring import own_examples, training_filter
 
             trained = self._loader.trained_model(given, checkpoint)
             if alarm:
@@ -285,8 +285,9 @@ class Run:
             if quantize:
                 scoring = stored_options.evaluation_settings(self._directory, {})
                 data = own_examples(self._directory, trained, scoring)
-            sample = training_sample(self._directory)
-            export(ExportRequest(trained, path, settings.runtime, data, alarm, sample))
+            # No other format can be evaluated, so no other need tell of its training images.
+            seen = training_filter(self._directory) if path.suffix.lower() == ".onnx" else None
+            export(ExportRequest(trained, path, settings.runtime, data, alarm, seen))
         return path
 
     def keras_model(self, checkpoint: PathLike | None = None) -> keras.Model:

@@ -12,7 +12,7 @@ from ipu_train.errors import UserError, listed, suggestion
 from ipu_train.results.predictions import Predictions
 from ipu_train.tasks import estimates
 from ipu_train.tasks.base import Task
-from ipu_train.tasks.evaluation import PerImage
+from ipu_train.tasks.evaluation import Evaluation, PerImage
 
 _MOST_CLASSES_NAMED = 10
 # An export computes in float32, where a higher probability cannot be told from 1.
@@ -30,22 +30,23 @@ class Alarm:
     def applied_to(self, task: Task, classes: Sequence[str]) -> Task:
         return task.with_threshold(classes.index(self.positive), self.threshold, len(classes))
 
-    def scores(self, results: PerImage, task: Task, classes: Sequence[str]) -> dict[str, object]:
+    def scores(self, evaluation: Evaluation, classes: Sequence[str]) -> dict[str, object]:
         """Gives what it does on some images, each share with its 95% interval."""
+        results = evaluation.per_image()
         output = classes.index(self.positive)
-        is_positive = task.has_output(results.targets, output)
+        is_positive = evaluation.task.has_output(results.targets, output)
         is_raised = _probabilities(results, output) >= self.threshold
         shares = {
-            "false_alarm_rate": is_raised[~is_positive],
-            "recall": is_raised[is_positive],
-            "precision": is_positive[is_raised],
+            "false_alarm_rate": (is_raised, ~is_positive),
+            "recall": (is_raised, is_positive),
+            "precision": (is_positive, is_raised),
         }
         scores: dict[str, object] = dict(vars(self))
-        for name, flags in shares.items():
-            found = estimates.share(float(flags.mean()), len(flags)) if len(flags) else None
-            scores[f"validation_{name}"], scores[f"validation_{name}_interval"] = (
-                found or estimates.UNKNOWN
-            )
+        for name, (flags, is_counted) in shares.items():
+            groups = None if evaluation.groups is None else evaluation.groups[is_counted]
+            found = estimates.share_of(flags[is_counted], groups)
+            scores[f"validation_{name}"] = found.value
+            scores[f"validation_{name}_interval"] = found.interval
         return scores
 
 

@@ -7,6 +7,7 @@ from typing import Iterator
 
 import numpy as np
 
+from ipu_train.data.grouping.components import joined
 from ipu_train.errors import UserError
 from ipu_train.results.predictions import Predictions
 from ipu_train.runs.directory import RunDirectory
@@ -83,13 +84,18 @@ def compare(first: RunDirectory, second: RunDirectory) -> Comparison:
     )
     is_relabelled = (old.targets != new.targets).reshape(len(new.targets), -1).any(axis=1)
     old = task.relabelled(old, new.targets, shared)
+    groups = predictions[1].groups
+    # One run may know of subjects that the other does not.
+    either = joined(groups, predictions[0].groups)
+    if len(np.unique(either)) < len(np.unique(groups)):
+        groups = either
     return Comparison(
         runs=(str(first.path), str(second.path)),
         task=task,
         scores=(task.main_score(old), task.main_score(new)),
         examples=len(new.targets),
         relabelled=int(is_relabelled.sum()),
-        p_value=p_value(task, old, new, predictions[1].groups),
+        p_value=p_value(task, old, new, groups),
     )
 
 

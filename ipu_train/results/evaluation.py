@@ -51,6 +51,7 @@ def evaluate(
         return None
     evaluation = task.evaluation(table[:, 1:], has_tta=views is not None)
     evaluation.objective = table[:, 0] if objective else None
+    evaluation.groups = examples.groups
     if evaluation.not_finite:
         log.warning(
             "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
@@ -58,11 +59,15 @@ def evaluate(
     return evaluation
 
 
-def evaluate_logits(task: Task, logits: np.ndarray, targets: np.ndarray) -> Evaluation:
+def evaluate_logits(
+    task: Task, logits: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+) -> Evaluation:
     """Scores logits that are at hand."""
     pieces = (slice(x, x + _SCORED_AT_ONCE) for x in range(0, len(logits), _SCORED_AT_ONCE))
     rows = [task.result_rows(logits[x], targets[x], logits[x]) for x in pieces]
-    return task.evaluation(np.concatenate(rows).astype(np.float32))
+    evaluation = task.evaluation(np.concatenate(rows).astype(np.float32))
+    evaluation.groups = groups
+    return evaluation
 
 
 def calibrate(

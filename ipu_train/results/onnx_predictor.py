@@ -14,6 +14,7 @@ from ipu_train.results.alarms import Alarm
 from ipu_train.results.familiarity import UNFAMILIAR
 from ipu_train.results.onnx_session import open_session
 from ipu_train.results.prediction import Predictor
+from ipu_train.results.training_filter import TrainingFilter
 from ipu_train.tasks import task_from_mapping
 
 
@@ -21,7 +22,8 @@ class OnnxPredictor(Predictor):
     """Runs a file that `export` wrote, as its metadata says.
 
     Attributes:
-        training_sample: The digests of some of the files that the model has been trained on.
+        training_filter: Recognizes the images that the model has been trained on, if it is known.
+        training_sample: The digests of some of them, which older exports have in its place.
         alarm: Any threshold that it was exported with.
     """
 
@@ -56,6 +58,8 @@ class OnnxPredictor(Predictor):
     def _read_metadata(self, texts: dict[str, str]) -> None:
         self.classes = json.loads(texts["classes"])
         self.task = task_from_mapping(json.loads(texts.get("task", "null")))
+        seen = json.loads(texts.get("training_filter", "null"))
+        self.training_filter = TrainingFilter.from_text(seen) if seen else None
         self.training_sample = {int(x, 16) for x in json.loads(texts.get("training_sample", "[]"))}
         self.alarm = Alarm(**json.loads(texts["alarm"])) if "alarm" in texts else None
         steps = json.loads(texts["preprocessing"])

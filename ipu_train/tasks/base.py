@@ -229,8 +229,12 @@ class Task(abc.ABC):
         keys = [key for key in self.headline_metrics if key in tracked]
         return ", ".join(self.metrics[key].logged(tracked[key]) for key in keys)
 
-    def evaluate(self, logits: np.ndarray, targets: np.ndarray) -> Evaluation:
-        return self.evaluation(self.result_rows(logits, targets, logits))
+    def evaluate(
+        self, logits: np.ndarray, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> Evaluation:
+        evaluation = self.evaluation(self.result_rows(logits, targets, logits))
+        evaluation.groups = groups
+        return evaluation
 
     @abc.abstractmethod
     def merit_of_answers(self, answers: np.ndarray, targets: np.ndarray) -> float:

@@ -1,4 +1,7 @@
-"""Scores with their 95% intervals, which allow for the number of scored images."""
+"""Scores with their 95% intervals, which allow for the number of scored images and their groups.
+
+An `effect` is one of `design_effects`: the factor by which groups make the images count for fewer.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import math
 from typing import Callable, NamedTuple, Sequence
 
 from ipu_train.lazy import np
+from ipu_train.tasks import design_effects
 
 _Z_FOR_95_PERCENT = 1.959964
 _BINS = 10
@@ -20,9 +24,9 @@ class Estimate(NamedTuple):
 UNKNOWN = Estimate(None, None)
 
 
-def mean_share(shares: Sequence[float], counts: Sequence[int]) -> Estimate:
+def mean_share(shares: Sequence[float], counts: Sequence[int], effect: float = 1.0) -> Estimate:
     """Averages shares of `counts` images."""
-    return mean_of_shares([share(x, count) for x, count in zip(shares, counts)])
+    return mean_of_shares([share(x, count, effect) for x, count in zip(shares, counts)])
 
 
 def mean_of_shares(parts: Sequence[Estimate]) -> Estimate:
@@ -36,37 +40,49 @@ def mean_of_shares(parts: Sequence[Estimate]) -> Estimate:
     return Estimate(centre, [max(float(centre - below), 0.0), min(float(centre + above), 1.0)])
 
 
-def share(value: float, count: int) -> Estimate:
-    return Estimate(value, wilson_interval(value, count))
+def share(value: float, count: int, effect: float = 1.0) -> Estimate:
+    return Estimate(value, wilson_interval(value, _independent(count, effect)))
 
 
-def mean(values: np.ndarray) -> Estimate:
+def share_of(flags: np.ndarray, groups: np.ndarray | None) -> Estimate:
+    """The share of the images whose flag is set."""
+    if not len(flags):
+        return UNKNOWN
+    return share(float(flags.mean()), len(flags), design_effects.of_share(flags, groups))
+
+
+def mean(values: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
     """Averages values of at least 0, with the normal interval of that mean."""
     centre = float(np.mean(values, dtype=np.float64))
-    margin = _Z_FOR_95_PERCENT * float(np.std(values, dtype=np.float64)) / math.sqrt(len(values))
+    count = len(values) / design_effects.of_mean(values, groups)
+    margin = _Z_FOR_95_PERCENT * float(np.std(values, dtype=np.float64)) / math.sqrt(count)
     return Estimate(centre, [max(centre - margin, 0.0), centre + margin])
 
 
-def f1(hits: int, errors: int) -> Estimate:
+def f1(hits: int, errors: int, effect: float = 1.0) -> Estimate:
     """The F1 score, a function of the hits' share among hits, misses and false alarms."""
     overlap = hits / (hits + errors)
-    bounds = wilson_interval(overlap, hits + errors)
+    bounds = wilson_interval(overlap, _independent(hits + errors, effect))
     return Estimate(2 * hits / (2 * hits + errors), [2 * x / (1 + x) for x in bounds])
 
 
-def bootstrap(statistic: Callable[[np.ndarray], float], count: int) -> Estimate:
+def bootstrap(
+    statistic: Callable[[np.ndarray], float], count: int, effect: float = 1.0
+) -> Estimate:
     """A statistic of the images' indices, with the percentile interval of resampling them."""
-    generator = np.random.default_rng(0)
-    resampled = [statistic(generator.integers(0, count, count)) for _ in range(_RESAMPLES)]
+    resampled = _resampled(statistic, count, effect)
     return Estimate(statistic(np.arange(count)), np.quantile(resampled, [0.025, 0.975]).tolist())
 
 
-def is_clearly_positive(values: np.ndarray) -> bool:
+def is_clearly_positive(values: np.ndarray, groups: np.ndarray | None = None) -> bool:
     """Whether the normal interval of the values' mean lies above 0."""
-    return bool(values.mean() > _Z_FOR_95_PERCENT * values.std() / math.sqrt(len(values)))
+    count = len(values) / design_effects.of_mean(values, groups)
+    return bool(values.mean() > _Z_FOR_95_PERCENT * values.std() / math.sqrt(count))
 
 
-def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
+def auc(
+    scores: np.ndarray | None, labels: np.ndarray, groups: np.ndarray | None = None
+) -> Estimate:
     """The area under the ROC curve of each class against the rest, averaged over the classes.
 
     `scores` has a row for each class. The interval takes the largest variance that an area can
@@ -77,31 +93,36 @@ def auc(scores: np.ndarray | None, labels: np.ndarray) -> Estimate:
         return UNKNOWN
     areas = []
     counts = []
-    for label in present[1:] if len(scores) == 2 else present:
+    placements = np.zeros(len(labels))
+    for label in present:
         own = scores[label, labels == label]
         others = np.sort(scores[label, labels != label])
         beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
+        placements[labels == label] = beaten / len(others)
         areas.append(beaten.mean() / len(others))
         counts.append(min(len(own), len(others)))
-    return mean_share(areas, counts)
+    effect = design_effects.of_share(placements, groups, 1 / np.bincount(labels)[labels])
+    first = 1 if len(scores) == 2 else 0  # Two classes have the same curve.
+    return mean_share(areas[first:], counts[first:], effect)
 
 
-def calibration_error(confidence: np.ndarray, is_right: np.ndarray) -> Estimate:
+def calibration_error(
+    confidence: np.ndarray, is_right: np.ndarray, effect: float = 1.0
+) -> Estimate:
     """The mean gap between confidence and accuracy, in bins of confidence (Naeini et al., 2015)."""
     bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
     gaps = confidence - is_right
 
     def error(chosen: np.ndarray) -> float:
-        return float(np.abs(np.bincount(bins[chosen], gaps[chosen])).sum() / len(gaps))
+        return float(np.abs(np.bincount(bins[chosen], gaps[chosen])).sum() / len(chosen))
 
     value = error(np.arange(len(gaps)))
-    generator = np.random.default_rng(0)
-    resampled = [error(generator.integers(0, len(gaps), len(gaps))) for _ in range(_RESAMPLES)]
+    resampled = _resampled(error, len(gaps), effect)
     margin = float(np.quantile(np.abs(np.subtract(resampled, value)), 0.95))
     return Estimate(value, [max(value - margin, 0.0), min(value + margin, 1.0)])
 
 
-def wilson_interval(share: float, count: int) -> list[float]:
+def wilson_interval(share: float, count: float) -> list[float]:
     """The 95% interval of Wilson (1927), which holds for few images and near 100% too."""
     spread = _Z_FOR_95_PERCENT**2 / count
     half_width = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
@@ -111,3 +132,14 @@ def wilson_interval(share: float, count: int) -> list[float]:
 
 def ratio(part: int, whole: int) -> float | None:
     return part / whole if whole else None
+
+
+def _independent(count: int, effect: float) -> float:
+    return max(count / effect, 1)
+
+
+def _resampled(statistic: Callable[[np.ndarray], float], count: int, effect: float) -> list[float]:
+    """Computes a statistic on samples of as many images as `count` of them are worth."""
+    generator = np.random.default_rng(0)
+    size = min(max(round(count / effect), 2), count)
+    return [statistic(generator.integers(0, count, size)) for _ in range(_RESAMPLES)]

@@ -62,6 +62,8 @@ class Evaluation(abc.ABC):
     loss: np.ndarray
     #: For each image, the loss that training minimizes, if that was asked for.
     objective: np.ndarray | None = None
+    #: For each image, its group, which the intervals allow for. Without, images are independent.
+    groups: np.ndarray | None = None
 
     @abc.abstractmethod
     def merit(self, is_balanced: bool = False) -> float:

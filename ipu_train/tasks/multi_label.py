@@ -16,7 +16,7 @@ from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate_sigmoids
 from ipu_train.lazy import keras, np, scipy, tf
-from ipu_train.tasks import estimates
+from ipu_train.tasks import design_effects, estimates
 from ipu_train.tasks.base import FIRST_FINAL_LAYER, Metric, Task
 from ipu_train.tasks.estimates import Estimate, ratio
 from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
@@ -249,12 +249,15 @@ class MultiLabelEvaluation(Evaluation):
         hits = int(self._hits.sum())
         errors = int(self._errors.sum())
         every = -(-self._is_given.size // _MOST_PROBABILITIES_RESAMPLED)
-        sample = (x[::every].ravel() for x in (self._probabilities, self._is_given))
+        probabilities = self._probabilities[::every].ravel()
+        is_given = self._is_given[::every].ravel()
+        effect = self._design_effect
+        loss = estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss, self.groups)
         return {
             **self._main,
-            "micro_f1": estimates.f1(hits, errors) if hits + errors else estimates.UNKNOWN,
-            "calibration_error": estimates.calibration_error(*sample),
-            "loss": estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss),
+            "micro_f1": estimates.f1(hits, errors, effect) if hits + errors else estimates.UNKNOWN,
+            "calibration_error": estimates.calibration_error(probabilities, is_given, effect),
+            "loss": loss,
         }
 
     def baseline(self) -> float | None:
@@ -264,10 +267,12 @@ class MultiLabelEvaluation(Evaluation):
     def beats_baseline(self) -> bool:
         """Compares with a random ranking, which on few images scores above a constant one."""
         count = len(self.loss)
+        if self.groups is not None:
+            count = round(design_effects.effective_groups(self.groups))
         interval = self._main["mean_average_precision"].interval
         if interval is None or count < 2:
             return False
-        given = self._examples[self._examples > 0].mean()
+        given = self._examples[self._examples > 0].mean() * (count / len(self.loss))
         harmonic = np.sum(1 / np.arange(1, count + 1))
         by_chance = (given - 1 + harmonic * (count - given) / count) / (count - 1)
         return bool(interval[0] > by_chance)
@@ -318,13 +323,32 @@ class MultiLabelEvaluation(Evaluation):
 
     @functools.cached_property
     def _main(self) -> dict[str, Estimate]:
-        found = {"mean_average_precision": _mean_average_precision(self._logits, self._is_given)}
+        effect = self._design_effect
+        plain = _mean_average_precision(self._logits, self._is_given, effect)
+        found = {"mean_average_precision": plain}
         if self._tta_logits is not None:
-            with_tta = _mean_average_precision(self._tta_logits, self._is_given)
+            with_tta = _mean_average_precision(self._tta_logits, self._is_given, effect)
             found["tta_mean_average_precision"] = with_tta
         counts = np.c_[self._hits, self._errors][self._examples > 0].tolist()
-        found["f1"] = estimates.mean_of_shares([estimates.f1(*tag) for tag in counts])
+        found["f1"] = estimates.mean_of_shares(
+            [estimates.f1(hits, errors, effect) for hits, errors in counts]
+        )
         return found
+
+    @functools.cached_property
+    def _design_effect(self) -> float:
+        """The larger effect: that of all errors, or that of the misses, with the tags alike."""
+        if self.groups is None:
+            return 1.0
+        doubts = np.abs(self._is_given - self._probabilities)
+        effect = design_effects.of_share(doubts.mean(axis=1), self.groups)
+        shares = self._is_given / np.maximum(self._examples, 1)
+        weights = shares.sum(axis=1)
+        is_tagged = weights > 0
+        misses = (shares * doubts).sum(axis=1)[is_tagged] / weights[is_tagged]
+        return max(
+            effect, design_effects.of_share(misses, self.groups[is_tagged], weights[is_tagged])
+        )
 
 
 def _shares(targets: np.ndarray) -> np.ndarray:
@@ -345,20 +369,22 @@ def _threshold(probabilities: np.ndarray) -> float:
     return float(max(best_f1 / 2, floor))
 
 
-def _average_precision(scores: np.ndarray, is_given: np.ndarray) -> Estimate:
+def _average_precision(scores: np.ndarray, is_given: np.ndarray, effect: float = 1.0) -> Estimate:
     """The mean precision at each image that has the tag, with a share's interval (Boyd, 2013)."""
     own = np.sort(scores[is_given])
     if not len(own):
         return estimates.UNKNOWN
     hits = len(own) - np.searchsorted(own, own)
     named = len(scores) - np.searchsorted(np.sort(scores), own)
-    return estimates.share(float(np.mean(hits / named)), len(own))
+    return estimates.share(float(np.mean(hits / named)), len(own), effect)
 
 
-def _mean_average_precision(scores: np.ndarray, is_given: np.ndarray) -> Estimate:
+def _mean_average_precision(
+    scores: np.ndarray, is_given: np.ndarray, effect: float = 1.0
+) -> Estimate:
     tags = np.flatnonzero(is_given.any(axis=0))
     return estimates.mean_of_shares(
-        [_average_precision(scores[:, tag], is_given[:, tag]) for tag in tags]
+        [_average_precision(scores[:, tag], is_given[:, tag], effect) for tag in tags]
     )
 
 

@@ -14,7 +14,7 @@ from ipu_train.errors import UserError
 from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
 from ipu_train.lazy import keras, np, scipy, tf
-from ipu_train.tasks import estimates
+from ipu_train.tasks import design_effects, estimates
 from ipu_train.tasks.base import FIRST_FINAL_LAYER, Metric, Task
 from ipu_train.tasks.estimates import Estimate
 from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage, Scatter
@@ -327,13 +327,20 @@ class RegressionEvaluation(Evaluation):
 
     def estimates(self) -> dict[str, Estimate]:
         count = len(self.loss)
-        coverage = estimates.share(float(self._is_covered.mean()), count)
+        groups = self.groups
+        covered = self._is_covered.mean(axis=1)
+        coverage_effect = design_effects.of_share(covered, groups)
+        coverage = estimates.share(float(self._is_covered.mean()), count, coverage_effect)
+        error_effect, target_effect = (
+            max(design_effects.of_mean(column**2, groups) for column in deviations.T)
+            for deviations in (self._errors["mae"], self._targets - self._targets.mean(axis=0))
+        )
         return {
-            **{name: estimates.mean(x.mean(axis=1)) for name, x in self._errors.items()},
-            "rmse": estimates.bootstrap(self._rmse, count),
-            "r2": estimates.bootstrap(self._r2, count),
+            **{name: estimates.mean(x.mean(axis=1), groups) for name, x in self._errors.items()},
+            "rmse": estimates.bootstrap(self._rmse, count, error_effect),
+            "r2": estimates.bootstrap(self._r2, count, max(error_effect, target_effect)),
             "coverage": coverage if self.task.margins else estimates.UNKNOWN,
-            "loss": estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss),
+            "loss": estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss, groups),
         }
 
     def baseline(self) -> float:
@@ -344,7 +351,7 @@ class RegressionEvaluation(Evaluation):
         baseline = _baseline_errors(self._targets)
         scales = np.where(baseline.any(axis=0), baseline.mean(axis=0), np.inf)
         gains = (baseline - self._errors["mae"]) / scales
-        return estimates.is_clearly_positive(gains.mean(axis=1))
+        return estimates.is_clearly_positive(gains.mean(axis=1), self.groups)
 
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
         baselines = _baseline_errors(self._targets).mean(axis=0)

@@ -14,7 +14,7 @@ from ipu_train.heads import discriminant
 from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate
 from ipu_train.lazy import np, tf
-from ipu_train.tasks import estimates
+from ipu_train.tasks import design_effects, estimates
 from ipu_train.tasks.base import Metric, Score, Task
 from ipu_train.tasks.estimates import Estimate, ratio
 from ipu_train.tasks.evaluation import Evaluation, Mistakes, PerImage
@@ -277,30 +277,27 @@ class SingleLabelEvaluation(Evaluation):
         return {**scores, "balanced_accuracy": self.balanced_accuracy}
 
     def estimates(self) -> dict[str, Estimate]:
-        count = len(self.labels)
-        examples, _, right = self._counts()
-        recalls = right[examples > 0] / examples[examples > 0]
-        top5 = float(np.mean((self.rank < 5) & ~np.isnan(self.loss)))
-        found = {"accuracy": estimates.share(self.accuracy, count)}
+        groups = self.groups
+        is_right = self.rank == 0
+        found = {"accuracy": estimates.share_of(is_right, groups)}
         if self.tta_rank is not None:
-            found["tta_accuracy"] = estimates.share(float(np.mean(self.tta_rank == 0)), count)
+            found["tta_accuracy"] = estimates.share_of(self.tta_rank == 0, groups)
+        gap_effect = design_effects.of_share(self.confidence - is_right, groups)
         return {
             **found,
-            "balanced_accuracy": estimates.mean_share(
-                recalls.tolist(), examples[examples > 0].tolist()
-            ),
-            "top5_accuracy": estimates.share(top5, count),
-            "auc": estimates.auc(None if self.not_finite else self.log_odds, self.labels),
-            "calibration_error": estimates.calibration_error(self.confidence, self.rank == 0),
-            "loss": estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss),
+            "balanced_accuracy": self._balanced_estimate(),
+            "top5_accuracy": estimates.share_of((self.rank < 5) & ~np.isnan(self.loss), groups),
+            "auc": estimates.auc(None if self.not_finite else self.log_odds, self.labels, groups),
+            "calibration_error": estimates.calibration_error(self.confidence, is_right, gap_effect),
+            "loss": estimates.UNKNOWN if self.not_finite else estimates.mean(self.loss, groups),
         }
 
     def baseline(self) -> float:
         return float(np.bincount(self.labels).max() / len(self.labels))
 
     def beats_baseline(self) -> bool:
-        low, _ = estimates.wilson_interval(self.accuracy, len(self.labels))
-        return low > self.baseline()
+        interval = estimates.share_of(self.rank == 0, self.groups).interval
+        return interval is not None and interval[0] > self.baseline()
 
     def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
         """Gives each class's scores. `accuracy` is the recall, and a share of no images is None."""
@@ -337,6 +334,13 @@ class SingleLabelEvaluation(Evaluation):
 
     def confusions(self) -> tuple[np.ndarray, np.ndarray]:
         return self.labels, self.predicted
+
+    def _balanced_estimate(self) -> Estimate:
+        examples, _, right = self._counts()
+        recalls = right[examples > 0] / examples[examples > 0]
+        # One effect serves all classes, since a group may have images of several.
+        effect = design_effects.of_share(self.rank == 0, self.groups, 1 / examples[self.labels])
+        return estimates.mean_share(recalls.tolist(), examples[examples > 0].tolist(), effect)
 
     def _counts(self, num_classes: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each class: its images, those taken for it, and those rightly taken for it."""

@@ -20,6 +20,7 @@ from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.settings import DataSettings
 from ipu_train.errors import UserError
 from ipu_train.model.architecture import Architecture
+from ipu_train.results.scored_groups import with_scored_groups
 from ipu_train.runs import stored_data
 from ipu_train.runs.data_record import DataRecord
 from ipu_train.runs.directory import Manifest, RunDirectory
@@ -91,7 +92,8 @@ class DataFinder:
         examples = None
         if not settings.run.training:
             # Weights that are only scored keep their own split, if this is their data.
-            examples = holdout.for_scoring(found, parent.examples if parent else None, lineage)
+            recorded = parent.examples if parent else None
+            examples = with_scored_groups(holdout.for_scoring(found, recorded, lineage), recorded)
         if examples is None or not len(examples.train):
             share = self._data.validation_share if settings.scoring.validation else 0
             examples = holdout.hold_out(found, share, lineage, _to_keep(found, parent, previous))

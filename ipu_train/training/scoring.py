@@ -19,7 +19,9 @@ from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
 from ipu_train.results.alarms import Alarm
 from ipu_train.results.evaluation import evaluate
+from ipu_train.results.scored_groups import with_scored_groups
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.results.training_filter import TrainingFilter
 from ipu_train.results.views import Views
 from ipu_train.runs import stored_data
 from ipu_train.runs.data_record import DataRecord
@@ -30,8 +32,6 @@ from ipu_train.training.run_data import overlap_and_warnings
 from ipu_train.training.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_SAMPLED_DIGESTS = 128
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ def score_run(
         log.warning("%s", warning)
     scores = evaluation.scores()
     if alarm:
-        task = architecture.task
-        scores["alarm"] = alarm.scores(evaluation.per_image(), task, architecture.classes)
+        scores["alarm"] = alarm.scores(evaluation, architecture.classes)
     return {
         **scores,
         "validation_overlap": overlap if record else None,
@@ -117,13 +116,13 @@ def own_examples(directory: RunDirectory, trained: TrainedModel, settings: Setti
     return examples
 
 
-def training_sample(directory: RunDirectory) -> list[int]:
-    """Gives the digests of some files that the run trained on, if its record can be read."""
+def training_filter(directory: RunDirectory) -> TrainingFilter | None:
+    """Gives a filter of all images that the run's weights have seen, if its record can be read."""
     try:
         record = stored_data.read_record(directory, directory.stored_data_settings())
     except UserError:
-        return []
-    return np.unique(record.examples.train.digests)[:_SAMPLED_DIGESTS].tolist() if record else []
+        return None
+    return TrainingFilter.of(record.lineage.trained) if record else None
 
 
 def _scored_examples(
@@ -157,7 +156,7 @@ def _scored_examples(
     holdout.check_scorable(examples, settings.data.dataset_path)
     _check_levels(examples.validation, architecture.preprocessing)
     warn_of_lost_levels(examples.levels(), architecture.pixel_range)
-    return examples, record
+    return with_scored_groups(examples, recorded), record
 
 
 def _check_levels(scored: Examples, preprocessing: Preprocessing) -> None:

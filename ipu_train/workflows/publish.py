@@ -125,7 +125,8 @@ def _evaluation_of(plan: Plan, model: Classifier, extractor: Extractor) -> Evalu
         return evaluate(extractor.runtime, model.architecture, model.weights, examples, plan.views)
     # The score is that of the model that the user gets, which computes in float32.
     exact = Extractor(extractor.runtime, exact=True)
-    return evaluate_logits(model.task, *exact.logits(model, examples))
+    logits, targets = exact.logits(model, examples)
+    return evaluate_logits(model.task, logits, targets, examples.groups)
 
 
 def publish(plan: Plan, cluster: Cluster, result: Result) -> dict[str, object]:

@@ -134,7 +134,7 @@ def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     assert list(answers(path, mixed, "unfamiliar")) == flags
     assert set(flags) == {False, True}
     described = metadata_of(path)
-    assert len(described.pop("training_sample")) == 20
+    assert bool(described.pop("training_filter", None)) == (path.suffix.lower() == ".onnx")
     assert described == {
         "classes": CLASSES,
         "task": {"name": "single-label"},

@@ -74,7 +74,10 @@ def quantized(
         f"{new:.1%} in int8 and {old:.1%} in float32. They take {len(content) / 1e6:.3g} MB and "
         f"{original_size / 1e6:.3g} MB."
     )
-    if round(old - new, 9) > _MOST_LOST_MERIT or len(content) >= _MOST_SIZE * original_size:
+    # Both files hold the filter, which grows with the data and not with the model.
+    shared = len(request.training_filter.to_text()) if request.training_filter else 0
+    is_too_large = len(content) - shared >= _MOST_SIZE * (original_size - shared)
+    if round(old - new, 9) > _MOST_LOST_MERIT or is_too_large:
         raise UserError(
             f"{figures} An int8 export is kept only within 2 points, and under a third of the "
             "size. Leave --quantize out."

@@ -35,7 +35,7 @@ def entries(request: ExportRequest) -> dict[str, str]:
         "task": architecture.task.to_mapping(),
         **architecture.task.export_metadata(),
         "alarm": request.alarm and vars(request.alarm),
-        "training_sample": [f"{digest:016x}" for digest in request.training_sample],
+        "training_filter": request.training_filter and request.training_filter.to_text(),
     }
     return {name: json.dumps(value) for name, value in described.items() if value}
 

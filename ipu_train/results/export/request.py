@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
 
 from ipu_train.data.examples import Examples
 from ipu_train.results.alarms import Alarm
 from ipu_train.results.trained_model import TrainedModel
+from ipu_train.results.training_filter import TrainingFilter
 from ipu_train.runtime.settings import RuntimeSettings
 
 
@@ -17,7 +17,7 @@ class ExportRequest:
     """A model to export to `output`, the path that the user gave, to be served on `runtime`.
 
     With `int8_data`, the export is quantized: calibrated and checked on those images.
-    `training_sample` has the digests of some files that the model has been trained on.
+    `training_filter` recognizes the images that the model has been trained on.
     """
 
     model: TrainedModel
@@ -25,4 +25,4 @@ class ExportRequest:
     runtime: RuntimeSettings
     int8_data: Examples | None = None
     alarm: Alarm | None = None
-    training_sample: Sequence[int] = ()
+    training_filter: TrainingFilter | None = None
