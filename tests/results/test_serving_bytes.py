@@ -6,18 +6,34 @@ import struct
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from ipu_train.compat.common import KERAS_3
 from ipu_train.data.images.decoding import read_image
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.results.export.decoding import decoded
 
+XMP = "XML:com.adobe.xmp"
+EXIF_TEXT = "Raw profile type exif"
+
 
 def encoded(image, kind, **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def with_text(image, key, text, is_compressed=False, **options):
+    chunks = PngImagePlugin.PngInfo()
+    (chunks.add_itxt if key == XMP else chunks.add_text)(key, text, zip=is_compressed)
+    return encoded(image, "PNG", pnginfo=chunks, **options)
+
+
+def exif_as_text(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    digits = exif.tobytes().hex()
+    return f"\nexif\n{len(digits) // 2}\n{digits[:40]}\n{digits[40:]}\n"
 
 
 def image_files():
@@ -47,6 +63,11 @@ def image_files():
     little_endian = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x0112, 3, 1, 6, 0)
     yield "little-endian.jpg", encoded(rgb, "JPEG", exif=little_endian)
     yield "damaged.jpg", encoded(rgb, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")
+    exif[0x0112] = 3
+    yield "exif before xmp.png", with_text(rgb, XMP, 'tiff:Orientation="6"', exif=exif)
+    yield "upright xmp.png", with_text(rgb, XMP, 'tiff:Orientation="1"', is_compressed=True)
+    yield "upright text.png", with_text(rgb, EXIF_TEXT, exif_as_text(1), is_compressed=True)
+    yield "looping.gif", encoded(rgb, "GIF", loop=0, duration=50, comment="!")
     if KERAS_3:
         yield "alpha.webp", encoded(rgba, "WEBP", lossless=True)
         yield "lossy.webp", encoded(rgb, "WEBP")
@@ -67,3 +88,21 @@ def test_serving_decodes_a_file_as_predict_does(tmp_path, channels, pixel_range)
     for damaged in (b"", b"not an image", content[:30]):
         with pytest.raises(tf.errors.InvalidArgumentError):
             decode(tf.constant(damaged))
+
+
+def test_serving_refuses_what_it_would_show_otherwise_than_predict():
+    decode = tf.function(lambda x: decoded(x, 3, None), autograph=False)
+    image = Image.new("RGB", (4, 3), "red")
+    jpeg = encoded(image, "JPEG")
+    xmp = b"http://ns.adobe.com/xap/1.0/\0<tiff:Orientation>8</tiff:Orientation>"
+    turned = [jpeg[:2] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + jpeg[2:]]
+    for is_compressed in (False, True):
+        turned.append(with_text(image, XMP, 'tiff:Orientation="6"', is_compressed))
+        turned.append(with_text(image, EXIF_TEXT, exif_as_text(6), is_compressed))
+    for content in turned:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Turn it upright"):
+            decode(tf.constant(content))
+    for options in ({}, {"loop": 0}):
+        content = encoded(image.quantize(2), "GIF", transparency=0, **options)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="GIF has transparency"):
+            decode(tf.constant(content))

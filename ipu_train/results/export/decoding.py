@@ -24,11 +24,35 @@ _OTHER_COLOURS = (
     "This image has a colour profile other than sRGB, which serving_bytes cannot apply. Convert "
     "it to sRGB first."
 )
+_OTHER_ORIENTATION = (
+    "This image has its orientation in XMP or in a PNG's text, which serving_bytes cannot apply. "
+    "Turn it upright first."
+)
+_TRANSPARENT_GIF = "This GIF has transparency, which serving_bytes cannot apply. Send it as a PNG."
+_XMP_KEY = b"XML:com.adobe.xmp\0"
+_EXIF_TEXT_KEY = b"Raw profile type exif\0"
+# What precedes an orientation's digit: in XMP, and in hexadecimal EXIF of either byte order.
+_BEFORE_ORIENTATION = (
+    b'tiff:Orientation="',
+    b"tiff:Orientation>",
+    b"0112000300000001000",
+    b"12010300010000000",
+)
+_GIF_FLAGS = 10
+_GIF_HEADER = 13
+_GIF_EXTENSION = 0x21
+_GIF_CONTROL = 0xF9
 
 
 def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> tf.Tensor:
     """Decodes a file's bytes to float32 pixels in 0-255, upright and on white."""
-    with tf.control_dependencies([tf.debugging.Assert(_is_srgb(file), [_OTHER_COLOURS])]):
+    orientation = _orientation(_exif(file))
+    checks = [
+        tf.debugging.Assert(_is_srgb(file), [_OTHER_COLOURS]),
+        tf.debugging.Assert((orientation > 0) | ~_is_turned_by_text(file), [_OTHER_ORIENTATION]),
+        tf.debugging.Assert(~_is_transparent_gif(file), [_TRANSPARENT_GIF]),
+    ]
+    with tf.control_dependencies(checks):
         file = tf.identity(file)
     pixels = tf.case(
         [
@@ -36,9 +60,9 @@ def decoded(file: tf.Tensor, channels: int, pixel_range: PixelRange | None) -> t
             (_starts_with(file, b"\x89PNG"), lambda: _png(file, pixel_range)),
             (_starts_with(file, b"BM"), lambda: _bmp(file)),
         ],
-        default=lambda: _upright(_on_white(_first_frame(file)), _after(file, b"EXIF", 4)),
+        default=lambda: _on_white(_first_frame(file)),
     )
-    pixels = tf.ensure_shape(pixels, [None, None, 3])
+    pixels = tf.ensure_shape(_upright(pixels, orientation), [None, None, 3])
     if channels == 1:
         luma = tf.reduce_sum(tf.cast(pixels, tf.int32) * LUMA, axis=-1, keepdims=True)
         pixels = (luma + (1 << 15)) // (1 << 16)
@@ -70,9 +94,75 @@ def _is_srgb(file: tf.Tensor) -> tf.Tensor:
     return (profile == b"") | (red[2] == _SRGB_RED_Y)
 
 
+def _is_turned_by_text(file: tf.Tensor) -> tf.Tensor:
+    """Whether XMP, or EXIF that a PNG holds as text, gives any orientation but the upright one.
+
+    Whether Pillow follows XMP depends on its version, so no one answer would match `predict`.
+    """
+
+    def with_png_texts() -> tf.Tensor:
+        packed = (
+            b"iTXt" + _XMP_KEY + b"\1\0\0\0",
+            b"zTXt" + _XMP_KEY + b"\0",
+            b"zTXt" + _EXIF_TEXT_KEY + b"\0",
+        )
+        texts = [_after(file, b"tEXt" + _EXIF_TEXT_KEY), *(_inflated(file, x) for x in packed)]
+        return file + tf.strings.regex_replace(tf.strings.join(texts), "\n", "")
+
+    text = tf.cond(_starts_with(file, b"\x89PNG"), with_png_texts, lambda: file)
+    digits = tf.concat([_bytes(_after(text, x), 1) for x in _BEFORE_ORIENTATION], 0) - ord("0")
+    return tf.reduce_any((digits >= 2) & (digits <= 8))
+
+
+def _inflated(file: tf.Tensor, start: bytes) -> tf.Tensor:
+    """The compressed rest of the PNG chunk whose type and first bytes are `start`, if any."""
+    parts = tf.strings.split(file + start, start, maxsplit=1)
+
+    def inflated() -> tf.Tensor:
+        size = tf.reduce_sum(_bytes(tf.strings.substr(parts[0], -3, 3), 3) * (1 << 16, 1 << 8, 1))
+        return tf.io.decode_compressed(
+            tf.strings.substr(parts[1], 0, size + 4 - len(start)), "ZLIB"
+        )
+
+    return tf.cond(parts[1] == b"", lambda: tf.constant(b""), inflated)
+
+
+def _is_transparent_gif(file: tf.Tensor) -> tf.Tensor:
+    """Whether a GIF's first frame has a transparent colour, which TensorFlow does not report."""
+
+    def from_extensions() -> tf.Tensor:
+        size = tf.strings.length(file)
+        data = tf.io.decode_raw(file + bytes(1), tf.uint8)
+
+        def at(place: tf.Tensor | int) -> tf.Tensor:
+            return tf.cast(data[tf.minimum(place, size)], tf.int32)
+
+        def past_extension(place: tf.Tensor, found: tf.Tensor) -> list[tf.Tensor]:
+            found |= (at(place + 1) == _GIF_CONTROL) & (at(place + 3) % 2 == 1)
+            (end,) = tf.while_loop(lambda x: at(x) > 0, lambda x: [x + at(x) + 1], [place + 2])
+            return [end + 1, found]
+
+        flags = at(_GIF_FLAGS)
+        palette_size = (flags // 128) * 3 * 2 ** (flags % 8 + 1)
+        start = [_GIF_HEADER + palette_size, tf.constant(False)]
+        return tf.while_loop(lambda x, _: at(x) == _GIF_EXTENSION, past_extension, start)[1]
+
+    return tf.cond(_starts_with(file, b"GIF8"), from_extensions, lambda: tf.constant(False))
+
+
+def _exif(file: tf.Tensor) -> tf.Tensor:
+    return tf.case(
+        [
+            (_starts_with(file, b"\xff\xd8\xff"), lambda: _after(file, b"Exif\0\0")),
+            (_starts_with(file, b"\x89PNG"), lambda: _after(file, b"eXIf")),
+            (_starts_with(file, b"RIFF"), lambda: _after(file, b"EXIF", 4)),
+        ],
+        default=lambda: tf.constant(b""),
+    )
+
+
 def _jpeg(file: tf.Tensor) -> tf.Tensor:
-    pixels = tf.io.decode_jpeg(file, 3, dct_method="INTEGER_ACCURATE")
-    return _upright(pixels, _after(file, b"Exif\0\0"))
+    return tf.io.decode_jpeg(file, 3, dct_method="INTEGER_ACCURATE")
 
 
 def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
@@ -95,7 +185,7 @@ def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
         [(depth > 8, narrowed), (is_opaque, lambda: tf.io.decode_png(file, 3))],
         default=lambda: tf.io.decode_png(file, 4),
     )
-    return _upright(_on_white(pixels), _after(file, b"eXIf"))
+    return _on_white(pixels)
 
 
 def _bmp(file: tf.Tensor) -> tf.Tensor:
@@ -128,9 +218,7 @@ def _on_white(pixels: tf.Tensor) -> tf.Tensor:
     return tf.cast(255 - ((255 - colours) * tf.minimum(opacity, 255) + 127) // 255, tf.uint8)
 
 
-def _upright(pixels: tf.Tensor, exif: tf.Tensor) -> tf.Tensor:
-    orientation = _orientation(exif)
-
+def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     def is_among(*values: int) -> tf.Tensor:
         return tf.reduce_any(tf.equal(orientation, values))
 
