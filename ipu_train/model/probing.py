@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,8 @@ from ipu_train.model.families.users_code import explaining_errors
 # Dividing by 127.5 or 255 is far below the first, and subtracting a mean of 0-255 above the second.
 _LEAST_GAIN, _MOST_OFFSET = 1 / 8, 20
 _ROUNDING = 0.02
+_SCALING_OPS = ("Add", "AddV2", "BiasAdd", "Mul", "RealDiv", "Sub")
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 
 
 class Loaded(NamedTuple):
@@ -42,7 +44,8 @@ def expected_pixel_norm(architecture: Architecture) -> str | None:
     """Finds the `pixel-norm` that the model's own preprocessing needs, or None if it has none.
 
     Whatever comes before its first weights is that preprocessing: layers, operations or a function
-    such as `preprocess_input`. It is judged by what it makes of the values 0 and 1.
+    such as `preprocess_input`, also within a layer of the user's. It is judged by what it makes of
+    the values 0 and 1.
     """
     black = np.zeros(architecture.input_shape, np.float32)
     half_lit = black.copy()
@@ -64,12 +67,62 @@ def _first_to_read_values(
     model: keras.Model, images: np.ndarray
 ) -> tuple[keras.layers.Layer | None, np.ndarray | None]:
     """The first layer to run that has weights or a range of values, and its inputs."""
-    readers = filter(_reads_values, all_layers(model))
+    readers = list(filter(_reads_values, all_layers(model)))
     with model_weights.recorded_calls(readers) as calls, tf.device("CPU:0"):
         model(tf.constant(images), training=False)
+    if calls and _runs_users_code(calls[0][0]):
+        return _first_read_in_graph(model, [x for x in readers if not _runs_users_code(x)], images)
     if not (calls and hasattr(calls[0][1], "numpy")):  # It may run inside a tf.function.
         return None, None
     return calls[0][0], calls[0][1].numpy().astype(np.float64)
+
+
+def _first_read_in_graph(
+    model: keras.Model, readers: Sequence[keras.layers.Layer], images: np.ndarray
+) -> tuple[keras.layers.Layer | None, np.ndarray | None]:
+    """As `_first_to_read_values`, but sees what the user's layers do before they use weights."""
+    layers: list[keras.layers.Layer | None] = []
+
+    def until_read(image: tf.Tensor) -> tf.Tensor:
+        with model_weights.recorded_calls(readers) as calls:
+            model(image, training=False)
+        layer, layer_input = calls[0] if calls else (None, None)
+        read = _first_read(image, layer_input)
+        layers.append(layer if read is layer_input else None)
+        return read
+
+    with tf.device("CPU:0"):
+        traced = tf.function(until_read, autograph=False)
+        values = [traced(tf.constant(image[None])).numpy() for image in images]
+    return layers[0], np.array(values, np.float64)
+
+
+def _first_read(image: tf.Tensor, layer_input: tf.Tensor | None) -> tf.Tensor:
+    """Follows a traced image up to `layer_input`, or to the first op that joins it with weights.
+
+    Weights that only scale or shift each channel count as preprocessing.
+    """
+    from_image = {image.name}
+    from_weights: set[str] = set()
+    for operation in image.graph.get_operations():
+        pixels = [x for x in operation.inputs if x.name in from_image]
+        weights = [x for x in operation.inputs if x.name in from_weights or x.dtype == tf.resource]
+        if any(x is layer_input for x in pixels):
+            return layer_input
+        if operation.type in _SHAPE_OPS:
+            continue
+        is_scaling = operation.type in _SCALING_OPS and all(
+            x.shape.num_elements() in (1, image.shape[-1]) for x in weights
+        )
+        if pixels and weights and not is_scaling:
+            return pixels[0]
+        if pixels or weights:
+            (from_image if pixels else from_weights).update(x.name for x in operation.outputs)
+    return image
+
+
+def _runs_users_code(layer: keras.layers.Layer) -> bool:
+    return type(layer).call.__module__.partition(".")[0] not in ("keras", "tensorflow", "ipu_train")
 
 
 def _reads_values(layer: keras.layers.Layer) -> bool:

@@ -25,7 +25,7 @@ from ipu_train.optimizers.rules.base import AVERAGE
 from ipu_train.results.familiarity import Familiarity
 from ipu_train.rewrites.backbone import features_in
 from ipu_train.rewrites.classifier import flat_classifier, stock_classifier, without_final_layers
-from ipu_train.rewrites.fingerprint import fingerprint, is_same_model
+from ipu_train.rewrites.fingerprint import fingerprint, gives_same_answers
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
 from ipu_train.runs.choice import chosen_checkpoint
@@ -79,7 +79,15 @@ class TrainedModel:
             return cls(replace(architecture, name=loader, pixel_norm="none"), weights, familiarity)
         architecture = replace(architecture, name=model_name)
         trained = directory.read_manifest().model_fingerprint
-        if not is_same_model(trained, fingerprint(architecture)):
+        is_same = gives_same_answers(trained, fingerprint(architecture))
+        if is_same is None:
+            log.warning(
+                "%s began with another TensorFlow or Keras, and it cannot be checked that %s still "
+                "builds its model. If it does, evaluate gives the score in its summary.",
+                directory.path,
+                model_name,
+            )
+        elif not is_same:
             raise UserError(
                 f"{model_name} does not build the model that {directory.path} trained. Restore the "
                 "code as it was then."

@@ -2,7 +2,8 @@
 
 Its name cannot tell, since the file may have been edited, or the function may close over a
 parameter of a search. So we compare what it builds: the ops of its training pass, and the size of
-its initial weights.
+its initial weights. Both may change with TensorFlow or Keras, so we also keep its outputs for fixed
+weights and images, which do not.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import all_layers, keras
+from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.families.users_code import explaining_errors
 from ipu_train.model.randomness import KeyedDraws
@@ -23,6 +25,10 @@ from ipu_train.rewrites.classifier import flat_classifier
 
 # These differ from one trace of the same code to the next.
 _PASSING_ATTRIBUTES = ("shared_name", "config_proto", "token")
+# Shares of the largest output: what an edit must move, and what rounding may.
+_EDIT = 1e-3
+_ROUNDING = 1e-4
+_MOST_OUTPUTS = 16
 
 
 def fingerprint(architecture: Architecture) -> dict[str, Any]:
@@ -39,21 +45,36 @@ def fingerprint(architecture: Architecture) -> dict[str, Any]:
     _add_nodes(digest, graph.node)
     inner = [_add_nodes(hashlib.sha256(), x.node_def) for x in graph.library.function]
     digest.update("".join(sorted(inner)).encode())
+    squares = [float(np.sum(np.float64(x.numpy()) ** 2)) for x in model.weights]
     return {
         "versions": f"TensorFlow {tf.__version__}, Keras {keras.__version__}",
         "graph": digest.hexdigest(),
-        "initial_squares": [float(np.sum(np.float64(x.numpy()) ** 2)) for x in model.weights],
+        "initial_squares": squares,
+        "outputs": _fixed_outputs(model, architecture.name),
     }
 
 
 def is_same_model(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) -> bool:
-    """Whether two fingerprints agree. Those of other versions of TensorFlow or Keras pass."""
-    if stored is None or stored["versions"] != built["versions"]:
+    """Whether two fingerprints agree, so that the model is known to train as it did."""
+    if stored is None:
         return True
     sizes = stored["initial_squares"], built["initial_squares"]
     return stored["graph"] == built["graph"] and all(
         math.isclose(before, now, rel_tol=1e-4) for before, now in zip(*sizes)
     )
+
+
+def gives_same_answers(stored: Mapping[str, Any] | None, built: Mapping[str, Any]) -> bool | None:
+    """Whether trained weights mean in the built model what they did, or None if that is unknown."""
+    if stored is None or is_same_model(stored, built):
+        return True
+    if stored["versions"] == built["versions"]:
+        return False
+    before = stored.get("outputs")
+    now = built["outputs"]
+    if before is None or now is None:
+        return None
+    return len(before) == len(now) and _are_close(np.array(before), np.array(now), _EDIT)
 
 
 def training_graph(model: keras.Model, name: str) -> tf.Graph:
@@ -69,6 +90,41 @@ def training_graph(model: keras.Model, name: str) -> tf.Graph:
             images, tf.TensorSpec((), tf.int64)
         )
     return traced.graph
+
+
+def _fixed_outputs(model: keras.Model, name: str) -> list[float] | None:
+    """Overwrites the weights, and runs two images. Gives None if chance or rounding has a say."""
+    variables = model_weights.named_variables(model)
+    floats = {key: x for key, x in variables.items() if x.dtype.is_floating}
+    model_weights.load(
+        model, {key: _fixed_weight(key, tuple(x.shape)) for key, x in floats.items()}
+    )
+    # Unlike NumPy's newer generators, this one keeps its numbers from release to release.
+    generator = np.random.RandomState(0)
+    images = generator.uniform(0, 255, (2, *model.input.shape[1:]))
+    images[1] /= 4
+    nudged = images * generator.normal(1, 1e-6, images.shape)
+    with explaining_errors(name, "on a batch of images"), tf.device("CPU:0"):
+        outputs, again = (
+            np.array(model(tf.constant(x, tf.float32), training=False), float)[:, :_MOST_OUTPUTS]
+            for x in (images, nudged)
+        )
+    is_steady = np.isfinite(outputs).all() and _are_close(outputs, again, _ROUNDING)
+    return outputs.ravel().tolist() if is_steady else None
+
+
+def _fixed_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Gives values under which a signal keeps about its size from layer to layer."""
+    values = np.random.RandomState(1).normal(size=shape)
+    if len(shape) < 2:
+        is_added = model_weights.short_name(name).endswith(("bias", "beta", "mean"))
+        return values / 10 if is_added else np.exp(values / 10)
+    is_depthwise = len(shape) == 4 and shape[-1] == 1
+    return values / math.sqrt(math.prod(shape[:2] if is_depthwise else shape[:-1]))
+
+
+def _are_close(first: np.ndarray, second: np.ndarray, share: float) -> bool:
+    return bool(np.abs(first - second).max() <= share * np.abs(first).max())
 
 
 def _add_nodes(digest: hashlib._Hash, nodes: Iterable[tf.compat.v1.NodeDef]) -> str:

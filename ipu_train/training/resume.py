@@ -253,8 +253,20 @@ class _Comparison:
         if key not in self._fingerprints:
             stored = Architecture.from_mapping(manifest.architecture, directory.manifest)
             self._fingerprints[key] = fingerprint(replace(stored, name=name))
-        if is_same_model(manifest.model_fingerprint, self._fingerprints[key]):
+        began = manifest.model_fingerprint
+        built = self._fingerprints[key]
+        if began is None or is_same_model(began, built):
             return None
+        if began["versions"] != built["versions"]:
+            remark = (
+                f"began with {began['versions']}, and with {built['versions']}, {name} cannot be "
+                "shown to train the same model"
+            )
+            refusal = (
+                f"{directory.path} {remark}. Install those versions to resume, or use another "
+                f"--run-dir, with --init-from {directory.path} to keep its weights."
+            )
+            return _Mismatch(refusal, remark, may_be_meant=True)
         return _Mismatch(
             f"{directory.path} holds a run of another model than {name} builds now. Use another "
             "--run-dir."

@@ -32,6 +32,21 @@ class Scaling(keras.Model):
         return self.convolution(x / 255)
 
 
+class Stem(layers.Layer):
+    """Prepares pixels, with a gain for each channel at hand, and then convolves them."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare = prepare
+
+    def build(self, input_shape):
+        self.gain = self.add_weight(name="gain", shape=(3,), initializer="ones")
+        self.kernel = self.add_weight(name="kernel", shape=(1, 1, 3, 2))
+
+    def call(self, x):
+        return tf.nn.conv2d(self.prepare(x, self.gain), self.kernel, 1, "SAME") / 100
+
+
 def keras_3(*values):
     return pytest.param(*values, marks=needs_keras_3)
 
@@ -49,6 +64,11 @@ def keras_3(*values):
         ),
         (lambda x: x / 127.5 - 1, "none"),
         (lambda x: Scaling()(x), "none"),
+        (lambda x: Stem(lambda x, gain: x)(x), None),
+        (lambda x: Stem(lambda x, gain: x * gain)(x), None),
+        (lambda x: Stem(lambda x, gain: x / 255)(x), "none"),
+        (lambda x: Stem(lambda x, gain: x * gain / 127.5 - 1)(x), "none"),
+        (lambda x: Stem(lambda x, gain: (x - 0.45) / 0.22)(x), "unit"),
         (lambda x: applications.resnet50.preprocess_input(x), "none"),
         (lambda x: layers.Normalization(mean=120.0, variance=3600.0)(x), "none"),
         (lambda x: layers.Normalization(mean=0.45, variance=0.05)(x), "unit"),
