@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import threading
 import warnings
 import weakref
-from typing import Union
+from typing import Callable, Union
 
-from ipu_train.compat import Array, Variable, backend, is_ipu_strategy, ops
+from ipu_train.compat import Array, Variable, backend, is_ipu_strategy, keras, ops
 
 LossScaleSetting = Union[float, str, None]
 
@@ -78,6 +79,33 @@ class _ScaleInForce(threading.local):
 
 
 scale_in_force = _ScaleInForce()
+
+
+@functools.lru_cache(maxsize=None)
+def follow_keras_loss_scales() -> None:
+    """Has Keras's own optimizers tell `scale_in_force` their scales, and changes no result.
+
+    It has to wrap their classes' methods, since no layer is told which optimizer trains it, and
+    `compile` adds a `LossScaleOptimizer` unasked.
+    """
+    for kind in (keras.mixed_precision.LossScaleOptimizer, keras.optimizers.Optimizer):
+        for name in ("scale_loss", "get_scaled_loss"):
+            if hasattr(kind, name):
+                setattr(kind, name, _noting_scale(getattr(kind, name)))
+
+
+def _noting_scale(scale_loss: Callable[[object, Array], Array]) -> Callable[[object, Array], Array]:
+    @functools.wraps(scale_loss)
+    def noting(self: object, loss: Array) -> Array:
+        if callable(loss):  # Its forward pass is still to come.
+            return lambda: noting(self, loss())
+        result = scale_loss(self, loss)
+        if result is not loss:
+            scale_in_force.note(scale_loss(self, ops.convert_to_tensor(1.0)))
+        return result
+
+    del noting.__wrapped__  # Given the method as an argument, `tf.function` would unwrap it.
+    return noting
 
 
 class ScaledLossTracker:

@@ -112,6 +112,23 @@ def test_gradient_noise_keeps_its_size_under_loss_scaling_and_replicas(loss_scal
     assert weight.numpy().std() == pytest.approx(0.5 / np.sqrt(replicas), rel=0.02)
 
 
+def test_gradient_noise_keeps_its_size_under_keras_own_loss_scale():
+    layer = NoiseInjector(0.5, backwards=True, seed=0)
+    layer.build(SHAPE)
+    weight = variable(np.zeros(SHAPE, np.float32))
+    scaler = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=1024.0)
+
+    def gradient(scale_loss):
+        with tf.GradientTape() as tape:
+            noisy = layer(tf.convert_to_tensor(weight), training=True)
+            loss = scale_loss(0 * tf.reduce_sum(noisy))
+        return tape.gradient(loss, weight)
+
+    scale_loss = getattr(scaler, "scale_loss", None) or scaler.get_scaled_loss
+    assert np.std(tf.function(gradient)(scale_loss)) == pytest.approx(0.5 * 1024, rel=0.02)
+    assert np.std(gradient(tf.identity)) == pytest.approx(0.5, rel=0.02)
+
+
 def test_a_saved_model_goes_on_with_the_same_noise(tmp_path):
     model, inputs = keras.Sequential([keras.Input((5,)), NoiseInjector()]), varied((4, 5))
     model(inputs, training=True)

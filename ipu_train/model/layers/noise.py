@@ -13,7 +13,7 @@ from ipu_train.compat import backend, is_ipu_strategy, keras, keras_api
 from ipu_train.errors import UserError, suggestion
 from ipu_train.model.randomness import current_key
 from ipu_train.model.spec import NoiseOptions, Shape, Tensor
-from ipu_train.optimizers.loss_scale import scale_in_force
+from ipu_train.optimizers.loss_scale import follow_keras_loss_scales, scale_in_force
 
 _SEEDS = 2**31 - 1
 # Where noise goes unless a recipe names layers for it to follow.
@@ -118,7 +118,7 @@ class Noise(keras.layers.Layer):
 class NoiseInjector(Noise):
     """In training, adds random noise `n` to each value. At inference it changes nothing.
 
-    Noise on a gradient follows the loss scale of our optimizer wrappers.
+    Noise on a gradient follows the loss scale, whether that is our wrappers' or Keras's own.
 
     Args:
         scale: The standard deviation of `n`, or its bound if `uniform`.
@@ -145,6 +145,8 @@ class NoiseInjector(Noise):
     ) -> None:
         super().__init__(scale, uniform, forwards, backwards, seed, **kwargs)
         self.absolute = bool(absolute)
+        if self.backwards:
+            follow_keras_loss_scales()
 
     def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "absolute": self.absolute}
