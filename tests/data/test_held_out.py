@@ -96,7 +96,7 @@ def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, m
     monkeypatch.setattr(
         "ipu_train.training.scoring.evaluate", lambda *a, **_: scored.extend(a[3].digests)
     )
-    assert "4 file(s) new since" in evaluate(cli, "--dataset-path=moved", "--seed=3")[1]
+    assert "4 files: new since" in evaluate(cli, "--dataset-path=moved", "--seed=3")[1]
     assert set(scored) == held_out()
 
 
