@@ -128,7 +128,7 @@ def test_what_any_earlier_stage_trained_on_is_not_scored(cli):
     shutil.copytree("first", "data/val")
     cli.train(**{**OWN, "dataset_path": "first"}, run_dir="a")
     cli.train(**{**OWN, "dataset_path": "data/train"}, init_from="a", run_dir="b")
-    assert "16 file(s) not scored" in cli.train(**OWN, init_from="b").err
+    assert "16 files: not scored" in cli.train(**OWN, init_from="b").err
     assert (held_out(), summary()["validation_overlap"]) == (held_out("a"), 0)
     assert evaluate(cli)[0]["validation_examples"] == 4
 
