@@ -10,7 +10,7 @@ class-balance: logits
 tune-below: 0.8
 validation-micro-batch-size: 4
 
-# The rest applies where further layers are trained. `workflows/stages.py` changes some for its own.
+# The rest applies where further layers are trained. `workflows/inner_runs.py` changes some for its own.
 freeze-batch-norm: true
 layer-decay: 0.8
 num-epochs: auto

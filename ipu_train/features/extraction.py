@@ -87,7 +87,7 @@ class Extractor:
             taken = self._taken(architecture, weights, examples.subset(missing), cache)
             known.update(zip(examples.digests[missing].tolist(), taken))
         elif not is_quiet:
-            log.info("%s: the features of %d images are cached.", architecture.name, len(examples))
+            log.info("%s: reusing the features of %d images.", architecture.name, len(examples))
         if not self.cluster.is_chief:
             return np.frombuffer(self.cluster.broadcast(b""), np.float32).reshape(len(examples), -1)
         rows = np.stack([known[own] for own in examples.digests.tolist()])

@@ -13,7 +13,7 @@ from ipu_train.training.plan import Plan
 from ipu_train.workflows import inner_runs
 from ipu_train.workflows.distill import distilled
 from ipu_train.workflows.publish import Decision, Result, publish
-from ipu_train.workflows.select import Selection
+from ipu_train.workflows.select import Candidate, Selection
 from ipu_train.workflows.stages import EFFORTS, FrozenHead, Step
 from ipu_train.workflows.workbench import Workbench
 
@@ -55,6 +55,9 @@ def _search(bench: Workbench, stages: Sequence[Step]) -> tuple[list[Step], Selec
     cluster = bench.devices.cluster
     selection = Selection(task, bench.is_balanced)
     metric = task.metrics[task.merit_metric]
+    title = (
+        f"balanced {metric.title}" if bench.is_balanced and task.has_class_targets else metric.title
+    )
     tried: list[Step] = []
     for stage in stages:
         if not cluster.share(selection.can_improve):
@@ -67,18 +70,31 @@ def _search(bench: Workbench, stages: Sequence[Step]) -> tuple[list[Step], Selec
             "Candidate %d, %s: %s %s on %d training images that it has not seen.",
             len(tried) + 1,
             candidate.title,
-            metric.title,
+            title,
             metric.format(merit),
             len(candidate.outputs.images),
         )
         tried.append(stage)
+        before = selection
         selection = selection.trying(candidate)
         selection = selection.with_shares(cluster.share(selection.shares))
+        if before.candidates:
+            _log_choice(before, candidate, selection.shares[-1])
     if not tried:
         raise UserError(
             "No head can be fitted to this network. Give --tune-below null to train it."
         )
     return tried, selection
+
+
+def _log_choice(before: Selection, candidate: Candidate, share: float) -> None:
+    count, best, own = before.compared_with(candidate)
+    outcome = {0.0: "dropped", 1.0: "the new best"}.get(share, "blended in")
+    log.info(
+        "On the same %d images, its loss is %.3f and the best so far is %.3f. "
+        "Allowing for its size, it is %s.",
+        *(count, own, best, outcome),
+    )
 
 
 def _decision(selection: Selection, task: Task) -> Decision:
@@ -88,8 +104,8 @@ def _decision(selection: Selection, task: Task) -> Decision:
         reason = f"The model is {chosen[0][0].title}."
     else:
         kind = "blend"
-        parts = "; ".join(f"{share:.0%} {candidate.title}" for candidate, share in chosen)
-        reason = f"The model is a blend: {parts}."
+        parts = " and ".join(f"{candidate.title} ({share:.0%})" for candidate, share in chosen)
+        reason = f"The model is a blend of {parts}."
     if selection.merit is None:
         reason += " There are too few images to compare it with another."
     elif not selection.can_improve:

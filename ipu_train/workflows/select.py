@@ -21,6 +21,8 @@ _PRICE_OF_DOUBLING = 0.02
 # Below this share of a guess's loss, no model is much better than another.
 _NEGLIGIBLE_LOSS = 0.03
 _LEAST_LEARNED = 0.1
+# Candidates whose merit is this much lower than the model's cannot speak for it.
+_WIDEST_GAP = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Candidate:
 
     @property
     def title(self) -> str:
-        return f"{self.name}, fully fine-tuned" if self.is_trained else f"a head on {self.name}"
+        return (
+            f"the fine-tuned {self.name}" if self.is_trained else f"a new last layer on {self.name}"
+        )
 
     def summary(self, weight: float, is_balanced: bool) -> dict[str, object]:
         """Its entry of `candidates` in the summary."""
@@ -86,7 +90,8 @@ class Selection:
     def widest_outputs(self) -> Outputs:
         """Outputs for as many unseen images as there are, as near to the model's as can be.
 
-        An image that a chosen candidate has seen gets those of the best blend of the others.
+        An image that a chosen candidate has seen gets those of the best blend of the others, unless
+        that is far worse. Its mistakes would then pass for wrong labels.
         """
         own = self.outputs
         before = Selection(self.task, self.is_balanced)
@@ -96,6 +101,9 @@ class Selection:
         if not before.candidates:
             return own
         wide = before.outputs
+        own_merit = own.score(self.task, self.is_balanced).merit
+        if wide.at(own.images).score(self.task, self.is_balanced).merit < own_merit - _WIDEST_GAP:
+            return own
         is_known = np.isin(wide.images, own.images)
         wide.logits[is_known] = own.at(wide.images).logits
         return wide
@@ -121,6 +129,12 @@ class Selection:
             key=lambda x: tried._cost(self._mixed(x), images, 0 < x < 1, least_loss),
         )
         return tried.with_shares(self._mixed(share))
+
+    def compared_with(self, candidate: Candidate) -> tuple[int, float, float]:
+        """Gives how many images neither has seen, with this selection's loss on them and its."""
+        images = _common([candidate, *(x for x, _ in self.chosen)])
+        other = candidate.outputs.at(images).score(self.task, self.is_balanced).loss
+        return len(images), self._loss(self.shares, images), other
 
     def classifier(self, members: Sequence[Classifier]) -> Classifier:
         """Joins the final models of the chosen candidates, and calibrates the task for that."""

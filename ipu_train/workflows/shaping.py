@@ -63,8 +63,9 @@ def chosen_shape(
     is_better = own >= other - _LUCK
     title = usual.task.metrics[usual.task.merit_metric].title
     log.info(
-        "The cross-validated %s is %.1f%% and %.1f%%, so image-size is %dx%d.",
-        *(title, 100 * own, 100 * other, *(shape if is_better else (height, width))),
+        "The cross-validated %s is %.1f%% in their own shape and %.1f%% in the usual one, "
+        "which has to lead by over %.0f points. So image-size is %dx%d.",
+        *(title, 100 * own, 100 * other, 100 * _LUCK, *(shape if is_better else (height, width))),
     )
     return shape if is_better else None
 

@@ -78,7 +78,10 @@ class TrainedNetwork:
                 continue
             others = examples.subset(folds != fold)
             log.info(
-                "Fine-tuning %s without %d images, to test it on those.", self.name, len(images)
+                "Fine-tuning %s on %d images, and keeping %d to test it.",
+                self.name,
+                len(others),
+                len(images),
             )
             trained = train_within(bench, f"{self.name}-fold-{fold + 1}", frozen, start, others)
             parts.append(Outputs(images, *bench.extractor.logits(trained, examples.subset(images))))

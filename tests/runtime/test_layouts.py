@@ -40,7 +40,7 @@ def test_accumulation_replicas_lanes_and_stages_agree(cli):
     assert "2 devices x 4 steps" in log
     # 56,458 weights with their gradients, and 4,096 values for each of four images.
     assert re.search(r"Stage 2 on IPU 2, from conv3_block1_post_addition_relu: .* 0\.49 MiB", log)
-    assert log.count("not applied on this device: half-partials") == 1
+    assert log.count("only on an IPU, and are ignored: half-partials") == 1
     for run in ("lanes", "staged"):
         assert_all_close(final_state(run), final_state(), 1e-4)
         assert events(run)[0]["loss"] == pytest.approx(events()[0]["loss"], 1e-5)

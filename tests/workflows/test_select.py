@@ -47,9 +47,16 @@ def test_a_candidate_is_compared_on_the_images_that_it_has_not_seen():
     selection = selected(candidate(0.1, 0, 400), candidate(2, 1, 45, images=slice(500)))
     assert selection.shares == [0, 1]
     assert len(selection.outputs.images) == 500
-    widest = selection.widest_outputs
-    assert np.array_equal(widest.logits[:500], selection.candidates[1].outputs.logits)
-    assert np.allclose(widest.logits[500:], selection.candidates[0].outputs.logits[500:])
+
+
+def test_a_rejected_candidate_speaks_for_the_other_images_only_if_it_is_about_as_good():
+    network = candidate(2, 1, 45, images=slice(500))
+    assert len(selected(candidate(0.1, 0, 400), network).widest_outputs.images) == 500
+    head = candidate(1.9, 1, 400)
+    selection = selected(head, network)
+    assert selection.shares == [0, 1]
+    assert np.array_equal(selection.widest_outputs.logits[:500], network.outputs.logits)
+    assert np.allclose(selection.widest_outputs.logits[500:], head.outputs.logits[500:])
 
 
 def test_numbers_are_blended_too():

@@ -60,8 +60,8 @@ class Evidence(NamedTuple):
         if not self.is_significant:
             return ""
         return (
-            f" Of the pairs that look most alike, {self.share:.0%} {relation}, where chance gives "
-            f"{self.chance:.1%}."
+            f" Of the pairs of images that look most alike, {self.share:.0%} {relation}, "
+            f"where chance gives {self.chance:.1%}."
         )
 
 

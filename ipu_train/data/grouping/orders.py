@@ -18,7 +18,7 @@ from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cam
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
 _RUNS_OF_CLASS = 10
 _RUNS_OF_ALL = 30
-_NEAR = "are neighbours in it"
+_NEAR = "are close in that order"
 _ORDERS_TESTED = 8
 
 
@@ -151,6 +151,6 @@ def _across_given_split(examples: Examples) -> Examples:
     warning = (
         f"Training and validation images are neighbours in {order.name} and look alike, so the "
         f"score may be too high.{reason} "
-        "--split-column none holds out whole runs of images in its place."
+        "To ignore the given split and hold out whole sequences, add --split-column none."
     )
     return examples.noting(warnings=[warning])

@@ -200,7 +200,7 @@ def _widened(examples: Examples, best: _Finding, findings: Sequence[_Finding]) -
 def _following(examples: Examples, finding: _Finding, sample: np.ndarray) -> Examples:
     name = _with_example(examples, finding)
     sets = finding.sets
-    reason = finding.evidence.explained("share it") or finding.candidate.reason
+    reason = finding.evidence.explained("agree in this") or finding.candidate.reason
     if finding.role in (_Role.KINDS, _Role.CAMERAS) or _are_views(examples, sets):
         return with_strata(examples, sets, name, reason)
     within_splits = _across_splits(examples, sets, sample)

@@ -264,7 +264,8 @@ class PortableRuntime(Runtime):
         batch = self.batch
         if max(settings.batch.num_replicas, batch.num_replicas) > 1:
             log.info(
-                "%s x %s x %d images run as %s x %s x %d images, with %s at a time on each device.",
+                "The recipe's batch of %s x %s x %d images is computed here as %s x %s x %d "
+                "images, with %s at a time on each device.",
                 counted(settings.batch.num_replicas, "replica"),
                 counted(settings.batch.gradient_accumulation_count, "accumulation step"),
                 settings.batch.micro_batch_size,
@@ -281,7 +282,9 @@ class PortableRuntime(Runtime):
             if option.poplar_only and given[name] != usual[name]
         ]
         if unapplied:
-            log.info("Poplar options not applied on this device: %s.", ", ".join(unapplied))
+            log.info(
+                "These options apply only on an IPU, and are ignored: %s.", ", ".join(unapplied)
+            )
 
 
 @functools.lru_cache(maxsize=None)
