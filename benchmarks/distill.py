@@ -14,10 +14,10 @@ from typing import Sequence
 from benchmarks.measuring import run_python
 
 _STUDENT = "mobilenetv3_large"
-# As `workflows/inner_runs.py` trains a network with batch norms.
+# As the student is trained.
 _LABELS_ALONE = (
     f"--model-name={_STUDENT} --tune-below=null --fit-head=false --freeze-batch-norm=false "
-    "--learning-rate=4e-3 --layer-decay=1 --crop-padding=9 --crop-fill=reflect"
+    "--learning-rate=5e-4 --layer-decay=1 --crop-padding=9 --crop-fill=reflect"
 ).split()
 
 

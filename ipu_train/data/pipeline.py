@@ -59,7 +59,9 @@ class TrainingStream:
 
     def undistorted(self) -> TrainingStream:
         """Keeps only the crops and flips, so that images look like those that inference sees."""
-        return replace(self, transforms=[x for x in self.transforms if not x.distorts])
+        examples = self.examples.subset(~self.examples.images.are_distorted(self.examples.rows))
+        transforms = [x for x in self.transforms if not x.distorts]
+        return replace(self, examples=examples, transforms=transforms)
 
     def _unbuffered(self, size: int, slots: Sequence[int], first_update: int) -> tf.data.Dataset:
         length = self.updates_per_epoch * self.global_batch_size

@@ -71,6 +71,9 @@ class _Variants(Images):
     def name(self, row: int) -> str:
         return self._examples.name(self._sources[row, 0])
 
+    def are_distorted(self, rows: np.ndarray) -> np.ndarray:
+        return rows >= len(self._examples)
+
     def decode(
         self, row: tf.Tensor, target: tf.Tensor, preprocessing: Preprocessing
     ) -> tuple[tf.Tensor, tf.Tensor]:

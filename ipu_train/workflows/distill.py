@@ -25,6 +25,8 @@ _MOST_UNLABELLED = 20_000
 # On its own training images a teacher says little more than their labels do. So variants of them
 # make up this many (Beyer et al., 2022).
 _LEAST_IMAGES = 2_400
+# A higher rate undoes MobileNetV3's pretraining. The variants' statistics are not those of photos.
+_RECIPE = {"learning-rate": 5e-4, "recalibrate-batches": 40}
 
 
 def distilled(bench: Workbench, teacher: Classifier, name: str) -> Classifier:
@@ -48,7 +50,7 @@ def distilled(bench: Workbench, teacher: Classifier, name: str) -> Classifier:
     frozen, start = bench.published(name)
     # The teacher's answers are balanced and calibrated already.
     plain = bench.with_loss(replace(plan.runtime.loss, class_balance="none", label_smoothing=0.0))
-    student = train_within(plain, f"{name}-distilled", frozen, start, taught)
+    student = train_within(plain, f"{name}-distilled", frozen, start, taught, _RECIPE)
     if not len(plan.spared):
         return student
     spared = plan.stream.examples.subset(plan.spared)

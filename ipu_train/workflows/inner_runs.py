@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 from dataclasses import replace
+from typing import Mapping
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.loading import chosen_transforms
 from ipu_train.digests import digest
 from ipu_train.features.classifier import Classifier
+from ipu_train.model.architecture import Architecture
 from ipu_train.model.starting.fitting import StartingWeights
 from ipu_train.runs import checkpoints
 from ipu_train.runs.checkpoints import Checkpoint
@@ -27,7 +29,7 @@ from ipu_train.training.timetable import Timetable
 from ipu_train.workflows.workbench import Workbench
 
 # What a network with batch norms needs, in place of the recipe's values for a transformer.
-_WITH_BATCH_NORMS = {"learning-rate": 4e-3, "layer-decay": 1.0, "freeze-batch-norm": False}
+_WITH_BATCH_NORMS = {"layer-decay": 1.0, "freeze-batch-norm": False}
 # The outer run scores, selects and keeps what it needs.
 _OF_AN_INNER_RUN = {
     **dict.fromkeys(("effort", "distill", "tune-below", "checkpoint-output-dir", "patience")),
@@ -42,10 +44,19 @@ _IMAGES_PER_CHECKPOINT = 2_000
 
 
 def train_within(
-    bench: Workbench, name: str, frozen: Classifier, start: StartingWeights, examples: Examples
+    bench: Workbench,
+    name: str,
+    frozen: Classifier,
+    start: StartingWeights,
+    examples: Examples,
+    recipe: Mapping[str, object],
 ) -> Classifier:
-    """Trains a network on `examples` in the folder `stages/NAME`, or resumes that."""
-    plan = _inner_plan(bench.plan, name, frozen, start, examples)
+    """Trains a network on `examples` in the folder `stages/NAME`, or resumes that.
+
+    `recipe` has the options for a network with batch norms. Any other takes the run's own.
+    """
+    settings = _inner_settings(bench.plan, frozen, len(examples), recipe)
+    plan = _inner_plan(bench.plan, name, settings, frozen.architecture, start, examples)
     with contextlib.ExitStack() as stack:
         stack.callback(plan.directory.release)
         resumed = _to_resume_from(plan, bench.plan.directory, bench.devices.cluster)
@@ -63,10 +74,13 @@ def delete_checkpoints(directory: RunDirectory) -> None:
 
 
 def _inner_plan(
-    outer: Plan, name: str, frozen: Classifier, start: StartingWeights, examples: Examples
+    outer: Plan,
+    name: str,
+    settings: Settings,
+    architecture: Architecture,
+    start: StartingWeights,
+    examples: Examples,
 ) -> Plan:
-    architecture = frozen.architecture
-    settings = _inner_settings(outer, frozen, len(examples))
     options = values_of(settings)
     batch = outer.stream.global_batch_size
     timetable = Timetable.of(settings.run, settings.logs, batch, max(len(examples), batch))
@@ -107,10 +121,12 @@ def _inner_plan(
     )
 
 
-def _inner_settings(outer: Plan, frozen: Classifier, count: int) -> Settings:
+def _inner_settings(
+    outer: Plan, frozen: Classifier, count: int, recipe: Mapping[str, object]
+) -> Settings:
     options = {**outer.options, **_OF_AN_INNER_RUN}
     if any(name.endswith("/moving_mean") for name in frozen.weights):
-        options.update(_WITH_BATCH_NORMS)
+        options.update({**_WITH_BATCH_NORMS, **recipe})
     options["model-name"] = frozen.architecture.name
     options["init-from"] = "pretrained"
     options.update({"hf-params": None, "fit-shape": False})

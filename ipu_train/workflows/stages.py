@@ -19,6 +19,7 @@ from ipu_train.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
+_RECIPE = {"learning-rate": 4e-3}
 _FOLDS = 4
 _FEWEST_TESTED = 20
 _ABOUT_MOST_TESTED = 1_000
@@ -83,7 +84,9 @@ class TrainedNetwork:
                 len(others),
                 len(images),
             )
-            trained = train_within(bench, f"{self.name}-fold-{fold + 1}", frozen, start, others)
+            trained = train_within(
+                bench, f"{self.name}-fold-{fold + 1}", frozen, start, others, _RECIPE
+            )
             parts.append(Outputs(images, *bench.extractor.logits(trained, examples.subset(images))))
         order = np.argsort(np.concatenate([part.images for part in parts]))
         outputs = Outputs(*(np.concatenate(column)[order] for column in zip(*parts)))
@@ -93,7 +96,7 @@ class TrainedNetwork:
     def final_model(self, bench: Workbench, candidate: Candidate) -> Classifier:
         frozen, start = bench.published(self.name, self.scale, self.least_side)
         log.info("Fine-tuning %s again, on all training images.", self.name)
-        trained = train_within(bench, self.name, frozen, start, bench.plan.stream.examples)
+        trained = train_within(bench, self.name, frozen, start, bench.plan.stream.examples, _RECIPE)
         return trained.times(candidate.factor)
 
     @staticmethod

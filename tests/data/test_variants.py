@@ -3,7 +3,7 @@
 import numpy as np
 
 from ipu_train.data.examples import Examples
-from ipu_train.data.pipeline import plain_batches
+from ipu_train.data.pipeline import TrainingStream, plain_batches
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.data.variants import with_variants
 
@@ -44,3 +44,9 @@ def test_the_seed_fixes_the_variants_and_each_has_a_digest_of_its_own():
 
 def test_sources_are_drawn_by_their_odds():
     assert 0.8 < varied(odds=(1, 9))[1].targets[2:].mean() < 0.97
+
+
+def test_batch_norm_is_recalibrated_without_the_variants():
+    examples, both = varied()
+    stream = TrainingStream(both, 2, Preprocessing(16, 16), [], 0, True, 1, 2)
+    assert np.array_equal(stream.undistorted().examples.digests, examples.digests)

@@ -11,7 +11,7 @@ from ipu_train.compat import keras
 from ipu_train.model.families import BUILT_IN
 from ipu_train.model.families.published import HEAD, in_colour
 from ipu_train.model.spec import PublishedWeights
-from ipu_train.workflows import inner_runs, stages
+from ipu_train.workflows import distill, stages
 
 SIDE = 8
 RED, GREEN, BLUE = range(3)
@@ -54,7 +54,8 @@ def install(monkeypatch):
     small = first, replace(second, least_side=0), replace(network, scale=0.5, least_side=0)
     monkeypatch.setitem(stages.EFFORTS, "normal", small)
     monkeypatch.setattr("ipu_train.workflows.inner_runs.automatic_epochs", lambda _: 6)
-    monkeypatch.setitem(inner_runs._WITH_BATCH_NORMS, "learning-rate", 0.1)
+    for module in (stages, distill):
+        monkeypatch.setitem(module._RECIPE, "learning-rate", 0.1)
     monkeypatch.setattr("ipu_train.workflows.distill._LEAST_IMAGES", 120)
 
 

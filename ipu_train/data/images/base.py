@@ -33,6 +33,10 @@ class Images:
     def name(self, row: int) -> str:
         return f"image number {row + 1}"
 
+    def are_distorted(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these images is unlike any that inference sees."""
+        return np.zeros(len(rows), bool)
+
     def levels(self, rows: np.ndarray) -> np.ndarray:
         """The `Levels` of each of these images, or none if all have 8 bits."""
         return np.zeros((0, len(Levels._fields)))
