@@ -123,7 +123,7 @@ def test_a_run_that_starts_from_one_keeps_its_network(cli, model_name, norm):
         "learning_rate": 0,
         "weight_updates_per_epoch": 1,
     }
-    assert "its own head" in cli.train(**options, num_epochs=1).err
+    assert "its own last layer" in cli.train(**options, num_epochs=1).err
     cli.train(**options, num_epochs=2)
     expected = oracle.logits(images)
     saved = Path("run", keras_api.MODEL_FILE)

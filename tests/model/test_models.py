@@ -19,7 +19,7 @@ def parameters(model):
 def test_the_options_offer_every_network():
     option = OPTIONS["model-name"]
     assert [option.parse(name) for name in BUILT_IN] == list(BUILT_IN)
-    assert option.help.endswith(f" are {', '.join(BUILT_IN)}.")
+    assert option.help.endswith(f" one of {', '.join(BUILT_IN)}.")
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_fine_tuning_the_head_in_float16_and_using_the_run(cli, function):
     options = {**named(function), "num_epochs": 1, "validation": True}
     cli.train(**options, run_dir="first", recalibrate_batches=2)
     tuned = {"init_from": "first", "freeze_backbone": True, "precision": "16.32"}
-    assert "its own head" in cli.train(**options, **tuned, loss_scaling=8).err
+    assert "its own last layer" in cli.train(**options, **tuned, loss_scaling=8).err
     before, after = weights_of(final_state("first")), weights_of(final_state())
     changed = [key for key in after if not np.array_equal(after[key], before[key])]
     assert [after[key].shape[-1] for key in changed] == [10, 10]

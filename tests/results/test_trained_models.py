@@ -134,7 +134,9 @@ def test_folding_batch_norm_changes_no_logit():
 @pytest.mark.parametrize("source", ["", keras_api.MODEL_FILE, "checkpoints/update-00000006.npz"])
 def test_init_from_keeps_the_head_for_the_same_classes(cli, source):
     cli.train(run_dir="source")
-    assert "its own head" in cli.train(init_from=f"source/{source}", learning_rate=0, seed=8).err
+    assert (
+        "its own last layer" in cli.train(init_from=f"source/{source}", learning_rate=0, seed=8).err
+    )
     for name in ("weights/conv2d_0/kernel", "weights/dense/kernel"):
         assert (final_state()[name] == final_state("source")[name]).all()
 
@@ -142,7 +144,7 @@ def test_init_from_keeps_the_head_for_the_same_classes(cli, source):
 def test_a_frozen_backbone_under_a_new_head(cli):
     write_pictures(Path("data"))
     cli.train(dataset="cifar10", synthetic_data="host", run_dir="source")
-    assert "a new head" in cli.train(**FOLDER, init_from="source", freeze_backbone=True).err
+    assert "a new last layer" in cli.train(**FOLDER, init_from="source", freeze_backbone=True).err
     state, source = final_state(), final_state("source")
     kept = [
         name

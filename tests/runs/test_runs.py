@@ -15,6 +15,7 @@ import pytest
 from ipu_train.compat import keras_api
 from ipu_train.runs import checkpoints
 from ipu_train.runs.directory import RunDirectory
+from ipu_train.tasks import estimates
 from ipu_train.tasks.single_label import SingleLabelEvaluation
 from ipu_train.training.trainer import Trainer
 from tests import deadlines
@@ -203,7 +204,9 @@ def test_more_epochs_keep_the_best_checkpoint_and_the_earlier_results(cli, monke
     validate = Trainer._validate
 
     def validate_with_a_set_score(self, *arguments):
-        monkeypatch.setattr(SingleLabelEvaluation, "accuracy", next(scores))
+        score = next(scores)
+        monkeypatch.setattr(SingleLabelEvaluation, "accuracy", score)
+        monkeypatch.setattr(estimates, "share_of", lambda *_: estimates.share(score, 100))
         return validate(self, *arguments)
 
     monkeypatch.setattr(Trainer, "_validate", validate_with_a_set_score)
