@@ -79,13 +79,11 @@ class _Rewriter:
         self.sizes: dict[str, RowSizes] = {}
         self._model = model
         self._constants = {x.name: x for x in model.graph.initializer}
-        self._makers = {x.output[0]: x for x in model.graph.node}
         self._readers = collections.defaultdict(list)
         for node in model.graph.node:
             for name in node.input:
                 self._readers[name].append(node)
         self._rounded: dict[str, str] = {}
-        self._rescaled_norms: set[str] = set()
         self._left_operands: dict[str, tuple[str, np.ndarray, str | None]] = {}
 
     def shape(self, name: str) -> Sequence[int]:
@@ -140,9 +138,6 @@ class _Rewriter:
 
     def result(self) -> onnx.ModelProto:
         graph = self.graph
-        read = {name for node in graph.nodes for name in node.input}
-        replaced = self._rescaled_norms - read
-        graph.nodes = [node for node in graph.nodes if node.output[0] not in replaced]
         used = {name for node in graph.nodes for name in node.input}
         graph.constants += [x for name, x in self._constants.items() if name in used]
         result = graph.model(list(self._model.graph.input), list(self._model.graph.output))
@@ -212,17 +207,15 @@ class _Rewriter:
             graph = self.graph
             peaks, sample = self.sizes[name]
             steps = np.sqrt(np.maximum(peaks, 1e-3 * peaks.max() + 1e-20))
+            x = self._rounded.get(name, name)
             largest = (peaks / steps).max()
             row_steps = None
             if largest <= _MOST_COARSENING * np.median(np.abs(sample / steps).max(axis=1)):
                 steps = steps * max(largest, 1e-10)
-                shares = self._scaled(name, 1 / steps)
+                shares = graph.add("Mul", x, 1 / steps)
             else:
-                x = self._scaled(name, 1 / steps)
-                # Two reductions only read the tensor, where its magnitudes would be written too.
-                highest = graph.add("ReduceMax", x, axes=[-1])
-                lowest = graph.add("ReduceMin", x, axes=[-1])
-                peak = graph.add("Max", highest, graph.add("Neg", lowest))
+                x = graph.add("Mul", x, 1 / steps)
+                peak = graph.add("ReduceMax", graph.add("Abs", x), axes=[-1])
                 row_steps = graph.add("Add", peak, 1e-20)
                 shares = graph.add("Div", x, row_steps)
             scale = graph.constant(1 / _LEVELS), graph.constant(_ZERO, np.uint8)
@@ -231,19 +224,6 @@ class _Rewriter:
             )
             self._left_operands[name] = rounded, steps, row_steps
         return self._left_operands[name]
-
-    def _scaled(self, name: str, factors: np.ndarray) -> str:
-        """Multiplies each channel by its factor. A layer norm does that at no cost."""
-        maker = self._makers.get(name)
-        is_norm = maker and maker.op_type == "LayerNormalization" and name not in self._rounded
-        if not (maker and is_norm and all(map(self.shape, maker.input[1:]))):
-            return self.graph.add("Mul", self._rounded.get(name, name), factors)
-        self._rescaled_norms.add(name)
-        source, *weights = maker.input
-        scaled = (self._values(x) * factors for x in weights)
-        attributes = {x.name: helper.get_attribute_value(x) for x in maker.attribute}
-        source = self._rounded.get(source, source)
-        return self.graph.add("LayerNormalization", source, *scaled, **attributes)
 
 
 def _step_and_zero(bounds: Range) -> tuple[np.float32, int]:
