@@ -30,9 +30,11 @@ def score(folder: Path, flags: Sequence[str]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags choose the teacher.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER")
-    arguments, teacher = parser.parse_known_args()
+    parser.add_argument("--model-name", help="The teacher's network, if it is to try only one.")
+    arguments = parser.parse_args()
+    teacher = [f"--model-name={arguments.model_name}"] if arguments.model_name else []
     print("| Set | Teacher | Labels alone | Distilled |\n|---|---|---|---|")
     for folder in arguments.folders:
         runs = teacher, _LABELS_ALONE, [*teacher, f"--distill={_STUDENT}"]
