@@ -77,8 +77,7 @@ def take_turns(examples: Examples, sets: Partition) -> bool:
     # Numbers that start again in each set are no order in which the images were taken.
     keys = by_key(map(order.candidate.key_of, paths))
     is_running = np.mean(set_sizes(crossed(keys, sample.examples.labels)) == 1) > 0.5
-    indices = _sorted(order.candidate, paths)
-    indices = indices[np.argsort(sample.examples.labels[indices], kind="stable")]
+    indices = _class_by_class(_sorted(order.candidate, paths), sample.examples)
     return bool(is_running and np.mean(np.diff(sets[sample.indices[indices]]) != 0) > 0.5)
 
 
@@ -87,7 +86,7 @@ def _best_order(sample: _Sample) -> _Order | None:
     orders = []
     for candidate in candidates.orders(sample.examples, paths):
         indices = _sorted(candidate, paths)
-        by_class = indices[np.argsort(sample.examples.labels[indices], kind="stable")]
+        by_class = _class_by_class(indices, sample.examples)
         for spans_classes, order in ((True, indices), (False, by_class)):
             evidence = sample.neighbours.of_order(order, spans_classes).among(_ORDERS_TESTED)
             orders.append(_Order(candidate, spans_classes, evidence))
@@ -102,6 +101,11 @@ def _sorted(candidate: CandidateKey, paths: Sequence[str]) -> np.ndarray:
     """The indices of the images that have a place in an order, in that order."""
     keys = [candidate.key_of(path) or "" for path in paths]
     return np.array(sorted((x for x, key in enumerate(keys) if key), key=keys.__getitem__), int)
+
+
+def _class_by_class(indices: np.ndarray, examples: Examples) -> np.ndarray:
+    """Puts one class after another, and keeps the order within each."""
+    return indices[np.argsort(examples.labels[indices], kind="stable")]
 
 
 def _sequences(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
