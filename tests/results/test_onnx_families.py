@@ -114,14 +114,3 @@ def test_it_has_a_heat_map_that_follows_the_image(cli, name):
     maps = Explainer(model.keras_model(), model.architecture.task)(images)
     assert (maps.shape, maps.min(), maps.max()) == ((2, 32, 32), 0, 1)
     assert np.abs(maps[0] - maps[1]).max() > 0.5
-
-
-def test_no_pair_of_products_overflows_16_bits_on_a_cpu_without_vnni():
-    from ipu_train.results.export.onnx.quantizing import weight_levels
-
-    weights = np.random.default_rng(0).normal(size=(385, 500))
-    levels, scales = weight_levels(weights, is_multiplied=True)
-    pairs = np.int32(levels[:-1]).reshape(-1, 2, 500)
-    worst = 255 * np.maximum(np.maximum(pairs, 0).sum(axis=1), np.maximum(-pairs, 0).sum(axis=1))
-    assert 32000 < worst.max() <= 32767
-    assert (np.abs(levels * scales - weights) <= 0.5001 * scales).all()

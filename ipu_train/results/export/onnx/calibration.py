@@ -19,10 +19,11 @@ class Range(NamedTuple):
     high: float
 
 
-class RowSizes(NamedTuple):
-    """For the left operand of a product: each channel's largest magnitude, and a sample of rows."""
+class Rows(NamedTuple):
+    """The left operand of a product: each channel's range, and a sample of its rows."""
 
-    peaks: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
     sample: np.ndarray
 
 
@@ -34,7 +35,7 @@ def measure(
     ranged: Collection[str],
     widths: dict[str, int],
     batches: Iterable[np.ndarray],
-) -> tuple[dict[str, Range], dict[str, RowSizes]]:
+) -> tuple[dict[str, Range], dict[str, Rows]]:
     """Runs the model. `ranged` names tensors, and `widths` left operands with their channels."""
     graph = GraphBuilder()
     graph.scope = "measure"
@@ -44,18 +45,21 @@ def measure(
         probes["high", name] = graph.add("ReduceMax", name, keepdims=0)
     for name, width in widths.items():
         rows = graph.add("Reshape", name, graph.integers([-1, width]))
-        probes["peaks", name] = graph.add("ReduceMax", graph.add("Abs", rows), axes=[0], keepdims=0)
+        probes["lows", name] = graph.add("ReduceMin", rows, axes=[0], keepdims=0)
+        probes["highs", name] = graph.add("ReduceMax", rows, axes=[0], keepdims=0)
         bounds = [0], [37 * _ROWS_KEPT_A_BATCH], [0], [37]
         probes["sample", name] = graph.add("Slice", rows, *map(graph.integers, bounds))
     session = _session_with(model, graph, probes.values())
     results = [session.run(list(probes.values()), {"images": images}) for images in batches]
     found = dict(zip(probes, zip(*results)))
     ranges = {x: Range(float(min(found["low", x])), float(max(found["high", x]))) for x in ranged}
-    sizes = {
-        x: RowSizes(np.max(found["peaks", x], axis=0), np.concatenate(found["sample", x]))
-        for x in widths
-    }
-    return ranges, sizes
+
+    def rows_of(name: str) -> Rows:
+        lows = np.min(found["lows", name], axis=0)
+        highs = np.max(found["highs", name], axis=0)
+        return Rows(lows, highs, np.concatenate(found["sample", name]))
+
+    return ranges, {name: rows_of(name) for name in widths}
 
 
 def _session_with(

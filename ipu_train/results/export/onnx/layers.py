@@ -26,6 +26,8 @@ from ipu_train.rewrites.swapping import (
 
 layers = keras.layers
 
+_MOST_COLOURS = 4
+
 
 class NotWrittenError(Exception):
     """The model has a layer, or a use of one, that this module does not know."""
@@ -47,9 +49,14 @@ class Call(NamedTuple):
         """Applies `op` with a number, or with one for each channel."""
         if operand.ndim > 1:
             value = Value(self.graph.laid_out(value))
-        elif operand.ndim and value.channels_first:
+        elif operand.ndim and (value.channels_first or self._has_colours()):
+            value = Value(self.graph.laid_out(value, True), True)
             operand = operand.reshape(-1, 1, 1)
         return value._replace(name=self.graph.add(op, value.name, operand))
+
+    def _has_colours(self) -> bool:
+        """Whether the channels are so few that a runtime would be slow to loop over them."""
+        return len(self.output_shape) == 3 and self.output_shape[-1] <= _MOST_COLOURS
 
 
 def written(graph: GraphBuilder, node: Node, inputs: Sequence[Value]) -> Value:

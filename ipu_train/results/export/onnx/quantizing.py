@@ -7,23 +7,21 @@ from __future__ import annotations
 
 import collections
 import enum
-from typing import Iterable, Sequence
+import functools
+from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ipu_train.results.export.onnx.calibration import Range, RowSizes, measure
+from ipu_train.results.export.onnx.calibration import Range, Rows, measure
 from ipu_train.results.export.onnx.graph import GraphBuilder
+from ipu_train.results.export.onnx.rounding import Grid, Rounding, choose_rounding, weight_levels
 
-_LEVELS = 127
-_ZERO = 128
 # A first layer's few channels and a head's single row gain no speed from int8.
 _NARROWEST_CONVOLUTION = 8
 _NARROWEST_PRODUCT = 128
 _SMALLEST_WEIGHT = 256
-# One fixed scale is quicker than one for each row. It may be this many times as coarse.
-_MOST_COARSENING = 2.5
 
 
 class Extent(enum.IntEnum):
@@ -38,36 +36,31 @@ def quantized(model: onnx.ModelProto, extent: Extent, batches: Iterable[np.ndarr
     """Gives the model in int8. The `batches` of images set the scales that are fixed."""
     rewriter = _Rewriter(model)
     convolutions = rewriter.convolutions() if extent >= Extent.CONVOLUTIONS_TOO else {}
-    products = rewriter.products() if extent >= Extent.PRODUCTS else {}
+    products = rewriter.products if extent >= Extent.PRODUCTS else {}
     ends = {
         *(x.input[0] for x in convolutions.values()),
         *map(rewriter.end_of, convolutions.values()),
     }
     widths = {x.input[0]: rewriter.shape(x.input[1])[0] for x in products.values()}
     if ends or widths:
-        rewriter.ranges, rewriter.sizes = measure(model, sorted(ends), widths, batches)
+        rewriter.ranges, rewriter.rows = measure(model, sorted(ends), widths, batches)
     for node in model.graph.node:
         rewriter.graph.scope = f"{node.output[0]}/int8"
         if node.output[0] in convolutions:
             rewriter.convolve(node)
         elif node.output[0] in products:
             rewriter.multiply(node)
-        else:
+        elif node.output[0] not in rewriter.absorbed:
             rewriter.keep(node)
     return rewriter.result().SerializeToString()
 
 
-def weight_levels(matrix: np.ndarray, is_multiplied: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Rounds a matrix [depth, columns] to int8. Gives the levels, and each column's scale.
+class _Operand(NamedTuple):
+    """The names of a product's left levels, and of the rows' peaks if those divided them."""
 
-    Without VNNI, a CPU adds two neighbouring products in 16 bits. So for weights that are
-    multiplied as they are, the sum of each pair of levels has to fit 8 bits too.
-    """
-    largest = np.abs(matrix).max(axis=0)
-    if is_multiplied:
-        largest = np.maximum(largest, np.abs(matrix[:-1:2] + matrix[1::2]).max(axis=0, initial=0))
-    scales = np.where(largest > 0, largest / _LEVELS, 1).astype(np.float32)
-    return np.rint(matrix / scales).astype(np.int8), scales
+    levels: str
+    rounding: Rounding
+    peaks: str | None
 
 
 class _Rewriter:
@@ -76,15 +69,19 @@ class _Rewriter:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = GraphBuilder()
         self.ranges: dict[str, Range] = {}
-        self.sizes: dict[str, RowSizes] = {}
+        self.rows: dict[str, Rows] = {}
+        #: The outputs of the nodes that a product has taken in.
+        self.absorbed: set[str] = set()
         self._model = model
         self._constants = {x.name: x for x in model.graph.initializer}
+        self._makers = {x.output[0]: x for x in model.graph.node}
         self._readers = collections.defaultdict(list)
         for node in model.graph.node:
             for name in node.input:
                 self._readers[name].append(node)
         self._rounded: dict[str, str] = {}
-        self._left_operands: dict[str, tuple[str, np.ndarray, str | None]] = {}
+        self._rescaled_norms: set[str] = set()
+        self._left_operands: dict[str, _Operand] = {}
 
     def shape(self, name: str) -> Sequence[int]:
         """Gives the shape of a float32 constant, or none for any other tensor."""
@@ -95,6 +92,7 @@ class _Rewriter:
         found = (x for x in self._with_weights("Conv", 4) if all(map(self.shape, x.input[1:])))
         return {x.output[0]: x for x in found if self._channels_of(x) >= _NARROWEST_CONVOLUTION}
 
+    @functools.cached_property
     def products(self) -> dict[str, onnx.NodeProto]:
         inferred = _ranks(self._model)
         return {
@@ -122,22 +120,36 @@ class _Rewriter:
         levels = levels.reshape(by_tap.shape).transpose(3, 2, 0, 1)
         inputs = [self._round(images), self._dequantized(levels, scales)]
         for name in bias:
-            steps = scales * _step_and_zero(self.ranges[images])[0]
+            steps = scales * Grid.covering(self.ranges[images]).step
             whole = np.clip(np.rint(self._values(name) / steps), -(2**30), 2**30)
             inputs.append(self._dequantized(whole.astype(np.int32), steps))
         graph.scope += "/result"
         self._append(node, inputs)
 
     def multiply(self, node: onnx.NodeProto) -> None:
+        """Writes a product, with any bias and any scale for each column that follow it."""
         graph = self.graph
-        rounded, channel_steps, row_steps = self._left_operand(node.input[0])
-        weights = self._values(node.input[1]) * channel_steps[:, None]
-        levels, scales = weight_levels(weights, is_multiplied=True)
-        y = graph.add("MatMul", rounded, self._dequantized(levels, scales, axis=1))
-        graph.name_output(graph.add("Mul", y, row_steps) if row_steps else y, node.output[0])
+        left, rounding, peaks = self._left_operand(node.input[0])
+        end, bias = self._absorb(node, "Add")
+        end, factors = self._absorb(end, "Mul")
+        levels, scales = weight_levels(rounding.weights(self._values(node.input[1])), True)
+        if factors is not None:
+            scales = scales * factors
+        zero = graph.constant(rounding.grid.zero, np.uint8)
+        sums = graph.add("MatMulInteger", left, graph.constant(levels, np.int8), zero)
+        steps = graph.add("Mul", self._one, scales * rounding.grid.step)
+        y = graph.add("Mul", graph.add("Cast", sums, to=TensorProto.FLOAT), steps)
+        if peaks:
+            y = graph.add("Mul", y, peaks)
+        if bias is not None:
+            y = graph.add("Add", y, bias if factors is None else bias * factors)
+        graph.name_output(y, end.output[0])
 
     def result(self) -> onnx.ModelProto:
         graph = self.graph
+        read = {name for node in graph.nodes for name in node.input}
+        replaced = self._rescaled_norms - read
+        graph.nodes = [node for node in graph.nodes if node.output[0] not in replaced]
         used = {name for node in graph.nodes for name in node.input}
         graph.constants += [x for name, x in self._constants.items() if name in used]
         result = graph.model(list(self._model.graph.input), list(self._model.graph.output))
@@ -166,18 +178,38 @@ class _Rewriter:
     def _round(self, name: str) -> str:
         """Takes a tensor to 8 bits and back, once. All later nodes read the result."""
         if name not in self._rounded:
-            step, zero = _step_and_zero(self.ranges[name])
-            scale = self.graph.constant(step), self.graph.constant(zero, np.uint8)
-            levels = self.graph.add("QuantizeLinear", name, *scale)
-            self._rounded[name] = self.graph.add("DequantizeLinear", levels, *scale)
+            grid = self._constants_of(Grid.covering(self.ranges[name]))
+            levels = self.graph.add("QuantizeLinear", name, *grid)
+            self._rounded[name] = self.graph.add("DequantizeLinear", levels, *grid)
         return self._rounded[name]
 
-    def _dequantized(self, levels: np.ndarray, scales: np.ndarray, axis: int = 0) -> str:
+    def _constants_of(self, grid: Grid) -> tuple[str, str]:
+        return self.graph.constant(grid.step), self.graph.constant(grid.zero, np.uint8)
+
+    def _dequantized(self, levels: np.ndarray, scales: np.ndarray) -> str:
         graph = self.graph
         zeros = graph.constant(np.zeros(len(scales)), levels.dtype)
         return graph.add(
-            "DequantizeLinear", graph.constant(levels, levels.dtype), scales, zeros, axis=axis
+            "DequantizeLinear", graph.constant(levels, levels.dtype), scales, zeros, axis=0
         )
+
+    @functools.cached_property
+    def _one(self) -> str:
+        """A 1 that is no constant.
+
+        ONNX Runtime fuses a product with its scale and bias only if the scale is itself a product,
+        and would fold one of constants first.
+        """
+        size = self.graph.add("Size", self._model.graph.input[0].name)
+        return self.graph.add("Sign", self.graph.add("Cast", size, to=TensorProto.FLOAT))
+
+    def _absorb(self, node: onnx.NodeProto, op: str) -> tuple[onnx.NodeProto, np.ndarray | None]:
+        """Gives the `op` that alone reads a node and its vector, or else the node and None."""
+        readers = self._readers[node.output[0]]
+        if [x.op_type for x in readers] != [op] or len(self.shape(readers[0].input[1])) != 1:
+            return node, None
+        self.absorbed.add(readers[0].output[0])
+        return readers[0], self._values(readers[0].input[1])
 
     def _stored(self, name: str, op: str) -> str:
         """Gives an input of a node that stays in float32. A runtime widens weights as it loads."""
@@ -198,38 +230,42 @@ class _Rewriter:
         stored = self.graph.constant(levels.reshape(shape), np.int8)
         return self.graph.add("Mul", self.graph.add("Cast", stored, to=TensorProto.FLOAT), scales)
 
-    def _left_operand(self, name: str) -> tuple[str, np.ndarray, str | None]:
-        """Gives it rounded within -1 and 1, each channel's factor, and any tensor of each row's.
-
-        A large channel leaves half of its excess to the weights (Xiao et al., 2023).
-        """
+    def _left_operand(self, name: str) -> _Operand:
+        """Rounds a tensor once, for all the products that read it."""
         if name not in self._left_operands:
+            readers = [x for x in self._readers[name] if x.output[0] in self.products]
+            matrix = np.hstack([self._values(x.input[1]) for x in readers])
+            rounding = choose_rounding(self.rows[name], matrix, self._is_from_norm(name))
             graph = self.graph
-            peaks, sample = self.sizes[name]
-            steps = np.sqrt(np.maximum(peaks, 1e-3 * peaks.max() + 1e-20))
-            x = self._rounded.get(name, name)
-            largest = (peaks / steps).max()
-            row_steps = None
-            if largest <= _MOST_COARSENING * np.median(np.abs(sample / steps).max(axis=1)):
-                steps = steps * max(largest, 1e-10)
-                shares = graph.add("Mul", x, 1 / steps)
-            else:
-                x = graph.add("Mul", x, 1 / steps)
-                peak = graph.add("ReduceMax", graph.add("Abs", x), axes=[-1])
-                row_steps = graph.add("Add", peak, 1e-20)
-                shares = graph.add("Div", x, row_steps)
-            scale = graph.constant(1 / _LEVELS), graph.constant(_ZERO, np.uint8)
-            rounded = graph.add(
-                "DequantizeLinear", graph.add("QuantizeLinear", shares, *scale), *scale
-            )
-            self._left_operands[name] = rounded, steps, row_steps
+            x = self._divided(name, rounding.divisors)
+            peaks = None
+            if rounding.by_row:
+                peaks = graph.add("ReduceMax", graph.add("Abs", x), axes=[-1])
+                peaks = graph.add("Add", peaks, 1e-20)
+                x = graph.add("Div", x, peaks)
+            levels = graph.add("QuantizeLinear", x, *self._constants_of(rounding.grid))
+            self._left_operands[name] = _Operand(levels, rounding, peaks)
         return self._left_operands[name]
 
+    def _is_from_norm(self, name: str) -> bool:
+        maker = self._makers.get(name)
+        if maker is None or maker.op_type != "LayerNormalization" or name in self._rounded:
+            return False
+        return all(map(self.shape, maker.input[1:]))
 
-def _step_and_zero(bounds: Range) -> tuple[np.float32, int]:
-    low = min(bounds.low, 0)
-    step = np.float32(max(bounds.high - low, -low, 1e-10) / 255)
-    return step, round(-low / step)
+    def _divided(self, name: str, divisors: np.ndarray | None) -> str:
+        """Divides each channel. A layer norm does that at no cost."""
+        if divisors is None:
+            return self._rounded.get(name, name)
+        if not self._is_from_norm(name):
+            return self.graph.add("Mul", self._rounded.get(name, name), 1 / divisors)
+        self._rescaled_norms.add(name)
+        norm = self._makers[name]
+        source, *weights = norm.input
+        divided = (self._values(x) / divisors for x in weights)
+        attributes = {x.name: helper.get_attribute_value(x) for x in norm.attribute}
+        source = self._rounded.get(source, source)
+        return self.graph.add("LayerNormalization", source, *divided, **attributes)
 
 
 def _ranks(model: onnx.ModelProto) -> dict[str, int]:
