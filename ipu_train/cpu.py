@@ -42,6 +42,11 @@ def has_fast_bfloat16_vectors() -> bool:
     return {"avx512_bf16", "sse4a"} <= cpu_flags()
 
 
+def has_spare_adders() -> bool:
+    """Whether AVX-512 can add at full speed while it multiplies, as it can on AMD's CPUs."""
+    return {"avx512f", "sse4a"} <= cpu_flags()
+
+
 def has_int8() -> bool:
     """Whether it multiplies four times as many int8 values at once as float32 ones."""
     return "avx512_vnni" in cpu_flags()

@@ -17,8 +17,9 @@ from ipu_train.kernels import build
 
 log = logging.getLogger(__name__)
 
-# Prepared filters, by the keys of `filter_key`.
-Filters = Dict[Tuple[int, bool, bool], tf.Tensor]
+# What `filter_key` gives, and the prepared filters by it.
+Key = Tuple[int, bool, bool]
+Filters = Dict[Key, tf.Tensor]
 # What a `tf.custom_gradient` returns: a result, and the function that passes its gradient back.
 WithGradient = Tuple[tf.Tensor, Callable[[tf.Tensor], object]]
 
@@ -99,9 +100,7 @@ class NativeKernels:
             self.filters, self.is_training = before
 
 
-def filter_key(
-    kernel: tf.Variable, backward: bool, strides: Sequence[int] = (1, 1)
-) -> tuple[int, bool, bool]:
+def filter_key(kernel: tf.Variable, backward: bool, strides: Sequence[int] = (1, 1)) -> Key:
     return id(kernel), max(strides) > 1, backward
 
 

@@ -2,12 +2,13 @@
 //
 // x, dx: [rows, inputs]   kernel, dkernel: [inputs, outputs]   bias, dbias: [outputs]
 // y, dy, and the activation's slopes: [rows, outputs]
-// The kernel comes prepared, as the filter of a 1x1 convolution or in int8.
+// The kernel comes prepared, as the filter of a 1x1 convolution, in int8 or in pairs.
 #pragma once
 
 #include "activation.h"
 #include "filter.h"
 #include "gemm.h"
+#include "paired.h"
 #include "quantized.h"
 
 namespace dense {
@@ -28,13 +29,10 @@ INLINE void for_each_value(Block block, Visit visit) {
 // The result of a product, and what is done to it on the way there.
 class Output {
  public:
-  const Strided<Element> y;
-  const View<float> bias;
-
   // `bias` may be null, and so may `slopes`, which only a backward pass needs.
   Output(Element* data, Index width, const float* biases = nullptr,
          Index kind = activation::kIdentity, Element* slopes = nullptr)
-      : y{data, width}, bias{biases, 0}, slopes_(slopes) {
+      : y_{data, width}, bias_{biases, 0}, slopes_(slopes) {
     if (kind == activation::kIdentity) return;
     activation::with(kind, [&](auto exact) {
       const auto function = activation::for_elements(exact);
@@ -52,21 +50,36 @@ class Output {
     });
   }
 
+  // Calls `multiply(its place, target, start)` for each panel of a strip, to add the share of a
+  // block of the kernel, which has this depth in all. Unfinished sums wait in `y`.
+  template <class Multiply>
+  INLINE void for_each_panel(Block strip, Block block, Index depth, Multiply multiply) const {
+    for (Index j = 0; j < strip.columns; j += kPanel) {
+      const Block own{strip.top, strip.left + j, strip.rows, std::min(kPanel, strip.columns - j)};
+      const Matrix partial = Target(y_).floats.from(own.top, own.left);
+      const View<float> start = block.top ? partial : bias_.from(0, own.left);
+      if (block.top + block.rows < depth) multiply(own, partial, start);
+      else finish(own, [&](Target c) { multiply(own, c, start); });
+    }
+  }
+
+ private:
   // Has `multiply(target)` give a block of up to a strip by a panel.
   template <class Multiply>
   INLINE void finish(Block block, Multiply multiply) const {
-    if (!activate_) return multiply(Target(y.from(block.top, block.left)));
+    if (!activate_) return multiply(Target(y_.from(block.top, block.left)));
     for (Index i = block.top; i < block.top + block.rows; ++i)
       for (Index j = block.left; j < block.left + block.columns; j += kLineBytes / sizeof(Element)) {
-        __builtin_prefetch(y.at(i, j), 1);
-        if (slopes_) __builtin_prefetch(slopes_ + (i * y.row_stride + j), 1);
+        __builtin_prefetch(y_.at(i, j), 1);
+        if (slopes_) __builtin_prefetch(slopes_ + (i * y_.row_stride + j), 1);
       }
     alignas(kLineBytes) float sums[kStrip * kPanel];
     multiply(Target(Matrix{sums, kPanel}));
     activate_(block, sums);
   }
 
- private:
+  Strided<Element> y_;
+  View<float> bias_;
   Element* slopes_;
   std::function<void(Block, const float*)> activate_;
 };
@@ -84,10 +97,9 @@ INLINE void for_each_strip(Index begin, Index end, const Packed<W>& b, Index dep
       const Index next_row = moves_on ? 0 : k + depth, next_column = moves_on ? j + width : j;
       Upcoming later;
       if (next_column < b.columns) {
-        const Index panel_words = std::min(width, b.columns - next_column) * b.rows;
-        const W* const next = b.panel(next_row, next_column).data;
-        if (depth == b.rows) later.add(next, panel_words);
-        else later.add(View<W>{next, kPanel * b.rows}, 1, depth * kPanel);
+        const Index panels = ceil_div(std::min(width, b.columns - next_column), kPanel);
+        const View<W> next{b.panel(next_row, next_column).data, kPanel * b.rows};
+        later.add(next, panels, std::min(depth, b.rows - next_row) * kPanel);
       }
       // A strip has time to fetch a line for each word of its depth, in each of its tiles.
       constexpr Index kLead = 2 * kBlockRows * kPanel / kLine + kStrip;
@@ -108,7 +120,6 @@ inline void multiply(const Element* x, Index rows, const Filter& filter, const O
   const Index depth = kIsFloat ? even_block(b.rows, kBlockDepth, kLine) : b.rows;
   const Index stride = are_words<Element>(filter.depth) ? 0 : spread(depth);
   const Scratch strips(kStrip * stride, resources.parts(rows), resources);
-  const Matrix partial = Target(out.y).floats;
   resources.share_out(rows, [&](Index part, Index begin, Index end) {
     for_each_strip(begin, end, b, depth, [&](Block strip, Block block, Upcoming& upcoming) {
       const Index values = std::min(block.rows * kPerWord, filter.depth - block.top);
@@ -116,52 +127,48 @@ inline void multiply(const Element* x, Index rows, const Filter& filter, const O
                                          {as<Word>(strips.of(part)), stride});
       const Index next_rows = std::min(kStrip, end - strip.top - strip.rows);
       if (depth == b.rows) upcoming.add(a.at(strip.top + strip.rows), next_rows * filter.depth);
-      for (Index j = strip.left; j < strip.left + strip.columns; j += kPanel) {
-        const Block own{strip.top, j, strip.rows, std::min(kPanel, b.columns - j)};
-        const auto product = [&](Target c) {
-          const View<float> start = block.top ? partial.from(own.top, j) : out.bias.from(0, j);
-          multiply_panel({c, start, left, b.panel(block.top, j), own.rows, own.columns, block.rows},
-                         upcoming);
-        };
-        if (block.top + block.rows == b.rows) out.finish(own, product);
-        else product(partial.from(own.top, j));
-      }
+      out.for_each_panel(strip, block, b.rows, [&](Block own, Target c, View<float> start) {
+        multiply_panel({c, start, left, b.panel(block.top, own.left), own.rows, own.columns,
+                        block.rows}, upcoming);
+      });
     });
   });
 }
 
-// The same in int8.
-inline void multiply(const Element* x, Shape shape, const quantized::Kernel& kernel,
-                     const Output& out, const Resources& resources) {
-  const quantized::Rows a(shape.rows, shape.inputs, resources);
-  const Scratch turned(quantized::padded(shape.inputs), resources.parts(shape.rows), resources);
-  const Packed<Quad>& b = kernel.levels;
+// The same for a kernel of `quantized.h` or `paired.h`. Rows are laid out as they are first needed.
+template <class Kernel>
+void multiply(const Element* x, Shape shape, const Kernel& kernel, const Output& out,
+              const Resources& resources) {
+  const typename Kernel::Left a(shape.rows, shape.inputs, resources);
+  const auto& b = kernel.packed;
+  const Index depth = kernel.block_depth();
   resources.share_out(shape.rows, [&](Index part, Index begin, Index end) {
-    for_each_strip(begin, end, b, b.rows, [&](Block strip, Block, Upcoming& upcoming) {
+    for_each_strip(begin, end, b, depth, [&](Block strip, Block block, Upcoming& upcoming) {
       const Index next = strip.top + strip.rows, next_rows = std::min(kStrip, end - next);
-      if (strip.left == 0) {
-        a.fill(x, strip.top, next, turned.of(part));
+      if (block.top == 0 && block.left == 0) {
+        a.fill(x, strip.top, next, part);
         upcoming.add(x + next * shape.inputs, next_rows * shape.inputs);
       } else {
-        upcoming.add(a.levels(next).data, next_rows * a.levels(next).row_stride);
+        const auto later = a.values(next, block.top);
+        upcoming.add(later.data, next_rows * later.row_stride);
       }
-      for (Index j = strip.left; j < strip.left + strip.columns; j += kPanel) {
-        const Block own{strip.top, j, strip.rows, std::min(kPanel, b.columns - j)};
-        out.finish(own, [&](Target c) {
-          quantized::multiply_panel(
-              {c, out.bias.from(0, j), a, kernel, own.top, j, own.rows, own.columns}, upcoming);
-        });
-      }
+      out.for_each_panel(strip, block, b.rows, [&](Block own, Target c, View<float> start) {
+        const ScaledProduct<Kernel> product{c, start, a, kernel, own.top, own.left, block.top,
+                                            own.rows, own.columns};
+        multiply_panel(product, upcoming);
+      });
     });
   });
 }
 
 // `slopes` is null without an activation. With one, `dz` gets the gradient of its input, and may be
-// `slopes` itself. `dx` may be null, and so may `dkernel`.
+// `slopes` itself. `dx` may be null, and so may `dkernel`. That includes `earlier`, if there is such a
+// sum, and may be the same array.
 struct Gradients {
   const Element *dy, *slopes;
   Element *dz, *dx;
   float *dkernel, *dbias;
+  const float* earlier;
 };
 
 // Passes a block of `dy` back through the activation, and adds it to the gradient of the bias.
@@ -190,10 +197,14 @@ inline void backward(Shape shape, const Element* x, const Filter& filter, Gradie
   resources.share_out(outputs, [&](Index part, Index begin, Index end) {
     const Matrix dkernel = Matrix{arrays.dkernel, outputs}.from(0, begin);
     const Extent size{arrays.dkernel ? inputs : 0, end - begin, shape.rows};
-    Gemm{scratch.of(part)}(dkernel, {}, xs.transposed(), dz.from(0, begin), size, [&](Block block) {
+    const auto before = [&](Block block) {
       block.left += begin;
       pass_back(arrays, block, outputs);
-    });
+    };
+    const View<Element> dy{arrays.slopes ? arrays.dy : nullptr, outputs};
+    const View<float> earlier{arrays.earlier, outputs};
+    Gemm{scratch.of(part)}(dkernel, earlier.from(0, begin), xs.transposed(), dz.from(0, begin), size,
+                           {before, dy.from(0, begin)});
   });
   if (arrays.dx) multiply(dz.data, shape.rows, filter, {arrays.dx, inputs}, resources);
 }

@@ -92,4 +92,17 @@ inline void run(Index size, const std::vector<Operand>& operands, const std::vec
   });
 }
 
+// `out` may be either term.
+inline void sum(Index size, const Element* x, const Element* y, Element* out,
+                const Resources& resources) {
+  resources.share_out(size, [=](Index, Index begin, Index end) {
+    for_each_vector(end - begin, [=](Index offset, auto span) INLINED {
+      const Index at = begin + offset;
+      fetch_ahead(x, at, size);
+      fetch_ahead(y, at, size);
+      store(out + at, load(x + at, span) + load(y + at, span), span);
+    });
+  });
+}
+
 }  // namespace elementwise

@@ -17,43 +17,49 @@ class Upcoming {
   // `afterwards` gets the steps that are left over.
   explicit Upcoming(Upcoming* afterwards = nullptr) : afterwards_(afterwards) {}
 
-  // At most twice.
+  // There is room for three regions.
   template <class T>
   void add(const T* data, Index count) {
-    regions_[count_++] = {reinterpret_cast<const char*>(data), count * Index{sizeof(T)}, 0};
+    add(View<T>{data, 0}, 1, count);
   }
 
-  // A block of a matrix. Each product fetches one line of each of its runs in memory.
   template <class T>
   void add(View<T> block, Index rows, Index columns) {
     constexpr Index kBytes = sizeof(T);
-    if (block.column_stride != 1) block = block.transposed(), columns = rows;
-    regions_[count_++] = {reinterpret_cast<const char*>(block.data), kBytes * columns,
+    if (block.column_stride != 1) return add(block.transposed(), columns, rows);
+    regions_[count_++] = {reinterpret_cast<const char*>(block.data), rows, kBytes * columns,
                           kBytes * block.row_stride};
   }
 
   // `idle` is fetched once nothing is left.
   Lines take(Index steps, const void* idle) {
-    while (next_ < count_ && regions_[next_].bytes < (regions_[next_].apart ? 1 : steps)) ++next_;
-    if (next_ == count_ && afterwards_) return afterwards_->take(steps, idle);
-    if (next_ == count_) return {static_cast<const char*>(idle), 0};
-    Region& region = regions_[next_];
-    if (region.apart) {
-      region.bytes -= kLineBytes;
-      return {std::exchange(region.data, region.data + kLineBytes), region.apart};
-    }
-    const bool is_last = region.bytes < steps * kLineBytes;
-    const Lines lines{region.data, is_last ? region.bytes / steps : kLineBytes};
-    region.data += steps * lines.stride, region.bytes -= steps * lines.stride;
-    return lines;
+    while (next_ < count_ && regions_[next_].is_fetched()) ++next_;
+    if (next_ < count_) return regions_[next_].take(steps);
+    return afterwards_ ? afterwards_->take(steps, idle) : Lines{static_cast<const char*>(idle), 0};
   }
 
  private:
+  // Rows of bytes, which are fetched along their longer side.
   struct Region {
     const char* data;
-    // Of each run, and between runs if there are several.
-    Index bytes, apart;
-  } regions_[2];
+    Index rows, bytes, stride;
+    Index row = 0, offset = 0;
+
+    bool is_fetched() const { return row >= rows || offset >= bytes; }
+
+    Lines take(Index steps) {
+      const char* const first = data + row * stride + offset;
+      if (rows > 1 && bytes < rows * kLineBytes) {
+        row += steps;
+        if (row >= rows) row = 0, offset += kLineBytes;
+        return {first, stride};
+      }
+      const Index left = bytes - offset;
+      offset += steps * kLineBytes;
+      if (offset >= bytes) offset = 0, ++row;
+      return {first, left < steps * kLineBytes ? left / steps : kLineBytes};
+    }
+  } regions_[3];
   Upcoming* afterwards_;
   int count_ = 0, next_ = 0;
 };
@@ -80,6 +86,17 @@ struct Product {
   View<float> start;
   View<Word> a, b;
   Index rows, columns, depth;
+};
+
+// The same for operands with a scale for each row and column, which `Kernel` and its `Left` have
+// laid out. `c` is some rows from `top` by the panel at `left`, for the depth from `first` on.
+template <class Kernel>
+struct ScaledProduct {
+  Target c;
+  View<float> start;
+  const typename Kernel::Left& a;
+  const Kernel& b;
+  Index top, left, first, rows, columns;
 };
 
 namespace product {

@@ -3,7 +3,6 @@
 
 #include <exception>
 #include <memory>
-#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -117,26 +116,27 @@ class OpCall {
     return wanted ? data : nullptr;
   }
 
-  // An input and an output of one shape, which are one array if nothing else needs the input.
-  template <class T = Element>
-  std::pair<const T*, T*> output_over(int source, int index, Dimensions shape) {
-    require(dimensions(source) == shape, "The shapes of the inputs do not agree.");
-    int reused = -1;
-    TF_Tensor* tensor = TF_ForwardInputOrAllocateOutput(context_, &source, 1, index, shape.data(),
-                                                        shape.size(), &reused, status_.get());
-    T* data = static_cast<T*>(TF_TensorData(hold(tensor)));
-    return {reused == source ? data : input<T>(source, shape), data};
-  }
-
-  // An output, in the array of any input from `first` on that nothing else needs.
-  float* output_over_any(int first, int index, Dimensions shape) {
-    std::vector<int> sources(input_count() - first);
-    std::iota(sources.begin(), sources.end(), first);
+  // An output, in the array of any of these inputs that nothing else needs. Read them afterwards.
+  template <class T>
+  T* output_over_any(std::vector<int> sources, int index, Dimensions shape) {
     int reused = -1;
     TF_Tensor* tensor =
         TF_ForwardInputOrAllocateOutput(context_, sources.data(), sources.size(), index,
                                         shape.data(), shape.size(), &reused, status_.get());
-    return static_cast<float*>(TF_TensorData(hold(tensor)));
+    return static_cast<T*>(TF_TensorData(hold(tensor)));
+  }
+
+  // An input and an output of one shape, which are one array if nothing else needs the input.
+  template <class T = Element>
+  std::pair<const T*, T*> output_over(int source, int index, Dimensions shape) {
+    T* const data = output_over_any<T>({source}, index, shape);
+    return {input<T>(source, shape), data};
+  }
+
+  // Makes an input an output, with no copy.
+  void pass_on(int source, int index) {
+    TF_SetOutput(context_, index, input_tensor(source), status_.get());
+    check_status();
   }
 
  private:
@@ -155,8 +155,12 @@ class OpCall {
 
   TF_Tensor* hold(TF_Tensor* tensor) {
     if (tensor) held_.push_back(tensor);
-    if (TF_GetCode(status_.get()) != TF_OK) throw std::runtime_error(TF_Message(status_.get()));
+    check_status();
     return tensor;
+  }
+
+  void check_status() const {
+    if (TF_GetCode(status_.get()) != TF_OK) throw std::runtime_error(TF_Message(status_.get()));
   }
 
   TF_OpKernelContext* context_;

@@ -45,6 +45,9 @@ Dimensions result_of(const Window& window, Index channels) {
   return {window.images, window.down.outputs, window.across.outputs, channels};
 }
 
+// A sum starts as the scalar 0, since zeros of its shape would cost two more passes over them.
+bool is_zero(OpCall& call, int index) { return call.dimensions(index).empty(); }
+
 // Convolutions.
 
 Convolution convolution_of(const Dimensions& x, const Dimensions& filter, const Attributes& node) {
@@ -222,16 +225,31 @@ struct DenseCall {
   }
 };
 
-void quantize_kernel(OpCall& call) {
-  const Dimensions kernel = call.dimensions(0);
-  require(kernel.size() == 2 && kernel[0] && kernel[1], "The kernel needs two axes.");
-  require(kernel[0] <= quantized::kDeepest, "The kernel has too many rows for int8.");
-  const Index floats = quantized::Kernel(kernel[0], kernel[1], nullptr).floats();
-  float* data = call.output<float>(0, {1, floats});
-  quantized::Kernel(kernel[0], kernel[1], data).fill(call.input<float>(0, kernel));
+// The number of a prepared kernel's axes tells its layout, so that one graph can run with any.
+enum Layout { kPlain = 1, kQuantized, kPaired };
+
+template <class Kernel>
+Dimensions prepared_shape(Index inputs, Index outputs) {
+  Dimensions shape(std::is_same_v<Kernel, paired::Kernel> ? kPaired : kQuantized, 1);
+  shape.back() = Kernel(inputs, outputs, nullptr).floats();
+  return shape;
 }
 
-// The prepared kernel has a second axis if it is in int8, so one graph can run with either.
+template <class Kernel>
+void scale_kernel(OpCall& call) {
+  const Dimensions kernel = call.dimensions(0);
+  require(kernel.size() == 2 && kernel[0] && kernel[1], "The kernel needs two axes.");
+  require(kernel[0] <= quantized::kDeepest, "The kernel has too many rows.");
+  float* data = call.output<float>(0, prepared_shape<Kernel>(kernel[0], kernel[1]));
+  Kernel(kernel[0], kernel[1], data).fill(call.input<float>(0, kernel));
+}
+
+template <class Kernel>
+Kernel scaled_at(OpCall& call, int index, dense::Shape shape) {
+  const Dimensions expected = prepared_shape<Kernel>(shape.inputs, shape.outputs);
+  return {shape.inputs, shape.outputs, call.input<float>(index, expected)};
+}
+
 void project(OpCall& call) {
   const Attributes& node = call.attributes;
   const DenseCall d(call);
@@ -240,23 +258,26 @@ void project(OpCall& call) {
   const dense::Output out(call.output<Element>(0, d.y), outputs,
                           call.optional_input<float>(3, {outputs}), node.activation,
                           call.output_if<Element>(node.backward && node.activation, 1, d.y));
-  if (call.dimensions(2).size() == 1) {
-    const Filter filter = prepared_at(call, 2, d.shape.filter_shape(), Filter::kForward);
-    return dense::multiply(x, rows, filter, out, call.resources);
-  }
-  const Index floats = quantized::Kernel(inputs, outputs, nullptr).floats();
-  const quantized::Kernel kernel(inputs, outputs, call.input<float>(2, {1, floats}));
-  dense::multiply(x, d.shape, kernel, out, call.resources);
+  const Resources& resources = call.resources;
+  const std::size_t layout = call.dimensions(2).size();
+  if (layout == kQuantized)
+    return dense::multiply(x, d.shape, scaled_at<quantized::Kernel>(call, 2, d.shape), out, resources);
+  if constexpr (kIsFloat)
+    if (layout == kPaired)
+      return dense::multiply(x, d.shape, scaled_at<paired::Kernel>(call, 2, d.shape), out, resources);
+  const Filter filter = prepared_at(call, 2, d.shape.filter_shape(), Filter::kForward);
+  dense::multiply(x, rows, filter, out, resources);
 }
 
 void project_backward(OpCall& call) {
   const Attributes& node = call.attributes;
   const DenseCall d(call);
   dense::Gradients arrays{};
-  if (call.input_count() > 4) std::tie(arrays.slopes, arrays.dz) = call.output_over(4, 3, d.y);
+  if (call.input_count() > 5) std::tie(arrays.slopes, arrays.dz) = call.output_over(5, 3, d.y);
   arrays.dy = call.input<Element>(3, d.y);
   arrays.dx = call.output_if<Element>(node.input_gradient, 0, d.x);
-  arrays.dkernel = call.output_if<float>(node.filter_gradient, 1, d.filter);
+  if (is_zero(call, 4)) arrays.dkernel = call.output_if<float>(node.filter_gradient, 1, d.filter);
+  else std::tie(arrays.earlier, arrays.dkernel) = call.output_over<float>(4, 1, d.filter);
   arrays.dbias = call.output<float>(2, {d.shape.outputs});
   dense::backward(d.shape, call.input<Element>(0, d.x),
                   prepared_at(call, 2, d.shape.filter_shape(), Filter::kBackward), arrays,
@@ -314,6 +335,15 @@ void attend_backward(OpCall& call) {
 
 // Elementwise arithmetic.
 
+void add_terms(OpCall& call) {
+  if (is_zero(call, 0)) return call.pass_on(1, 0);
+  const Dimensions shape = call.dimensions(1);
+  const auto [rows, columns] = rows_of(shape);
+  Element* const sum = call.output_over_any<Element>({0, 1}, 0, shape);
+  elementwise::sum(rows * columns, call.input<Element>(0, shape), call.input<Element>(1, shape), sum,
+                   call.resources);
+}
+
 // The inputs are the steps, the values that are wanted, and the operands, of which the first is an
 // array.
 void run_elementwise(OpCall& call) {
@@ -330,10 +360,12 @@ void run_elementwise(OpCall& call) {
             "A step is not known, or reads a later one.");
   }
   const std::int32_t* wanted = call.input<std::int32_t>(1, {outputs});
+  std::vector<int> sources(given);
+  std::iota(sources.begin(), sources.end(), kFirstOperand);
   std::vector<elementwise::Result> results;
   for (int index = 0; index < outputs; ++index) {
     require(wanted[index] >= given && wanted[index] < values, "A result is not that of a step.");
-    results.push_back({wanted[index], call.output_over_any(kFirstOperand, index, shape)});
+    results.push_back({wanted[index], call.output_over_any<float>(sources, index, shape)});
   }
   std::vector<elementwise::Operand> operands;
   for (int index = kFirstOperand; index < call.input_count(); ++index) {
@@ -406,11 +438,15 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
        "kept: N * T"},
       {"dx: T", "dgamma: float", "dbeta: float", "dshortcuts: N * T"},
       {"epsilon: float", "activation: int", "frozen: bool", count});
-  register_op<quantize_kernel>("QuantizeKernel", {"filter: float"}, {"prepared: float"}, {});
+  register_op<scale_kernel<quantized::Kernel>>("QuantizeKernel", {"filter: float"},
+                                               {"prepared: float"}, {});
+  if constexpr (kIsFloat)
+    register_op<scale_kernel<paired::Kernel>>("PairKernel", {"filter: float"}, {"prepared: float"}, {});
   register_op<project>("Dense", {"x: T", "filter: float", "prepared: float", "biases: N * float"},
                        {"y: T", "slopes: T"}, {"activation: int", "backward: bool", count});
   register_op<project_backward>(
-      "DenseBackward", {"x: T", "filter: float", "prepared: float", "dy: T", "slopes: N * T"},
+      "DenseBackward",
+      {"x: T", "filter: float", "prepared: float", "dy: T", "earlier: float", "slopes: N * T"},
       {"dx: T", "dfilter: float", "dbias: float", "dz: N * T"},
       {"input_gradient: bool", "filter_gradient: bool", count});
   register_op<normalize_rows>("LayerNorm", {"x: T", "gamma: float", "beta: float"}, {"y: T"},
@@ -421,6 +457,7 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
   register_op<attend>("Attend", {"query: T", "key: T", "value: T"}, {"y: T"}, {"scale: float"});
   register_op<attend_backward>("AttendBackward", {"query: T", "key: T", "value: T", "dy: T"},
                                {"dquery: T", "dkey: T", "dvalue: T"}, {"scale: float"});
+  register_op<add_terms>("Add", {"x: T", "y: T"}, {"sum: T"}, {});
   if constexpr (kIsFloat)
     register_op<run_elementwise>("Elementwise",
                                  {"steps: int32", "wanted: int32", "operands: N * float"},

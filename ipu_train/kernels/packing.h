@@ -1,6 +1,8 @@
 // Views of matrices, and laying them out as the operands of a product.
 #pragma once
 
+#include <vector>
+
 #include "words.h"
 
 template <class T>
@@ -115,5 +117,18 @@ OUTLINE void pack(const Packed<Word>& target, Index top, View<T> source, Index r
     Index k = 0;
     for (; k + kSide <= rows; k += kSide) pack_square(k, kSide);
     if (k < rows) pack_square(k, rows - k);
+  }
+}
+
+// Calls `visit(its number, its values)` for each column of a matrix.
+template <class Visit>
+void for_each_column(View<float> matrix, Index rows, Index columns, Visit visit) {
+  const Index stride = spread(rows);
+  std::vector<float> copies(kLine * stride);
+  for (Index first = 0; first < columns; first += kLine) {
+    const Index count = std::min(kLine, columns - first);
+    for (Index k = 0; k < rows; ++k)
+      for (Index j = 0; j < count; ++j) copies[j * stride + k] = *matrix.at(k, first + j);
+    for (Index j = 0; j < count; ++j) visit(first + j, &copies[j * stride]);
   }
 }

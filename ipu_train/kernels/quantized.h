@@ -81,32 +81,55 @@ INLINE float quantize(const T* row, Index depth, float* turned, std::uint8_t* le
   return step;
 }
 
+// Activations [rows, depth], as the left operand.
+class Rows {
+ public:
+  Rows(Index rows, Index depth, const Resources& resources)
+      : levels_{as<Quad>(resources.scratch(rows * spread(padded(depth) / 4))),
+                spread(padded(depth) / 4)},
+        steps_(resources.scratch(rows)),
+        turned_(padded(depth), resources.parts(rows), resources),
+        depth_(depth) {}
+
+  OUTLINE void fill(const Element* x, Index begin, Index end, Index part) const {
+    for (Index i = begin; i < end; ++i)
+      steps_[i] = quantize(x + i * depth_, depth_, turned_.of(part), as<std::uint8_t>(levels_.at(i)));
+  }
+
+  View<Quad> values(Index row, Index first) const { return levels_.from(row, first); }
+  const float* steps(Index row) const { return steps_ + row; }
+
+ private:
+  Strided<Quad> levels_;
+  float* steps_;
+  Scratch turned_;
+  Index depth_;
+};
+
 // A kernel [inputs, outputs], as the right operand.
 class Kernel {
  public:
-  const Packed<Quad> levels;
+  using Left = Rows;
+
+  const Packed<Quad> packed;
   // For each column, the value of a level, and the sum that takes `kZero` out again.
   float* const steps;
   std::int32_t* const offsets;
 
   Kernel(Index inputs, Index outputs, float* data)
-      : levels{as<Quad>(data), padded(inputs) / 4, outputs},
-        steps(data ? data + levels.size() : data),
+      : packed{as<Quad>(data), padded(inputs) / 4, outputs},
+        steps(data ? data + packed.size() : data),
         offsets(as<std::int32_t>(data ? steps + round_up(outputs, kLanes) : data)),
         inputs_(inputs) {}
 
-  Index floats() const { return levels.size() + 2 * round_up(levels.columns, kLanes); }
+  Index floats() const { return packed.size() + 2 * round_up(packed.columns, kLanes); }
+  // Sums in integers are not kept unfinished.
+  Index block_depth() const { return packed.rows; }
 
   void fill(const float* weights) const {
-    const Index outputs = levels.columns, stride = spread(inputs_);
-    clear(as<float>(levels.data), floats());
-    std::vector<float> columns(kLine * stride);
-    for (Index first = 0; first < outputs; first += kLine) {
-      const Index count = std::min(kLine, outputs - first);
-      for (Index k = 0; k < inputs_; ++k)
-        for (Index j = 0; j < count; ++j) columns[j * stride + k] = weights[k * outputs + first + j];
-      for (Index j = 0; j < count; ++j) fill_column(first + j, &columns[j * stride]);
-    }
+    clear(as<float>(packed.data), floats());
+    for_each_column({weights, packed.columns}, inputs_, packed.columns,
+                    [this](Index column, const float* values) { fill_column(column, values); });
   }
 
  private:
@@ -121,56 +144,23 @@ class Kernel {
     }
     const std::int32_t offset = -kZero * sum;
     std::memcpy(offsets + column, &offset, sizeof offset);
-    const Strided<Quad> target = levels.panel(0, column / kPanel * kPanel).from(0, column % kPanel);
-    for (Index k = 0; k < levels.rows; ++k) std::memcpy(target.at(k), &own[4 * k], sizeof(Quad));
+    const Strided<Quad> target = packed.panel(0, column / kPanel * kPanel).from(0, column % kPanel);
+    for (Index k = 0; k < packed.rows; ++k) std::memcpy(target.at(k), &own[4 * k], sizeof(Quad));
   }
 
   Index inputs_;
 };
 
-// Activations [rows, depth], as the left operand.
-class Rows {
- public:
-  Rows(Index rows, Index depth, const Resources& resources)
-      : levels_{as<Quad>(resources.scratch(rows * spread(padded(depth) / 4))),
-                spread(padded(depth) / 4)},
-        steps_(resources.scratch(rows)),
-        depth_(depth) {}
-
-  // `turned` has room for the padded depth.
-  OUTLINE void fill(const Element* x, Index begin, Index end, float* turned) const {
-    for (Index i = begin; i < end; ++i)
-      steps_[i] = quantize(x + i * depth_, depth_, turned, as<std::uint8_t>(levels_.at(i)));
-  }
-
-  View<Quad> levels(Index row) const { return levels_.from(row, 0); }
-  const float* steps(Index row) const { return steps_ + row; }
-
- private:
-  Strided<Quad> levels_;
-  float* steps_;
-  Index depth_;
-};
-
-// c = bias + some rows of `a` times the panel of `b` that starts at column `left`.
-struct Product {
-  Target c;
-  View<float> bias;
-  const Rows& a;
-  const Kernel& b;
-  Index top, left, rows, columns;
-};
-
 template <int kRows, int kVectors>
-INLINE void block(const Product& p, Index row, Upcoming& upcoming) {
-  const View<Quad> panel = p.b.levels.panel(0, p.left);
-  const Index depth = p.b.levels.rows;
+INLINE void block(const ScaledProduct<Kernel>& p, Index row, Upcoming& upcoming) {
+  const View<Quad> panel = p.b.packed.panel(0, p.left);
+  const Index depth = p.b.packed.rows;
   Bits sums[kRows][kVectors];
   UNROLL for (int i = 0; i < kRows; ++i)
     UNROLL for (int j = 0; j < kVectors; ++j)
       sums[i][j] = Bits{};
   if (p.c.rounds()) product::fetch_to_write<kRows, kVectors>(p.c.halves.from(row, 0));
-  product::accumulate(sums, p.a.levels(p.top + row), panel, depth, upcoming.take(depth, panel.data));
+  product::accumulate(sums, p.a.values(p.top + row, 0), panel, depth, upcoming.take(depth, panel.data));
   Vector values[kRows][kVectors];
   const float* const steps = p.a.steps(p.top + row);
   UNROLL for (int j = 0; j < kVectors; ++j) {
@@ -181,12 +171,12 @@ INLINE void block(const Product& p, Index row, Upcoming& upcoming) {
       values[i][j] = __builtin_convertvector(sum, Vector) * own_steps * steps[i];
     }
   }
-  if (p.c.rounds()) product::write(p.c.halves.from(row, 0), values, p.bias, p.columns);
-  else product::write(p.c.floats.from(row, 0), values, p.bias, p.columns);
+  if (p.c.rounds()) product::write(p.c.halves.from(row, 0), values, p.start, p.columns);
+  else product::write(p.c.floats.from(row, 0), values, p.start, p.columns);
 }
 
 template <int kVectors = kWidest>
-OUTLINE void multiply_panel(const Product& p, Upcoming& upcoming) {
+OUTLINE void multiply_panel(const ScaledProduct<Kernel>& p, Upcoming& upcoming) {
   if constexpr (kVectors > 1)
     if (p.columns <= (kVectors - 1) * kLanes) return multiply_panel<kVectors - 1>(p, upcoming);
   Index i = 0;

@@ -14,7 +14,7 @@ from ipu_train.kernels.norm_ops import ACTIVATIONS
 from ipu_train.kernels.window_ops import prepare_filter
 
 #: As `kDeepest` in `quantized.h`.
-DEEPEST_IN_INT8 = 65536
+DEEPEST_SCALED = 65536
 
 
 def prepare_kernel(
@@ -28,6 +28,11 @@ def prepare_kernel(
 def quantize_kernel(kernels: NativeKernels, dtype: tf.DType | str, matrix: tf.Tensor) -> tf.Tensor:
     """Gives what `dense` takes in place of the forward layout, to multiply in int8."""
     return kernels.run("QuantizeKernel", dtype, filter=matrix)
+
+
+def pair_kernel(kernels: NativeKernels, matrix: tf.Tensor) -> tf.Tensor:
+    """Gives what `dense` takes in place of the forward layout, for the method of `paired.h`."""
+    return kernels.run("PairKernel", tf.float32, filter=matrix)
 
 
 def dense(
@@ -69,6 +74,7 @@ def dense(
                 filter=w,
                 prepared=prepared(w, True),
                 dy=dy,
+                earlier=0.0,
                 slopes=kept,
             )
             return [shaped(d, of.shape) for d, of in zip((dx, dw, dbias), (x, w, *biases))]

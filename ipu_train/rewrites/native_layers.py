@@ -104,6 +104,8 @@ def native_call(
         return lambda x, _: window_ops.average_pool(kernels, x, _window(layer, layer.pool_size, x))
     if understands(layer, layers.GlobalAveragePooling2D, {**_CHANNELS_LAST, "keepdims": anything}):
         return lambda x, _: _global_average(kernels, x, layer.keepdims)
+    if understands(layer, layers.Cropping2D, {**_CHANNELS_LAST, "cropping": anything}):
+        return lambda x, _: _crop(x, layer.cropping)
     activation = activation_of(layer)
     if activation is not None and activation not in _AS_FAST_ALONE:
         return lambda x, _: norm_ops.activate(kernels, x, activation)
@@ -202,3 +204,11 @@ def _max_pool(
 def _global_average(kernels: NativeKernels, images: tf.Tensor, keepdims: bool) -> tf.Tensor:
     means = window_ops.average_pool(kernels, images, Window(images.shape[1:3], (1, 1)))
     return means if keepdims else tf.squeeze(means, [1, 2])
+
+
+def _crop(images: tf.Tensor, cropping: Sequence[Sequence[int]]) -> tf.Tensor:
+    """Crops by splitting, whose gradient copies whole runs. A slice's goes value by value."""
+    for axis, (before, after) in enumerate(cropping, 1):
+        if before or after:
+            images = tf.split(images, [before, images.shape[axis] - before - after, after], axis)[1]
+    return images

@@ -29,6 +29,18 @@ def test_a_traced_ops_outputs_can_be_replaced():
     assert traced(tf.constant(5.0)) == 6
 
 
+def test_a_traced_ops_input_can_be_replaced_by_a_later_tensor():
+    @tf.function(autograph=False)
+    def traced(x):
+        result = tf.square(x)
+        later = x + 1
+        result.op._update_input(0, later)
+        assert result.op.inputs[0] is later
+        return result
+
+    assert traced(tf.constant(5.0)) == 36
+
+
 def test_building_afresh_repeats_names_and_draws():
     def build(seed):
         with keras_api.building_afresh(seed):

@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "batch_norm.h"
 #include "dense.h"
+#include "elementwise.h"
 #include "grouped.h"
 #include "layer_norm.h"
 #include "pooling.h"
@@ -226,6 +227,14 @@ void check_batch_norm(batch_norm::Shape shape, Index kind, bool has_shortcut, bo
   if (!frozen) dgamma.expect(products, "gamma's gradient"), dbeta.expect(sums, "beta's gradient");
 }
 
+template <class Kernel>
+Kernel scaled(dense::Shape shape, const float* weights) {
+  const Index floats = Kernel(shape.inputs, shape.outputs, nullptr).floats();
+  const Kernel kernel(shape.inputs, shape.outputs, scratch.emplace_back(floats, NAN).data());
+  kernel.fill(weights);
+  return kernel;
+}
+
 void check_dense(dense::Shape shape, Index kind) {
   const auto [rows, inputs, outputs] = shape;
   Array<Element> x(rows * inputs), dx(rows * inputs);
@@ -251,8 +260,11 @@ void check_dense(dense::Shape shape, Index kind) {
   Element* const kept = kind ? slopes.values.data() : nullptr;
   dense::multiply(x, rows, prepared(shape.filter_shape(), Filter::kForward, w),
                   {y, outputs, bias, kind, kept}, resources);
+  const bool accumulates = number % 2;
+  for (Index i = 0; accumulates && i < inputs * outputs; ++i) exact_dw[i] += dw[i];
   dense::backward(shape, x, prepared(shape.filter_shape(), Filter::kBackward, w),
-                  {dy, kept, kept, dx, dw, dbias}, resources);
+                  {dy, kept, kept, dx, dw, dbias, accumulates ? dw.values.data() : nullptr},
+                  resources);
   // The slopes are rounded, and so is their product with `dy`, in terms that may cancel.
   const double more_rounding = kind ? 3 * kIntermediate : 0;
   y.expect(exact_y, "a dense layer");
@@ -260,12 +272,20 @@ void check_dense(dense::Shape shape, Index kind) {
   dw.expect(exact_dw, "the gradient of its kernel", more_rounding);
   dbias.expect(exact_dbias, "that of its bias", more_rounding);
 
-  const Index floats = quantized::Kernel(inputs, outputs, nullptr).floats();
-  const quantized::Kernel kernel(inputs, outputs, scratch.emplace_back(floats, NAN).data());
-  kernel.fill(w);
-  dense::multiply(x, shape, kernel, {y, outputs, bias, kind}, resources);
+  dense::multiply(x, shape, scaled<quantized::Kernel>(shape, w), {y, outputs, bias, kind}, resources);
   // Each operand is off by up to half a level, and the activation may leave only small values.
   y.expect(exact_y, "a dense layer in int8", 8. / 127);
+  if (!kIsFloat) return;
+  dense::multiply(x, shape, scaled<paired::Kernel>(shape, w), {y, outputs, bias, kind}, resources);
+  y.expect(exact_y, "a dense layer in pairs");
+}
+
+void check_sum(Index size) {
+  Array<Element> x(size), y(size);
+  Exact exact(size);
+  for (Index i = 0; i < size; ++i) exact[i] = x[i] + y[i];
+  elementwise::sum(size, x, y, x, some_threads());
+  x.expect(exact, "a sum");
 }
 
 void check_layer_norm(Index rows, Index channels) {
@@ -364,5 +384,6 @@ int main(int, char** arguments) {
   check_dense({391, 397, 7}, activation::kGelu), check_dense({13, 203, 389}, activation::kSilu);
   check_dense({790, 19, 7}, activation::kIdentity), check_dense({14, 1201, 131}, activation::kRelu);
   check_attention({1, 1, 301, 205, 5, 3, 0.5});
+  for (const Index size : {1, 16, 67, 1031}) check_sum(size);
   std::printf("%d cases agree in vectors of %d.\n", number, LANES);
 }

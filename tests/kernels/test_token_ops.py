@@ -118,6 +118,45 @@ def test_int8_keeps_the_small_channels_beside_a_huge_one_and_passes_a_nan():
     assert np.std((found - x @ kernel)[1:]) < 0.07 * np.std((x @ kernel)[1:])
 
 
+def in_pairs(x, kernel, threads=1):
+    kernels = native(threads)
+    x, kernel = (tf.constant(array, tf.float32) for array in (x, kernel))
+    pairs = token_ops.pair_kernel(kernels, kernel)
+    with kernels.sharing({filter_key(kernel, backward=False): pairs}):
+        return exact(token_ops.dense(kernels, x, kernel, None))
+
+
+@pytest.mark.parametrize("kind", ["centred", "positive", "two huge channels"])
+def test_pairs_round_as_float32_does_at_any_scale_of_a_row_or_a_column(kind):
+    rng = np.random.default_rng(8)
+    for number in range(20):
+        rows, inputs, outputs = (
+            int(rng.choice(x)) for x in ([1, 13, 50], [65, 384, 1001], [9, 47, 130, 401])
+        )
+        x, kernel = rng.normal(size=(rows, inputs)), rng.normal(size=(inputs, outputs))
+        if kind == "positive":
+            x = np.abs(x)
+        if kind == "two huge channels":
+            x[:, [0, 4, 8, 16]] *= 1000  # With any width of vector, some of these are a pair.
+        x = np.float32(x * 10 ** rng.uniform(-8, 8, (rows, 1)))
+        kernel = np.float32(kernel * 10 ** rng.uniform(-8, 8, outputs))
+        x64, kernel64 = np.float64(x), np.float64(kernel)
+        lengths = np.outer(np.linalg.norm(x64, axis=1), np.linalg.norm(kernel64, axis=0))
+        errors = in_pairs(x, kernel, 1 + number % 3) - x64 @ kernel64
+        assert np.abs(errors / lengths).max() < 8 * np.finfo(np.float32).eps
+
+
+def test_in_pairs_a_row_depends_on_no_other_and_zeros_and_nans_pass():
+    rng = np.random.default_rng(9)
+    x, kernel = rng.normal(size=(20, 400)), rng.normal(size=(400, 70))
+    x[0, 200], x[1], kernel[:, 3] = np.nan, 0, 0
+    found = in_pairs(x, kernel)
+    assert np.isnan(found[0]).all()
+    assert not found[1].any()
+    assert not found[1:, 3].any()
+    np.testing.assert_array_equal([in_pairs(row[None], kernel)[0] for row in x], found)
+
+
 def stock_layer_norm(x, gamma, beta):
     mean, variance = tf.nn.moments(x, -1, keepdims=True)
     return tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3)

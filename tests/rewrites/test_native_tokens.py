@@ -95,6 +95,7 @@ CASES = [
         "Grouped",
         needs_keras_3,
     ),
+    case("a crop", lambda x: layers.Cropping2D(((1, 0), (1, 2)))(x)),
     case("a multiplier", lambda x: layers.DepthwiseConv2D(3, depth_multiplier=3)(x), "Grouped"),
     case("separable", lambda x: layers.SeparableConv2D(7, 3, 2, depth_multiplier=2)(x), "Grouped"),
     case("layer scale", lambda x: keras_api.LAYER_SCALE(0.1, 12)(x), "Grouped", needs_keras_3),

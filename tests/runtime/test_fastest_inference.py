@@ -48,6 +48,14 @@ def test_int8_is_used_where_it_stays_close_and_no_image_depends_on_its_batch(mon
     assert error(outputs(fastest=True), expected) < 1e-5
 
 
+def test_pairs_change_only_the_rounding_of_float32(monkeypatch):
+    found = []
+    for has_them in (False, True):
+        monkeypatch.setattr(inference, "has_spare_adders", lambda answer=has_them: answer)
+        found.append(outputs(fastest=False))
+    assert 0 < error(*found) < 1e-5
+
+
 def test_bfloat16_and_int8_together_stay_close(monkeypatch):
     for name in ("has_int8", "has_bfloat16"):
         monkeypatch.setattr(inference, name, lambda: True)

@@ -13,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from ipu_train.compat import keras, keras_api
-from ipu_train.cpu import has_bfloat16, has_int8, usable_cores
+from ipu_train.cpu import has_bfloat16, has_int8, has_spare_adders, usable_cores
 from ipu_train.kernels.binding import Filters, open_kernels
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import doubled_if_alone
 from ipu_train.rewrites.accelerated import accelerated
-from ipu_train.rewrites.prepared import prepared_filters, quantized_filters
+from ipu_train.rewrites.prepared import paired_filters, prepared_filters, quantized_filters
 from ipu_train.runtime.host import has_gpu
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,8 @@ class Inference:
     def _prepared(self) -> Filters:
         filters = prepared_filters(self.model, self._kernels, backward=False)
         self._keys = list(filters)
+        if self._kernels and has_spare_adders():
+            filters.update(paired_filters(self.model, self._kernels))
         if self._kernels is None or not self._tries_int8:
             return filters
         quantized = quantized_filters(self.model, self._kernels)

@@ -11,7 +11,7 @@ from typing import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import Variable, all_layers, keras, keras_api
+from ipu_train.compat import all_layers, keras, keras_api
 from ipu_train.config.option import options_of, values_of
 from ipu_train.cpu import usable_cores
 from ipu_train.data.pipeline import TrainingStream
@@ -33,7 +33,14 @@ from ipu_train.runtime.failures import gist
 from ipu_train.runtime.portable import grappler, xla
 from ipu_train.runtime.portable.forward import Forward
 from ipu_train.runtime.portable.inference import Inference
-from ipu_train.runtime.portable.lanes import Packing, Step, run_lane
+from ipu_train.runtime.portable.lanes import (
+    AddingStep,
+    Packing,
+    Step,
+    adding,
+    adding_natively,
+    run_lane,
+)
 from ipu_train.runtime.portable.layout import Layout, plan_layout
 from ipu_train.runtime.settings import RuntimeSettings
 
@@ -48,7 +55,7 @@ class PortableRuntime(Runtime):
         kind = settings.device.upper()
         workers = configured_workers()
         on_gpu = kind == "GPU"
-        (layout, cores) = _layout_and_cores(settings)
+        layout, cores = _layout_and_cores(settings)
         local_replicas = layout.batch.num_replicas // workers
         # Both are fixed once TensorFlow has run an op, as it has when we are used as a library.
         with contextlib.suppress(RuntimeError):
@@ -186,7 +193,8 @@ class PortableRuntime(Runtime):
         first_replica = self.cluster.index * local_replicas
         variables = self.model.trainable_variables
         forward = self._forward
-        packing = Packing([[self.objective.reported], *(v.shape for v in variables)])
+        gradient_specs = [tf.TensorSpec(v.shape, v.dtype) for v in variables]
+        packing = Packing([tf.TensorSpec([self.objective.reported]), *gradient_specs])
 
         def lane(replica: int, index: int) -> tuple[tf.data.Iterator, int]:
             slots = layout.slots(first_replica + replica, index)
@@ -211,10 +219,9 @@ class PortableRuntime(Runtime):
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
             own = lanes_by_replica[replica % local_replicas]
-            step = self._step(variables, packing)
             with forward.with_fixed_weights():
-                step = xla.compiled(step, use_xla, own[0][0].element_spec)
-                lanes = [run_lane(step, *x) for x in own]
+                step = self._adding_step(packing, own[0][0].element_spec, use_xla)
+                lanes = [run_lane(step, packing.specs, *x) for x in own]
             share = 1 / batch.gradient_accumulation_count
             means = [fusion([tf.add_n(list(totals)) * share])[0] for totals in zip(*lanes)]
             metrics, *gradients = packing.unpack(means)
@@ -227,11 +234,24 @@ class PortableRuntime(Runtime):
         def take_update() -> tf.Tensor:
             return self.strategy.reduce("mean", self.strategy.run(replica_update), axis=None)
 
-        is_native = self._kernels and uses_kernels(self.model, self._kernels)
-        return grappler.pruning_only()(take_update) if is_native else take_update
+        if not (self._kernels and uses_kernels(self.model, self._kernels)):
+            return take_update
+        # To look its trace up for each update would take a hundredth of a small network's time.
+        with grappler.pruning_only():
+            traced = take_update.get_concrete_function()
+        return grappler.pruning_only()(lambda: traced())
 
-    def _step(self, variables: Sequence[Variable], packing: Packing) -> Step:
+    def _adding_step(
+        self, packing: Packing, batch: Sequence[tf.TensorSpec], use_xla: str
+    ) -> AddingStep:
+        step = self._step(packing)
+        if self._kernels:
+            return adding_natively(step, self._kernels, packing.specs, batch)
+        return adding(xla.compiled(step, use_xla, batch))
+
+    def _step(self, packing: Packing) -> Step:
         """Returns the function from a micro-batch to its metrics and gradients."""
+        variables = self.model.trainable_variables
         objective = self.objective
         replicas = self.batch.num_replicas
 
