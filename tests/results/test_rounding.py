@@ -18,7 +18,7 @@ pytestmark = needs_keras_3
     ],
 )
 def test_the_quickest_rounding_that_stays_close_is_chosen(huge, divides_freely, expected):
-    from ipu_train.results.export.onnx.calibration import Rows
+    from ipu_train.results.export.onnx.calibration import Activations
     from ipu_train.results.export.onnx.rounding import choose_rounding
 
     rng = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def test_the_quickest_rounding_that_stays_close_is_chosen(huge, divides_freely, 
         matrix[3] /= 9
     if huge == "row":
         sample[3] *= 100
-    rows = Rows(sample.min(axis=0), sample.max(axis=0), sample)
+    rows = Activations(sample.min(axis=0), sample.max(axis=0), sample)
     rounding = choose_rounding(rows, matrix, divides_freely)
     assert (rounding.divisors is not None, rounding.by_row) == expected
 

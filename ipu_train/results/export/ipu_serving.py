@@ -8,6 +8,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from ipu_train.compat import all_layers
+from ipu_train.errors import counted
 from ipu_train.model import weights as model_weights
 from ipu_train.results.export import metadata
 from ipu_train.results.export.request import ExportRequest
@@ -76,9 +77,9 @@ def write(request: ExportRequest, folder: Path) -> None:
         )
         precision = "32.32"
     log.info(
-        "It serves batches of %d image(s) on %d IPU(s), in precision %s. Only IPUs can run it, so "
+        "It serves batches of %s on %s, in precision %s. Only IPUs can run it, so "
         "it was not checked against the trained model.",
-        size,
-        settings.pipeline.ipus_per_replica,
+        counted(size, "image"),
+        counted(settings.pipeline.ipus_per_replica, "IPU"),
         precision,
     )

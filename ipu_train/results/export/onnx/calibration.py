@@ -19,7 +19,7 @@ class Range(NamedTuple):
     high: float
 
 
-class Rows(NamedTuple):
+class Activations(NamedTuple):
     """The left operand of a product: each channel's range, and a sample of its rows."""
 
     lows: np.ndarray
@@ -35,7 +35,7 @@ def measure(
     ranged: Collection[str],
     widths: dict[str, int],
     batches: Iterable[np.ndarray],
-) -> tuple[dict[str, Range], dict[str, Rows]]:
+) -> tuple[dict[str, Range], dict[str, Activations]]:
     """Runs the model. `ranged` names tensors, and `widths` left operands with their channels."""
     graph = GraphBuilder()
     graph.scope = "measure"
@@ -54,10 +54,10 @@ def measure(
     found = dict(zip(probes, zip(*results)))
     ranges = {x: Range(float(min(found["low", x])), float(max(found["high", x]))) for x in ranged}
 
-    def rows_of(name: str) -> Rows:
+    def rows_of(name: str) -> Activations:
         lows = np.min(found["lows", name], axis=0)
         highs = np.max(found["highs", name], axis=0)
-        return Rows(lows, highs, np.concatenate(found["sample", name]))
+        return Activations(lows, highs, np.concatenate(found["sample", name]))
 
     return ranges, {name: rows_of(name) for name in widths}
 

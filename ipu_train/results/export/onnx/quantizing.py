@@ -14,9 +14,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ipu_train.results.export.onnx.calibration import Range, Rows, measure
+from ipu_train.results.export.onnx.calibration import Activations, Range, measure
 from ipu_train.results.export.onnx.graph import GraphBuilder
-from ipu_train.results.export.onnx.rounding import Grid, Rounding, choose_rounding, weight_levels
+from ipu_train.results.export.onnx.rounding import (
+    LevelGrid,
+    Rounding,
+    choose_rounding,
+    weight_levels,
+)
 
 # A first layer's few channels and a head's single row gain no speed from int8.
 _NARROWEST_CONVOLUTION = 8
@@ -69,7 +74,7 @@ class _Rewriter:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = GraphBuilder()
         self.ranges: dict[str, Range] = {}
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, Activations] = {}
         #: The outputs of the nodes that a product has taken in.
         self.absorbed: set[str] = set()
         self._model = model
@@ -120,7 +125,7 @@ class _Rewriter:
         levels = levels.reshape(by_tap.shape).transpose(3, 2, 0, 1)
         inputs = [self._round(images), self._dequantized(levels, scales)]
         for name in bias:
-            steps = scales * Grid.covering(self.ranges[images]).step
+            steps = scales * LevelGrid.covering(self.ranges[images]).step
             whole = np.clip(np.rint(self._values(name) / steps), -(2**30), 2**30)
             inputs.append(self._dequantized(whole.astype(np.int32), steps))
         graph.scope += "/result"
@@ -178,12 +183,12 @@ class _Rewriter:
     def _round(self, name: str) -> str:
         """Takes a tensor to 8 bits and back, once. All later nodes read the result."""
         if name not in self._rounded:
-            grid = self._constants_of(Grid.covering(self.ranges[name]))
+            grid = self._constants_of(LevelGrid.covering(self.ranges[name]))
             levels = self.graph.add("QuantizeLinear", name, *grid)
             self._rounded[name] = self.graph.add("DequantizeLinear", levels, *grid)
         return self._rounded[name]
 
-    def _constants_of(self, grid: Grid) -> tuple[str, str]:
+    def _constants_of(self, grid: LevelGrid) -> tuple[str, str]:
         return self.graph.constant(grid.step), self.graph.constant(grid.zero, np.uint8)
 
     def _dequantized(self, levels: np.ndarray, scales: np.ndarray) -> str:

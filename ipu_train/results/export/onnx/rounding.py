@@ -6,7 +6,7 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from ipu_train.results.export.onnx.calibration import Range, Rows
+from ipu_train.results.export.onnx.calibration import Activations, Range
 
 LEVELS = 127
 _UNSIGNED_LEVELS = 255
@@ -14,14 +14,14 @@ _UNSIGNED_LEVELS = 255
 _MOST_ERROR = 0.03
 
 
-class Grid(NamedTuple):
+class LevelGrid(NamedTuple):
     """Unsigned levels: the value of one, and the level that stands for 0."""
 
     step: np.float32
     zero: int
 
     @classmethod
-    def covering(cls, bounds: Range) -> Grid:
+    def covering(cls, bounds: Range) -> LevelGrid:
         low = min(bounds.low, 0)
         step = np.float32(max(bounds.high - low, -low, 1e-10) / _UNSIGNED_LEVELS)
         return cls(step, round(-low / step))
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 class Rounding(NamedTuple):
     """How the left operand of a product gets onto its `grid`."""
 
-    grid: Grid
+    grid: LevelGrid
     #: What each channel is divided by, and its weights multiplied by.
     divisors: np.ndarray | None = None
     #: Whether each row is then divided by its largest magnitude.
@@ -53,7 +53,7 @@ def weight_levels(matrix: np.ndarray, is_multiplied: bool) -> tuple[np.ndarray, 
     return np.rint(matrix / scales).astype(np.int8), scales
 
 
-def choose_rounding(rows: Rows, matrix: np.ndarray, divides_freely: bool) -> Rounding:
+def choose_rounding(rows: Activations, matrix: np.ndarray, divides_freely: bool) -> Rounding:
     """Gives the quickest rounding that keeps `rows @ matrix` close, or else the most exact.
 
     Dividing the channels takes a pass over the rows, unless the layer before `divides_freely`.
@@ -63,9 +63,11 @@ def choose_rounding(rows: Rows, matrix: np.ndarray, divides_freely: bool) -> Rou
     return next(close, most_exact)
 
 
-def _roundings(rows: Rows, divides_freely: bool) -> Iterator[Rounding]:
-    def covering(divisors: np.ndarray | float) -> Grid:
-        return Grid.covering(Range((rows.lows / divisors).min(), (rows.highs / divisors).max()))
+def _roundings(rows: Activations, divides_freely: bool) -> Iterator[Rounding]:
+    def covering(divisors: np.ndarray | float) -> LevelGrid:
+        return LevelGrid.covering(
+            Range((rows.lows / divisors).min(), (rows.highs / divisors).max())
+        )
 
     if not divides_freely:
         yield Rounding(covering(1))
@@ -73,7 +75,7 @@ def _roundings(rows: Rows, divides_freely: bool) -> Iterator[Rounding]:
     peaks = np.maximum(rows.highs, -rows.lows)
     divisors = np.sqrt(np.maximum(peaks, 1e-3 * peaks.max() + 1e-20))
     yield Rounding(covering(divisors), divisors)
-    yield Rounding(Grid(np.float32(1 / LEVELS), LEVELS + 1), divisors, by_row=True)
+    yield Rounding(LevelGrid(np.float32(1 / LEVELS), LEVELS + 1), divisors, by_row=True)
 
 
 def _error(rounding: Rounding, sample: np.ndarray, matrix: np.ndarray) -> float:
