@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import (
@@ -20,6 +21,7 @@ from ipu_train.compat import (
     keras_api,
     ops,
     override,
+    sublayers,
     tree,
 )
 from ipu_train.compat.overriding import Args, Kwargs, Method
@@ -61,6 +63,9 @@ class ModelHooks:
         self._seen: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
         # The graphs whose current step has made a training call. Eager mode counts as one.
         self._training_in: weakref.WeakSet[object] = weakref.WeakSet()
+        # How many calls of the model and of its step are under way.
+        self._depth = 0
+        self._parts: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
         # What the latest loss is a mean over. It is negative until that is known.
         self._divisor = backend.hidden_variable(model, "loss_divisor", (), "float32", -1)
         self._largest_step = backend.hidden_variable(model, "largest_step", (), "float32", 0)
@@ -89,6 +94,8 @@ class ModelHooks:
             self._records_moments = True
             for layer in all_layers(self.model):
                 forget_traces(layer)
+        if self._pools and not backend.is_stateless:
+            self._follow_parts()
         self.configure_layers()
 
     @backend.untraced
@@ -192,6 +199,39 @@ class ModelHooks:
             self._training_in.add(graph)
         return is_first
 
+    def _follow_parts(self) -> None:
+        """Counts the examples of a loop that calls the model's parts, and never the model."""
+        reference = weakref.ref(self)  # A part may outlive this model.
+
+        def note_call(_: object, call: Method, args: Args, kwargs: Kwargs) -> object:
+            hooks = reference()
+            if hooks:
+                hooks._note_part(args, kwargs)
+            return call(*args, **kwargs)
+
+        is_graph = isinstance(self.model, keras.Model) and keras_api.is_plain_graph_model(
+            self.model
+        )
+        for part in sublayers(self.model):
+            if part not in self._parts and (isinstance(part, keras.Model) or not is_graph):
+                self._parts.add(part)
+                override(part, "call", note_call)
+
+    @backend.untraced
+    def _note_part(self, args: Args, kwargs: Kwargs) -> None:
+        is_counted = self._depth or backend.current_trace() in self._training_in
+        if not is_counted and self._may_count(kwargs.get("training")):
+            self._note_examples((args, *kwargs.values()), None)
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        """Meanwhile, the calls of the model's parts count no examples."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
     def _follow_compiled_losses(self) -> None:
         """Notes whether this step calls a compiled sum, as a loop may train by another loss."""
 
@@ -268,7 +308,8 @@ def _reductions(model: keras.Model | None) -> list[str | None]:
 def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> object:
     hooks = ModelHooks.of(model)
     starts_step = hooks._note_call(args, kwargs)
-    outputs = call(*args, **kwargs)
+    with hooks._counted():
+        outputs = call(*args, **kwargs)
     if starts_step and any(reduction in _SUMMED for reduction in _reductions(model)):
         hooks.has_unshared_penalties = bool(model.losses)
     return outputs
@@ -278,7 +319,8 @@ def _train_step(model: keras.Model, train_step: Method, args: Args, kwargs: Kwar
     hooks = ModelHooks.of(model)
     hooks.configure_layers()
     hooks._note_examples((args, kwargs), hooks._largest_step)
-    return train_step(*args, **kwargs)
+    with hooks._counted():
+        return train_step(*args, **kwargs)
 
 
 def _stateless_step(

@@ -286,6 +286,36 @@ def test_a_short_micro_batch_counts_by_its_examples(route):
     assert model.get_weights()[1] == pytest.approx(2)
 
 
+class Towers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tower = layers.Dense(1)
+
+    def call(self, inputs):
+        return self.tower(inputs)
+
+
+@pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize("is_subclassed", [False, True])
+def test_a_short_micro_batch_counts_so_in_a_loop_that_calls_only_a_part(is_subclassed, compiled):
+    inner = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model = Towers() if is_subclassed else keras.Sequential([keras.Input((1,)), inner])
+    part = model.tower if is_subclassed else inner
+    model(INPUTS)
+    optimizer = prepare(model, SGD(0.5), BatchConfig(8, 1, 2))
+
+    @compiled
+    def step(y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((part(tf.zeros_like(y)) - y) ** 2)
+        variables = model.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+
+    step(tf.zeros((8, 1)))
+    step(tf.fill((2, 1), 10.0))
+    assert model.get_weights()[1] == pytest.approx(2)
+
+
 @both_routes
 @pytest.mark.parametrize(
     ("examples", "count", "batch_size", "notice"),
