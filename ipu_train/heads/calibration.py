@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import NamedTuple
 
 from ipu_train.lazy import np, scipy
@@ -55,7 +56,8 @@ def calibrate(
 
     start = np.ones(len(logits)) / len(logits)
     bounds = [(0, None)] * len(logits)
-    best = scipy.optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds)
+    # SciPy 1.10 keeps the function in a cycle, and with it the arrays, until a collection.
+    best = scipy.optimize.minimize(weakref.proxy(loss_and_gradient), start, jac=True, bounds=bounds)
     return Calibration(best.x / spreads, float(best.fun))
 
 

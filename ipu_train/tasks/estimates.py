@@ -109,16 +109,23 @@ def auc(
 def calibration_error(
     confidence: np.ndarray, is_right: np.ndarray, effect: float = 1.0
 ) -> Estimate:
-    """The mean gap between confidence and accuracy, in bins of confidence (Naeini et al., 2015)."""
+    """The mean gap between confidence and accuracy, in bins of confidence (Naeini et al., 2015).
+
+    Luck adds to the gap of every bin, so the margin is the sum of the bins' own errors.
+    """
+    count = len(confidence)
+    # Agresti and Coull's two hits and two misses keep a margin where there is no mistake.
+    confidence = np.r_[confidence, np.full(4, confidence.mean())]
+    gaps = confidence - np.r_[is_right, 0, 0, 1, 1]
     bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
-    gaps = confidence - is_right
 
-    def error(chosen: np.ndarray) -> float:
-        return float(np.abs(np.bincount(bins[chosen], gaps[chosen])).sum() / len(chosen))
+    def by_bin(chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(bins[chosen], gaps[chosen], _BINS) / len(chosen)
 
-    value = error(np.arange(len(gaps)))
-    resampled = _resampled(error, len(gaps), effect)
-    margin = float(np.quantile(np.abs(np.subtract(resampled, value)), 0.95))
+    value = float(np.abs(by_bin(np.arange(count))).sum())
+    whole = by_bin(np.arange(len(gaps)))
+    errors = _resampled(lambda chosen: np.abs(by_bin(chosen) - whole).sum(), len(gaps), effect)
+    margin = float(np.quantile(errors, 0.95))
     return Estimate(value, [max(value - margin, 0.0), min(value + margin, 1.0)])
 
 

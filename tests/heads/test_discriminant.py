@@ -1,7 +1,6 @@
 """The head's fit, its cross-validation and its calibration, on random features."""
 
 import importlib
-import sys
 import tracemalloc
 
 import numpy as np
@@ -124,9 +123,6 @@ def test_a_head_that_cannot_be_calibrated_is_no_surer_than_it_is_right(sizes):
     assert probabilities.max(axis=1).mean() < accuracy + 0.05
 
 
-@pytest.mark.skipif(
-    sys.version_info < (3, 9), reason="SciPy 1.10 keeps each fit's arrays until a collection"
-)
 def test_memory_for_many_classes_is_in_step_with_the_features(monkeypatch):
     """A model of 2,000 classes, 4,000 images and 768 features, with each axis at a quarter."""
     monkeypatch.setattr(discriminant, "_MOST_LOGITS", discriminant._MOST_LOGITS // 4**2)

@@ -34,11 +34,14 @@ def test_the_intervals_hold_the_truth_nineteen_times_in_twenty():
         recalls = generator.binomial([8, 100], [0.7, 0.9]) / [8, 100]
         labels = np.repeat([0, 1], [15, 60])
         scores = generator.normal(labels, 1)
+        confidence = generator.uniform(0.5, 1, 80)
         truths = {
             0.8: estimates.mean_share(recalls, [8, 100]),
             0.76025: estimates.auc(np.stack([-scores, scores]), labels),
             1.0: estimates.mean(generator.exponential(1, 200)),
-            0.1: estimates.calibration_error(np.full(300, 0.85), generator.random(300) < 0.75),
+            0.1: estimates.calibration_error(np.full(80, 0.85), generator.random(80) < 0.75),
+            0.04: estimates.calibration_error(np.full(30, 0.99), generator.random(30) < 0.95),
+            0.0: estimates.calibration_error(confidence, generator.random(80) < confidence),
         }
         hits.append([x.interval[0] <= truth <= x.interval[1] for truth, x in truths.items()])
     assert np.mean(hits, axis=0).min() > 0.9
