@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass
 
 from ipu_train import arguments
+from ipu_train.errors import counted
 
 
 @dataclass(frozen=True, init=False)
@@ -56,7 +57,8 @@ class BatchConfig:
             if count * per_step != asked:
                 warnings.warn(
                     f"A global batch of {asked} does not divide into micro-batches of "
-                    f"{micro_batch_size} on {num_replicas} replica(s); using {count * per_step}.",
+                    f"{micro_batch_size} on {counted(num_replicas, 'replica')}; using "
+                    f"{count * per_step}.",
                     stacklevel=2,
                 )
         object.__setattr__(self, "micro_batch_size", micro_batch_size)

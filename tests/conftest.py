@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from ipu_train.errors import counted
 from ipu_train.runtime.host import software_versions
 from ipu_train.runtime.onednn import choose_kernels
 from tests import deadlines
@@ -115,7 +116,7 @@ def pytest_report_header(config):
     names = {"double": "the SDK's double, on the CPU", "ipu-model": "the IPU Model"}
     return [
         *software_versions(),
-        f"IPU tests: {names.get(device) or f'{config.stash[_IPUS]} IPU(s)'}",
+        f"IPU tests: {names.get(device) or counted(config.stash[_IPUS], 'IPU')}",
     ]
 
 

@@ -37,6 +37,7 @@ class Provenance:
         seeks_subjects: Whether to look for more of them, since the user has not settled them.
         notes: What was grouped, for the log.
         warnings: What qualifies a score on these images.
+        unjoined: The subjects that give labels away, and that the groups cannot follow too.
         units: Each column's currency or unit, if the table of numbers states any.
         is_held_out: Whether we chose the validation images, since the data gave none.
     """
@@ -48,6 +49,7 @@ class Provenance:
     seeks_subjects: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    unjoined: Sequence[str] = ()
     units: Sequence[str] = ()
     is_held_out: bool = False
 

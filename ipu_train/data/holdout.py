@@ -13,7 +13,7 @@ from ipu_train.data.grouping import grouped
 from ipu_train.data.images.store import FolderImages
 from ipu_train.data.lineage import Lineage
 from ipu_train.data.overview import conflict_warnings
-from ipu_train.errors import UserError, listed
+from ipu_train.errors import UserError, counted, listed
 
 SEEN = "not scored, since the weights were trained on them, their copies or their groups"
 
@@ -37,9 +37,9 @@ def hold_out(
     lineage = lineage or Lineage()
     examples = examples.noting(warnings=conflict_warnings(examples))
     if examples.is_split:
-        examples = _without_scored_groups(grouped(examples))
-        examples = examples.noting(warnings=_shared_with_test(examples))
-        return _without_seen(examples, lineage)
+        examples = grouped(examples)
+        _check_joined(examples)
+        return _without_seen(_without_scored_groups(examples), lineage)
     examples = _with_share_held_out(examples, share, lineage, previous)
     return examples.noting(warnings=_unscored_classes(examples))
 
@@ -87,6 +87,19 @@ def for_scoring(found: Examples, recorded: Examples | None, lineage: Lineage) ->
     if found.are_among(own).all():
         return found.noting(warnings=recorded.provenance.warnings)
     return _without_seen(grouped(found), lineage, own) if lineage.has_seen(found).any() else found
+
+
+def without_groups_of(examples: Examples, chooser: Examples, whole: Examples) -> Examples:
+    """Drops the scored images that share a group with any that chose the model.
+
+    `whole` has all the splits of the folder, in which the groups are sought.
+    """
+    if isinstance(whole.images, FolderImages):
+        whole = grouped(whole)
+    is_related = np.isin(whole.groups, whole.groups[whole.are_among(chooser.all_digests)])
+    is_left = examples.are_among(whole.subset(is_related).all_digests)
+    reason = "not scored, since validation images of their groups chose this model"
+    return examples.leaving(is_left & (examples.splits == examples.scored_split), reason)
 
 
 def known_to(found: Examples, recorded: Examples) -> Examples:
@@ -147,6 +160,7 @@ def _with_share_held_out(
     examples = grouped(found, previous)
     if not share:
         return examples
+    _check_joined(examples)
     is_seen = lineage.has_seen(examples)
     barred = is_seen
     due = examples.are_among(lineage.held_out)
@@ -169,8 +183,8 @@ def _with_share_held_out(
     if not moved:
         return _held_out(examples, is_chosen, " as in the last run")
     note = (
-        f"{moved:,} image(s) are on another side than in the last run, so that their groups stay "
-        "whole. The two scores cannot be compared."
+        f"{counted(int(moved), 'image is', 'images are')} on another side than in the last run, so "
+        "that groups stay whole. The two scores cannot be compared."
     )
     return _held_out(examples, is_chosen).noting([note])
 
@@ -187,9 +201,9 @@ def _unscored_classes(examples: Examples) -> list[str]:
         return []
     names = listed([examples.classes[x] for x in unscored.tolist()], _MOST_CLASSES_NAMED)
     task = examples.task
-    count = f"{len(unscored):,} {task.noun}({task.plural[len(task.noun) :]})"
+    count = counted(len(unscored), f"{task.noun} has", f"{task.plural} have")
     return [
-        f"{count} have no score, since none of their groups can be spared from "
+        f"{count} no score, since no group can be spared from "
         f"training: {names}. Add images of other subjects."
     ]
 
@@ -211,14 +225,16 @@ def _without_scored_groups(examples: Examples) -> Examples:
     return examples
 
 
-def _shared_with_test(examples: Examples) -> list[str]:
-    is_shared = np.isin(examples.of_split(TEST).groups, examples.of_split(VALIDATION).groups)
-    if not is_shared.any():
-        return []
-    return [
-        f"{is_shared.sum():,} test image(s) are in the groups of validation images, so the test "
-        "score of a model that those chose may be too high."
-    ]
+def _check_joined(examples: Examples) -> None:
+    """Refuses groups that would leave a subject on both sides, unless the user has chosen them."""
+    provenance = examples.provenance
+    if provenance.unjoined and provenance.seeks_subjects:
+        raise UserError(
+            f"The images are related in two ways, and no split keeps both apart. "
+            f"{' '.join(provenance.notes)} They are also related by {provenance.unjoined[0]}, "
+            "which gives their labels away. Name the subject to hold out, with --group-column or "
+            "--group-pattern. If there is none, give --group-column none."
+        )
 
 
 def _without_seen(examples: Examples, lineage: Lineage, own: np.ndarray | None = None) -> Examples:

@@ -17,7 +17,7 @@ from ipu_train.data.label_table import LabelTable
 from ipu_train.data.loading import load_data, measured_range
 from ipu_train.data.overview import exact_copies, overview, score_warnings
 from ipu_train.data.settings import DataSettings
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.files import replacing
 
 _MOST_COPIES_SHOWN = 10
@@ -72,7 +72,8 @@ def _sizes(examples: Examples) -> str:
 
 def _duplicates(examples: Examples) -> Iterator[str]:
     groups = exact_copies(examples)
-    yield f"Duplicates: {sum(len(x) - 1 for x in groups):,} image(s) are exact copies of others."
+    copies = sum(len(x) - 1 for x in groups)
+    yield f"Duplicates: {counted(copies, 'image is an exact copy', 'images are exact copies')}."
     for group in groups[:_MOST_COPIES_SHOWN]:
         names = [examples.name(index) for index in group]
         yield "  " + " = ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -76,7 +76,8 @@ def conflict_warnings(examples: Examples) -> list[str]:
         return []
     names = {examples.label_text(index): examples.name(index) for index in conflicts[0]}
     example = " and ".join(list(names.values())[:2])
-    return [f"{len(conflicts):,} image(s) have copies with different labels, such as {example}."]
+    images = counted(len(conflicts), "image has", "images have")
+    return [f"{images} copies with different labels, such as {example}."]
 
 
 def exact_copies(examples: Examples) -> list[list[int]]:

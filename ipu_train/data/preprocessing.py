@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Sequence
 
-from ipu_train.data.images.pixel_range import PixelRange
+from ipu_train.data.images.pixel_range import PixelRange, usual_range
 from ipu_train.data.resizing import resized_rows
 from ipu_train.lazy import np, tf
 
@@ -17,7 +17,8 @@ LUMA = (19595, 38470, 7471)
 #: Averaging blocks down to this many times the wanted size changes the result very little.
 REDUCING_GAP = 3
 
-_MOST_IN_12_BITS = 4095
+_MOST_IN_14_BITS = 2**14 - 1
+_MOST_IN_16_BITS = 2**16 - 1
 _LEAST_ROUGH_SIDE = 224
 _LEAST_PREDICTED_SIDE = 1024
 
@@ -127,9 +128,14 @@ class Preprocessing:
         formats.refuse_extra_bands(opened.image, file)
         return opened
 
+    def range_for(self, values: np.ndarray) -> PixelRange | None:
+        """Gives the range by which an image of more than 8 bits is scaled."""
+        return self.pixel_range or usual_range(values)
+
     def range_problem(self, brightest: float) -> str | None:
         """Says why an image with this greatest value would come out black or white, if it would."""
-        if self.pixel_range or not 255 < brightest <= _MOST_IN_12_BITS:
+        is_unusual = 255 < brightest <= _MOST_IN_14_BITS or brightest > _MOST_IN_16_BITS
+        if self.pixel_range or not is_unusual:
             return None
         return (
             f"its values reach {brightest:g}, but the model was trained on images of 8 bits, and "

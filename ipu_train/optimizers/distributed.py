@@ -8,6 +8,7 @@ from typing import Sequence
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import backend, keras
 from ipu_train.compat.poplar import layers_in_several_stages, sdk_accumulation
+from ipu_train.errors import counted
 from ipu_train.lazy import tf
 from ipu_train.normalization.carriers import carries_moments
 from ipu_train.optimizers.update import MicroBatch
@@ -52,7 +53,7 @@ def for_sdk_accumulation(
             )
     if accumulation.count != batch.gradient_accumulation_count:
         warnings.warn(
-            f"The SDK is set to accumulate {accumulation.count} micro-batch(es), but the "
+            f"The SDK is set to accumulate {counted(accumulation.count, 'step')}, but the "
             f"BatchConfig has {batch.gradient_accumulation_count}. Give both the same.",
             stacklevel=2,
         )

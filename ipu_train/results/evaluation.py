@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import plain_batches
+from ipu_train.errors import counted
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.weights import Weights
 from ipu_train.results.views import Views
@@ -53,9 +54,8 @@ def evaluate(
     evaluation.objective = table[:, 0] if objective else None
     evaluation.groups = examples.groups
     if evaluation.not_finite:
-        log.warning(
-            "%d image(s) count as mistakes: their outputs are not finite.", evaluation.not_finite
-        )
+        images = counted(evaluation.not_finite, "image")
+        log.warning("The outputs for %s are not finite, and count as mistakes.", images)
     return evaluation
 
 

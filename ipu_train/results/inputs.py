@@ -16,7 +16,13 @@ from ipu_train.cpu import usable_cores
 from ipu_train.data.discovery.walking import Tree
 from ipu_train.data.images.decoding import as_shown, read_image, report_unreadable
 from ipu_train.data.images.formats import UnreadableError
-from ipu_train.data.images.pixel_range import Levels, PixelRange, to_8_bits, warn_of_lost_levels
+from ipu_train.data.images.pixel_range import (
+    Levels,
+    PixelRange,
+    levels_of,
+    to_8_bits,
+    warn_of_lost_levels,
+)
 from ipu_train.data.overview import skipped_lines
 from ipu_train.data.preprocessing import LUMA, Preprocessing
 from ipu_train.errors import UserError, reading_files
@@ -92,7 +98,7 @@ def _items(images: object, preprocessing: Preprocessing) -> Iterator[str | np.nd
         yield from _files_at(os.path.expanduser(images))
     elif isinstance(images, Image.Image):  # It may have a palette.
         is_deep = images.mode.startswith(("I", "F"))
-        yield to_8_bits(np.asarray(images), bounds) if is_deep else np.asarray(as_shown(images))
+        yield _narrowed(images, preprocessing) if is_deep else np.asarray(as_shown(images))
     elif hasattr(images, "shape") and np.asarray(images).dtype.kind in "buif":
         yield from _arrays(np.asarray(images), preprocessing.channels, bounds)
     elif hasattr(images, "__iter__") and not isinstance(images, bytes):
@@ -100,6 +106,13 @@ def _items(images: object, preprocessing: Preprocessing) -> Iterator[str | np.nd
             yield from _items(inner, preprocessing)
     else:
         raise UserError(f"Expected paths or NumPy arrays of images, not {type(images).__name__}.")
+
+
+def _narrowed(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    values = np.asarray(image)
+    if problem := preprocessing.range_problem(levels_of(values).most):
+        raise UserError(f"An image cannot be used: {problem}.")
+    return to_8_bits(values, preprocessing.range_for(values))
 
 
 def _arrays(array: np.ndarray, channels: int, bounds: PixelRange | None) -> list[np.ndarray]:

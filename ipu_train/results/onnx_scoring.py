@@ -14,7 +14,7 @@ from ipu_train.data.lineage import Lineage
 from ipu_train.data.loading import load_data
 from ipu_train.data.overview import overview
 from ipu_train.data.settings import DataSettings
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.results.onnx_predictor import OnnxPredictor
 from ipu_train.results.scored_groups import with_scored_groups
 from ipu_train.results.training_filter import TrainingFilter
@@ -90,7 +90,7 @@ def without_trained(
     if chance < _LUCK or is_match.sum() == is_scored.sum():
         raise refusal
     warning = (
-        f"{is_match.sum():,} image(s) are not scored, since the model may have been trained on "
-        f"them, such as {examples.name(int(is_match.argmax()))}."
+        f"{counted(is_match.sum(), 'image is', 'images are')} not scored, since the model may "
+        f"have been trained on them, such as {examples.name(int(is_match.argmax()))}."
     )
     return examples.subset(~is_match), [warning]

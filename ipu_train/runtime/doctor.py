@@ -15,6 +15,7 @@ from ipu_train.cpu import usable_cores
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.pipeline import TrainingStream, plain_batches
+from ipu_train.errors import counted
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.settings import ModelSettings
@@ -92,7 +93,7 @@ def find_machine(asked: str) -> Machine:
         from ipu_train.runtime.ipu.config import count_ipus
 
         count = count_ipus()
-        description = f"{count} IPU(s)"
+        description = counted(count, "IPU")
         if count < 2:
             lacks.update(dict.fromkeys(("replicas", "pipelined"), "it needs two IPUs."))
     elif device == "ipu-model":
@@ -105,7 +106,7 @@ def find_machine(asked: str) -> Machine:
         )
         description = ", ".join(x.get("device_name", "a GPU") for x in details)
     else:
-        description = f"{usable_cores()} CPU core(s), which emulate replicas, stages and float16"
+        description = f"{counted(usable_cores(), 'CPU core')}, emulating replicas and float16"
         lacks["deterministic"] = "a CPU always is."
     return Machine(device, description, lacks)
 

@@ -8,7 +8,7 @@ from typing import Any
 from ipu_train.batch_config import BatchConfig
 from ipu_train.config.option import option
 from ipu_train.config.values import Choice, ListOf, Parser, boolean, integer, number, text
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 
 
 def _poplar(default: object, parse: Parser, help: str) -> Any:
@@ -97,8 +97,8 @@ class PipelineSettings:
             raise UserError("pipeline-splits names a layer twice; name each once.")
         if len(devices) != stages:
             raise UserError(
-                f"device-mapping has {len(devices)} entries, but the pipeline has {stages} "
-                "stage(s). Give one IPU for each stage."
+                f"device-mapping has {len(devices)} entries, but the pipeline has "
+                f"{counted(stages, 'stage')}. Give one IPU for each stage."
             )
         if sorted(set(devices)) != list(range(len(set(devices)))):
             raise UserError(f"device-mapping {list(devices)} has gaps: count the IPUs up from 0.")

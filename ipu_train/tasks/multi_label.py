@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Iterator, Mapping, Sequence
 
-from ipu_train.errors import listed
+from ipu_train.errors import counted, listed
 from ipu_train.heads import ridge
 from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate_sigmoids
@@ -308,13 +308,13 @@ class MultiLabelEvaluation(Evaluation):
     def warnings(self, classes: Sequence[str]) -> list[str]:
         is_unscored = self._examples == 0
         remarks = {
-            "are on no scored image, so the scores leave them out": is_unscored,
-            "are never predicted, though they have scored images": (
+            "on no scored image, and so left out of the scores": is_unscored,
+            "never predicted, despite having scored images": (
                 ~is_unscored & ~self._is_named.any(axis=0)
             ),
         }
         return [
-            f"{chosen.sum():,} tag(s) {remark}: "
+            f"{counted(chosen.sum(), 'tag is', 'tags are')} {remark}: "
             f"{listed(list(itertools.compress(classes, chosen)), _MOST_TAGS_NAMED)}. More "
             "images with them may help."
             for remark, chosen in remarks.items()

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Iterator, Mapping, Sequence
 
-from ipu_train.errors import listed
+from ipu_train.errors import counted, listed
 from ipu_train.heads import discriminant
 from ipu_train.heads.base import CrossValidation
 from ipu_train.heads.calibration import calibrate
@@ -327,9 +327,9 @@ class SingleLabelEvaluation(Evaluation):
         if not names:
             return []
         return [
-            f"{len(names):,} class(es) are never predicted, though they have scored images: "
-            f"{listed(names, _MOST_CLASSES_NAMED)}. More images of them or longer training may "
-            "help, and so may class-balance if it is off."
+            f"{counted(len(names), 'class is', 'classes are')} never predicted, despite having "
+            f"scored images: {listed(names, _MOST_CLASSES_NAMED)}. More images or longer "
+            "training may help, and so may class-balance if it is off."
         ]
 
     def confusions(self) -> tuple[np.ndarray, np.ndarray]:

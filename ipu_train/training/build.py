@@ -14,6 +14,7 @@ from ipu_train.data.pipeline import plain_batches
 from ipu_train.errors import counted
 from ipu_train.model import weights as model_weights
 from ipu_train.model.settings import ModelSettings
+from ipu_train.model.spec import PUBLISHED
 from ipu_train.model.weights import Weights
 from ipu_train.optimizers.schedules import RecipeSchedule
 from ipu_train.results.evaluation import calibrate, evaluate
@@ -101,7 +102,9 @@ def _build_model(job: Job) -> None:
     model_weights.load(runtime.model, weights)
     is_whole = len(weights) == len(model_weights.named_variables(runtime.model))
     head = "its own last layer" if is_whole else "a new last layer"
-    log.info("Starting from the weights of %s, with %s.", plan.start.source, head)
+    source = plan.start.source
+    weights_name = "the published weights" if source in PUBLISHED else f"the weights of {source}"
+    log.info("Starting from %s, with %s.", weights_name, head)
 
 
 def _first_weights(job: Job) -> Weights:

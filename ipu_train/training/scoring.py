@@ -13,7 +13,13 @@ from ipu_train.data import holdout
 from ipu_train.data.examples import Examples
 from ipu_train.data.images.pixel_range import Levels, warn_of_lost_levels
 from ipu_train.data.lineage import Lineage
-from ipu_train.data.loading import absolute_paths, data_folder, load_data, request_for
+from ipu_train.data.loading import (
+    absolute_paths,
+    data_folder,
+    load_data,
+    load_examples,
+    request_for,
+)
 from ipu_train.data.overview import overview
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
@@ -60,12 +66,8 @@ def score_run(
         )
     runtime = open_runtime(settings.runtime)
     examples, record = _scored_examples(directory, trained, settings, scoring.split)
-    if scoring.split == "test" and _has_chosen(directory, scoring.checkpoint, examples, record):
-        raise UserError(
-            f"These test images validated {path}, and so chose this model: they cannot give it a "
-            "test score. Leave --split test out for its validation score, or score the final model "
-            "of a run without patience."
-        )
+    if scoring.split == "test" and _was_chosen_by_validation(directory, scoring.checkpoint):
+        examples = _apart_from_validation(directory, trained, settings, examples, record)
     if settings.data.source.reads_folders:
         for line in overview(examples, architecture.pixel_range)[1:]:
             log.info("%s", line)
@@ -167,27 +169,51 @@ def _check_levels(scored: Examples, preprocessing: Preprocessing) -> None:
         raise UserError(f"{scored.name(int(brightest.argmax()))}: {problem}.")
 
 
-def _has_chosen(
-    directory: RunDirectory, checkpoint: object, examples: Examples, record: DataRecord | None
-) -> bool:
-    """Whether the images to score picked the best checkpoint, or stopped the run."""
+def _was_chosen_by_validation(directory: RunDirectory, checkpoint: object) -> bool:
+    """Whether the validation images picked this checkpoint as the best, or stopped the run."""
     stopped = "stopped_at_epoch" in (directory.results()[0] or {})
     is_chosen = checkpoint == "best" or (stopped and checkpoint in (None, "last"))
-    if not is_chosen or directory.read_manifest().chosen_by != "validation":
-        return False
+    return is_chosen and directory.read_manifest().chosen_by == "validation"
+
+
+def _apart_from_validation(
+    directory: RunDirectory,
+    trained: TrainedModel,
+    settings: Settings,
+    examples: Examples,
+    record: DataRecord | None,
+) -> Examples:
+    """Keeps the test images that had no part in choosing the model, and refuses if few are left."""
+    count = len(examples.validation)
     if record is None:
-        return not directory.stored_data_settings().source.reads_folders
-    validated = examples.validation.are_among(record.examples.validation.all_digests)
-    return bool(2 * validated.sum() > len(validated))
+        remaining = count if directory.stored_data_settings().source.reads_folders else 0
+    else:
+        chooser = record.examples.validation
+        whole = examples
+        if settings.data.source.reads_folders and _is_own_data(directory, settings):
+            whole = load_examples(request_for(settings.data, trained.architecture.preprocessing))
+        examples = holdout.without_groups_of(examples, chooser, whole)
+        remaining = len(examples.validation)
+    if 2 * remaining < count:
+        raise UserError(
+            f"These test images, or others of their groups, validated {directory.path}, and so "
+            "chose this model: they cannot give it a test score. Leave --split test out for its "
+            "validation score, or score the final model of a run without patience."
+        )
+    return examples
+
+
+def _is_own_data(directory: RunDirectory, settings: Settings) -> bool:
+    manifest = directory.read_manifest()
+    places = data_folder(settings.data), absolute_paths(settings.data)
+    return places == (manifest.data_folder, manifest.data_paths or {})
 
 
 def _noting_missing_images(
     directory: RunDirectory, settings: Settings, found: Examples, recorded: Examples, split: str
 ) -> Examples:
     """Adds a warning if the run's own data has lost some of its validation images."""
-    manifest = directory.read_manifest()
-    places = data_folder(settings.data), absolute_paths(settings.data)
-    is_own = split != "test" and places == (manifest.data_folder, manifest.data_paths or {})
+    is_own = split != "test" and _is_own_data(directory, settings)
     missing = holdout.missing_from(found, recorded)
     total = len(recorded.validation)
     if not missing or (missing == total and not is_own):

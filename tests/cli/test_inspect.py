@@ -14,7 +14,7 @@ def test_the_log_and_inspect_say_what_was_understood(cli):
         "2 classes: cat, dog.",
         "Training: 6 images (1 to 5 a class) from data/train.",
         "Validation: 2 images (1 a class) from data/train, held out.",
-        "Grouped by exact copies: 2 images in 1 group(s), such as data/train/cat/1.png and "
+        "Grouped by exact copies: 2 images in 1 group, such as data/train/cat/1.png and "
         "data/train/cat/6.png.",
         "Skipped 3 files: in data/test, where nothing gives them a class.",
         "Skipped 1 file: in DICOM, which is not read.",

@@ -116,7 +116,7 @@ def test_a_jpeg_2000_gives_grey_values_and_deep_colour_is_refused(tmp_path):
         data = saved(Image.fromarray(values[..., 0]), "JPEG2000", signed=signed)
         assert np.array_equal(values_in(data), values.view("i2" if signed else "u2"))
     colour = saved(Image.new("RGB", (7, 5)), "JPEG2000", no_jp2=True)
-    with pytest.raises(UnreadableError, match=r"JPEG 2000 with 3 channel\(s\) of 16 bits"):
+    with pytest.raises(UnreadableError, match=r"JPEG 2000 with 3 channels of 16 bits"):
         read(tmp_path, colour.replace(b"\7\1\1" * 3, b"\x0f\1\1" * 3))
 
 
@@ -153,17 +153,17 @@ def test_a_tiff_of_several_pages_is_refused_but_one_with_a_preview_is_read(tmp_p
 @pytest.mark.parametrize(
     ("values", "options", "named"),
     [
-        (noise("f4", 3), {}, "3 channel(s) of 32-bit floats"),
-        (noise("f8"), {}, "1 grey channel(s) of 64-bit floats"),
+        (noise("f4", 3), {}, "3 channels of 32-bit floats"),
+        (noise("f8"), {}, "1 grey channel of 64-bit floats"),
         (noise("f2"), {}, "16-bit floats"),
-        (noise("i2", 3), {}, "3 channel(s) of 16-bit signed integers"),
+        (noise("i2", 3), {}, "3 channels of 16-bit signed integers"),
         (noise("u4"), {"order": ">"}, "big-endian TIFF"),
-        (noise("u2", 4), {"photometric": 5, "planar": True}, "4 planar channel(s)"),
+        (noise("u2", 4), {"photometric": 5, "planar": True}, "4 planar channels"),
         (noise("u1", 2), {"planar": True, "compressed": True, "extra": [2]}, "2 planar grey"),
         (
             noise("u2", 3),
             {"photometric": 1, "planar": True, "compressed": True, "extra": [0, 0]},
-            "3 planar grey channel(s)",
+            "3 planar grey channels",
         ),
     ],
 )
@@ -185,7 +185,7 @@ def test_a_mark_for_missing_data_does_not_flatten_the_range(caplog, marks, marke
     warn_of_lost_levels(levels, (low, high))
     assert not caplog.text
     warn_of_lost_levels(levels, (-9999, 65535))
-    assert "9 image(s) keep fewer than 8 grey levels" in caplog.text
+    assert "9 images keep fewer than 8 grey levels" in caplog.text
 
 
 def test_even_patches_that_differ_between_images_stay_apart():

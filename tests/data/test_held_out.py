@@ -139,7 +139,7 @@ def test_copies_of_validation_images_are_not_trained_on_and_the_run_resumes(cli)
     shutil.copy("data/train/red/1.png", "data/val/red/copy.png")
     Image.open("data/train/blue/2.png").save("data/val/red/converted.bmp")
     log, said = cli.train(**OWN).err, "2 files: kept out of training, as copies of validation"
-    assert "1 image(s) have copies with different labels" in log
+    assert "1 image has copies with different labels" in log
     assert said in log
     assert said in Path("run/report.html").read_text()
     scores, _ = evaluate(cli)
@@ -345,7 +345,7 @@ def test_what_qualifies_a_score_is_in_the_summary_the_report_and_evaluate(cli):
     write_pictures(Path("data"), ("a", "b"))
     write("data/c/patient1/{1,2,3}.png")
     cli.train(**OWN)
-    said = "1 class(es) have no score"
+    said = "1 class has no score"
     assert said in summary()["warnings"][0]
     assert said in Path("run/report.html").read_text()
     assert said in evaluate(cli)[0]["warnings"][0]

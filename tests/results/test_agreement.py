@@ -123,16 +123,27 @@ def test_a_served_file_in_other_colours_than_srgb_is_refused(cli, suffix):
         tf.function(decoded, autograph=False)(tf.constant(files["p3"]), 3, None)
 
 
-def test_a_model_of_8_bits_refuses_an_image_of_12_that_would_be_nearly_black(cli):
-    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
-    for bits in (12, 16):
-        Image.fromarray(grey << bits - 8).save(f"{bits}.png")
-    inputs = Inputs(["12.png", "16.png"], Preprocessing(16, 16))
-    ((names, pixels),) = inputs.batches()
-    assert names == ["16.png"]
-    assert np.abs(pixels[0, ..., 0].astype(int) - grey).max() <= 1
-    with pytest.raises(UserError, match=r"12\.png: its values reach .* Save it with 8 bits"):
+@pytest.mark.parametrize(
+    ("white", "dtype"), [(255, "u2"), (65535, "u2"), (1, "f4"), (255, "f4"), (65535, "f4")]
+)
+def test_a_model_of_8_bits_reads_a_deep_image_in_a_usual_range(cli, white, dtype):
+    grey = np.arange(256).reshape(16, 16)
+    image = Image.fromarray((grey * white / 255).astype(dtype))
+    image.save("deep.tif")
+    for batch in Inputs(["deep.tif", image], Preprocessing(16, 16)).batches():
+        assert np.abs(batch.pixels[..., 0] - grey).max() <= 1
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 20])
+def test_a_model_of_8_bits_refuses_an_image_that_would_be_dark_or_white(cli, bits):
+    image = Image.fromarray(np.arange(256, dtype=np.int32).reshape(16, 16) << bits - 8)
+    image.save("deep.tif")
+    inputs = Inputs("deep.tif", Preprocessing(16, 16))
+    assert not list(inputs.batches())
+    with pytest.raises(UserError, match=r"deep\.tif: its values reach .* Save it with 8 bits"):
         inputs.report(skip_unreadable=False)
+    with pytest.raises(UserError, match="Save it with 8 bits"):
+        Inputs(image, Preprocessing(16, 16))
 
 
 def test_the_manual_refuses_colour_where_it_may_be_deep(cli):

@@ -30,7 +30,7 @@ def test_scores_by_hand():
     rows = [(x["precision"], x["recall"], x["f1"]) for x in evaluation.per_class("abcd").values()]
     assert rows == [(3 / 5, 3 / 4, 2 / 3), (1 / 2, 1 / 2, 1 / 2), (None, 0, 0), (None, None, None)]
     assert (
-        "1 class(es) are never predicted, though they have scored images: c."
+        "1 class is never predicted, despite having scored images: c."
         in (evaluation.warnings("abcd")[0])
     )
 
@@ -59,7 +59,7 @@ def test_a_class_that_is_never_predicted_leads_the_report_with_the_mistaken_file
         "Results: run (open report.html in a browser)",
         "Next, to see the scores of each class: ipu-train evaluate run",
     ]
-    assert "never predicted, though they have scored images: red." in outcome.err
+    assert "never predicted, despite having scored images: red." in outcome.err
     assert events()[-1]["validation_loss"] == summary()["validation_loss"]
     assert events()[-1]["validation_balanced_accuracy"] == 0.5
     page = Path("run/report.html").read_text()

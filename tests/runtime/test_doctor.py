@@ -68,7 +68,7 @@ def test_an_error_fails_its_row_and_the_others_still_run(cli, machine, monkeypat
     monkeypatch.setattr(Objective, "losses", lambda *_: 1 / 0)
     outcome = cli("doctor")
     assert verdicts(outcome) == {"plain": "FAILED", "replicas": "skipped", "pipelined": "skipped"}
-    assert all(x in outcome.out for x in ("Device: 1 IPU(s)", "ZeroDivisionError", "needs two"))
+    assert all(x in outcome.out for x in ("Device: 1 IPU", "ZeroDivisionError", "needs two"))
 
 
 def test_a_missing_device_is_named_below_the_versions(cli, monkeypatch):
@@ -80,7 +80,7 @@ def test_a_missing_device_is_named_below_the_versions(cli, monkeypatch):
 
 def test_missing_and_busy_ipus_are_named(cli, machine):
     machine.busy = True
-    assert "No 1 IPU(s) are free" in cli("doctor", "--device", "ipu").err
+    assert "Too few IPUs are free" in cli("doctor", "--device", "ipu").err
     machine.attached_ipus = 0
     cli("doctor", "--device", "ipu").refused("No IPU is attached")
 
@@ -96,6 +96,6 @@ def test_the_hardware_run_takes_the_ipu_tests_alone_and_skips_for_too_few_ipus(m
         text=True,
         timeout=deadlines.SECONDS,
     )
-    for words in ("Poplar SDK: ", "IPU tests: 1 IPU(s)", "needs 2 IPUs", "1 passed, 1 skipped"):
+    for words in ("Poplar SDK: ", "IPU tests: 1 IPU", "needs 2 IPUs", "1 passed, 1 skipped"):
         assert words in result.stdout, result.stdout
     assert "workers" not in result.stdout

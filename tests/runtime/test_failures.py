@@ -45,7 +45,7 @@ def test_busy_ipus_are_announced_before_the_wait(cli, machine, caplog):
     assert "are free" not in caplog.text
     machine.busy = True
     log = cli.train(device="ipu", num_epochs=1).err
-    assert log.index("warning: No 1 IPU(s) are free") < log.index("Compiling")
+    assert log.index("warning: Too few IPUs are free") < log.index("Compiling")
     assert machine.configs[-1]["device_connection.type"].name == "ON_DEMAND"
     outcome = cli(*short_run(device="ipu", on_demand=False, run_dir="other"))
     assert (outcome.status, "gc-monitor" in outcome.err) == (1, True)

@@ -229,7 +229,7 @@ def test_without_hardware(cli, machine):
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        ({"num_replicas": 4}, "Cannot get 4 IPU(s)"),
+        ({"num_replicas": 4}, "Cannot get 4 IPUs"),
         ({"num_replicas": 3}, "powers of two"),
         ({"prefetch_depth": 256}, "at most 255"),
         ({"precision": "bf16.32"}, "no bfloat16"),

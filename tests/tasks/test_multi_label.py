@@ -68,7 +68,7 @@ def test_a_tag_that_no_image_has_is_not_calibrated_and_left_out_of_the_scores():
     assert evaluation.merit() == pytest.approx(
         np.mean([tags[x]["average_precision"] for x in TAGS[:2]])
     )
-    assert "leave them out: unlearned." in evaluation.warnings(TAGS)[0]
+    assert "left out of the scores: unlearned." in evaluation.warnings(TAGS)[0]
 
 
 def test_a_wrong_tag_is_suspect_and_one_that_is_merely_not_learned_is_not():

@@ -8,6 +8,7 @@ import pytest
 import ipu_train
 from ipu_train.training.build import Job
 from tests.commands import SHORT_RUN, short_run, summary, write_mnist, write_pictures
+from tests.subjects import write_subjects
 
 OWN = {"dataset": "folder", "dataset_path": "data", "validation": True, "cpu_kernels": "tensorflow"}
 OWN.update(model_name="toy_model", weight_updates_per_epoch=1, num_epochs=3)
@@ -49,6 +50,15 @@ def test_a_test_set_that_chose_the_checkpoint_gives_it_no_test_score(cli):
     cli.train(**{**OWN, "dataset": "mnist", "num_epochs": 1})
     cli(*BEST_ON_TEST).refused("chose this model", "Leave --split test out")
     cli.ok(*BEST_ON_TEST[:-1])
+
+
+def test_a_chosen_checkpoint_is_not_tested_on_the_subjects_that_chose_it(cli):
+    splits = 4 * [["val", "test"]] + 4 * [["test"] * 2] + 16 * [["train"] * 2]
+    write_subjects(lambda s, v: f"{splits[s][v % 2]}/{'ab'[s % 2]}/p{s}_{v}.png")
+    cli.train(**{**OWN, "num_epochs": 1})
+    assert json.loads(cli.ok(*BEST_ON_TEST).out)["validation_examples"] == 16
+    final = cli.ok("evaluate", "run", "--device=cpu", "--split=test")
+    assert json.loads(final.out)["validation_examples"] == 24
 
 
 def test_labels_from_a_program_are_stored_with_the_run(cli):

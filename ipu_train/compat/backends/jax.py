@@ -13,6 +13,7 @@ from ipu_train.batch_config import BatchConfig
 from ipu_train.compat.backends.base import Array, Backend, T, Variable
 from ipu_train.compat.common import keras
 from ipu_train.compat.overriding import override
+from ipu_train.errors import counted
 
 
 class Jax(Backend):
@@ -98,9 +99,9 @@ class Jax(Backend):
         replicas = distribution.num_model_replicas if distribution else jax.device_count()
         if replicas % batch.num_replicas:
             raise ValueError(
-                f"The BatchConfig has num_replicas={batch.num_replicas}, but JAX has {replicas} "
-                "device(s) to split a batch over. Pass that number, and keep the global batch "
-                "through gradient_accumulation_count."
+                f"The BatchConfig has num_replicas={batch.num_replicas}, but JAX has "
+                f"{counted(replicas, 'device')} to split a batch over. Pass that number, and keep "
+                "the global batch through gradient_accumulation_count."
             )
 
     def replicas_per_call(self, batch: BatchConfig) -> int:

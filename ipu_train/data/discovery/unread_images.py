@@ -10,7 +10,7 @@ from typing import Sequence
 
 from ipu_train.data.discovery.names import DICOM_SUFFIXES, accompanies_data, is_container, stem
 from ipu_train.data.discovery.walking import Tree
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.tasks.reading.spelling import words
 
 # Up to this share of the images, such files may be strays.
@@ -47,8 +47,9 @@ def refuse_unread_images(tree: Tree, by_folders: bool) -> None:
         which = f"-iname '*{min(suffixes)}'" if has_one else "! -iname '*.png'"
         root = shlex.quote(os.path.abspath(tree.root.path))
         raise UserError(
-            f"{len(dicoms):,} file(s) such as {dicoms[0]} are DICOM, which is not read. Move them "
-            "out of the folder, or write a PNG beside each with DCMTK (apt install dcmtk):\n"
+            f"{counted(len(dicoms), 'file is', 'files are')} DICOM, which is not read, such as "
+            f"{dicoms[0]}. Move them out of the folder, or write a PNG beside each with DCMTK "
+            "(apt install dcmtk):\n"
             f"  find -L {root} -type f {which} -exec dcmj2pnm +on +Wm {{}} {{}}.png \\;"
         )
     shards = [x for x in tree.unread_tables if x.lower().endswith(".parquet") and _has_images(x)]

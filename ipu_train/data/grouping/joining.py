@@ -97,7 +97,7 @@ def _with_near_copies(examples: Examples) -> Examples:
     cameras = looks.matched_across_classes(examples, scenes)
     is_stratum = is_large & (shares > (THIRD if cameras is None else FIFTH))
     scenes = scenes if cameras is None else cameras
-    examples = with_copies(examples, without(scenes, is_stratum), "near copies")
+    examples = with_copies(examples, without(scenes, is_stratum), "near copies of one scene")
     if not is_stratum.any():
         return examples
     if cameras is None:  # As strata, they would hide from the test whatever names them.

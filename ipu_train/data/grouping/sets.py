@@ -9,7 +9,7 @@ import numpy as np
 from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping.components import Partition, crossed, joined, set_sizes, without
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 
 #: The share of its class that a set may have, if there are about five to a class, or three.
 FIFTH = 0.22
@@ -81,11 +81,8 @@ def with_subjects(examples: Examples, sets: Partition, name: str, reason: str = 
     grouped = _with_groups(examples, joinable, name, reason)
     is_mostly_lost = 2 * np.sum(set_sizes(joinable) > 1) < np.sum(set_sizes(sets) > 1)
     if is_mostly_lost and tells_labels(examples, sets):
-        warning = (
-            f"Grouping by {name} as well would leave too few groups to split, so it may raise the "
-            "score. If it is the subject, name it with --group-column or --group-pattern."
-        )
-        grouped = grouped.noting(warnings=[warning])
+        provenance = replace(grouped.provenance, unjoined=[*grouped.provenance.unjoined, name])
+        grouped = replace(grouped, provenance=provenance)
     if (_is_emptied(grouped) & ~_is_emptied(examples)).mean() > 0.5:
         raise UserError(
             f"Most subjects are on both sides of the given split, so its score would be too high. "
@@ -102,8 +99,8 @@ def with_strata(examples: Examples, sets: Partition, name: str, reason: str = ""
     firsts = np.flatnonzero(is_member)[np.unique(sets[is_member], return_index=True)[1]]
     such_as = " and of ".join(examples.name(index) for index in np.sort(firsts)[:2])
     note = (
-        f"Kept in both training and validation, by {name}: {len(firsts):,} large set(s), such as "
-        f"those of {such_as}.{reason}"
+        f"Kept in both training and validation, by {name}: {counted(len(firsts), 'large set')}, "
+        f"such as those of {such_as}.{reason}"
     )
     return replace(examples, strata=strata).noting([note])
 
@@ -119,9 +116,10 @@ def _with_groups(examples: Examples, sets: Partition, name: str, reason: str) ->
         return examples
     members = np.flatnonzero(set_sizes(sets) > 1)
     first, second = np.flatnonzero(sets == sets[members[0]])[:2]
+    count = counted(len(np.unique(sets[members])), "group")
     note = (
-        f"Grouped by {name}: {len(members):,} images in {len(np.unique(sets[members])):,} "
-        f"group(s), such as {examples.name(first)} and {examples.name(second)}.{reason}"
+        f"Grouped by {name}: {len(members):,} images in {count}, "
+        f"such as {examples.name(first)} and {examples.name(second)}.{reason}"
     )
     return replace(examples, groups=groups).noting([note])
 

@@ -14,6 +14,8 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
+from ipu_train.errors import counted
+
 #: A part of a file: its decoder's name, its box, its offset, and the decoder's arguments.
 Tile = Tuple[str, object, int, Any]
 
@@ -44,7 +46,7 @@ def load(image: ImageFile, file: IO[bytes], reopen: Callable[[], ImageFile]) -> 
     if image.format == "JPEG2000" and bits > (16 if image.mode.startswith("I") else 8):
         # The brightest values would overflow to black.
         raise UnsupportedError(
-            f"a JPEG 2000 with {len(image.getbands())} channel(s) of {bits} bits"
+            f"a JPEG 2000 with {counted(len(image.getbands()), 'channel')} of {bits} bits"
         )
     _correct_tiles(image)
     is_unpacked = bits > 8 and image.format in ("PNG", "PPM", "TIFF")
@@ -189,8 +191,8 @@ def _described(tags: ImageFileDirectory_v2) -> str:
     is_grey = tags.get(Tag.PhotometricInterpretation, 0) < 2
     order = "big-endian " if tags.prefix == b"MM" else ""
     layout = "planar " if count > 1 and _is_planar(tags) else ""
-    channels = "grey channel(s)" if is_grey else "channel(s)"
-    return f"a {order}TIFF with {count} {layout}{channels} of {bits}-bit {numbers}"
+    channels = counted(count, layout + ("grey channel" if is_grey else "channel"))
+    return f"a {order}TIFF with {channels} of {bits}-bit {numbers}"
 
 
 def _ppm_white(image: ImageFile) -> int:

@@ -20,7 +20,7 @@ from ipu_train.data.images.pixel_range import Levels, PixelRange, levels_of, to_
 from ipu_train.data.images.workers import Worker, WorkerDiedError
 from ipu_train.data.preprocessing import REDUCING_GAP, Preprocessing
 from ipu_train.digests import digest
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def report_unreadable(problems: Mapping[str, str], skip: bool) -> None:
     lines = [f"{path}: {problem}" for path, problem in problems.items()]
     if len(lines) > _MOST_NAMED:
         lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED:,} more"]
-    message = "\n  ".join([f"{len(problems)} file(s) cannot be read as images:", *lines])
+    message = "\n  ".join([f"{counted(len(problems), 'file')} cannot be read as images:", *lines])
     if not skip:
         raise UserError(f"{message}\nRepair or remove them, or pass --skip-unreadable.")
     log.warning("%s\nThey are left out.", message)
@@ -115,7 +115,7 @@ def _decode(
         if values is not None:
             levels = levels_of(values)
             is_stretched = stretches and levels.low < levels.high
-            bounds = (levels.low, levels.high) if is_stretched else preprocessing.pixel_range
+            bounds = (levels.low, levels.high) if is_stretched else preprocessing.range_for(values)
             image = _narrowed(image, values, bounds)
         shown = as_shown(_averaged(image, preprocessing.averaging_factor(image.size)))
         file_digest = _file_digest(file)

@@ -10,6 +10,7 @@ import logging
 from math import nan
 from typing import NamedTuple, Tuple
 
+from ipu_train.errors import counted
 from ipu_train.lazy import np
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,15 @@ def range_of(rows: np.ndarray) -> PixelRange | None:
     return float(least), float(most if most > least else least + 1)
 
 
+def usual_range(values: np.ndarray) -> PixelRange | None:
+    """Gives the range that these values suggest, or None for the whole of 16-bit integers."""
+    is_float = values.dtype.kind == "f"
+    most = np.nanmax(values)
+    if most > 255:
+        return (0, 65535) if is_float else None
+    return 0, 1 if is_float and most <= 1 else 255
+
+
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     """Scales values to uint8 by `pixel_range`, or without one, by their number type's range."""
     if pixel_range is None and values.ndim == 3:
@@ -85,9 +95,9 @@ def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> Non
         return
     if pixel_range is None:
         log.warning(
-            "%d image(s) have more than 8 bits, but the run has no pixel range for them. They are "
-            "scaled by the usual range of their number type.",
-            len(levels),
+            "%s more than 8 bits, and the run has no pixel range. White is taken to be 1, 255 or "
+            "65535, whichever is the first that covers an image's values.",
+            counted(len(levels), "image has", "images have"),
         )
         return
     low, high = pixel_range
@@ -98,9 +108,9 @@ def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> Non
     flat = (255 * kept < _FEWEST_LEVELS) & (darkest < brightest)
     if flat.any():
         log.warning(
-            "%d image(s) keep fewer than %d grey levels in the pixel range from %g to %g. To train "
+            "%s fewer than %d grey levels in the pixel range from %g to %g. To train "
             "with another range, give --pixel-range LOW HIGH.",
-            *(flat.sum(), _FEWEST_LEVELS, low, high),
+            *(counted(flat.sum(), "image keeps", "images keep"), _FEWEST_LEVELS, low, high),
         )
 
 

@@ -9,6 +9,7 @@ from ipu_train.lazy import np, tf
 
 if TYPE_CHECKING:
     from ipu_train.data.images.formats import OpenedImage
+    from ipu_train.data.images.pixel_range import PixelRange
 
 _LEAST_DECODED_SIDE = 1024
 
@@ -57,6 +58,9 @@ class Format2Preprocessing(Preprocessing):
         from ipu_train.data.images import formats
 
         return formats.load_image(formats.identify(file), file, self.rough_side)
+
+    def range_for(self, values: np.ndarray) -> PixelRange | None:
+        return self.pixel_range
 
     def range_problem(self, brightest: float) -> str | None:
         return None  # Such a run may have been trained on deep images without a range.

@@ -10,7 +10,7 @@ from typing import Sequence
 import tensorflow as tf
 from tensorflow.python import ipu
 
-from ipu_train.errors import RunError, UserError
+from ipu_train.errors import RunError, UserError, counted
 from ipu_train.runtime.failures import BUSY, BUSY_ADVICE
 from ipu_train.runtime.settings import RuntimeSettings
 
@@ -95,7 +95,8 @@ def attach(
         raise UserError(f"prefetch-depth can be at most {_DEEPEST_INFEED}.")
     if count & (count - 1):
         raise UserError(
-            f"{replicas} replica(s) of {ipus_per_replica} IPU(s) need {count} IPUs, but IPUs come "
+            f"With {counted(replicas, 'replica')} of {counted(ipus_per_replica, 'IPU')}, the run "
+            f"needs {count} IPUs, but IPUs come "
             "in powers of two. Change num-replicas or validation-num-replicas."
         )
     if settings.poplar.executable_cache_path:
@@ -120,10 +121,10 @@ def attach(
         ) from None
     except tf.errors.OpError as error:
         if BUSY in error.message:
-            raise RunError(f"No {count} IPU(s) are free. {BUSY_ADVICE}") from None
+            raise RunError(f"Too few IPUs are free: the run needs {count}. {BUSY_ADVICE}") from None
         raise UserError(
-            f"Cannot get {count} IPU(s): {error.message.strip()} Lower num-replicas; the global "
-            "batch can stay."
+            f"Cannot get {counted(count, 'IPU')}: {error.message.strip()} Lower num-replicas; "
+            "the global batch can stay."
         ) from None
 
 
@@ -137,8 +138,8 @@ def _announce_waiting(config: ipu.config.IPUConfig, count: int) -> None:
         if BUSY not in error.message:
             raise
         log.warning(
-            "No %d IPU(s) are free; gc-monitor shows who has them. The run compiles, and then "
-            "waits for them for up to an hour. --on-demand false stops at once.",
+            "Too few IPUs are free: the run needs %d, and gc-monitor shows who has them. It "
+            "compiles, and then waits for up to an hour. --on-demand false stops at once.",
             count,
         )
     finally:

@@ -11,7 +11,7 @@ from tensorflow.python import ipu
 
 from ipu_train.compat import keras
 from ipu_train.data.pipeline import TrainingStream
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import Architecture
 from ipu_train.model.layers.noise import NoisePlacer
@@ -226,9 +226,9 @@ def _join_popdist(settings: RuntimeSettings) -> Cluster:
     launched = popdist.getNumTotalReplicas(), popdist.getNumIpusPerReplica()
     if launched != (settings.batch.num_replicas, settings.pipeline.ipus_per_replica):
         raise UserError(
-            f"poprun started {launched[0]} replica(s) of {launched[1]} IPU(s), but the recipe "
-            f"needs poprun --num-replicas {settings.batch.num_replicas} --ipus-per-replica "
-            f"{settings.pipeline.ipus_per_replica}."
+            f"poprun started {counted(launched[0], 'replica')} of {counted(launched[1], 'IPU')}, "
+            f"but the recipe needs poprun --num-replicas {settings.batch.num_replicas} "
+            f"--ipus-per-replica {settings.pipeline.ipus_per_replica}."
         )
 
     def add(values: np.ndarray) -> np.ndarray:

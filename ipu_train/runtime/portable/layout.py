@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ipu_train.batch_config import BatchConfig
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.runtime.settings import BatchSettings
 
 
@@ -33,9 +33,9 @@ def plan_layout(
         replicas = workers * devices_per_worker
         if micro_batches % replicas:
             raise UserError(
-                f"A weight update has {micro_batches} micro-batch(es), which {replicas} devices on "
-                f"{workers} workers cannot share evenly. Make global-batch-size a multiple of "
-                f"{size * replicas}."
+                f"A weight update has {counted(micro_batches, 'micro-batch', 'micro-batches')}, "
+                f"which {replicas} devices on {workers} workers cannot share evenly. Make "
+                f"global-batch-size a multiple of {size * replicas}."
             )
     else:
         replicas = max(n for n in range(1, devices_per_worker + 1) if micro_batches % n == 0)

@@ -7,7 +7,7 @@ import logging
 import re
 from typing import Collection, Iterator, Mapping, Sequence
 
-from ipu_train.errors import UserError
+from ipu_train.errors import UserError, counted
 from ipu_train.lazy import np
 from ipu_train.tasks.reading import base
 from ipu_train.tasks.reading import cells as text
@@ -60,8 +60,8 @@ class ClassReader(TargetReader):
         classes = sorted(labels)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise UserError(
-                f"{source} gives {len(classes):,} class(es), but training needs two or more, and "
-                f"at most {MAX_CLASSES:,}."
+                f"{source} gives {counted(len(classes), 'class', 'classes')}, but training needs "
+                f"two or more, and at most {MAX_CLASSES:,}."
             )
         alike = collections.Counter(loosely(name) for name in classes if len(name) > 1)
         twins = " and ".join([name for name in classes if alike[loosely(name)] > 1][:2])

@@ -147,8 +147,7 @@ def test_the_log_shows_how_a_tree_of_two_levels_is_read():
     data = load()
     assert counts(data) == (["animals", "plants"], 8, 0)
     assert (
-        "in 4 group(s), such as data/animals/cat/1.png and"
-        in hold_out(data, 0.2).provenance.notes[0]
+        "in 4 groups, such as data/animals/cat/1.png and" in hold_out(data, 0.2).provenance.notes[0]
     )
 
 

@@ -26,7 +26,7 @@ def parquet(footer, size=1000, name="train-00000-of-00001.parquet"):
 def test_dicom_files_are_refused_until_each_has_its_png(name, beside):
     write(*beside)
     dicoms(f"data/{{a,b}}/{name}")
-    with pytest.raises(UserError, match=r"(?s)6 file.* are DICOM.* \{\} \{\}\.png"):
+    with pytest.raises(UserError, match=r"(?s)6 files are DICOM.* \{\} \{\}\.png"):
         load()
     write(f"data/{{a,b}}/{name}.png")
     assert counts(load()) == (["a", "b"], 6 + 2 * len(beside), 0)

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from ipu_train import UserError
-from tests.folders import save, table
+from ipu_train.data.holdout import hold_out
+from tests.folders import load, save, table
 from tests.subjects import (
     assert_held_out_whole,
     owners_by_side,
@@ -103,7 +104,7 @@ def test_a_column_of_any_name(title):
     examples = split()
     assert_held_out_whole(examples, owners)
     (note,) = examples.provenance.notes
-    assert note.startswith(f"Grouped by column {title}: 96 images in 24 group(s)")
+    assert note.startswith(f"Grouped by column {title}: 96 images in 24 groups")
 
 
 @pytest.mark.parametrize("title", ["plant_id", "plant"])
@@ -220,11 +221,14 @@ def test_evidence_goes_before_a_header_that_only_suggests_a_subject():
     assert_held_out_whole(split(), owners)
 
 
-def test_a_subject_that_cannot_be_joined_with_a_named_one_is_warned_of():
+def test_a_subject_that_cannot_be_joined_with_a_named_one_is_refused_until_one_is_chosen():
     owners = write_subjects(lambda s, v: f"p{s}_{v}.png")
     rows = (f"{path},{label(s)},{n % 7}" for n, (path, s) in enumerate(owners.items()))
     table(" / ".join(["file,label,session", *rows]))
-    assert "as well would leave too few groups" in split().provenance.warnings[0]
+    with pytest.raises(UserError, match=r"two ways.* column session.* their names.*group-pattern"):
+        split()
+    assert_held_out_whole(split(group_pattern=r"p(\d+)_"), owners)
+    assert not len(hold_out(load(), 0).validation)
 
 
 @pytest.mark.parametrize("small", [6, 30])
@@ -253,12 +257,6 @@ def test_bursts_that_a_script_has_split_at_random_are_refused(seed):
         split()
 
 
-def test_test_images_of_the_validation_images_subjects_are_warned_of():
-    splits = [["val", "test"] if subject < 8 else ["train"] * 2 for subject in range(24)]
-    write_subjects(lambda s, v: f"{splits[s][v % 2]}/{label(s)}/p{s}_{v}.png")
-    assert "16 test image(s) are in the groups of validation" in split().provenance.warnings[0]
-
-
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
     owners = write_subjects(lambda s, v: f"{label(s)}/clip{s}_{v}.png")
     for subject in range(24):
@@ -278,7 +276,7 @@ def test_a_class_of_one_subject_is_not_cut_and_has_no_score():
     write_subjects(lambda s, v: f"b/clip99_{v}.png", 1, 40, first_seed=99)
     examples = split()
     assert set(examples.validation.labels) == {0}
-    assert "1 class(es) have no score" in examples.provenance.warnings[0]
+    assert "1 class has no score" in examples.provenance.warnings[0]
 
 
 def test_a_pattern_names_the_subjects_without_a_test(cli):
@@ -287,7 +285,7 @@ def test_a_pattern_names_the_subjects_without_a_test(cli):
     assert not split().provenance.notes
     assert_held_out_whole(split(group_pattern=r"^./x(\d+)"), owners)
     said = cli.ok("inspect", "data", "--group-pattern", r"x(\d+)").out
-    assert r"Grouped by the pattern x(\d+): 96 images in 24 group(s)" in said
+    assert r"Grouped by the pattern x(\d+): 96 images in 24 groups" in said
     cli("inspect", "data", "--group-pattern", "z(.)").refused("in no image's path", "a/x0y0.png")
     cli("inspect", "data", "--group-pattern", r"x\d+").refused("parentheses")
     cli("inspect", "data", "--group-pattern", "(x").refused("regular expression")
@@ -296,7 +294,7 @@ def test_a_pattern_names_the_subjects_without_a_test(cli):
 def test_inspect_says_what_was_taken_for_a_subject_and_why(cli):
     write_subjects(lambda s, v: f"{label(s)}/person{s}_{v}.png")
     (line,) = (x for x in cli.ok("inspect", "data").out.splitlines() if x.startswith("Grouped"))
-    assert 'the start of their names (as in "person0"): 96 images in 24 group(s)' in line
+    assert 'the start of their names (as in "person0"): 96 images in 24 groups' in line
     assert "such as data/a/person0_0.png" in line
     assert "where chance gives 6." in line
     whole = cli.ok("inspect", "data", "--group-pattern", "(.)/").out
