@@ -81,8 +81,8 @@ def checkout(commit: str, scratch: Path) -> Path:
     return scratch / commit
 
 
-def train(run_dir: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:
-    """One epoch of `train.py` on the CPU, without validation. Returns its summary too."""
+def train(run_dir: Path, program: Path = ROOT, **options: Any) -> tuple[Measured, dict[str, Any]]:
+    """One epoch of the `program` on the CPU, without validation. Returns its summary too."""
     fixed = {
         "device": "cpu",
         "seed": 1,
@@ -93,7 +93,7 @@ def train(run_dir: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:
     flags = [
         f"--{name}={value}" for name, value in {**fixed, **options, "run_dir": run_dir}.items()
     ]
-    measured = run_python(["train.py", *flags])
+    measured = run_python([str(program / "train.py"), *flags])
     return measured, json.loads((run_dir / "summary.json").read_text())
 
 

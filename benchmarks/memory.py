@@ -1,4 +1,4 @@
-"""Peak memory: against accumulation and a run's length, and with recomputation."""
+"""Peak memory: against accumulation and a run's length, with recomputation, and over releases."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import train
+from benchmarks.measuring import ROOT, checkout, train
+from benchmarks.speed import CASES
 
+_LAST_RELEASE = "4e7a0e8"
 _RESNET50_SPLITS = (
     "conv2_block1_out conv2_block3_out conv3_block2_out conv3_block4_out conv4_block4_out"
 )
@@ -74,8 +76,24 @@ def recomputation(scratch: Path) -> None:
     )
 
 
+def release(scratch: Path) -> None:
+    """The training cases of `speed`, beside the last release."""
+    programs = checkout(_LAST_RELEASE, scratch), ROOT
+    for case in (x for x in CASES if not x.features and x.name != "keras-convnext"):
+        options = {**case.options(None), "weight_updates_per_epoch": 3}
+        before, now = (
+            train(scratch / f"{case.name}-{x.name}", x, config="cifar10_resnet20", **options)[0]
+            for x in programs
+        )
+        print(
+            f"{case.title}: {now.peak_mib:,.0f} MiB, and {before.peak_mib:,.0f} in the last "
+            f"release: {now.peak_mib / before.peak_mib:.2f}x.",
+            flush=True,
+        )
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (accumulation, length, recomputation)}
+    parts = {part.__name__: part for part in (accumulation, length, recomputation, release)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

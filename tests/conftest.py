@@ -215,7 +215,12 @@ def cli(tmp_path, monkeypatch, capsys, _quick_reports):
 def _quick_reports(monkeypatch):
     """Leaves the curves out of reports, except in tests/results, which looks at them."""
     module = "ipu_train.results.report"
-    with on_import([module], lambda: monkeypatch.setattr(f"{module}.charts.curves", lambda *_: "")):
+
+    def leave_out():
+        monkeypatch.setattr(f"{module}.charts.curves", lambda *_: "")
+        monkeypatch.setattr(f"{module}.charts.operating_curves", lambda *_: {})
+
+    with on_import([module], leave_out):
         yield
 
 

@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import scipy.ndimage
@@ -24,7 +24,7 @@ from ipu_train.compat import Node, keras, keras_api
 from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
-from ipu_train.kernels.binding import Filters, open_kernels
+from ipu_train.kernels.binding import open_kernels
 from ipu_train.model.architecture import doubled_if_alone
 from ipu_train.model.spec import Tensor
 from ipu_train.results.inputs import Inputs
@@ -39,6 +39,11 @@ _FINER_STAGES = 2
 # In places. A maximum gives all its share to one place, which is seldom the middle of its cause.
 _BLUR = 0.6
 _PIXELS_AT_ONCE = 2 * 224 * 224
+# Batches that each core gets between two waits for the other cores.
+_ROUNDS = 4
+
+# From images to the taps' features and their gradients.
+_Passes = Callable[[tf.Tensor], Tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]]]
 
 
 class _Tap(NamedTuple):
@@ -64,6 +69,7 @@ class Explainer:
         self.weight_count = classifier.count_params()
         self._task = task
         self._size = tuple(classifier.input.shape[1:3])
+        self._batch_size = max(_PIXELS_AT_ONCE // math.prod(self._size), 2)
         self._taps = list(_Graph(classifier).taps())
         if not self._taps:
             raise UserError(
@@ -74,39 +80,54 @@ class Explainer:
         tensors = [tap.tensor for tap in self._flat]
         model = keras.Model(classifier.input, [classifier.output, *tensors])
         self._kernels = None if has_gpu() else open_kernels(cpu_kernels, 1, is_quiet=True)
-        self._model = accelerated(model, self._kernels, training=False, fuse=False)
+        self._model = accelerated(model, self._kernels, training=False)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """Gives [images, height, width] for prepared images. Each map runs from 0 to 1."""
-        size = max(_PIXELS_AT_ONCE // math.prod(self._size), 2)
+        if not len(images):
+            return np.zeros((0, *self._size), np.float32)
+        cores = usable_cores()
+        size = min(self._batch_size, math.ceil(len(images) / cores))
         batches = [images[x : x + size] for x in range(0, len(images), size)]
-        sharing = (
-            self._kernels.sharing(self._filters) if self._kernels else contextlib.nullcontext()
-        )
-        with sharing, ThreadPoolExecutor(usable_cores()) as pool:
-            return np.concatenate(
-                [np.zeros((0, *self._size), np.float32), *pool.map(self._maps, batches)]
-            )
-
-    @functools.cached_property
-    def _filters(self) -> Filters:
-        return prepared_filters(self._model, self._kernels, backward=False)
+        maps = functools.partial(self._maps, self._features_and_gradients)
+        with ThreadPoolExecutor(cores) as pool:
+            return np.concatenate(list(pool.map(maps, batches)))
 
     def of(self, images: object, preprocessing: Preprocessing) -> np.ndarray:
         """Gives the maps of a user's files or arrays."""
         inputs = Inputs(images, preprocessing)
-        maps = [self(pixels) for _, pixels in inputs.batches()]
+        remaining = (image for _, pixels in inputs.batches() for image in pixels)
+        maps = [self(np.zeros(0))]
+        at_once = _ROUNDS * usable_cores() * self._batch_size
+        while chunk := list(itertools.islice(remaining, at_once)):
+            maps.append(self(np.stack(chunk)))
         inputs.report(skip_unreadable=False)
-        return np.concatenate([self(np.zeros(0)), *maps])
+        return np.concatenate(maps)
 
-    def _maps(self, images: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def _features_and_gradients(self) -> _Passes:
+        """One graph for both passes, which keeps only the activations after the first tap."""
+        kernels = self._kernels
+        filters = prepared_filters(self._model, kernels, backward=False)
+
+        def evidence_weights(logits: np.ndarray) -> np.ndarray:
+            return self._task.evidence_weights(logits).astype(logits.dtype)
+
+        def passes(pixels: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+            sharing = kernels and kernels.sharing(filters, is_training=True)
+            with sharing or contextlib.nullcontext():
+                logits, *features = self._model(pixels, training=False)
+                direction = tf.numpy_function(evidence_weights, [logits], logits.dtype)
+                direction.set_shape(logits.shape)
+                gradients = tf.gradients(logits, features, direction, unconnected_gradients="zero")
+            return features, list(map(tf.convert_to_tensor, gradients))
+
+        images = tf.TensorSpec((None, *self._model.input.shape[1:]))
+        return tf.function(passes, autograph=False).get_concrete_function(images)
+
+    def _maps(self, passes: _Passes, images: np.ndarray) -> np.ndarray:
         pixels = doubled_if_alone(tf.constant(images, tf.float32))
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(pixels)
-            logits, *features = self._model(pixels, training=False)
-        direction = tf.constant(self._task.evidence_weights(logits.numpy()), logits.dtype)
-        zero = tf.UnconnectedGradients.ZERO
-        gradients = tape.gradient(logits, features, direction, unconnected_gradients=zero)
+        features, gradients = passes(pixels)
         terms = iter(map(_terms, self._flat, features, gradients))
         total = np.zeros((len(pixels), *self._size), np.float32)
         for tap in self._taps:

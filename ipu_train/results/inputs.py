@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 #: A file's path, or an array's place among the images, from 0.
 Name = Union[str, int]
 
-_BATCH = 8
+# Each batch reads all the weights, so one of small images has more of them.
+_PIXELS_IN_BATCH = 8 * 224 * 224
+_BATCH_SIZES = (8, 64)
 _MOST_CHANNELS = 4
 
 
@@ -47,6 +49,8 @@ class Inputs:
     def __init__(self, images: object, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self._items = list(_items(images, preprocessing))
+        fitting = _PIXELS_IN_BATCH // (preprocessing.height * preprocessing.width)
+        self._batch_size = int(np.clip(fitting, *_BATCH_SIZES))
         self._problems: dict[str, str] = {}
         self._levels: list[Levels] = []
 
@@ -54,7 +58,7 @@ class Inputs:
         """Yields the images that can be read. `report` then names the others."""
         prepared = self._prepared()
         # A few images are shared out too, so that no core is idle.
-        size = max(min(_BATCH, -(-len(self._items) // usable_cores())), 1)
+        size = max(min(self._batch_size, -(-len(self._items) // usable_cores())), 1)
         while batch := list(itertools.islice(prepared, size)):
             names, pixels = zip(*batch)
             yield Batch(list(names), np.stack(pixels))
@@ -69,7 +73,7 @@ class Inputs:
         waiting: collections.deque[tuple[Name, Future[np.ndarray]]] = collections.deque()
         with ThreadPoolExecutor(usable_cores()) as pool:
             while True:
-                for place, item in itertools.islice(items, 2 * _BATCH - len(waiting)):
+                for place, item in itertools.islice(items, 2 * self._batch_size - len(waiting)):
                     name = item if isinstance(item, str) else place
                     waiting.append((name, pool.submit(self._prepare, item)))
                 if not waiting:

@@ -63,7 +63,7 @@ def accelerated(
         return run(kernels, layer, images, shortcuts, activation)
 
     def needs_both(layer: keras.layers.Layer) -> bool:
-        return layer.trainable and id(layer) not in first
+        return training and layer.trainable and id(layer) not in first
 
     def call_of(layer: keras.layers.Layer) -> NativeCall | None:
         return native_call(layer, kernels, needs_both(layer)) if kernels else None

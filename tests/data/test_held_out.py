@@ -270,6 +270,7 @@ def test_another_runs_data_record_is_refused(cli, changes):
 @pytest.mark.parametrize(
     "source", ["first", pytest.param(f"first/{keras_api.MODEL_FILE}", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_other_starting_weights_under_the_same_name_are_another_run(cli, source):
     options = {"num_epochs": 1, "init_from": source, "run_dir": None}
     cli.train(num_epochs=1, run_dir="first")

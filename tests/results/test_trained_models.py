@@ -44,6 +44,7 @@ def rows(outcome):
     return list(csv.reader(io.StringIO(outcome.out)))
 
 
+@pytest.mark.slow
 def test_evaluate_predict_and_export_agree(cli):
     write_pictures(Path("data"), CLASSES)
     cli.train(**FOLDER)

@@ -55,6 +55,7 @@ def without_times(run):
     ],
     ids=["validation", "recalibration", "last validation", "saving"],
 )
+@pytest.mark.slow
 def test_a_signal_outside_the_updates_leaves_a_checkpoint(
     cli, monkeypatch, owner, name, changes, update
 ):
@@ -115,6 +116,7 @@ def test_a_schedulers_warning_and_a_closed_terminal_save_too(cli, monkeypatch, n
     assert final_state()["optimizer/iterations"] == 2
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_leaves_a_checkpoint_and_a_log_has_plain_lines(tmp_path):
     process = start_process(short_run(num_epochs=10**6, ckpts_per_epoch=0), tmp_path)
     log = b""
@@ -254,6 +256,7 @@ def test_a_size_past_its_limit_is_refused_at_once(cli, changes):
     cli("--dry-run", *short_run(**changes)).refused(next(iter(changes)).replace("_", "-"))
 
 
+@pytest.mark.slow
 def test_damaged_results_are_named_and_rebuilt(cli):
     cli.train(**WHOLE)
     expected, model = summary(), Path("run", keras_api.MODEL_FILE)

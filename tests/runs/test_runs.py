@@ -199,6 +199,7 @@ def test_a_checkpoint_cut_short_gives_way_to_the_one_before(cli):
     assert_all_close(final_state(), expected, 0)
 
 
+@pytest.mark.slow
 def test_more_epochs_keep_the_best_checkpoint_and_the_earlier_results(cli, monkeypatch):
     scores = iter([0.9, *[0.8] * 4])
     validate = Trainer._validate
@@ -243,6 +244,7 @@ def test_two_processes_cannot_share_a_directory(cli):
     other.release()
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_can_each_be_validated(cli):
     cli.train(checkpoint_output_dir="kept", num_epochs=5, first_ckpt_epoch=2, validation=True)
     cli.train(training=False, validation=True, checkpoint_input_dir="kept", run_dir="scores")

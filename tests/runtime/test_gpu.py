@@ -82,6 +82,7 @@ def assert_equals_a_cpu(cli, **options):
 
 
 @needs_keras_3
+@pytest.mark.slow
 def test_the_step_and_the_update_run_in_xla_on_prefetched_batches(cli, gpu, monkeypatch):
     reports = Mock(wraps=Progress)
     monkeypatch.setattr("ipu_train.runtime.base.Progress", reports)

@@ -12,6 +12,7 @@ from tests.commands import events, final_state, short_run
 from tests.support import assert_all_close, needs_keras_2
 
 
+@pytest.mark.slow
 def test_a_profile_is_shown_and_leaves_the_run_as_it_was(cli):
     cli.train(cpu_kernels="native", run_dir="plain")
     log = cli.ok(*short_run(cpu_kernels="native"), "--profile").err

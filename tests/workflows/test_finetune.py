@@ -145,6 +145,7 @@ def test_changed_labels_take_no_features_and_new_images_only_their_own(cli, monk
     assert cli.ok(*command).err.count("extracting features from 1 image.") == 1
 
 
+@pytest.mark.slow
 def test_suspects_cover_the_images_that_the_network_was_trained_on(cli):
     write_tints([7, 0, 12])
     moved = {f"{number}.png" for number in range(0, 16, 2)}
@@ -170,6 +171,7 @@ def test_without_a_network_the_error_names_the_effort_that_needs_no_more(monkeyp
         finetune()
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_on_unlabelled_images_too(cli, monkeypatch):
     write_tints([12, 0, 0], count=40, folder="data/train")
     write_tints([12, 0, 0], count=20, folder="data/val", seed=1)

@@ -53,6 +53,7 @@ def only_validation_images(stream):
     return checked
 
 
+@pytest.mark.slow
 def test_a_good_head_is_the_model_and_a_killed_run_keeps_its_features(cli, monkeypatch):
     write_pictures(Path("data/train"), "abc", count=15)
     write_pictures(Path("data/val"), "abc", count=5, seed=1)
@@ -142,6 +143,7 @@ def test_a_trial_does_not_go_on_without_the_head_that_it_has_to_beat(cli):
 
 
 @pytest.mark.parametrize("name", [keras_api.MODEL_FILE, "final-weights.npz"])
+@pytest.mark.slow
 def test_a_head_only_run_outlives_a_damaged_file(cli, name):
     write_blue_tints()
     expected = finetune(**BLIND, tune_below=0).predict("data")
@@ -154,6 +156,7 @@ def test_a_head_only_run_outlives_a_damaged_file(cli, name):
     assert RunDirectory(Path("run")).results()[1] is None
 
 
+@pytest.mark.slow
 def test_a_rejected_trial_fills_the_metrics_but_is_never_the_best_checkpoint(cli, monkeypatch):
     write_blue_tints()
     monkeypatch.setattr(Score, "beats", lambda *_: False)
