@@ -152,6 +152,7 @@ def test_rows_come_before_the_last_image_is_read_and_a_cut_file_is_named(factory
         RunPredictor, "over", lambda x, y: over(x, (taken.append(z) or z for z in y))
     )
     monkeypatch.setattr("ipu_train.runtime.portable.inference.usable_cores", lambda: 1)
+    monkeypatch.setattr("ipu_train.results.inputs._PIXELS_IN_BATCH", 8 * SIDE * SIDE)
     predictor = ipu_train.api.run.loader_of(ipu_train.load_run(factory.path)).predictor(
         None, "32.32"
     )
