@@ -139,7 +139,7 @@ class Preprocessing:
             return None
         return (
             f"its values reach {brightest:g}, but the model was trained on images of 8 bits, and "
-            "has no pixel range for more. Save it with 8 bits"
+            "has no pixel range for more. Save it with 8 bits, with its white at 255"
         )
 
     def averaging_factor(self, size: tuple[int, int]) -> int:

@@ -79,11 +79,10 @@ class Extractor:
         lacking = [x for x, own in enumerate(examples.digests.tolist()) if own not in known]
         missing = np.array(self.cluster.share(lacking), int)
         if len(missing):
-            log.info(
-                "%s: extracting features from %s.",
-                architecture.name,
-                counted(len(missing), "image"),
-            )
+            images = counted(len(missing), "image")
+            reused = len(examples) - len(missing)
+            others = f" Those of {reused:,} more are cached." if reused else ""
+            log.info("%s: extracting features from %s.%s", architecture.name, images, others)
             taken = self._taken(architecture, weights, examples.subset(missing), cache)
             known.update(zip(examples.digests[missing].tolist(), taken))
         elif not is_quiet:

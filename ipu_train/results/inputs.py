@@ -65,8 +65,8 @@ class Inputs:
 
     def report(self, skip_unreadable: bool) -> None:
         """Refuses the files that could not be read, or warns of them."""
-        report_unreadable(self._problems, skip_unreadable)
         warn_of_lost_levels(np.array(self._levels), self._preprocessing.pixel_range)
+        report_unreadable(self._problems, skip_unreadable)
 
     def _prepared(self) -> Iterator[tuple[Name, np.ndarray]]:
         items = enumerate(self._items)
@@ -89,7 +89,7 @@ class Inputs:
         if not isinstance(item, str):
             return preprocessing.prepare(_with_channels(item, preprocessing.channels))
         decoded = read_image(item, preprocessing.for_prediction())
-        if problem := preprocessing.range_problem(decoded.levels.most):
+        if problem := preprocessing.range_problem(decoded.levels.brightest):
             raise UnreadableError(problem)
         self._levels.append(decoded.levels)
         return preprocessing.prepare(decoded.pixels)
@@ -114,7 +114,7 @@ def _items(images: object, preprocessing: Preprocessing) -> Iterator[str | np.nd
 
 def _narrowed(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     values = np.asarray(image)
-    if problem := preprocessing.range_problem(levels_of(values).most):
+    if problem := preprocessing.range_problem(levels_of(values).brightest):
         raise UserError(f"An image cannot be used: {problem}.")
     return to_8_bits(values, preprocessing.range_for(values))
 

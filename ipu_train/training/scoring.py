@@ -163,7 +163,7 @@ def _scored_examples(
 
 def _check_levels(scored: Examples, preprocessing: Preprocessing) -> None:
     """Refuses images that the run has no pixel range for, unless they fill their number type's."""
-    brightest = np.nan_to_num(scored.levels()[:, Levels._fields.index("most")])
+    brightest = np.nan_to_num([Levels(*row).brightest for row in scored.levels()])
     problem = preprocessing.range_problem(brightest.max(initial=0))
     if problem:
         raise UserError(f"{scored.name(int(brightest.argmax()))}: {problem}.")

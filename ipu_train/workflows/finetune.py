@@ -91,7 +91,7 @@ def _log_choice(before: Selection, candidate: Candidate, share: float) -> None:
     count, best, own = before.compared_with(candidate)
     outcome = {0.0: "dropped", 1.0: "the new best"}.get(share, "blended in")
     log.info(
-        "On the same %d images, its loss is %.3f and the best so far is %.3f. "
+        "On the %d images that both are tested on, its loss is %.3f and the best model's is %.3f. "
         "Allowing for its size, it is %s.",
         *(count, own, best, outcome),
     )

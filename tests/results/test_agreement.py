@@ -136,7 +136,9 @@ def test_a_model_of_8_bits_reads_a_deep_image_in_a_usual_range(cli, white, dtype
 
 @pytest.mark.parametrize("bits", [10, 12, 14, 20])
 def test_a_model_of_8_bits_refuses_an_image_that_would_be_dark_or_white(cli, bits):
-    image = Image.fromarray(np.arange(256, dtype=np.int32).reshape(16, 16) << bits - 8)
+    values = np.arange(256, dtype=np.int32).reshape(16, 16) << bits - 8
+    values[0, 0] = 65535  # A stuck pixel.
+    image = Image.fromarray(values)
     image.save("deep.tif")
     inputs = Inputs("deep.tif", Preprocessing(16, 16))
     assert not list(inputs.batches())

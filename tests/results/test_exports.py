@@ -125,7 +125,7 @@ def assert_agrees(path, predict, shape):
 @pytest.mark.parametrize("name", [*FILES, "served.v2"])
 def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     path = Path("new", name)
-    assert "of the trained model" in cli.ok("export", run.path, "--output", path).err
+    assert "passed its check" in cli.ok("export", run.path, "--output", path).err
     assert sorted(Path().iterdir()) + sorted(path.parent.iterdir()) == [path.parent, path]
     assert_agrees(path, run.predict, (16, 16, 3))
     known = np.asarray(Image.open(run.path.parent / "data" / CLASSES[0] / "0.png").resize((16, 16)))

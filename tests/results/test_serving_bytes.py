@@ -102,6 +102,11 @@ def test_serving_refuses_what_it_would_show_otherwise_than_predict():
     for content in turned:
         with pytest.raises(tf.errors.InvalidArgumentError, match="Turn it upright"):
             decode(tf.constant(content))
+    for bits in (8, 14):
+        dark = np.arange(256, dtype=np.uint16).reshape(16, 16, 1) << bits - 8
+        dark[0, 0] = 65535
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Save it with 8 bits"):
+            decode(tf.io.encode_png(dark))
     for options in ({}, {"loop": 0}):
         content = encoded(image.quantize(2), "GIF", transparency=0, **options)
         with pytest.raises(tf.errors.InvalidArgumentError, match="GIF has transparency"):

@@ -39,6 +39,11 @@ class Levels(NamedTuple):
     inner_high: float = nan
     inner_most: float = nan
 
+    @property
+    def brightest(self) -> float:
+        """The greatest value, but for one that a stuck pixel may have."""
+        return self.inner_most if self.inner_least < self.inner_most else self.most
+
 
 def levels_of(values: np.ndarray) -> Levels:
     # GIS tools mark missing data by the largest floats.
@@ -72,10 +77,10 @@ def range_of(rows: np.ndarray) -> PixelRange | None:
 def usual_range(values: np.ndarray) -> PixelRange | None:
     """Gives the range that these values suggest, or None for the whole of 16-bit integers."""
     is_float = values.dtype.kind == "f"
-    most = np.nanmax(values)
-    if most > 255:
+    brightest = levels_of(values).brightest
+    if brightest > 255:
         return (0, 65535) if is_float else None
-    return 0, 1 if is_float and most <= 1 else 255
+    return 0, 1 if is_float and brightest <= 1 else 255
 
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
@@ -95,8 +100,8 @@ def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> Non
         return
     if pixel_range is None:
         log.warning(
-            "%s more than 8 bits, and the run has no pixel range. White is taken to be 1, 255 or "
-            "65535, whichever is the first that covers an image's values.",
+            "%s more than 8 bits, but the model was trained on 8. Values up to 255 are taken as "
+            "they are, larger ones as 16 bits, and fractions as 0 to 1. Scale any others yourself.",
             counted(len(levels), "image has", "images have"),
         )
         return

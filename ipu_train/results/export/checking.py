@@ -61,7 +61,7 @@ def check(trained: TrainedModel, model: keras.Model, *served: Classify) -> None:
         ):
             raise RunError(f"The export was not kept: its `{UNFAMILIAR}` is not the model's.")
         log.info(
-            "The export passed its check: on %d images, it is within %.1g of the trained model.",
+            "The float32 export passed its check: on %d images, it is within %.1g of the model.",
             len(images),
             gaps[0],
         )

@@ -28,6 +28,7 @@ _OTHER_ORIENTATION = (
     "This image has its orientation in XMP or in a PNG's text, which serving_bytes cannot apply. "
     "Turn it upright first."
 )
+_DARK = "A PNG of 16 bits has values of 14 bits or fewer. Save it with 8 bits."
 _TRANSPARENT_GIF = "This GIF has transparency, which serving_bytes cannot apply. Send it as a PNG."
 _XMP_KEY = b"XML:com.adobe.xmp\0"
 _EXIF_TEXT_KEY = b"Raw profile type exif\0"
@@ -165,6 +166,15 @@ def _jpeg(file: tf.Tensor) -> tf.Tensor:
     return tf.io.decode_jpeg(file, 3, dct_method="INTEGER_ACCURATE")
 
 
+def _fills_16_bits(pixels: tf.Tensor) -> tf.Tensor:
+    """Whether the colours go beyond 14 bits, but for one value that a stuck pixel may have."""
+    colours = pixels[..., :3]
+    least = tf.reduce_min(colours)
+    most = tf.reduce_max(colours)
+    second = tf.reduce_max(tf.where(colours < most, colours, least))
+    return (tf.where(second > least, second, most) >= 2**14) | (most == 0)
+
+
 def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
     header = _bytes(file, _PNG_COLOUR_TYPE + 1)
     depth = header[_PNG_DEPTH]
@@ -172,6 +182,9 @@ def _png(file: tf.Tensor, pixel_range: PixelRange | None) -> tf.Tensor:
 
     def narrowed() -> tf.Tensor:
         values = tf.cast(tf.io.decode_png(file, 4, tf.uint16), tf.float64)
+        if pixel_range is None:
+            with tf.control_dependencies([tf.debugging.Assert(_fills_16_bits(values), [_DARK])]):
+                values = tf.identity(values)
         low, high = pixel_range or (0, 65535)
         scaled = tf.clip_by_value(tf.round((values - low) * (255 / (high - low))), 0, 255)
         # Opacity keeps its high byte. Without a range, so does all but plain grey.

@@ -285,7 +285,7 @@ class PortableRuntime(Runtime):
         if max(settings.batch.num_replicas, batch.num_replicas) > 1:
             log.info(
                 "The recipe's batch of %s x %s x %d images is computed here as %s x %s x %d "
-                "images, with %s at a time on each device.",
+                "images. Each device runs %s side by side.",
                 counted(settings.batch.num_replicas, "replica"),
                 counted(settings.batch.gradient_accumulation_count, "accumulation step"),
                 settings.batch.micro_batch_size,
