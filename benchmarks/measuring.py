@@ -81,7 +81,9 @@ def checkout(commit: str, scratch: Path) -> Path:
     return scratch / commit
 
 
-def train(run_dir: Path, program: Path = ROOT, /, **options: Any) -> tuple[Measured, dict[str, Any]]:
+def train(
+    run_dir: Path, program: Path = ROOT, /, **options: Any
+) -> tuple[Measured, dict[str, Any]]:
     """One epoch of the `program` on the CPU, without validation. Returns its summary too."""
     fixed = {
         "device": "cpu",
