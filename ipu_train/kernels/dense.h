@@ -162,8 +162,8 @@ void multiply(const Element* x, Shape shape, const Kernel& kernel, const Output&
 }
 
 // `slopes` is null without an activation. With one, `dz` gets the gradient of its input, and may be
-// `slopes` itself. `dx` may be null, and so may `dkernel`. That includes `earlier`, if there is such a
-// sum, and may be the same array.
+// `slopes` itself. `dx` may be null, and so may `dkernel`. `earlier` is null, or a sum that
+// `dkernel` is added to, and the two may be one array.
 struct Gradients {
   const Element *dy, *slopes;
   Element *dz, *dx;
@@ -203,8 +203,9 @@ inline void backward(Shape shape, const Element* x, const Filter& filter, Gradie
     };
     const View<Element> dy{arrays.slopes ? arrays.dy : nullptr, outputs};
     const View<float> earlier{arrays.earlier, outputs};
-    Gemm{scratch.of(part)}(dkernel, earlier.from(0, begin), xs.transposed(), dz.from(0, begin), size,
-                           {before, dy.from(0, begin)});
+    const Gemm gemm(scratch.of(part));
+    gemm(dkernel, earlier.from(0, begin), xs.transposed(), dz.from(0, begin), size,
+         {before, dy.from(0, begin)});
   });
   if (arrays.dx) multiply(dz.data, shape.rows, filter, {arrays.dx, inputs}, resources);
 }

@@ -80,13 +80,12 @@ class Gemm {
       Upcoming upcoming(next_rows < kBand ? &later : nullptr);
       const bool is_transposed = a.column_stride != 1;
       if (is_transposed && next_rows) upcoming.add(a.from(end, 0), next_rows, size.depth);
-      const Strided<Word> gathered{band_, spread(kBand)};
+      const Strided<Word> gathered{band_, spread(kBand)}, spare{band_, kBlockDepth + kLine};
       if (is_transposed) down_columns(gathered, a.from(top, 0).transposed(), size.depth, end - top);
       for (Index i = top; i < end; i += kStrip) {
         const Index rows = std::min(kStrip, end - i);
-        const View<Word> left =
-            is_transposed ? View<Word>(gathered.from(0, i - top).transposed())
-                          : along_rows(a.from(i, 0), rows, size.depth, {band_, kBlockDepth + kLine});
+        const View<Word> left = is_transposed ? View<Word>(gathered.from(0, i - top).transposed())
+                                              : along_rows(a.from(i, 0), rows, size.depth, spare);
         for (Index j = 0; j < b.columns; j += kPanel)
           multiply_panel({c.from(i, j), start.from(i, j), left, b.panel(0, j), rows,
                           std::min(kPanel, b.columns - j), b.rows}, upcoming);

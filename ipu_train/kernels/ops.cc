@@ -258,15 +258,13 @@ void project(OpCall& call) {
   const dense::Output out(call.output<Element>(0, d.y), outputs,
                           call.optional_input<float>(3, {outputs}), node.activation,
                           call.output_if<Element>(node.backward && node.activation, 1, d.y));
-  const Resources& resources = call.resources;
+  const auto by = [&](auto kernel) { dense::multiply(x, d.shape, kernel, out, call.resources); };
   const std::size_t layout = call.dimensions(2).size();
-  if (layout == kQuantized)
-    return dense::multiply(x, d.shape, scaled_at<quantized::Kernel>(call, 2, d.shape), out, resources);
+  if (layout == kQuantized) return by(scaled_at<quantized::Kernel>(call, 2, d.shape));
   if constexpr (kIsFloat)
-    if (layout == kPaired)
-      return dense::multiply(x, d.shape, scaled_at<paired::Kernel>(call, 2, d.shape), out, resources);
+    if (layout == kPaired) return by(scaled_at<paired::Kernel>(call, 2, d.shape));
   const Filter filter = prepared_at(call, 2, d.shape.filter_shape(), Filter::kForward);
-  dense::multiply(x, rows, filter, out, resources);
+  dense::multiply(x, rows, filter, out, call.resources);
 }
 
 void project_backward(OpCall& call) {
@@ -340,8 +338,8 @@ void add_terms(OpCall& call) {
   const Dimensions shape = call.dimensions(1);
   const auto [rows, columns] = rows_of(shape);
   Element* const sum = call.output_over_any<Element>({0, 1}, 0, shape);
-  elementwise::sum(rows * columns, call.input<Element>(0, shape), call.input<Element>(1, shape), sum,
-                   call.resources);
+  elementwise::sum(rows * columns, call.input<Element>(0, shape), call.input<Element>(1, shape),
+                   sum, call.resources);
 }
 
 // The inputs are the steps, the values that are wanted, and the operands, of which the first is an
@@ -441,7 +439,8 @@ void register_op(const char* stem, Specs inputs, Specs outputs, Specs attributes
   register_op<scale_kernel<quantized::Kernel>>("QuantizeKernel", {"filter: float"},
                                                {"prepared: float"}, {});
   if constexpr (kIsFloat)
-    register_op<scale_kernel<paired::Kernel>>("PairKernel", {"filter: float"}, {"prepared: float"}, {});
+    register_op<scale_kernel<paired::Kernel>>("PairKernel", {"filter: float"},
+                                              {"prepared: float"}, {});
   register_op<project>("Dense", {"x: T", "filter: float", "prepared: float", "biases: N * float"},
                        {"y: T", "slopes: T"}, {"activation: int", "backward: bool", count});
   register_op<project_backward>(

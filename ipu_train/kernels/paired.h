@@ -6,7 +6,8 @@
 // adders as multipliers, and keep all of them busy if a third term is multiplied plainly.
 //
 // The additions would round the smaller operand away. So each row and each column is first divided
-// by its root mean square, which bounds the error by the product of their lengths.
+// by its root mean square, which bounds the error by the product of their lengths. Values must
+// stay below 1e17, so that their squares can be summed.
 #pragma once
 
 #include <cmath>
@@ -160,8 +161,10 @@ INLINE void block(const ScaledProduct<Kernel>& p, Index row, Index column, Upcom
   product::fetch_to_write<kRows, kVectors>(c);
   Vector sums[kRows][kVectors];
   UNROLL for (int i = 0; i < kRows; ++i)
-    UNROLL for (int j = 0; j < kVectors; ++j)
-      sums[i][j] = p.first ? Vector{} : -(load(p.b.excesses + left + j * kLanes) + scaled[i].excess);
+    UNROLL for (int j = 0; j < kVectors; ++j) {
+      const Vector excess = load(p.b.excesses + left + j * kLanes) + scaled[i].excess;
+      sums[i][j] = p.first ? Vector{} : -excess;
+    }
   accumulate(sums, p.a.values(p.top + row, p.first).data, b, pairs, upcoming.take(pairs, b));
   UNROLL for (int i = 0; i < kRows; ++i)
     UNROLL for (int j = 0; j < kVectors; ++j)
@@ -172,7 +175,8 @@ INLINE void block(const ScaledProduct<Kernel>& p, Index row, Index column, Upcom
 template <int kVectors>
 OUTLINE void blocks(const ScaledProduct<Kernel>& p, Index column, Upcoming& upcoming) {
   Index i = 0;
-  for (; p.rows - i >= kBlockRows; i += kBlockRows) block<kBlockRows, kVectors>(p, i, column, upcoming);
+  for (; p.rows - i >= kBlockRows; i += kBlockRows)
+    block<kBlockRows, kVectors>(p, i, column, upcoming);
   for (; i < p.rows; ++i) block<1, kVectors>(p, i, column, upcoming);
 }
 
