@@ -68,6 +68,7 @@ def test_files_of_a_public_data_set_are_known_by_content_too(cli):
 
 
 @pytest.mark.parametrize("run_dir", [pytest.param("runs/quickstart", marks=pytest.mark.slow), None])
+@pytest.mark.slow
 def test_resuming_on_changed_images_is_refused_but_renamed_ones_do(cli, monkeypatch, run_dir):
     write_pictures(Path("data"))
     options = {**OWN, "num_epochs": 2, "run_dir": run_dir}
@@ -110,6 +111,7 @@ def test_evaluate_scores_the_same_images_after_renaming_moving_and_adding(cli, m
         ),
     ],
 )
+@pytest.mark.slow
 def test_init_from_inherits_the_split_through_any_change(cli, source):
     write_pictures(Path("data"))
     cli.train(**OWN, run_dir="first", checkpoint_output_dir="kept")
@@ -133,6 +135,7 @@ def test_what_any_earlier_stage_trained_on_is_not_scored(cli):
     assert evaluate(cli)[0]["validation_examples"] == 4
 
 
+@pytest.mark.slow
 def test_copies_of_validation_images_are_not_trained_on_and_the_run_resumes(cli):
     write_pictures(Path("data/train"))
     write_pictures(Path("data/val"), count=2, seed=1)
@@ -255,6 +258,7 @@ def test_evaluate_counts_the_validation_images_that_are_gone(cli, folder):
 
 
 @pytest.mark.parametrize("changes", [{"dataset_path": "other"}, {"validation_share": 0.1}])
+@pytest.mark.slow
 def test_another_runs_data_record_is_refused(cli, changes):
     write_pictures(Path("data"))
     write_pictures(Path("other"), seed=1)

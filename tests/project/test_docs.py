@@ -74,6 +74,7 @@ def test_the_library_example():
     assert (mean.mean(), variance.mean()) == pytest.approx((5, 4), abs=0.8)
 
 
+@pytest.mark.slow
 def test_the_journey_from_pictures_to_a_served_model(cli, monkeypatch):
     """As written, but with a tiny network in place of the download."""
     write_pictures(Path("photos"), ("cat", "dog"), count=20)

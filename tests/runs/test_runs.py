@@ -76,6 +76,7 @@ def test_config_yml_repeats_a_run_whose_seed_was_drawn(cli):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.slow
 def test_each_validation_image_counts_once(cli, devices):
     write_mnist(Path("data"), test=10)
     cli.devices = devices
@@ -145,6 +146,7 @@ def test_a_signal_saves_and_the_run_resumes_bit_for_bit(cli, monkeypatch, number
     assert [x["loss"] for x in events()] == [x["loss"] for x in events("unbroken")]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
     cli.train(run_dir="unbroken")
     signal_at(monkeypatch, 2, signal.SIGTERM)
@@ -269,6 +271,7 @@ def test_clean_dir_deletes_only_checkpoints(cli):
         ({"fp_exceptions": True}, "fp-exceptions"),
     ],
 )
+@pytest.mark.slow
 def test_gradients_that_are_never_finite_stop_the_run(cli, changes, phrase):
     outcome = cli(*short_run(precision="16.32", nanoo=True, loss_scaling=1e30, **changes))
     assert outcome.status == 1
@@ -276,6 +279,7 @@ def test_gradients_that_are_never_finite_stop_the_run(cli, changes, phrase):
     assert not Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_short_run_says_how_stale_its_statistics_are(cli):
     options = {"num_epochs": 1, "weight_updates_per_epoch": 50}
     options["norm_layer"] = {"name": "custom_batch_norm", "momentum": 0.99}

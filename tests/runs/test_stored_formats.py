@@ -60,6 +60,7 @@ def held_out_by_format_1():
     return {digest([Path("run/images", name).read_bytes()]) for name in chosen}
 
 
+@pytest.mark.slow_on_keras_3
 def test_format_1_keeps_its_split_when_extended_or_started_from(cli):
     shutil.copytree(FORMAT_1_FOLDER, "run")
     expected = held_out_by_format_1()

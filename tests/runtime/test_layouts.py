@@ -34,7 +34,7 @@ SIX_MICRO_BATCHES = settings_of(micro_batch_size=2, global_batch_size=12).runtim
 def test_accumulation_replicas_lanes_and_stages_agree(cli):
     cli.train(**RESNET)
     cli.cores = 3
-    assert "with 3 steps at a time" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
+    assert "3 steps side by side" in cli.train(**RESNET, num_replicas=4, run_dir="lanes").err
     cli.devices = 2
     log = cli.train(**RESNET, **PIPELINE, num_replicas=4, half_partials=True, run_dir="staged").err
     assert "2 devices x 4 steps" in log

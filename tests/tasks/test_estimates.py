@@ -28,6 +28,7 @@ def test_the_calibration_error_lets_no_bin_cancel_another():
     assert estimates.calibration_error(confidence, is_right).value == pytest.approx(0.475)
 
 
+@pytest.mark.slow
 def test_the_intervals_hold_the_truth_nineteen_times_in_twenty():
     generator, hits = np.random.default_rng(0), []
     for _ in range(600):

@@ -71,6 +71,7 @@ def test_heads_that_know_different_things_are_blended_into_one_plain_model(cli, 
     assert again.summary["validation_accuracy"] == pytest.approx(scored["validation_accuracy"], 0.1)
 
 
+@pytest.mark.slow
 def test_a_network_that_learns_what_no_head_sees_is_tested_on_unseen_images(monkeypatch):
     write_tints([0, 0, 8])
     seen = []

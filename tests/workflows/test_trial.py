@@ -118,6 +118,7 @@ def nearly_blind_with_batch_norm(input_shape, num_classes):
     return keras.Sequential([keras.Input(input_shape), layers[0], norm, *layers[1:]])
 
 
+@pytest.mark.slow
 def test_recalibration_never_sees_the_selection_split(cli, monkeypatch):
     write_blue_tints()
     sizes, undistorted = set(), TrainingStream.undistorted
@@ -132,6 +133,7 @@ def test_recalibration_never_sees_the_selection_split(cli, monkeypatch):
     assert sizes == {96}
 
 
+@pytest.mark.slow
 def test_a_trial_does_not_go_on_without_the_head_that_it_has_to_beat(cli):
     write_blue_tints()
     options = {**BLIND, "lr_schedule": "const", "lr_warmup_params": None}
