@@ -234,12 +234,8 @@ class PortableRuntime(Runtime):
         def take_update() -> tf.Tensor:
             return self.strategy.reduce("mean", self.strategy.run(replica_update), axis=None)
 
-        if not (self._kernels and uses_kernels(self.model, self._kernels)):
-            return take_update
-        # To look its trace up for each update would take a hundredth of a small network's time.
-        with grappler.pruning_only():
-            traced = take_update.get_concrete_function()
-        return grappler.pruning_only()(lambda: traced())
+        is_native = self._kernels and uses_kernels(self.model, self._kernels)
+        return grappler.pruning_only()(take_update) if is_native else take_update
 
     def _adding_step(
         self, packing: Packing, batch: Sequence[tf.TensorSpec], use_xla: str
