@@ -20,7 +20,7 @@ import numpy as np
 import scipy.ndimage
 import tensorflow as tf
 
-from ipu_train.compat import Node, keras, keras_api
+from ipu_train.compat import Node, keras, keras_api, releasing_gradients
 from ipu_train.cpu import usable_cores
 from ipu_train.data.preprocessing import Preprocessing
 from ipu_train.errors import UserError
@@ -109,9 +109,8 @@ class Explainer:
         """One graph for both passes, which keeps only the activations after the first tap."""
         kernels = self._kernels
         filters = prepared_filters(self._model, kernels, backward=False)
-
-        def evidence_weights(logits: np.ndarray) -> np.ndarray:
-            return self._task.evidence_weights(logits).astype(logits.dtype)
+        # TensorFlow 2.6 keeps a callback for ever, so this one must not lead to the model.
+        evidence_weights = functools.partial(_evidence_weights, self._task)
 
         def passes(pixels: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
             sharing = kernels and kernels.sharing(filters, is_training=True)
@@ -123,7 +122,8 @@ class Explainer:
             return features, list(map(tf.convert_to_tensor, gradients))
 
         images = tf.TensorSpec((None, *self._model.input.shape[1:]))
-        return tf.function(passes, autograph=False).get_concrete_function(images)
+        with releasing_gradients():
+            return tf.function(passes, autograph=False).get_concrete_function(images)
 
     def _maps(self, passes: _Passes, images: np.ndarray) -> np.ndarray:
         pixels = doubled_if_alone(tf.constant(images, tf.float32))
@@ -143,6 +143,10 @@ class Explainer:
         """Spreads each place's number smoothly over its pixels."""
         smooth = scipy.ndimage.gaussian_filter(grids, (0, _BLUR, _BLUR)) * grids[0].size
         return tf.image.resize(smooth[..., None], self._size, "bicubic").numpy()[..., 0]
+
+
+def _evidence_weights(task: Task, logits: np.ndarray) -> np.ndarray:
+    return task.evidence_weights(logits).astype(logits.dtype)
 
 
 def _terms(tap: _Tap, features: tf.Tensor, gradient: tf.Tensor) -> np.ndarray:

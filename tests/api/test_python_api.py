@@ -97,7 +97,12 @@ def test_mistakes_raise_user_error(cli, call, phrase):
 @pytest.mark.slow_on_keras_3
 def test_a_finished_run_leaves_no_graph_in_memory(cli):
     def graphs_after_a_run(name):
-        train(run_dir=name, num_epochs=1, validation=True).evaluate()
+        run = train(run_dir=name, num_epochs=1, validation=True)
+        run.evaluate()
+        image = np.zeros((9, 9), np.uint8)
+        for method in (run.predict, run.embed, run.explain):
+            method(image)
+        del run, method
         gc.collect()
         return sum(issubclass(type(x), tf.Graph) for x in gc.get_objects())
 

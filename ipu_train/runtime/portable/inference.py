@@ -12,13 +12,13 @@ from typing import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_train.compat import keras, keras_api
+from ipu_train.compat import keras, keras_api, releasing_gradients
 from ipu_train.cpu import has_bfloat16, has_int8, has_spare_adders, usable_cores
 from ipu_train.kernels.binding import Filters, open_kernels
 from ipu_train.model import weights as model_weights
 from ipu_train.model.architecture import doubled_if_alone
 from ipu_train.rewrites.accelerated import accelerated
-from ipu_train.rewrites.prepared import paired_filters, prepared_filters, quantized_filters
+from ipu_train.rewrites.prepared import prepared_filters, quantized_filters
 from ipu_train.runtime.host import has_gpu
 
 log = logging.getLogger(__name__)
@@ -79,10 +79,10 @@ class Inference:
             yield from (future.result() for future in running)
 
     def _prepared(self) -> Filters:
-        filters = prepared_filters(self.model, self._kernels, backward=False)
+        filters = prepared_filters(
+            self.model, self._kernels, backward=False, in_pairs=has_spare_adders()
+        )
         self._keys = list(filters)
-        if self._kernels and has_spare_adders():
-            filters.update(paired_filters(self.model, self._kernels))
         if self._kernels is None or not self._tries_int8:
             return filters
         quantized = quantized_filters(self.model, self._kernels)
@@ -102,7 +102,9 @@ class Inference:
         """One graph for any number of images, and for weights in any of their layouts."""
         images = tf.TensorSpec((None, *self.model.input.shape[1:]))
         filters = dict.fromkeys(self._keys, tf.TensorSpec(None))
-        graph = tf.function(self._logits, autograph=False).get_concrete_function(images, filters)
+        logits = tf.function(self._logits, autograph=False)
+        with releasing_gradients():
+            graph = logits.get_concrete_function(images, filters)
         uses_onednn = _has_convolutions(graph.graph)
 
         def run(images: tf.Tensor | np.ndarray, filters: Filters) -> np.ndarray:
