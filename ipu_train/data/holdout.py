@@ -226,15 +226,19 @@ def _without_scored_groups(examples: Examples) -> Examples:
 
 
 def _check_joined(examples: Examples) -> None:
-    """Refuses groups that would leave a subject on both sides, unless the user has chosen them."""
+    """Refuses groups that would leave a subject on both sides."""
     provenance = examples.provenance
-    if provenance.unjoined and provenance.seeks_subjects:
-        raise UserError(
-            f"The images are related in two ways, and no split keeps both apart. "
-            f"{' '.join(provenance.notes)} They are also related by {provenance.unjoined[0]}, "
-            "which gives their labels away. Name the subject to hold out, with --group-column or "
-            "--group-pattern. If there is none, give --group-column none."
-        )
+    if not provenance.unjoined:
+        return
+    if provenance.seeks_subjects:
+        remedy = "Name the subject to hold out, with --group-column or --group-pattern."
+    else:
+        remedy = "Remove the copies that join one subject to another."
+    raise UserError(
+        f"The images are related in two ways, and no split keeps both apart. "
+        f"{' '.join(provenance.notes)} They are also related by {provenance.unjoined[0]}, "
+        f"which gives their labels away. {remedy} If there is no subject, give --group-column none."
+    )
 
 
 def _without_seen(examples: Examples, lineage: Lineage, own: np.ndarray | None = None) -> Examples:

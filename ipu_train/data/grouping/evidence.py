@@ -165,8 +165,7 @@ class NearestNeighbours:
         queries: np.ndarray,
         scopes: list[tuple[np.ndarray, bool]],
     ) -> Iterator[_Pairs]:
-        nearness = points[queries] @ points.T
-        nearness -= np.square(points).sum(1) / 2
+        nearness = looks.nearness(points[queries], points)
         # Flat images tie. If all then chose the same few neighbours, luck would pass for evidence.
         nearness += _TIE * np.random.default_rng(0).random(nearness.shape, np.float32)
         own = _Counter(self._groups, self._cells)

@@ -32,6 +32,13 @@ def points(examples: Examples, respect: str) -> np.ndarray:
     return values / (np.linalg.norm(values, axis=1, keepdims=True) + 8)
 
 
+def nearness(queries: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Gives a row for each query, in which nearer points have greater values."""
+    products = queries @ others.T
+    products -= np.square(others).sum(1) / 2
+    return products
+
+
 def shared_look(examples: Examples, sets: Partition) -> float:
     """How far each set looks the same in all its classes: near 1 for a camera, and else near 0."""
     cells = crossed(sets, examples.labels)

@@ -11,7 +11,16 @@ from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import CandidateKey
-from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
+from ipu_train.data.grouping.components import (
+    ImagePairs,
+    Partition,
+    by_key,
+    components,
+    crossed,
+    joined,
+    set_sizes,
+    without,
+)
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
 
@@ -108,21 +117,27 @@ def _class_by_class(indices: np.ndarray, examples: Examples) -> np.ndarray:
     return indices[np.argsort(examples.labels[indices], kind="stable")]
 
 
-def _sequences(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields the indices of each class, or of all, in order, with the gap before each image."""
+def _sequences(examples: Examples, order: _Order) -> list[np.ndarray]:
+    """Gives the indices of each class, or of all, in order."""
     indices = _sorted(order.candidate, paths_of(examples))
+    if order.spans_classes:
+        return [indices]
+    indices = _class_by_class(indices, examples)
+    return np.split(indices, np.flatnonzero(np.diff(examples.labels[indices])) + 1)
+
+
+def _with_gaps(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields each of the order's sequences, with the gap in likeness before each image."""
     cells = crossed(examples.strata, examples.labels)
     views = [looks.centred(looks.points(examples, respect), cells) for respect in looks.RESPECTS]
-    parts = np.zeros(len(examples), int) if order.spans_classes else examples.labels
-    indices = indices[np.argsort(parts[indices], kind="stable")]
-    for sequence in np.split(indices, np.flatnonzero(np.diff(parts[indices])) + 1):
-        yield sequence, sequences.gaps([points[sequence] for points in views])
+    for indices in _sequences(examples, order):
+        yield indices, sequences.gaps([points[indices] for points in views])
 
 
 def _runs(examples: Examples, order: _Order, previous: Examples | None) -> Partition:
     sides, groups = _as_before(examples, previous)
     runs = np.arange(len(examples))
-    for indices, gaps in _sequences(examples, order):
+    for indices, gaps in _with_gaps(examples, order):
         starts = sequences.coarse_cuts(
             gaps, _RUNS_OF_ALL if order.spans_classes else _RUNS_OF_CLASS
         )
@@ -141,20 +156,46 @@ def _as_before(examples: Examples, previous: Examples | None) -> np.ndarray:
 
 
 def _across_given_split(examples: Examples) -> Examples:
-    """Groups the bursts that a given split cuts, if most scored images are in one. Else warns."""
-    sample = _Sample.of(examples, across_splits=True)
-    order = _best_order(sample)
+    """Groups the bursts that a given split cuts, if an order shows that there are some.
+
+    Each scored image takes its own look-alikes, which costs the fewest training images. If most
+    still have others of their burst in training, the order is cut at its breaks too.
+    """
+    order = _best_order(_Sample.of(examples, across_splits=True))
     if order is None:
         return examples
-    bursts = np.arange(len(examples))
-    for indices, gaps in _sequences(examples, order):
-        bursts[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
-    reason = order.evidence.explained(_NEAR)
-    if sample.neighbours.share_within(bursts[sample.indices]) > 0.5:
-        return with_subjects(examples, bursts, order.name, reason)
-    warning = (
-        f"Training and validation images are neighbours in {order.name} and look alike, so the "
-        f"score may be too high.{reason} "
-        "To ignore the given split and hold out whole sequences, add --split-column none."
+    bursts = components(len(examples), _look_alikes(examples, order))
+    stretches = _between_breaks(examples, order)
+    if _still_cuts_most(examples, bursts, stretches):
+        bursts = joined(bursts, stretches)
+    return with_subjects(examples, bursts, order.name, order.evidence.explained(_NEAR))
+
+
+def _between_breaks(examples: Examples, order: _Order) -> Partition:
+    """Cuts an order at every break in the likeness."""
+    stretches = np.arange(len(examples))
+    for indices, gaps in _with_gaps(examples, order):
+        stretches[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
+    return stretches
+
+
+def _still_cuts_most(examples: Examples, bursts: Partition, stretches: Partition) -> bool:
+    """Whether, without these bursts, most scored images are nearest to one of their stretch."""
+    is_trained = examples.splits == TRAIN
+    stays = ~(is_trained & np.isin(bursts, bursts[~is_trained]))
+    rest = _Sample.of(examples.subset(stays), across_splits=True)
+    share = rest.neighbours.share_within(stretches[stays][rest.indices])
+    return share > 0.5 and _best_order(rest) is not None
+
+
+def _look_alikes(examples: Examples, order: _Order) -> ImagePairs:
+    """Pairs the scored images with those of their bursts that would give their labels away."""
+    points = looks.points(examples, order.evidence.respect)
+    is_trained = examples.splits == TRAIN
+    pairs = np.hstack(
+        [x[sequences.look_alikes(points[x], is_trained[x])] for x in _sequences(examples, order)]
     )
-    return examples.noting(warnings=[warning])
+    if not examples.has_classes:  # A number that is only close still tells much.
+        return pairs
+    first, second = examples.labels[pairs]
+    return pairs[:, first == second]

@@ -6,6 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
+from ipu_train.data.grouping import looks
 from ipu_train.data.grouping.evidence import NEAR_PLACES
 
 # A run with over this share of the images is cut even without a break: no split could spare it.
@@ -13,6 +14,9 @@ _LARGEST_SHARE = 0.4
 # A gap is a break if the images around it are as unlike as this share of far-apart ones are.
 _BREAK_QUANTILE = 0.4
 _LEAST_DISTANCE = 0.01
+# Comparing images only within a stretch keeps the cost in step with their number.
+_LONGEST_STRETCH = 4_000
+_MOST_LOOK_ALIKES = 16
 
 
 def gaps(views: Sequence[np.ndarray]) -> np.ndarray:
@@ -68,6 +72,26 @@ def inherited_cuts(gap_before: np.ndarray, sides: np.ndarray, groups: np.ndarray
     for last, first in zip(before[changes], after[changes]):
         starts[_widest(gap_before, last, first + 1, 1)] = True
     return starts
+
+
+def look_alikes(points: np.ndarray, is_trained: np.ndarray) -> np.ndarray:
+    """Pairs each scored image with the training images of its burst, as two rows of places.
+
+    They are its nearest ones, as many as lie around it in the order with no gap among them.
+    """
+    pairs = [np.zeros((2, 0), int)]
+    for stretch in np.array_split(np.arange(len(points)), 1 + len(points) // _LONGEST_STRETCH):
+        scored = stretch[~is_trained[stretch]]
+        trained = stretch[is_trained[stretch]]
+        nearness = looks.nearness(points[scored], points[trained])
+        nearest = trained[np.argsort(-nearness, kind="stable")[:, :_MOST_LOOK_ALIKES]]
+        # Where a burst has most of the training images, lying together shows nothing.
+        for count in range(1, min(nearest.shape[1], len(trained) // 4) + 1):
+            places = np.sort(np.c_[scored, nearest[:, :count]])
+            is_burst = np.diff(places).max(axis=1) <= NEAR_PLACES
+            mates = nearest[is_burst, :count]
+            pairs.append(np.array([np.repeat(scored[is_burst], count), mates.ravel()]))
+    return np.concatenate(pairs, axis=1)
 
 
 def _widest(gap_before: np.ndarray, start: int, end: int, margin: float) -> int:

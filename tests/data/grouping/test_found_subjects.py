@@ -231,6 +231,15 @@ def test_a_subject_that_cannot_be_joined_with_a_named_one_is_refused_until_one_i
     assert not len(hold_out(load(), 0).validation)
 
 
+def test_named_subjects_that_copies_chain_together_are_refused():
+    # Half of each subject's images are the next one's too.
+    write_subjects(
+        lambda s, v: f"{label(s)}/p{s}_{v}.png", cut=lambda s, _: views(s, 2) + views(s + 2, 2)
+    )
+    with pytest.raises(UserError, match=r"exact copies.* Remove the copies"):
+        split(group_pattern=r"p(\d+)_")
+
+
 @pytest.mark.parametrize("small", [6, 30])
 def test_one_huge_subject_leaves_the_small_ones_whole(small):
     owners = write_subjects(lambda s, v: f"{label(s)}/slide{s}_{v}.png", 2 * small)
@@ -246,15 +255,32 @@ def test_two_subjects_a_class_are_held_out_whole_also_with_some_odd_labels(odd):
     assert (len(set(trained)), len(set(scored))) == (2, 2)
 
 
+@pytest.mark.parametrize(("subjects", "count"), [(24, 10), (12, 30)])
 @pytest.mark.parametrize("seed", range(3))
-def test_bursts_that_a_script_has_split_at_random_are_refused(seed):
+def test_bursts_that_a_script_has_split_at_random_are_refused(seed, subjects, count):
     draw = random.Random(seed)
-    write_subjects(
-        lambda s, v: f"{'val' if draw.random() < 0.3 else 'train'}/{label(s)}/{10 * s + v:04}.png",
-        count=10,
-    )
+
+    def path_of(subject, view):
+        side = "val" if draw.random() < 0.3 else "train"
+        return f"{side}/{label(subject)}/{count * subject + view:04}.png"
+
+    write_subjects(path_of, subjects, count)
     with pytest.raises(UserError, match=r"both sides .* order of their names"):
         split()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_few_bursts_that_a_given_split_cuts_leave_training(seed):
+    def path_of(subject, view):
+        is_cut = subject % 10 < 2 and view % 2
+        side = "val" if is_cut or subject % 10 >= 8 else "train"
+        return f"{side}/{label(subject)}/{6 * subject + view:04}.png"
+
+    owners = write_subjects(path_of, subjects=60, count=6, first_seed=100 * seed)
+    trained, scored = owners_by_side(split(), owners)
+    assert len(scored) == 12 * 3 + 12 * 6
+    assert sum(x in trained for x in scored) <= 0.05 * len(scored)
+    assert len(trained) >= 0.9 * 36 * 6
 
 
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
