@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import warnings
 import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from ipu_train.batch_config import BatchConfig
 from ipu_train.compat import (
     Array,
-    Variable,
     all_layers,
     backend,
-    copies_of,
     forget_traces,
     is_keras_own,
     keras,
     keras_api,
     ops,
     override,
-    sublayers,
     tree,
 )
 from ipu_train.compat.overriding import Args, Kwargs, Method
 from ipu_train.normalization import in_place
 from ipu_train.normalization.recording import Recorder, recorder_of
 from ipu_train.optimizers import review, stateless
+from ipu_train.optimizers.counting import ExampleCounter
 from ipu_train.optimizers.originals import check_originals
 
 _ATTRIBUTE = "_training_hooks"
@@ -61,15 +58,7 @@ class ModelHooks:
         #: The optimizers that `prepare` was given, and has made others from.
         self.superseded: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
         self._seen: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
-        # The graphs whose current step has made a training call. Eager mode counts as one.
-        self._training_in: weakref.WeakSet[object] = weakref.WeakSet()
-        # How many calls of the model and of its step are under way.
-        self._depth = 0
-        self._parts: weakref.WeakSet[keras.layers.Layer] = weakref.WeakSet()
-        # What the latest loss is a mean over. It is negative until that is known.
-        self._divisor = backend.hidden_variable(model, "loss_divisor", (), "float32", -1)
-        self._largest_step = backend.hidden_variable(model, "largest_step", (), "float32", 0)
-        self._largest_call = backend.hidden_variable(model, "largest_call", (), "float32", 0)
+        self.examples = ExampleCounter(model)
         vars(model)[_ATTRIBUTE] = self
         override(model, "call", _call)
         if isinstance(model, keras.Model):
@@ -94,8 +83,8 @@ class ModelHooks:
             self._records_moments = True
             for layer in all_layers(self.model):
                 forget_traces(layer)
-        if self._pools and not backend.is_stateless:
-            self._follow_parts()
+        if self._pools:
+            self.examples.start()
         self.configure_layers()
 
     @backend.untraced
@@ -124,13 +113,11 @@ class ModelHooks:
 
     def weight(self, batch: BatchConfig) -> Array:
         """Returns how much this replica's latest gradients count: 1 for a whole micro-batch."""
-        self._training_in.discard(backend.current_trace())
+        self.examples.end_step()
         is_alone = batch.num_micro_batches_per_weight_update == 1
-        if is_alone or has_summed_loss(self.model, batch) or not backend.is_in_reach(self._divisor):
+        if is_alone or has_summed_loss(self.model, batch):
             return 1.0
-        divisor = backend.read(self._divisor)
-        whole = batch.micro_batch_size * backend.replicas_per_call(batch)
-        return backend.static(ops.where(divisor < 0, 1.0, divisor / whole))
+        return self.examples.share(batch)
 
     def shares_penalties(self) -> bool:
         """Whether each micro-batch of the compiled loss takes only its share of the penalties."""
@@ -182,55 +169,12 @@ class ModelHooks:
 
     @backend.untraced
     def _note_call(self, args: Args, kwargs: Kwargs) -> bool:
-        """Counts a training call's examples. Returns whether the call is the first of its step."""
+        """Returns whether the call is the first of a training step."""
         self.find_batch_norms()
-        training = kwargs.get("training")
-        graph = backend.current_trace()
-        is_first = graph not in self._training_in
-        # After a training call, another in the same step is for a log or a target.
-        if not (self._may_count(training) and (training is True or is_first)):
-            return False
-        if is_first:
+        starts_step = self.examples.note_call(args, kwargs)
+        if starts_step:
             self._follow_compiled_losses()
-        # On JAX this may be within `keras.remat`, from which only a constant can get out.
-        largest = None if backend.is_stateless else self._largest_call
-        self._note_examples((args, *kwargs.values()), largest)
-        if training is True:
-            self._training_in.add(graph)
-        return is_first
-
-    def _follow_parts(self) -> None:
-        """Counts the examples of a loop that calls the model's parts, and never the model."""
-        reference = weakref.ref(self)  # A part may outlive this model.
-
-        def note_call(_: object, call: Method, args: Args, kwargs: Kwargs) -> object:
-            hooks = reference()
-            if hooks:
-                hooks._note_part(args, kwargs)
-            return call(*args, **kwargs)
-
-        is_graph = isinstance(self.model, keras.Model) and keras_api.is_plain_graph_model(
-            self.model
-        )
-        for part in sublayers(self.model):
-            if part not in self._parts and (isinstance(part, keras.Model) or not is_graph):
-                self._parts.add(part)
-                override(part, "call", note_call)
-
-    @backend.untraced
-    def _note_part(self, args: Args, kwargs: Kwargs) -> None:
-        is_counted = self._depth or backend.current_trace() in self._training_in
-        if not is_counted and self._may_count(kwargs.get("training")):
-            self._note_examples((args, *kwargs.values()), None)
-
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
-        """Meanwhile, the calls of the model's parts count no examples."""
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
+        return starts_step
 
     def _follow_compiled_losses(self) -> None:
         """Notes whether this step calls a compiled sum, as a loop may train by another loss."""
@@ -244,46 +188,6 @@ class ModelHooks:
             if getattr(loss, "reduction", "mean") in _SUMMED and loss not in self._followed_losses:
                 self._followed_losses.add(loss)
                 override(loss, "call", note_use)
-
-    @backend.untraced
-    def _note_examples(self, data: object, largest: Variable | None) -> None:
-        """Counts the examples along the first axis of the first input, as Keras does."""
-        examples = next((x for x in map(backend.length, tree.flatten(data)) if x is not None), None)
-        if examples is not None:
-            examples = backend.scalar(examples)
-            backend.assign(self._divisor, examples)
-            if largest is not None:
-                backend.assign(largest, ops.maximum(backend.read(largest), examples))
-
-    @backend.untraced
-    def _note_loss(
-        self,
-        x: object = None,
-        y: object = None,
-        y_pred: object = None,
-        sample_weight: object = None,
-        training: object = True,
-    ) -> None:
-        """Notes what the compiled loss divides by, given the arguments of `compute_loss`."""
-        if self._may_count(None):
-            divisor = keras_api.loss_divisor(self.model.loss, y, y_pred, sample_weight)
-            if divisor is not None:
-                backend.assign(self._divisor, divisor)
-
-    def _may_count(self, training: object) -> bool:
-        """Whether this call trains. Inference must write no variable, or it cannot be exported."""
-        is_training = training is True or backend.is_differentiating()
-        return self._pools and is_training and not keras_api.calls_leave_no_trace()
-
-    def _take_batch_sizes(self) -> list[int]:
-        """Returns and resets a replica's largest batch in a step, and in a call of the model."""
-        sizes = []
-        for variable in (self._largest_step, self._largest_call):
-            most = int(max(x.numpy() for x in copies_of(variable)))
-            sizes.append(most // backend.replicas_per_call(self._batch))
-            variable.assign(0)
-        self._divisor.assign(-1)
-        return [size for size in sizes if size]
 
 
 def has_summed_loss(model: keras.Model | None, batch: BatchConfig) -> bool:
@@ -308,7 +212,7 @@ def _reductions(model: keras.Model | None) -> list[str | None]:
 def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> object:
     hooks = ModelHooks.of(model)
     starts_step = hooks._note_call(args, kwargs)
-    with hooks._counted():
+    with hooks.examples.ignoring_parts():
         outputs = call(*args, **kwargs)
     if starts_step and any(reduction in _SUMMED for reduction in _reductions(model)):
         hooks.has_unshared_penalties = bool(model.losses)
@@ -318,8 +222,8 @@ def _call(model: keras.Model, call: Method, args: Args, kwargs: Kwargs) -> objec
 def _train_step(model: keras.Model, train_step: Method, args: Args, kwargs: Kwargs) -> object:
     hooks = ModelHooks.of(model)
     hooks.configure_layers()
-    hooks._note_examples((args, kwargs), hooks._largest_step)
-    with hooks._counted():
+    hooks.examples.note_step((args, kwargs))
+    with hooks.examples.ignoring_parts():
         return train_step(*args, **kwargs)
 
 
@@ -330,7 +234,7 @@ def _stateless_step(
     hooks.configure_layers()
     state, data = inspect.signature(train_step).bind(*args, **kwargs).args
     (non_trainable,) = stateless.run_on(
-        lambda: hooks._note_examples(data, hooks._largest_step),
+        lambda: hooks.examples.note_step(data),
         (model.non_trainable_variables, state[1]),
     )
     state = (state[0], non_trainable, state[2], state[3])
@@ -344,7 +248,7 @@ def _stateless_step(
 
 def _compute_loss(model: keras.Model, compute_loss: Method, args: Args, kwargs: Kwargs) -> object:
     hooks = ModelHooks.of(model)
-    hooks._note_loss(*args, **kwargs)
+    hooks.examples.note_loss(*args, **kwargs)
     return hooks.with_penalties_shared(compute_loss(*args, **kwargs))
 
 
@@ -358,14 +262,14 @@ def _fit(model: keras.Model, fit: Method, args: Args, kwargs: Kwargs) -> object:
         each.start(norms)
     given = inspect.signature(fit).bind(*args, **kwargs)
     review.add_schedule_check(getattr(model, "optimizer", None), given.arguments)
-    hooks._take_batch_sizes()
+    hooks.examples.take_batch_sizes(hooks._batch)
     hooks.is_fitting = True
     try:
         with backend.fitting(model):
             history = fit(*given.args, **given.kwargs)
     finally:
         hooks.is_fitting = False
-    sizes = hooks._take_batch_sizes()
+    sizes = hooks.examples.take_batch_sizes(hooks._batch)
     used = [each for each in reviews if each.has_advanced()]
     for each in used:
         each.finish(sizes)
