@@ -128,9 +128,9 @@ class Preprocessing:
         formats.refuse_extra_bands(opened.image, file)
         return opened
 
-    def range_for(self, values: np.ndarray) -> PixelRange | None:
+    def range_for(self, brightest: float, is_float: bool) -> PixelRange | None:
         """Gives the range by which an image of more than 8 bits is scaled."""
-        return self.pixel_range or usual_range(values)
+        return self.pixel_range or usual_range(brightest, is_float)
 
     def range_problem(self, brightest: float) -> str | None:
         """Says why an image with this greatest value would come out black or white, if it would."""

@@ -114,9 +114,10 @@ def _items(images: object, preprocessing: Preprocessing) -> Iterator[str | np.nd
 
 def _narrowed(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     values = np.asarray(image)
-    if problem := preprocessing.range_problem(levels_of(values).brightest):
+    brightest = levels_of(values).brightest
+    if problem := preprocessing.range_problem(brightest):
         raise UserError(f"An image cannot be used: {problem}.")
-    return to_8_bits(values, preprocessing.range_for(values))
+    return to_8_bits(values, preprocessing.range_for(brightest, values.dtype.kind == "f"))
 
 
 def _arrays(array: np.ndarray, channels: int, bounds: PixelRange | None) -> list[np.ndarray]:

@@ -47,8 +47,7 @@ def check_heeded(command: str, names: Collection[str]) -> None:
     for name in names:
         if name in OPTIONS and name not in HEEDED[command]:
             raise UserError(
-                f"{command} does not take --{name}, which would have no effect on it. "
-                f"ipu-train {command} --help lists its options."
+                f"{command} does not take --{name}. ipu-train {command} --help shows what it takes."
             )
 
 

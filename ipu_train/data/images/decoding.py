@@ -115,7 +115,8 @@ def _decode(
         if values is not None:
             levels = levels_of(values)
             is_stretched = stretches and levels.low < levels.high
-            bounds = (levels.low, levels.high) if is_stretched else preprocessing.range_for(values)
+            usual = preprocessing.range_for(levels.brightest, values.dtype.kind == "f")
+            bounds = (levels.low, levels.high) if is_stretched else usual
             image = _narrowed(image, values, bounds)
         shown = as_shown(_averaged(image, preprocessing.averaging_factor(image.size)))
         file_digest = _file_digest(file)

@@ -40,6 +40,11 @@ class Levels(NamedTuple):
     inner_most: float = nan
 
     @property
+    def darkest(self) -> float:
+        """The least value, but for one that a dead pixel may have."""
+        return self.inner_least if self.inner_least < self.inner_most else self.least
+
+    @property
     def brightest(self) -> float:
         """The greatest value, but for one that a stuck pixel may have."""
         return self.inner_most if self.inner_least < self.inner_most else self.most
@@ -74,10 +79,8 @@ def range_of(rows: np.ndarray) -> PixelRange | None:
     return float(least), float(most if most > least else least + 1)
 
 
-def usual_range(values: np.ndarray) -> PixelRange | None:
-    """Gives the range that these values suggest, or None for the whole of 16-bit integers."""
-    is_float = values.dtype.kind == "f"
-    brightest = levels_of(values).brightest
+def usual_range(brightest: float, is_float: bool) -> PixelRange | None:
+    """Gives the range that an image's values suggest, or None for the whole of 16-bit integers."""
     if brightest > 255:
         return (0, 65535) if is_float else None
     return 0, 1 if is_float and brightest <= 1 else 255
@@ -100,15 +103,13 @@ def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> Non
         return
     if pixel_range is None:
         log.warning(
-            "%s more than 8 bits, but the model was trained on 8. Values up to 255 are taken as "
-            "they are, larger ones as 16 bits, and fractions as 0 to 1. Scale any others yourself.",
+            "%s more than 8 bits, but the model has no pixel range for them. Each is scaled by the "
+            "usual range of its values. For another range, save them with 8 bits.",
             counted(len(levels), "image has", "images have"),
         )
         return
     low, high = pixel_range
-    has_inner = levels.inner_least < levels.inner_most
-    darkest = np.where(has_inner, levels.inner_least, levels.least)
-    brightest = np.where(has_inner, levels.inner_most, levels.most)
+    darkest, brightest = np.array([(x.darkest, x.brightest) for x in map(Levels._make, levels)]).T
     kept = (np.clip(brightest, low, high) - np.clip(darkest, low, high)) / (high - low)
     flat = (255 * kept < _FEWEST_LEVELS) & (darkest < brightest)
     if flat.any():

@@ -59,7 +59,7 @@ class Format2Preprocessing(Preprocessing):
 
         return formats.load_image(formats.identify(file), file, self.rough_side)
 
-    def range_for(self, values: np.ndarray) -> PixelRange | None:
+    def range_for(self, brightest: float, is_float: bool) -> PixelRange | None:
         return self.pixel_range
 
     def range_problem(self, brightest: float) -> str | None:
