@@ -14,6 +14,7 @@ from PIL import Image
 
 import ipu_train
 from ipu_train.logs import logging_to_stderr
+from ipu_train.training.trainer import Trainer
 from tests import own_models
 from tests.commands import SHORT_RUN, events, final_state, summary, write_pictures
 from tests.support import assert_all_close
@@ -107,3 +108,12 @@ def test_a_finished_run_leaves_no_graph_in_memory(cli):
         return sum(issubclass(type(x), tf.Graph) for x in gc.get_objects())
 
     assert graphs_after_a_run("first") >= graphs_after_a_run("second")
+
+
+def test_a_collection_between_updates_leaves_the_decoder_of_a_folder_alive(cli, monkeypatch):
+    count = Trainer._count
+    monkeypatch.setattr(Trainer, "_count", lambda *given: (gc.collect(), count(*given)))
+    write_pictures(Path("photos"))
+    # More than the input pipeline can have read ahead.
+    run = train(dataset="folder", dataset_path="photos", weight_updates_per_epoch=12)
+    assert run.summary["weight_updates"] == 12
