@@ -23,6 +23,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Idle threads would spin on the cores that other tests need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# The programs that XLA compiles here are too short to repay optimized machine code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Runs in this process are compared bit for bit with runs of the command.
 choose_kernels()
 # Loading TensorFlow and tracing make millions of objects, of which few are garbage. The fixture

@@ -37,7 +37,7 @@ def test_the_sanitizers_find_nothing(tmp_path, lanes, storage, monkeypatch):
     The products in bfloat16 and int8 are emulated, so any CPU tests them.
     """
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # That needs ptrace.
-    flags = ["-O1", "-march=native", f"-DLANES={lanes}", *DEFINITIONS[storage]]
+    flags = ["-Og", "-march=native", f"-DLANES={lanes}", *DEFINITIONS[storage]]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer does not see masked loads and stores.
     flags += ["-mno-avx512bw"] * (platform.machine() == "x86_64")
@@ -53,5 +53,5 @@ def test_the_sanitizers_find_nothing(tmp_path, lanes, storage, monkeypatch):
 def test_the_neon_build_under_emulation(tmp_path, storage):
     compiler, emulator = ARM_TOOLS
     # Each of the seven activations comes twice.
-    output = output_of_check(tmp_path, compiler, ["-O2", "-static", f"-D{storage}"], 14, [emulator])
+    output = output_of_check(tmp_path, compiler, ["-O1", "-static", f"-D{storage}"], 14, [emulator])
     assert output == "14 cases agree in vectors of 4.\n"

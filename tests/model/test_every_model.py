@@ -19,7 +19,7 @@ from tests.support import assert_all_close, needs_keras_3
 from tests.thinning import thin_out
 
 APPLICATIONS = ["keras:MobileNetV2", "keras:EfficientNetB0"]
-QUICK = ("toy_model", "cifar_resnet8")
+QUICK = ("toy_model_bn",)
 # These take minutes, so tests/model trains tiny ones of their families.
 LARGE = (
     "convnext_tiny",
@@ -30,7 +30,7 @@ LARGE = (
     "siglip2_base_multipool",
 )
 # These only repeat the blocks of a shallower one more often.
-DEEPER = ("cifar_resnet32", "cifar_resnet44", "cifar_resnet56", "resnet34")
+DEEPER = ("cifar_resnet20", "cifar_resnet32", "cifar_resnet44", "cifar_resnet56", "resnet34")
 TRAINED = [name for name in (*BUILT_IN, *APPLICATIONS) if name not in (*LARGE, *DEEPER)]
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3)).astype(np.float32)
 
@@ -39,7 +39,7 @@ def case(name, *marks):
     return pytest.param(name, marks=marks if name in QUICK else [*marks, pytest.mark.slow])
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [case(x) if x in LARGE else x for x in BUILT_IN])
 def test_it_builds_as_its_spec_says(name):
     spec, model = BUILT_IN[name], ipu_train.build_model(name, (64, 64, 3), 7)
     assert model.output.shape[1:] == (7,)

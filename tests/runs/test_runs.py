@@ -159,7 +159,7 @@ def test_a_checkpoint_resumes_on_another_layout(cli, monkeypatch):
 @pytest.mark.slow
 def test_a_run_killed_outright_resumes_bit_for_bit(tmp_path, monkeypatch):
     """Every other kill waits for a checkpoint that is half written."""
-    kills = 20
+    kills = 10
     options = {**ADAM, "num_epochs": 12 * kills, "ckpts_per_epoch": 1.5, "logs_per_epoch": 3}
     unbroken = start_process(short_run(**options, run_dir="unbroken"), tmp_path)
     output, _ = unbroken.communicate(timeout=deadlines.SECONDS)

@@ -239,7 +239,7 @@ class RandomDownload:
             self.lists += 1
 
 
-@pytest.mark.slow_on_keras_3
+@pytest.mark.slow
 def test_random_layouts_are_read_rightly_or_refused(tmp_path, monkeypatch):
     for seed in range(400):
         (tmp_path / str(seed)).mkdir()
