@@ -8,6 +8,7 @@ commands, with no features cached, so run it once beforehand to download the wei
 from __future__ import annotations
 
 import argparse
+import csv
 import json
 import tempfile
 from pathlib import Path
@@ -27,10 +28,11 @@ _COLUMNS = ("Set", *_PEERS, "`finetune`", "Seconds", "Of the peers' together", "
 def row(folder: Path, flags: Sequence[str], peer_flags: Sequence[str]) -> list[str]:
     has_table = (folder / "labels.csv").is_file()
     peers: dict[str, Measured] = {}
-    for name, (module, *arguments) in _PEERS.items():
-        if arguments or not has_table:
-            peers[name] = run_peer(["-m", module, str(folder), *arguments, *peer_flags])
     with tempfile.TemporaryDirectory() as scratch:
+        shown = folder if has_table else _without_leaks(folder, Path(scratch))
+        for name, (module, *arguments) in _PEERS.items():
+            if arguments or not has_table:
+                peers[name] = run_peer(["-m", module, str(shown), *arguments, *peer_flags])
         places = [f"--dataset-path={folder}", f"--run-dir={scratch}/run", "--seed=1"]
         ours = run_python(
             ["train.py", "--config=finetune", *places, *flags], **fresh_cache(scratch)
@@ -47,6 +49,18 @@ def row(folder: Path, flags: Sequence[str], peer_flags: Sequence[str]) -> list[s
         f"{ours.seconds / sum(peer.seconds for peer in peers.values()):.2f}",
         f"{ours.peak_mib:,.0f}",
     ]
+
+
+def _without_leaks(folder: Path, scratch: Path) -> Path:
+    """Makes a folder of links to the images that we use, so that the peers train on the same."""
+    table = scratch / "used.csv"
+    run_python(["train.py", "inspect", str(folder), f"--output={table}"])
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        for row in csv.DictReader(file):
+            link = scratch / "used" / row["path"]
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(folder / row["path"])
+    return scratch / "used"
 
 
 def main() -> None:

@@ -129,14 +129,14 @@ def check_scorable(examples: Examples, folder: str) -> None:
         raise UserError(
             f"No image in {folder} can be scored: the weights were trained on them, on their "
             "copies or on their groups. Give new images or, to train without a score, --validation "
-            "false. If the groups are no subjects, give --group-column none."
+            "false. If these are not subjects, give --group-column none."
         )
     if len(np.unique(examples.groups)) < len(examples) and examples.provenance.is_held_out:
         grouping = " ".join(examples.provenance.notes)
         raise UserError(
             f"There are no validation images in {folder}, since each class needs all its groups to "
             f"train on, and a group is never cut. {grouping} Add images of other subjects, or pass "
-            "--validation false. If the groups are no subjects, give --group-column none."
+            "--validation false. If these are not subjects, give --group-column none."
         )
     raise UserError(
         f"There are no validation images in {folder}. Add some, raise validation-share, or pass "
@@ -220,7 +220,7 @@ def _without_scored_groups(examples: Examples) -> Examples:
         raise UserError(
             f"Every training image of the {examples.task.noun} {examples.classes[emptied[0]]} has "
             "a copy that is scored, or is in the group of a scored image. Remove those, or give "
-            "--split-column none, which holds out a share of all images."
+            "--split-column none, which pools all splits and holds out a share of them."
         )
     return examples
 

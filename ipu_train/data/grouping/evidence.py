@@ -135,11 +135,6 @@ class NearestNeighbours:
         tests = (of(pairs, reach) for pairs in wanted for reach in (1, NEAR_PLACES))
         return max(tests, default=Evidence())
 
-    def share_within(self, sets: Partition) -> float:
-        """The share of the neighbours in their image's class that are in its set too, at best."""
-        wanted = (x for x in self._pairs if not x.in_other_classes)
-        return max((np.mean(sets[x.images] == sets[x.neighbours]) for x in wanted), default=0.0)
-
     def _scopes(
         self, queries: np.ndarray, across_splits: bool
     ) -> Iterator[tuple[np.ndarray, bool]]:
@@ -170,7 +165,7 @@ class NearestNeighbours:
         nearness += _TIE * np.random.default_rng(0).random(nearness.shape, np.float32)
         own = _Counter(self._groups, self._cells)
         for is_allowed, in_other_classes in (x for x in scopes if x[0].any()):
-            nearest = _nearest(np.where(is_allowed, nearness, -np.inf), max(self._counts))
+            nearest = nearest_columns(np.where(is_allowed, nearness, -np.inf), max(self._counts))
             for count in self._counts:
                 images, neighbours = self._independent(queries, nearest[:count])
                 cells = self._cells[neighbours]
@@ -190,7 +185,7 @@ class NearestNeighbours:
         return pairs[:, uses < _MOST_USES * len(nearest)]
 
 
-def _nearest(nearness: np.ndarray, count: int) -> np.ndarray:
+def nearest_columns(nearness: np.ndarray, count: int) -> np.ndarray:
     """A row for each of the `count` nearest columns of every row, with -1 where none is left."""
     rows = np.arange(len(nearness))
     found = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterator, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import CandidateKey
 from ipu_train.data.grouping.components import (
-    ImagePairs,
     Partition,
     by_key,
-    components,
     crossed,
-    joined,
     set_sizes,
     without,
 )
@@ -90,7 +87,7 @@ def take_turns(examples: Examples, sets: Partition) -> bool:
     return bool(is_running and np.mean(np.diff(sets[sample.indices[indices]]) != 0) > 0.5)
 
 
-def _best_order(sample: _Sample) -> _Order | None:
+def _passed_orders(sample: _Sample) -> list[_Order]:
     paths = paths_of(sample.examples)
     orders = []
     for candidate in candidates.orders(sample.examples, paths):
@@ -99,7 +96,14 @@ def _best_order(sample: _Sample) -> _Order | None:
         for spans_classes, order in ((True, indices), (False, by_class)):
             evidence = sample.neighbours.of_order(order, spans_classes).among(_ORDERS_TESTED)
             orders.append(_Order(candidate, spans_classes, evidence))
-    passed = [order for order in orders if order.evidence.is_significant]
+    return [order for order in orders if order.evidence.is_significant]
+
+
+def _best_order(sample: _Sample) -> _Order | None:
+    return _strongest(_passed_orders(sample))
+
+
+def _strongest(passed: Sequence[_Order]) -> _Order | None:
     if not passed:
         return None
     strongest = max(passed, key=lambda order: order.evidence.surprise).candidate
@@ -126,18 +130,13 @@ def _sequences(examples: Examples, order: _Order) -> list[np.ndarray]:
     return np.split(indices, np.flatnonzero(np.diff(examples.labels[indices])) + 1)
 
 
-def _with_gaps(examples: Examples, order: _Order) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields each of the order's sequences, with the gap in likeness before each image."""
-    cells = crossed(examples.strata, examples.labels)
-    views = [looks.centred(looks.points(examples, respect), cells) for respect in looks.RESPECTS]
-    for indices in _sequences(examples, order):
-        yield indices, sequences.gaps([points[indices] for points in views])
-
-
 def _runs(examples: Examples, order: _Order, previous: Examples | None) -> Partition:
     sides, groups = _as_before(examples, previous)
     runs = np.arange(len(examples))
-    for indices, gaps in _with_gaps(examples, order):
+    cells = crossed(examples.strata, examples.labels)
+    views = [looks.centred(looks.points(examples, respect), cells) for respect in looks.RESPECTS]
+    for indices in _sequences(examples, order):
+        gaps = sequences.gaps([points[indices] for points in views])
         starts = sequences.coarse_cuts(
             gaps, _RUNS_OF_ALL if order.spans_classes else _RUNS_OF_CLASS
         )
@@ -156,46 +155,29 @@ def _as_before(examples: Examples, previous: Examples | None) -> np.ndarray:
 
 
 def _across_given_split(examples: Examples) -> Examples:
-    """Groups the bursts that a given split cuts, if an order shows that there are some.
-
-    Each scored image takes its own look-alikes, which costs the fewest training images. If most
-    still have others of their burst in training, the order is cut at its breaks too.
-    """
-    order = _best_order(_Sample.of(examples, across_splits=True))
+    """Groups the bursts that a given split cuts. Whole runs would cost far more training images."""
+    # If only a few are cut, the order shows within each side alone.
+    order = _best_order(_Sample.of(examples, across_splits=True)) or _most_mixed(examples)
     if order is None:
         return examples
-    bursts = components(len(examples), _look_alikes(examples, order))
-    stretches = _between_breaks(examples, order)
-    if _still_cuts_most(examples, bursts, stretches):
-        bursts = joined(bursts, stretches)
-    return with_subjects(examples, bursts, order.name, order.evidence.explained(_NEAR))
-
-
-def _between_breaks(examples: Examples, order: _Order) -> Partition:
-    """Cuts an order at every break in the likeness."""
-    stretches = np.arange(len(examples))
-    for indices, gaps in _with_gaps(examples, order):
-        stretches[indices] = indices[np.cumsum(np.r_[False, gaps[1:] >= 1])]
-    return stretches
-
-
-def _still_cuts_most(examples: Examples, bursts: Partition, stretches: Partition) -> bool:
-    """Whether, without these bursts, most scored images are nearest to one of their stretch."""
-    is_trained = examples.splits == TRAIN
-    stays = ~(is_trained & np.isin(bursts, bursts[~is_trained]))
-    rest = _Sample.of(examples.subset(stays), across_splits=True)
-    share = rest.neighbours.share_within(stretches[stays][rest.indices])
-    return share > 0.5 and _best_order(rest) is not None
-
-
-def _look_alikes(examples: Examples, order: _Order) -> ImagePairs:
-    """Pairs the scored images with those of their bursts that would give their labels away."""
     points = looks.points(examples, order.evidence.respect)
     is_trained = examples.splits == TRAIN
-    pairs = np.hstack(
-        [x[sequences.look_alikes(points[x], is_trained[x])] for x in _sequences(examples, order)]
-    )
-    if not examples.has_classes:  # A number that is only close still tells much.
-        return pairs
-    first, second = examples.labels[pairs]
-    return pairs[:, first == second]
+    # An image of another class gives nothing away, but a number that is only close does.
+    labels = examples.labels if examples.has_classes else np.zeros(len(examples), int)
+    bursts = np.arange(len(examples))
+    for indices in _sequences(examples, order):
+        starts = sequences.burst_starts(points[indices], labels[indices])
+        bursts[indices] = indices[np.cumsum(starts) - 1]
+    bursts = crossed(bursts, labels)
+    is_cut = set_sizes(crossed(bursts, is_trained.astype(int))) < set_sizes(bursts)
+    name = f"bursts that the given split cuts, in {order.name}"
+    return with_subjects(examples, without(bursts, ~is_cut), name)
+
+
+def _most_mixed(examples: Examples) -> _Order | None:
+    """Of the orders that pass, the one that most often goes from one side to the other."""
+    paths = paths_of(examples)
+    is_trained = examples.splits == TRAIN
+    passed = _passed_orders(_Sample.of(examples))
+    changes = [np.diff(is_trained[_sorted(x.candidate, paths)]).sum() for x in passed]
+    return _strongest([x for x, count in zip(passed, changes) if count == max(changes)])

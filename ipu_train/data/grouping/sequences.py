@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
 from ipu_train.data.grouping import looks
-from ipu_train.data.grouping.evidence import NEAR_PLACES
+from ipu_train.data.grouping.evidence import NEAR_PLACES, nearest_columns
 
 # A run with over this share of the images is cut even without a break: no split could spare it.
 _LARGEST_SHARE = 0.4
@@ -15,8 +15,12 @@ _LARGEST_SHARE = 0.4
 _BREAK_QUANTILE = 0.4
 _LEAST_DISTANCE = 0.01
 # Comparing images only within a stretch keeps the cost in step with their number.
-_LONGEST_STRETCH = 4_000
-_MOST_LOOK_ALIKES = 16
+_STRETCH = 1_000
+_OVERLAP = 200
+_LINKS_OF_IMAGE = 2
+# As a share of a stretch.
+_LARGEST_BURST = 0.25
+_NEARLY_ALL = 0.9
 
 
 def gaps(views: Sequence[np.ndarray]) -> np.ndarray:
@@ -74,24 +78,32 @@ def inherited_cuts(gap_before: np.ndarray, sides: np.ndarray, groups: np.ndarray
     return starts
 
 
-def look_alikes(points: np.ndarray, is_trained: np.ndarray) -> np.ndarray:
-    """Pairs each scored image with the training images of its burst, as two rows of places.
+def burst_starts(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Marks the images that nothing links to an earlier one. Each begins a burst, or is alone."""
+    starts = np.ones(len(points), bool)
+    for offset in range(0, len(points), _STRETCH):
+        own = slice(offset, offset + _STRETCH + _OVERLAP)
+        for first, last in _links(points[own], labels[own]):
+            starts[offset + first + 1 : offset + last + 1] = False
+    return starts
 
-    They are its nearest ones, as many as lie around it in the order with no gap among them.
+
+def _links(points: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Yields the places of two images of one burst, the earlier first.
+
+    They have one label, one is among the other's very nearest, and those between are near it too.
     """
-    pairs = [np.zeros((2, 0), int)]
-    for stretch in np.array_split(np.arange(len(points)), 1 + len(points) // _LONGEST_STRETCH):
-        scored = stretch[~is_trained[stretch]]
-        trained = stretch[is_trained[stretch]]
-        nearness = looks.nearness(points[scored], points[trained])
-        nearest = trained[np.argsort(-nearness, kind="stable")[:, :_MOST_LOOK_ALIKES]]
-        # Where a burst has most of the training images, lying together shows nothing.
-        for count in range(1, min(nearest.shape[1], len(trained) // 4) + 1):
-            places = np.sort(np.c_[scored, nearest[:, :count]])
-            is_burst = np.diff(places).max(axis=1) <= NEAR_PLACES
-            mates = nearest[is_burst, :count]
-            pairs.append(np.array([np.repeat(scored[is_burst], count), mates.ravel()]))
-    return np.concatenate(pairs, axis=1)
+    nearness = looks.nearness(points, points)
+    np.fill_diagonal(nearness, -np.inf)
+    others = nearest_columns(nearness.copy(), _LINKS_OF_IMAGE)
+    for rank, image in np.argwhere((others >= 0) & (labels[others] == labels)):
+        first, last = sorted((image, others[rank, image]))
+        # A burst's images would be the nearest of all. Twice as many allow for its outliers.
+        count = min(2 * (last - first), int(_LARGEST_BURST * len(points)) + 1)
+        least = np.partition(nearness[image], -count)[-count]
+        between = nearness[image, first + 1 : last]
+        if np.sum(between >= least) >= _NEARLY_ALL * len(between):
+            yield first, last
 
 
 def _widest(gap_before: np.ndarray, start: int, end: int, margin: float) -> int:

@@ -86,8 +86,8 @@ def with_subjects(examples: Examples, sets: Partition, name: str, reason: str = 
     if (_is_emptied(grouped) & ~_is_emptied(examples)).mean() > 0.5:
         raise UserError(
             f"Most subjects are on both sides of the given split, so its score would be too high. "
-            f"{grouped.provenance.notes[-1]} --split-column none holds out whole subjects in its "
-            "place. If they are no subjects, give --group-column none."
+            f"{grouped.provenance.notes[-1]} To ignore that split and hold out whole subjects, "
+            "give --split-column none. If these are not subjects, give --group-column none."
         )
     return grouped
 

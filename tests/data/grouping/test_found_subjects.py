@@ -124,7 +124,7 @@ def test_a_given_split_through_every_subject_is_refused(form):
 
     owners = write_subjects(path_of)
     with pytest.raises(
-        UserError, match=r"both sides .* --split-column none .* --group-column none"
+        UserError, match=r"both sides .* --split-column none.* --group-column none"
     ):
         split()
     assert_held_out_whole(split(split_column="none"), owners)
@@ -269,18 +269,21 @@ def test_bursts_that_a_script_has_split_at_random_are_refused(seed, subjects, co
         split()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_few_bursts_that_a_given_split_cuts_leave_training(seed):
+@pytest.mark.parametrize(("subjects", "count"), [(60, 6), (20, 30)])
+@pytest.mark.parametrize("pattern", ["every other", "the later half"])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_few_bursts_that_a_given_split_cuts_leave_training(seed, pattern, subjects, count):
     def path_of(subject, view):
-        is_cut = subject % 10 < 2 and view % 2
-        side = "val" if is_cut or subject % 10 >= 8 else "train"
-        return f"{side}/{label(subject)}/{6 * subject + view:04}.png"
+        is_moved = view % 2 if pattern == "every other" else 2 * view >= count
+        is_scored = subject % 10 >= 8 or (subject % 10 < 2 and is_moved)
+        return f"{'val' if is_scored else 'train'}/{label(subject)}/{count * subject + view:04}.png"
 
-    owners = write_subjects(path_of, subjects=60, count=6, first_seed=100 * seed)
+    owners = write_subjects(path_of, subjects, count, first_seed=100 * seed)
     trained, scored = owners_by_side(split(), owners)
-    assert len(scored) == 12 * 3 + 12 * 6
-    assert sum(x in trained for x in scored) <= 0.05 * len(scored)
-    assert len(trained) >= 0.9 * 36 * 6
+    assert len(scored) == 0.3 * len(owners)
+    leaked = sum(x in scored for x in trained)
+    assert leaked <= 0.1 * 0.1 * len(owners)  # A tenth of those that would.
+    assert len(trained) - leaked >= 0.9 * 0.6 * len(owners)
 
 
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():

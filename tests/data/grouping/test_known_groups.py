@@ -263,7 +263,7 @@ def test_patients_are_held_out_whole_whatever_else_the_table_has(caplog, header,
 
 def test_a_given_split_through_every_patient_is_refused():
     patients("patient,split", lambda x, y: f"{x},{'train' if y < 2 else 'val'}")
-    with pytest.raises(UserError, match=r"--split-column none .* --group-column none"):
+    with pytest.raises(UserError, match=r"--split-column none.* --group-column none"):
         sides(labels="labels.csv")
     assert len(sides(labels="labels.csv", split_column="none")[1]) == 16
     assert len(sides(labels="labels.csv", group_column="none")[1]) == 40
