@@ -122,8 +122,11 @@ def _narrowed(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
 
 def _arrays(array: np.ndarray, channels: int, bounds: PixelRange | None) -> list[np.ndarray]:
     if bounds and array.dtype != np.uint8:
+        if _is_scaled(array) and bounds[1] > 255:
+            raise _out_of_range(array, bounds)
         array = to_8_bits(array, bounds)
-    _check_range(array)
+    if _is_scaled(array) or not 0 <= array.min(initial=0) <= array.max(initial=0) <= 255:
+        raise _out_of_range(array, (0, 255))
     is_grey_batch = array.ndim == 3 and array.shape[-1] > _MOST_CHANNELS
     if is_grey_batch and channels > 1 and len(array) in (channels, _MOST_CHANNELS):
         raise UserError(
@@ -140,15 +143,17 @@ def _arrays(array: np.ndarray, channels: int, bounds: PixelRange | None) -> list
     return images
 
 
-def _check_range(array: np.ndarray) -> None:
-    least = array.min(initial=0)
-    most = array.max(initial=0)
-    is_scaled = array.dtype.kind in "bf" and 0 < most <= 1
-    if is_scaled or not 0 <= least <= most <= 255:
-        raise UserError(
-            f"Pixels must run from 0 to 255, but these run from {array.min():g} to {most:g}. The "
-            "model normalizes them itself."
-        )
+def _is_scaled(array: np.ndarray) -> bool:
+    """Whether the pixels seem to have been divided by their white."""
+    return array.dtype.kind in "bf" and 0 < array.max(initial=0) <= 1
+
+
+def _out_of_range(array: np.ndarray, bounds: PixelRange) -> UserError:
+    low, high = bounds
+    return UserError(
+        f"Pixels must run from {low:g} to {high:g}, but these run from {array.min():g} to "
+        f"{array.max():g}. The model normalizes them itself."
+    )
 
 
 def _with_channels(image: np.ndarray, channels: int) -> np.ndarray:

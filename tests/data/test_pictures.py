@@ -302,6 +302,8 @@ def test_the_range_is_logged_stored_and_used_by_predict(cli):
     scaled = np.uint8(np.rint((values - 7900.0) * 255 / 190))
     for same in (values, scaled, Image.open("data/b/19.png")):
         assert np.abs(run.predict(same) - run.predict("data/b/19.png")).max() < 1e-6
+    with pytest.raises(ipu_train.UserError, match="from 7900 to 8090"):
+        run.predict(values / 65535)
     wide = {"dataset": "folder", "dataset_path": "data", "pixel_range": [0, 65535]}
     assert "fewer than 8 grey levels" in cli.train(**wide, run_dir="b", num_epochs=1).err
 

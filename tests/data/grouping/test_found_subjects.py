@@ -123,9 +123,7 @@ def test_a_given_split_through_every_subject_is_refused(form):
         return f"{'val' if v == 1 else 'train'}/{label(s)}/{form.format(s, v, 4 * s + v)}"
 
     owners = write_subjects(path_of)
-    with pytest.raises(
-        UserError, match=r"both sides .* --split-column none.* --group-column none"
-    ):
+    with pytest.raises(UserError, match=r"both sides .* --split-column none.* --group-column none"):
         split()
     assert_held_out_whole(split(split_column="none"), owners)
     assert len(split(group_column="none").train) == 72
