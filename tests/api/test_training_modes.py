@@ -78,7 +78,10 @@ def reference():
     return train("loop", "eager")
 
 
-@pytest.mark.parametrize("policy", TOLERANCES)
+@pytest.mark.parametrize(
+    "policy",
+    ["float32", "mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize(
     ("mode", "replicas"), [("eager", 1), ("graph", 1), ("xla", 1), ("graph", 2)]
 )

@@ -56,7 +56,7 @@ def test_a_command_lists_what_it_heeds_and_refuses_the_rest(cli, shown, command)
     assert not listed & {"init-from", "num-epochs", "learning-rate"}
     for name in set(OPTIONS) - listed:
         cli(command, "run", *OPERANDS[command], f"--{name}=1").refused(
-            f"{command} does not take --{name},"
+            f"{command} does not take --{name}."
         )
     cli(command, "run", *OPERANDS[command], "--num_epochs", 1).refused("not take --num-epochs")
 

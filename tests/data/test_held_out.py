@@ -242,6 +242,7 @@ def test_overlap_is_unknown_for_weights_without_their_run(cli, name):
 
 
 @pytest.mark.parametrize("folder", ["data", "data/val"])
+@pytest.mark.slow_on_keras_3
 def test_evaluate_counts_the_validation_images_that_are_gone(cli, folder):
     write_pictures(Path("other"), seed=2)
     write_pictures(Path(folder), count=10 if folder == "data" else 2)

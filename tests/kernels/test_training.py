@@ -75,6 +75,7 @@ def test_gradients_are_those_of_the_keras_model_in_float64(name, size, splits, f
         assert np.linalg.norm(ours.numpy() - exact.numpy()) <= 2e-5 * np.linalg.norm(exact)
 
 
+@pytest.mark.slow_on_keras_3
 def test_a_run_ends_where_it_does_on_tensorflows_kernels(cli):
     cli.cores = 2
     options = {"model_name": "cifar_resnet8", "micro_batch_size": 8, "validation": True}

@@ -111,6 +111,7 @@ def test_preprocessing_is_the_same_without_tensorflow(size, centre_share):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", *["webp"] * KERAS_3])
+@pytest.mark.slow_on_keras_3
 def test_a_served_file_in_other_colours_than_srgb_is_refused(cli, suffix):
     red = SRGB.index(b"XYZ " + bytes(6) + b"\x6f") + 8
     display_p3 = SRGB[:red] + bytes.fromhex("000083df00003dbf") + SRGB[red + 8 :]

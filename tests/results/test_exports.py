@@ -123,6 +123,7 @@ def assert_agrees(path, predict, shape):
 
 
 @pytest.mark.parametrize("name", [*FILES, "served.v2"])
+@pytest.mark.slow_on_keras_3
 def test_a_resnet_gives_predicts_probabilities(run, cli, name):
     path = Path("new", name)
     assert "passed its check" in cli.ok("export", run.path, "--output", path).err
@@ -235,6 +236,7 @@ class Gain(layers.Layer):
 
 
 @pytest.mark.parametrize("output", [*FILES, "served"])
+@pytest.mark.slow_on_keras_3
 def test_a_plain_variable_is_exported(cli, output):
     def build(input_shape, num_classes):
         parts = [Gain(), layers.Flatten(), layers.Dense(num_classes)]

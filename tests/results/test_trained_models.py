@@ -133,6 +133,7 @@ def test_folding_batch_norm_changes_no_logit():
 
 
 @pytest.mark.parametrize("source", ["", keras_api.MODEL_FILE, "checkpoints/update-00000006.npz"])
+@pytest.mark.slow_on_keras_3
 def test_init_from_keeps_the_head_for_the_same_classes(cli, source):
     cli.train(run_dir="source")
     assert (

@@ -98,7 +98,7 @@ def test_the_models_vary_every_argument():
 def speed_of(seed):
     if seed % 4:
         return pytest.mark.slow
-    return pytest.mark.slow_on_keras_3 if seed > 16 else ()
+    return pytest.mark.slow_on_keras_3 if seed > 4 else ()
 
 
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=speed_of(x)) for x in range(SEEDS)])

@@ -134,6 +134,7 @@ def test_a_long_epoch_still_shows_progress_in_a_log(cli, monkeypatch):
     assert "\nEpoch 1/1, 66% of the run, 00:0" in cli.train(num_epochs=1).err
 
 
+@pytest.mark.slow_on_keras_3
 def test_another_runs_checkpoints_are_neither_overwritten_nor_deleted(cli):
     cli.train(num_epochs=1, checkpoint_output_dir="kept", run_dir="other")
     cli.train(num_epochs=1)
@@ -171,6 +172,7 @@ def test_a_users_own_files_survive(cli):
         {"model_name": "toy_model", "l2_regularization": 0},
     ],
 )
+@pytest.mark.slow_on_keras_3
 def test_divergence_is_a_failure_with_advice(cli, changes):
     outcome = cli(*short_run(learning_rate=1000, validation=True, **changes))
     assert outcome.status == 1, outcome.err

@@ -172,6 +172,7 @@ def served(path):
         pytest.param("model.tflite", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow_on_keras_3
 def test_an_export_agrees_with_predict(data, run, tmp_path, name):
     images = np.float32([np.asarray(Image.open(x)) for x in data.paths[160:]])
     serve, metadata = served(run.export(tmp_path / name))
@@ -260,6 +261,7 @@ def test_ipus_end_where_a_cpu_does(data, tmp_path, device, changes, tolerance):
     assert_all_close([on_ipu.predict(data.paths)], [on_cpu.predict(data.paths)], tolerance)
 
 
+@pytest.mark.slow_on_keras_3
 def test_finetune_fits_a_head_and_finds_the_wrong_label(cli, data):
     options = {"model_name": f"{__name__}:pretrained", "init_from": "null", "image_size": SIZE}
     command = flags(config="finetune", **options, **data.options, device="cpu", tune_below=0)

@@ -11,13 +11,7 @@ from ipu_train.data.discovery.names import TRAIN
 from ipu_train.data.examples import Examples
 from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import CandidateKey
-from ipu_train.data.grouping.components import (
-    Partition,
-    by_key,
-    crossed,
-    set_sizes,
-    without,
-)
+from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
 from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
 
@@ -166,6 +160,10 @@ def _across_given_split(examples: Examples) -> Examples:
     labels = examples.labels if examples.has_classes else np.zeros(len(examples), int)
     bursts = np.arange(len(examples))
     for indices in _sequences(examples, order):
+        # In a class of a few images, look-alikes are next to each other by chance.
+        chance = 2 / max(len(indices) - 1, 1)
+        if order.evidence.share < 2 * chance:
+            continue
         starts = sequences.burst_starts(points[indices], labels[indices])
         bursts[indices] = indices[np.cumsum(starts) - 1]
     bursts = crossed(bursts, labels)

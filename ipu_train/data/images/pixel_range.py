@@ -103,8 +103,8 @@ def warn_of_lost_levels(rows: np.ndarray, pixel_range: PixelRange | None) -> Non
         return
     if pixel_range is None:
         log.warning(
-            "%s more than 8 bits, but the model has no pixel range for them. Each is scaled by the "
-            "usual range of its values. For another range, save them with 8 bits.",
+            "%s more than 8 bits, but the model has no pixel range for them. White is taken to be "
+            "1, 255 or 65,535. If it is another value, save them with 8 bits.",
             counted(len(levels), "image has", "images have"),
         )
         return

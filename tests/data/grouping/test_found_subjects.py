@@ -284,6 +284,17 @@ def test_the_few_bursts_that_a_given_split_cuts_leave_training(seed, pattern, su
     assert len(trained) - leaked >= 0.9 * 0.6 * len(owners)
 
 
+def test_a_tiny_class_beside_cut_bursts_keeps_its_unrelated_images():
+    write_subjects(
+        lambda s, v: f"{'val' if s < 8 and v % 2 else 'train'}/{label(s)}/{6 * s + v:04}.png", 40, 6
+    )
+    sides = ["train", "val", "train"]
+    write_subjects(lambda s, _: f"{sides[s]}/rare/{900 + s:04}.png", 3, 1, first_seed=50)
+    examples = split()
+    assert "bursts that the given split cuts" in " ".join(examples.provenance.notes)
+    assert examples.train.counts[-1] == 2
+
+
 def test_a_blank_frame_in_every_clip_does_not_chain_the_clips():
     owners = write_subjects(lambda s, v: f"{label(s)}/clip{s}_{v}.png")
     for subject in range(24):
