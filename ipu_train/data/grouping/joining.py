@@ -24,6 +24,7 @@ from ipu_train.data.grouping.sets import (
     FEWEST_IN_LARGE_SET,
     FIFTH,
     THIRD,
+    answer_scopes,
     class_shares,
     paths_of,
     with_cameras,
@@ -85,8 +86,7 @@ def _with_near_copies(examples: Examples) -> Examples:
     assert isinstance(examples.images, FolderImages)
     order = np.argsort(examples.digests, kind="stable")  # So that the files' names have no say.
     thumbnails = examples.images.facts["thumbnail"][examples.rows[order]]
-    # A copy with a slightly other price, or one more tag, still gives much of the answer away.
-    scopes = examples.labels[order] if examples.has_classes else np.zeros(len(examples), int)
+    scopes = answer_scopes(examples)[order]
     sets = components(len(examples), order[copies.near_copies(thumbnails, scopes)])
     is_large = set_sizes(sets) >= FEWEST_IN_LARGE_SET
     examples = with_copies(examples, without(sets, is_large), "near copies")

@@ -13,7 +13,14 @@ from ipu_train.data.grouping import candidates, looks, sequences
 from ipu_train.data.grouping.candidates import CandidateKey
 from ipu_train.data.grouping.components import Partition, by_key, crossed, set_sizes, without
 from ipu_train.data.grouping.evidence import Evidence, NearestNeighbours, sample_of
-from ipu_train.data.grouping.sets import FIFTH, class_shares, paths_of, with_cameras, with_subjects
+from ipu_train.data.grouping.sets import (
+    FIFTH,
+    answer_scopes,
+    class_shares,
+    paths_of,
+    with_cameras,
+    with_subjects,
+)
 
 # Runs that span the classes are uneven in each, so it takes more of them to give each its share.
 _RUNS_OF_CLASS = 10
@@ -156,8 +163,7 @@ def _across_given_split(examples: Examples) -> Examples:
         return examples
     points = looks.points(examples, order.evidence.respect)
     is_trained = examples.splits == TRAIN
-    # An image of another class gives nothing away, but a number that is only close does.
-    labels = examples.labels if examples.has_classes else np.zeros(len(examples), int)
+    labels = answer_scopes(examples)
     bursts = np.arange(len(examples))
     for indices in _sequences(examples, order):
         # In a class of a few images, look-alikes are next to each other by chance.

@@ -34,6 +34,14 @@ def class_shares(examples: Examples, sets: Partition) -> np.ndarray:
     return set_sizes(crossed(sets, examples.labels)) / set_sizes(examples.labels)
 
 
+def answer_scopes(examples: Examples) -> Partition:
+    """The sets within which a look-alike gives an image's answer away.
+
+    Those are the classes, or else all images, since a close price or one more tag still tells much.
+    """
+    return examples.labels if examples.has_classes else np.zeros(len(examples), int)
+
+
 def tells_labels(examples: Examples, sets: Partition) -> bool:
     """Whether the images of one set mostly share their label too."""
     mates = np.sum(set_sizes(sets) - 1)
